@@ -1,0 +1,164 @@
+//! A checked lease, and Shifter's way of writing it into a username.
+
+use std::fmt::{self, Write};
+
+use unicode_normalization::{UnicodeNormalization, char::is_combining_mark};
+
+use crate::{Lease, SessionId};
+
+/// ISO 3166-1 alpha-2, and `xk`, which gateways use for Kosovo.
+const COUNTRIES: &str = "\
+    ad ae af ag ai al am ao aq ar as at au aw ax az ba bb bd be bf bg bh bi bj bl bm bn bo bq br \
+    bs bt bv bw by bz ca cc cd cf cg ch ci ck cl cm cn co cr cu cv cw cx cy cz de dj dk dm do dz \
+    ec ee eg eh er es et fi fj fk fm fo fr ga gb gd ge gf gg gh gi gl gm gn gp gq gr gs gt gu gw \
+    gy hk hm hn hr ht hu id ie il im in io iq ir is it je jm jo jp ke kg kh ki km kn kp kr kw ky \
+    kz la lb lc li lk lr ls lt lu lv ly ma mc md me mf mg mh mk ml mm mn mo mp mq mr ms mt mu mv \
+    mw mx my mz na nc ne nf ng ni nl no np nr nu nz om pa pe pf pg ph pk pl pm pn pr ps pt pw py \
+    qa re ro rs ru rw sa sb sc sd se sg sh si sj sk sl sm sn so sr ss st sv sx sy sz tc td tf tg \
+    th tj tk tl tm tn to tr tt tv tw tz ua ug um us uy uz va vc ve vg vi vn vu wf ws xk ye yt za \
+    zm zw";
+
+/// What a [grammar](crate::Gateway::grammar) writes a username and password from.
+///
+/// The lease has been checked: its country is a real code, and its places have slugs.
+pub struct Login<'a> {
+    account: &'a str,
+    password: &'a str,
+    lease: &'a Lease,
+    region: Option<String>,
+    city: Option<String>,
+    pub(super) session: Option<SessionId>,
+}
+
+impl<'a> Login<'a> {
+    pub(super) fn new(
+        account: &'a str,
+        password: &'a str,
+        lease: &'a Lease,
+    ) -> Result<Self, String> {
+        match lease.get_country() {
+            Some("uk") => return Err("country \"uk\" is no ISO 3166 code: write \"gb\"".into()),
+            Some(code) if !is_country(code) => {
+                return Err(format!("country {code:?} is no two-letter ISO 3166 code"));
+            }
+            _ => {}
+        }
+        if lease.get_ttl().is_some_and(|ttl| ttl.is_zero()) {
+            return Err("a sticky lease's ttl must be above zero".into());
+        }
+        let region = lease
+            .get_region()
+            .map(|name| slug("region", name))
+            .transpose()?;
+        let city = lease
+            .get_city()
+            .map(|name| slug("city", name))
+            .transpose()?;
+        Ok(Self {
+            account,
+            password,
+            lease,
+            region,
+            city,
+            session: None,
+        })
+    }
+
+    /// The account's name.
+    pub fn account(&self) -> &str {
+        self.account
+    }
+
+    /// The current password. Keep it out of logs and errors.
+    pub fn expose_password(&self) -> &str {
+        self.password
+    }
+
+    /// The lease to write.
+    pub fn lease(&self) -> &Lease {
+        self.lease
+    }
+
+    /// The lease's region in lower-case ASCII, with `_` between words: `ile_de_france`.
+    pub fn region_slug(&self) -> Option<&str> {
+        self.region.as_deref()
+    }
+
+    /// The lease's city in lower-case ASCII, with `_` between words: `sao_paulo`.
+    pub fn city_slug(&self) -> Option<&str> {
+        self.city.as_deref()
+    }
+
+    /// The id of the session's current generation, if the lease is sticky.
+    pub fn session(&self) -> Option<SessionId> {
+        self.session
+    }
+
+    pub(super) fn shifter_username(&self) -> Result<String, String> {
+        const FLAGS: [&str; 7] = ["country", "region", "city", "asn", "sid", "ttl", "strict"];
+        let account = self
+            .account
+            .strip_prefix("customer-")
+            .unwrap_or(self.account);
+        if let Some(flag) = account.split('-').skip(1).find(|word| FLAGS.contains(word)) {
+            return Err(format!(
+                "the account holds the flag `-{flag}`: ask for that with a Lease"
+            ));
+        }
+        let mut username = String::with_capacity(128);
+        username.extend(["customer-", account]);
+        let ttl = self
+            .lease
+            .get_ttl()
+            .map(|ttl| ttl.as_nanos().div_ceil(1_000_000_000));
+        flag(&mut username, "country", self.lease.get_country());
+        flag(&mut username, "region", self.region_slug());
+        flag(&mut username, "city", self.city_slug());
+        flag(&mut username, "asn", self.lease.get_asn());
+        flag(&mut username, "sid", self.session);
+        flag(&mut username, "ttl", ttl);
+        flag(
+            &mut username,
+            "strict",
+            self.lease.is_strict().then_some(true),
+        );
+        Ok(username)
+    }
+}
+
+impl fmt::Debug for Login<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Login")
+            .field("account", &self.account)
+            .field("lease", &self.lease)
+            .finish_non_exhaustive()
+    }
+}
+
+fn flag(username: &mut String, name: &str, value: Option<impl fmt::Display>) {
+    if let Some(value) = value {
+        write!(username, "-{name}-{value}").ok();
+    }
+}
+
+fn is_country(code: &str) -> bool {
+    code.len() == 2 && !code.contains(' ') && COUNTRIES.contains(code)
+}
+
+/// A letter with no ASCII form is an error: dropping it would ask for some other place.
+fn slug(field: &str, name: &str) -> Result<String, String> {
+    // The ʻokina and its kin count as letters, but are written as apostrophes.
+    let is_letter = |c: char| c.is_alphanumeric() && !('\u{2b0}'..='\u{2ff}').contains(&c);
+    let bare: String = name.nfd().filter(|c| !is_combining_mark(*c)).collect();
+    let words: Vec<_> = bare
+        .split(|c| !is_letter(c))
+        .filter(|word| !word.is_empty())
+        .collect();
+    let slug = words.join("_").to_ascii_lowercase();
+    if slug.is_empty() || !slug.is_ascii() {
+        return Err(format!(
+            "{field} {name:?} has no ASCII form: write it as the gateway lists it"
+        ));
+    }
+    Ok(slug)
+}

@@ -1,0 +1,52 @@
+//! Turns each request's [`Lease`](crate::Lease) into gateway credentials.
+//!
+//! ```
+//! use tower::ServiceBuilder;
+//! use tower_egress::{Credentials, Gateway, GatewayAuthLayer, Lease};
+//! # use tower::ServiceExt;
+//!
+//! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), tower::BoxError> {
+//! let gateway = Gateway::new("http://gateway.example:8000", "acme", "secret")?;
+//! let client = ServiceBuilder::new()
+//!     .layer(GatewayAuthLayer::new(gateway))
+//!     // `GatewayClient` goes here. This stand-in answers with the username.
+//!     .service_fn(async |mut request: http::Request<()>| {
+//!         let credentials = Credentials::take(&mut request).ok_or("no credentials")?;
+//!         Ok::<_, &str>(http::Response::new(credentials.username().to_owned()))
+//!     });
+//!
+//! let lease = Lease::rotating().country("br").city("São Paulo");
+//! let request = http::Request::get("https://shop.example/").extension(lease).body(())?;
+//! assert_eq!(client.oneshot(request).await?.body(), "customer-acme-country-br-city-sao_paulo");
+//! # Ok(()) }
+//! ```
+//!
+//! The username follows Shifter's grammar:
+//! `customer-ACCOUNT[-country-cc][-region-x][-city-x][-asn-N][-sid-ID-ttl-SECONDS][-strict-true]`.
+//! For another gateway, see [`Gateway::grammar`].
+//!
+//! # It fails closed
+//!
+//! This layer goes last, directly above `GatewayClient` or a transport that calls
+//! [`Credentials::take`](crate::Credentials::take). Until then the request's URI has no scheme or
+//! host, so an ordinary client refuses it before any I/O, and the result is a
+//! [`Config`](crate::ErrorKind::Config) error. A `Proxy-Authorization` header on the request is
+//! removed, since over https it would reach the site.
+//!
+//! # The gateway's own answers
+//!
+//! When the gateway answers in the site's place, the result is an error whose verdict says
+//! [`Party::Gateway`](crate::Party::Gateway). After a 407 the [`Password`]'s source is read again.
+//! If the password has changed, the error is Transient. This layer never sends a request twice.
+
+mod future;
+mod gateway;
+mod layer;
+mod login;
+mod password;
+mod service;
+
+pub use self::{
+    future::ResponseFuture, gateway::Gateway, layer::GatewayAuthLayer, login::Login,
+    password::Password, service::GatewayAuth,
+};

@@ -1,0 +1,43 @@
+//! Stops sending on a route that fails, and probes it until it recovers.
+//!
+//! ```
+//! use tower::{ServiceBuilder, ServiceExt};
+//! use tower_egress::{Breaker, CircuitBreakerLayer, ErrorKind};
+//!
+//! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), tower::BoxError> {
+//! let client = ServiceBuilder::new()
+//!     .layer(CircuitBreakerLayer::new().defaults(Breaker::new().failures_in_a_row(1)))
+//!     .service_fn(async |_: http::Request<()>| http::Response::builder().status(503).body(()));
+//!
+//! let request = || http::Request::get("https://shop.example/").body(());
+//! assert_eq!(client.clone().oneshot(request()?).await?.status(), 503);
+//! let refused = client.oneshot(request()?).await.unwrap_err();
+//! assert_eq!(refused.kind(), ErrorKind::RouteUnavailable);
+//! assert!(refused.retry_after().is_some());
+//! # Ok(()) }
+//! ```
+//!
+//! A route is a host and the country of the request's [`Lease`](crate::Lease). Its health is its
+//! last 50 results. Ok is a success. Transient and Identity are failures, and the blocks of one
+//! session generation count once. Rate, Terminal, and failures to reach the gateway count for
+//! nothing.
+//!
+//! | state | when | requests |
+//! | --- | --- | --- |
+//! | degraded | under 70% successes, of at least 10 | pass |
+//! | open | 10 failures in a row, under 50% of at least 20, or only Rate for 5 minutes | fail at once |
+//! | probing | 30 s after opening | one at a time; 2 successes close the route, a failure reopens it |
+//!
+//! A result from before the last change of state changes nothing. [`Breaker`] sets each number.
+
+mod fleet;
+mod future;
+mod health;
+mod layer;
+mod routes;
+mod service;
+mod settings;
+
+pub use self::{
+    future::ResponseFuture, layer::CircuitBreakerLayer, service::CircuitBreaker, settings::Breaker,
+};

@@ -1,0 +1,168 @@
+//! Finds out where a failure lies.
+//!
+//! ```
+//! use tower_egress::{Lease, canary::{Canary, Diagnosis}};
+//!
+//! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), tower::BoxError> {
+//! # let client = tower::service_fn(async |request: http::Request<String>| {
+//! #     let german = request.extensions().get().and_then(Lease::get_country) == Some("de");
+//! #     http::Response::builder().status(if german { 403 } else { 200 }).body(())
+//! # });
+//! // The reference here is the same client, from another country.
+//! let canary = Canary::new(client.clone(), client).reference_lease(Lease::rotating().country("us"));
+//! let url = "https://shop.example/robots.txt".parse()?;
+//! let report = canary.check(url, Lease::rotating().country("de")).await?;
+//! assert_eq!(report.diagnosis(), Diagnosis::RouteDegraded);
+//! # Ok(()) }
+//! ```
+//!
+//! A canary's request is tried once, passes a route that is open, leaves its health alone, and is
+//! never parked. It does keep to the host's limits and pauses. It leaves from your own address
+//! only if you give the canary a direct client as its reference.
+
+use std::future::poll_fn;
+
+use http::{Request, Response, Uri};
+use tower_service::Service;
+
+use crate::{
+    BoxError, Class, Error, ErrorKind, Lease, Party, Verdict, host::is_plain, trail::CanaryMark,
+    util, verdict::Blame,
+};
+
+/// Fetches one cheap URL by a route and by a reference. See the [module docs](self).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Canary<S, R> {
+    client: S,
+    reference: R,
+    reference_lease: Option<Lease>,
+}
+
+/// Where a failure lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Diagnosis {
+    /// The route gives the page.
+    Healthy,
+    /// The reference gives the page, and the route does not.
+    RouteDegraded,
+    /// Neither gives the page.
+    TargetDown,
+    /// The gateway cannot be reached, or refuses the account.
+    GatewayDown,
+}
+
+/// What a canary found.
+#[derive(Clone, Debug)]
+pub struct Report {
+    diagnosis: Diagnosis,
+    route: Verdict,
+    reference: Option<Verdict>,
+}
+
+impl Report {
+    /// Where the failure lies, if there is one.
+    pub fn diagnosis(&self) -> Diagnosis {
+        self.diagnosis
+    }
+
+    /// What came of the request by the route.
+    pub fn route(&self) -> &Verdict {
+        &self.route
+    }
+
+    /// What came of the request by the reference. It is made only if it is needed.
+    pub fn reference(&self) -> Option<&Verdict> {
+        self.reference.as_ref()
+    }
+}
+
+impl<S, R> Canary<S, R> {
+    /// Checks routes of `client` against `reference`: a direct client, another gateway, or the
+    /// same client with a [`reference_lease`](Self::reference_lease).
+    ///
+    /// Give both a timeout, as `ClassifyLayer` does.
+    pub fn new(client: S, reference: R) -> Self {
+        Self {
+            client,
+            reference,
+            reference_lease: None,
+        }
+    }
+
+    /// The lease of the reference's requests. By default they have none.
+    pub fn reference_lease(mut self, lease: Lease) -> Self {
+        self.reference_lease = Some(lease);
+        self
+    }
+
+    /// Sends a GET for `url` under `lease`, and if that fails, one by the reference.
+    ///
+    /// # Errors
+    ///
+    /// An error of this process's own, such as a bad lease or a full queue, says nothing of the
+    /// route, and is passed on.
+    pub async fn check<B, Body, RefBody>(&self, url: Uri, lease: Lease) -> Result<Report, Error>
+    where
+        S: Service<Request<B>, Response = Response<Body>, Error: Into<BoxError>> + Clone,
+        R: Service<Request<B>, Response = Response<RefBody>, Error: Into<BoxError>> + Clone,
+        B: Default,
+    {
+        let (route, gateway_down) = fetch(self.client.clone(), url.clone(), Some(lease)).await?;
+        if route.class == Class::Ok || gateway_down {
+            let diagnosis = if gateway_down {
+                Diagnosis::GatewayDown
+            } else {
+                Diagnosis::Healthy
+            };
+            return Ok(Report {
+                diagnosis,
+                route,
+                reference: None,
+            });
+        }
+        let (reference, gateway_down) =
+            fetch(self.reference.clone(), url, self.reference_lease.clone()).await?;
+        let diagnosis = match reference.class {
+            Class::Ok => Diagnosis::RouteDegraded,
+            _ if gateway_down => Diagnosis::GatewayDown,
+            _ => Diagnosis::TargetDown,
+        };
+        Ok(Report {
+            diagnosis,
+            route,
+            reference: Some(reference),
+        })
+    }
+}
+
+/// The verdict, and whether it shows the gateway to be down.
+async fn fetch<S, B, Body>(
+    mut client: S,
+    url: Uri,
+    lease: Option<Lease>,
+) -> Result<(Verdict, bool), Error>
+where
+    S: Service<Request<B>, Response = Response<Body>, Error: Into<BoxError>>,
+    B: Default,
+{
+    let mut request = Request::new(B::default());
+    *request.uri_mut() = url;
+    request.extensions_mut().insert(CanaryMark);
+    if let Some(lease) = lease {
+        request.extensions_mut().insert(lease);
+    }
+    let plain = is_plain(&request);
+    poll_fn(|cx| util::poll_ready(&mut client, cx)).await?;
+    let result = client.call(request).await.map_err(Error::new);
+    let verdict = Verdict::of(&result, plain).into_owned();
+    match result {
+        Err(error) if verdict.party == Party::Local => Err(error),
+        _ => {
+            let refused = Error::judged(verdict.clone()).kind() == ErrorKind::Gateway;
+            let down = refused || verdict.blame == Blame::Unreachable;
+            Ok((verdict, down))
+        }
+    }
+}

@@ -1,0 +1,194 @@
+use std::{
+    pin::Pin,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::{Buf, Bytes, BytesMut};
+use http::HeaderMap;
+use http_body::{Body, Frame, SizeHint};
+use tokio::time::Instant;
+
+use crate::{
+    BoxError, Error, Verdict,
+    time::{Timer, later},
+    util::opaque_debug,
+};
+
+/// The body of a judged response: what was read to judge it, and then the rest.
+pub struct ResponseBody<B> {
+    read: Bytes,
+    unread: Option<Box<Unread<B>>>,
+}
+
+opaque_debug!(ResponseBody<B>);
+
+struct Unread<B> {
+    reader: Reader<B>,
+    longest_stall: Duration,
+    stalled_since: Option<Instant>,
+    timer: Timer,
+}
+
+/// A body while it is read to be judged.
+pub(super) struct Reader<B> {
+    read: Buffer,
+    trailers: Option<Box<HeaderMap>>,
+    /// Dropped as soon as it ends, which frees its connection.
+    rest: Option<Pin<Box<B>>>,
+}
+
+/// Contiguous bytes. A body that comes in one chunk is not copied.
+enum Buffer {
+    One(Bytes),
+    Joined(BytesMut),
+}
+
+impl<B> Reader<B> {
+    pub(super) fn buffered(&self) -> &[u8] {
+        match &self.read {
+            Buffer::One(bytes) => bytes,
+            Buffer::Joined(bytes) => bytes,
+        }
+    }
+
+    pub(super) fn is_whole(&self) -> bool {
+        self.rest.is_none()
+    }
+
+    #[inline]
+    pub(super) fn into_body(mut self, longest_stall: Duration) -> ResponseBody<B> {
+        let read = match std::mem::replace(&mut self.read, Buffer::One(Bytes::new())) {
+            Buffer::One(bytes) => bytes,
+            Buffer::Joined(bytes) => bytes.freeze(),
+        };
+        let unread = (self.rest.is_some() || self.trailers.is_some()).then(|| {
+            Box::new(Unread {
+                reader: self,
+                longest_stall,
+                stalled_since: None,
+                timer: Timer::default(),
+            })
+        });
+        ResponseBody { read, unread }
+    }
+
+    fn push(&mut self, chunk: Bytes, expected: usize) {
+        match &mut self.read {
+            Buffer::One(first) if first.is_empty() => *first = chunk,
+            Buffer::One(first) => {
+                let mut joined = BytesMut::with_capacity(first.len() + chunk.len() + expected);
+                joined.extend_from_slice(first);
+                joined.extend_from_slice(&chunk);
+                self.read = Buffer::Joined(joined);
+            }
+            Buffer::Joined(joined) => joined.extend_from_slice(&chunk),
+        }
+    }
+}
+
+impl<B: Body<Error: Into<BoxError>>> Reader<B> {
+    pub(super) fn new(body: B) -> Self {
+        Self {
+            read: Buffer::One(Bytes::new()),
+            trailers: None,
+            rest: (!body.is_end_stream()).then(|| Box::pin(body)),
+        }
+    }
+
+    /// Reads until the body ends, or more than `limit` bytes are buffered.
+    pub(super) fn poll_fill(
+        &mut self,
+        limit: usize,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(), Error>> {
+        // A body that is always ready must not keep the task, or its timeout, from running.
+        for _ in 0..256 {
+            if self.is_whole() || self.buffered().len() > limit {
+                return Poll::Ready(Ok(()));
+            }
+            match ready!(self.poll_rest(cx))
+                .transpose()?
+                .map(Frame::into_data)
+            {
+                Some(Ok(chunk)) => {
+                    // A stated length is only a claim, so it reserves at most 256 KiB.
+                    let stated = self
+                        .rest
+                        .as_ref()
+                        .map_or(0, |rest| rest.size_hint().lower());
+                    self.push(chunk, stated.min(256 << 10) as usize);
+                }
+                Some(Err(frame)) => self.trailers = frame.into_trailers().ok().map(Box::new),
+                None => {}
+            }
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    }
+
+    fn poll_rest(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
+        let Some(rest) = &mut self.rest else {
+            return Poll::Ready(None);
+        };
+        let frame = ready!(rest.as_mut().poll_frame(cx));
+        if !matches!(frame, Some(Ok(_))) || rest.is_end_stream() {
+            self.rest = None;
+        }
+        let as_bytes =
+            |frame: Frame<B::Data>| frame.map_data(|mut data| data.copy_to_bytes(data.remaining()));
+        Poll::Ready(frame.map(|frame| frame.map(as_bytes).map_err(Error::new)))
+    }
+}
+
+impl<B: Body<Error: Into<BoxError>>> Unread<B> {
+    fn poll_frame(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
+        if let Some(trailers) = self.reader.trailers.take() {
+            return Poll::Ready(Some(Ok(Frame::trailers(*trailers))));
+        }
+        if let Poll::Ready(frame) = self.reader.poll_rest(cx) {
+            self.stalled_since = None;
+            return Poll::Ready(frame);
+        }
+        let since = *self.stalled_since.get_or_insert_with(Instant::now);
+        ready!(self.timer.poll_until(later(since, self.longest_stall), cx));
+        self.reader.rest = None;
+        let why = format!("the body stalled for {:?}", self.longest_stall);
+        Poll::Ready(Some(Err(Error::judged(Verdict::transport(why)))))
+    }
+}
+
+impl<B: Body<Error: Into<BoxError>>> Body for ResponseBody<B> {
+    type Data = Bytes;
+    type Error = Error;
+
+    #[inline]
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
+        let Self { read, unread } = self.get_mut();
+        match unread {
+            _ if !read.is_empty() => Poll::Ready(Some(Ok(Frame::data(std::mem::take(read))))),
+            Some(unread) => unread.poll_frame(cx),
+            None => Poll::Ready(None),
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        let reader = self.unread.as_ref().map(|unread| &unread.reader);
+        self.read.is_empty() && reader.is_none_or(|r| r.is_whole() && r.trailers.is_none())
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let read = self.read.len() as u64;
+        let rest = self.unread.as_ref().and_then(|u| u.reader.rest.as_ref());
+        let rest = rest.map_or(SizeHint::with_exact(0), |rest| rest.size_hint());
+        let mut hint = SizeHint::new();
+        hint.set_lower(rest.lower().saturating_add(read));
+        if let Some(upper) = rest.upper() {
+            hint.set_upper(upper.saturating_add(read));
+        }
+        hint
+    }
+}

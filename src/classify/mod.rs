@@ -1,0 +1,58 @@
+//! Gives each response and error a [`Verdict`](crate::Verdict).
+//!
+//! ```
+//! use tower::{ServiceBuilder, ServiceExt};
+//! use tower_egress::{Class, ClassifyLayer, Rules, Verdict};
+//!
+//! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), tower::BoxError> {
+//! let client = ServiceBuilder::new()
+//!     .layer(ClassifyLayer::new().host("shop.example", Rules::new().require("<article")))
+//!     .service_fn(async |_: http::Request<()>| {
+//!         Ok::<_, std::io::Error>(http::Response::new(String::from("One moment, please")))
+//!     });
+//!
+//! let response = client.oneshot(http::Request::get("https://shop.example/").body(())?).await?;
+//! let verdict: &Verdict = response.extensions().get().ok_or("no verdict")?;
+//! assert_eq!(verdict.class(), Class::Identity);
+//! assert_eq!(verdict.rule(), r#"require "<article""#);
+//! # Ok(()) }
+//! ```
+//!
+//! The status and headers decide first, then the challenge [`Signature`]s, then the host's
+//! [`Rules`]. Where they disagree, Rate wins, then Identity.
+//!
+//! This layer returns a refused response as a response, with its verdict in the extensions.
+//! `IdentityRetryLayer`, above it, is what turns one into an error.
+//!
+//! # The body
+//!
+//! The layer reads the body, up to [`Rules::body_limit`], and then hands all of it on unchanged,
+//! trailers too. So a download that is cut short is a Transient error, which can be retried. A
+//! longer body is judged on its start, and streams on. Event streams, upgrades and requests with
+//! [`Rules::head_only`] are judged by the head alone.
+//!
+//! A compressed body cannot be judged: put tower-http's `DecompressionLayer` below this layer.
+//!
+//! # The timeout
+//!
+//! An attempt that has no verdict after [`Rules::timeout`] is Transient. The clock starts when
+//! the request gets here, so time in `HostLimitLayer`'s queue does not count.
+
+mod body;
+mod future;
+mod html;
+mod judge;
+mod layer;
+mod needles;
+mod rules;
+mod service;
+mod signature;
+
+pub use self::{
+    body::ResponseBody,
+    future::ResponseFuture,
+    layer::ClassifyLayer,
+    rules::{Rejection, Rules},
+    service::Classify,
+    signature::Signature,
+};

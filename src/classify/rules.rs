@@ -1,0 +1,352 @@
+//! What a real page of a host looks like.
+
+use std::{
+    fmt,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use http::{StatusCode, response::Parts};
+use memchr::memmem::Finder;
+use parking_lot::Mutex;
+
+use super::needles::Needles;
+use crate::{
+    Class, SessionId,
+    host::Host,
+    settings::{Settings, ensure, settings},
+    util::opaque_debug,
+};
+
+settings! {
+    /// How [`ClassifyLayer`](super::ClassifyLayer) judges a host's responses.
+    ///
+    /// Rules on the body apply to a 2xx that should have a whole one: not to HEAD, 204, 205 or 206.
+    /// They compare bytes, with case, so the body need not be UTF-8.
+    ///
+    /// A host's list of one kind, such as its `require` texts, replaces the default list.
+    /// As a request extension, `Rules` that have any text, length, redirect, status or validator
+    /// rule replace all of the host's; so does [`Rules::none`]. Other settings are inherited.
+    pub struct Rules => RuleValues {
+        /// How long an attempt may take to get its verdict, and how long a streamed body may
+        /// stall. The default is 30 s.
+        timeout: Duration = Duration::from_secs(30),
+        /// How many bytes of a body are read before it is judged. The default is 4 MiB.
+        body_limit: usize = 4 << 20,
+        /// Whether to judge by status and headers alone, and stream the body. Off by default.
+        head_only: bool = false,
+        /// Whether challenge [`Signature`](super::Signature)s apply. On by default.
+        signatures: bool = true,
+    }
+    manual {
+        min_length: Option<Arc<Rule<usize>>>,
+        require: Vec<Arc<Rule<Finder<'static>>>>,
+        reject: Rejects,
+        block_redirect: Vec<String>,
+        status: Vec<(StatusCode, Class)>,
+        validate: Option<Arc<Rule<Validator>>>,
+    }
+}
+
+impl Rules {
+    /// Has no text, length, redirect, status or validator rules, and inherits none: for a
+    /// `robots.txt` or an image on a host whose pages have rules.
+    pub fn none() -> Self {
+        Self {
+            min_length: Some(None),
+            require: Some(Vec::new()),
+            reject: Some(Rejects::default()),
+            block_redirect: Some(Vec::new()),
+            status: Some(Vec::new()),
+            validate: Some(None),
+            ..Self::new()
+        }
+    }
+
+    /// Adds text that every real page holds. A page without it is a block.
+    pub fn require(mut self, text: impl AsRef<[u8]>) -> Self {
+        let finder = Finder::new(text.as_ref()).into_owned();
+        self.require.get_or_insert_default().push(Rule::new(finder));
+        self
+    }
+
+    /// Adds text that marks a block page.
+    pub fn reject(mut self, text: impl AsRef<[u8]>) -> Self {
+        let rejects = self.reject.get_or_insert_default();
+        rejects.texts.push(Rule::new(text.as_ref().to_vec()));
+        rejects.needles = Arc::default();
+        self
+    }
+
+    /// Makes a body of fewer bytes than this a block.
+    pub fn min_length(mut self, bytes: usize) -> Self {
+        self.min_length = Some((bytes > 0).then(|| Rule::new(bytes)));
+        self
+    }
+
+    /// Adds text that, in a redirect's `Location`, means a block.
+    pub fn block_redirect(mut self, text: impl Into<String>) -> Self {
+        self.block_redirect
+            .get_or_insert_default()
+            .push(text.into());
+        self
+    }
+
+    /// Gives one of the site's statuses another class, as for a site that blocks with 404.
+    pub fn status(mut self, status: StatusCode, class: Class) -> Self {
+        self.status
+            .get_or_insert_default()
+            .insert(0, (status, class));
+        self
+    }
+
+    /// Judges the head and body with a function, after the other rules have passed.
+    ///
+    /// ```
+    /// use tower_egress::{Rejection, Rules};
+    ///
+    /// // This API gives an exit that it distrusts a well-formed reply with nothing in it.
+    /// let rules = Rules::new().validate(|_head, body| {
+    ///     let reply: serde_json::Value = serde_json::from_slice(body).map_err(Rejection::retry)?;
+    ///     match reply["results"].as_array() {
+    ///         Some(results) if results.is_empty() => Err(Rejection::blocked("no results")),
+    ///         Some(_) => Ok(()),
+    ///         None => Err(Rejection::terminal("`results` is no longer a list")),
+    ///     }
+    /// });
+    /// ```
+    ///
+    /// Of a body over [`body_limit`](Self::body_limit), the function sees only the start.
+    pub fn validate<F>(mut self, validator: F) -> Self
+    where
+        F: Fn(&Parts, &[u8]) -> Result<(), Rejection> + Send + Sync + 'static,
+    {
+        self.validate = Some(Some(Rule::new(Validator(Box::new(validator)))));
+        self
+    }
+
+    /// Sets the list of this name to empty, which overrides an inherited one.
+    #[cfg(feature = "serde")]
+    pub(crate) fn cleared(mut self, list: &str) -> Self {
+        match list {
+            "require" => self.require = Some(Vec::new()),
+            "reject" => self.reject = Some(Rejects::default()),
+            "block_redirect" => self.block_redirect = Some(Vec::new()),
+            "status" => self.status = Some(Vec::new()),
+            _ => {}
+        }
+        self
+    }
+
+    pub(super) fn replacing(&self, host: &RuleValues) -> Result<RuleValues, String> {
+        let mut inherited = Self::new()
+            .timeout(host.timeout)
+            .body_limit(host.body_limit)
+            .head_only(host.head_only)
+            .signatures(host.signatures);
+        let texts =
+            self.require.is_some() || self.reject.is_some() || self.block_redirect.is_some();
+        if !(texts || self.min_length.is_some() || self.status.is_some() || self.validate.is_some())
+        {
+            let host = host.clone();
+            (inherited.require, inherited.reject) = (Some(host.require), Some(host.reject));
+            (inherited.block_redirect, inherited.status) =
+                (Some(host.block_redirect), Some(host.status));
+            (inherited.min_length, inherited.validate) =
+                (Some(host.min_length), Some(host.validate));
+        }
+        self.clone().or(&inherited).resolve()
+    }
+}
+
+/// A validator's reason to refuse a response. It becomes the verdict's rule.
+///
+/// ```
+/// use tower_egress::{Class, Rejection};
+///
+/// let rejection = Rejection::blocked("no results");
+/// assert_eq!((rejection.class(), rejection.rule()), (Class::Identity, "no results"));
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rejection {
+    pub(super) class: Class,
+    pub(super) rule: String,
+}
+
+impl Rejection {
+    /// The class that the verdict will have.
+    pub fn class(&self) -> Class {
+        self.class
+    }
+
+    /// The reason, as the verdict will give it.
+    pub fn rule(&self) -> &str {
+        &self.rule
+    }
+
+    /// The exit is blocked: [`Class::Identity`].
+    pub fn blocked(why: impl fmt::Display) -> Self {
+        Self {
+            class: Class::Identity,
+            rule: why.to_string(),
+        }
+    }
+
+    /// The same exit should try again: [`Class::Transient`].
+    pub fn retry(why: impl fmt::Display) -> Self {
+        Self {
+            class: Class::Transient,
+            rule: why.to_string(),
+        }
+    }
+
+    /// No retry would help, as when the validator itself is out of date: [`Class::Terminal`].
+    pub fn terminal(why: impl fmt::Display) -> Self {
+        Self {
+            class: Class::Terminal,
+            rule: why.to_string(),
+        }
+    }
+}
+
+type Validate = dyn Fn(&Parts, &[u8]) -> Result<(), Rejection> + Send + Sync;
+
+pub(crate) struct Validator(Box<Validate>);
+
+opaque_debug!(Validator);
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Rejects {
+    texts: Vec<Arc<Rule<Vec<u8>>>>,
+    needles: Arc<OnceLock<Needles>>,
+}
+
+/// A test, and enough of its history to notice that it is itself wrong.
+#[derive(Debug)]
+pub(crate) struct Rule<T> {
+    test: T,
+    /// It has passed, or has been warned of.
+    settled: AtomicBool,
+    failed_under: Mutex<Vec<Option<SessionId>>>,
+}
+
+/// Where a body came from.
+pub(super) struct Origin<'a> {
+    pub(super) host: &'a Host,
+    pub(super) session: Option<SessionId>,
+}
+
+impl<T> Rule<T> {
+    fn new(test: T) -> Arc<Self> {
+        Arc::new(Self {
+            test,
+            settled: AtomicBool::new(false),
+            failed_under: Mutex::default(),
+        })
+    }
+
+    fn note(&self, origin: &Origin<'_>, outcome: Result<(), Rejection>) -> Result<(), Rejection> {
+        if self.settled.load(Relaxed) {
+            return outcome;
+        }
+        let Err(rejection) = &outcome else {
+            self.settled.store(true, Relaxed);
+            return outcome;
+        };
+        let mut identities = self.failed_under.lock();
+        if origin.session.is_none() || !identities.contains(&origin.session) {
+            identities.push(origin.session);
+        }
+        if identities.len() >= 10 && !self.settled.swap(true, Relaxed) {
+            drop(identities);
+            tracing::warn!(
+                target: "tower_egress",
+                event = "rule_never_passes",
+                host = %origin.host,
+                rule = rejection.rule,
+                "a rule has failed under ten identities and never passed; it may be wrong"
+            );
+        }
+        outcome
+    }
+}
+
+impl RuleValues {
+    fn check(&self) -> Result<(), String> {
+        ensure(!self.timeout.is_zero(), "`timeout` must be above zero")?;
+        ensure(self.body_limit > 0, "`body_limit` must be above zero")?;
+        let required = self
+            .require
+            .iter()
+            .all(|rule| !rule.test.needle().is_empty());
+        ensure(required, "`require` text must not be empty")?;
+        let rejected = self.reject.texts.iter().all(|rule| !rule.test.is_empty());
+        ensure(rejected, "`reject` text must not be empty")?;
+        let redirects = self.block_redirect.iter().all(|text| !text.is_empty());
+        ensure(redirects, "`block_redirect` text must not be empty")
+    }
+
+    pub(super) fn has_body_rules(&self) -> bool {
+        !self.require.is_empty()
+            || !self.reject.texts.is_empty()
+            || self.min_length.is_some()
+            || self.validate.is_some()
+    }
+
+    pub(super) fn judge_body(
+        &self,
+        head: &Parts,
+        body: &[u8],
+        origin: &Origin<'_>,
+    ) -> Result<(), Rejection> {
+        let passes = |holds: bool, name: &str, what: &dyn fmt::Debug| match holds {
+            true => Ok(()),
+            false => Err(Rejection::blocked(format_args!("{name} {what:?}"))),
+        };
+        if let Some(rule) = &self.min_length {
+            let long_enough = body.len() >= rule.test || body.len() > self.body_limit;
+            rule.note(origin, passes(long_enough, "min_length", &rule.test))?;
+        }
+        for rule in &self.require {
+            // Text that shows a page to be complete is at its end.
+            let end = &body[body.len().saturating_sub(1024)..];
+            let found = rule
+                .test
+                .find(end)
+                .or_else(|| rule.test.find(body))
+                .is_some();
+            rule.note(origin, passes(found, "require", &Text(rule.test.needle())))?;
+        }
+        let Rejects { texts, needles } = &self.reject;
+        if !texts.is_empty() {
+            let needles =
+                needles.get_or_init(|| Needles::new(texts.iter().map(|rule| &rule.test[..])));
+            let found = needles.first_in(body);
+            for (at, rule) in texts
+                .iter()
+                .enumerate()
+                .filter(|(at, _)| found.is_none_or(|f| f == *at))
+            {
+                rule.note(
+                    origin,
+                    passes(found != Some(at), "reject", &Text(&rule.test)),
+                )?;
+            }
+        }
+        self.validate
+            .as_ref()
+            .map_or(Ok(()), |rule| rule.note(origin, rule.test.0(head, body)))
+    }
+}
+
+/// Bytes, printed as a quoted string.
+struct Text<'a>(&'a [u8]);
+
+impl fmt::Debug for Text<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        String::from_utf8_lossy(self.0).fmt(f)
+    }
+}

@@ -1,0 +1,245 @@
+//! The marks by which challenge pages are known.
+
+use std::borrow::Cow;
+
+use http::{
+    HeaderName, StatusCode,
+    header::{CONTENT_TYPE, LOCATION},
+    response::Parts,
+};
+use memchr::memmem;
+
+use super::{
+    html::{Place, document, walk_if_terse},
+    needles::Needles,
+};
+
+/// A named way to know a challenge page. A match is [`Class::Identity`](crate::Class::Identity),
+/// unless the response is a rate limit, and the verdict's rule is the signature's name.
+///
+/// Any one mark is enough. Marks in the body count only in an HTML page with at most 1,500 bytes
+/// of visible text, so an article or a JSON document that quotes one is not taken for a block.
+///
+/// ```
+/// use tower_egress::{ClassifyLayer, classify::Signature};
+///
+/// let layer = ClassifyLayer::new()
+///     .signature(Signature::new("shop-wall").markup("id=\"robot-check\""))
+///     .without_signature("anubis");
+/// ```
+///
+/// Built in are `cloudflare-challenge`, `cloudflare-block`, `aws-waf`, `vercel`, `datadome`,
+/// `perimeterx`, `akamai`, `imperva`, `amazon`, `anubis`, `google` and `linkedin`.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Signature {
+    pub(super) name: Cow<'static, str>,
+    statuses: Vec<u16>,
+    headers: Vec<(String, String)>,
+    locations: Vec<String>,
+    marks: Vec<(Place, String)>,
+}
+
+pub(super) fn built_in() -> Vec<Signature> {
+    let named = Signature::new;
+    vec![
+        named("cloudflare-challenge")
+            .header("cf-mitigated", "challenge")
+            .markup("_cf_chl_opt")
+            .markup("cf-browser-verification")
+            .markup("__cf_chl_"),
+        // Cloudflare's ordinary 5xx pages have this mark too.
+        named("cloudflare-block")
+            .markup("cf-error-details")
+            .only(&[200, 403]),
+        named("aws-waf").header("x-amzn-waf-action", ""),
+        named("vercel").header("x-vercel-mitigated", ""),
+        named("datadome").markup("captcha-delivery.com"),
+        named("perimeterx").markup("px-captcha"),
+        named("akamai")
+            .markup("sec-if-cpt-container")
+            .markup("bm-verify"),
+        named("imperva")
+            .text("Incapsula incident ID")
+            .title("Pardon Our Interruption"),
+        named("amazon").markup("/errors/validateCaptcha"),
+        named("anubis").markup("id=\"anubis_challenge\""),
+        named("google").location("/sorry/index"),
+        named("linkedin").only(&[999]),
+    ]
+}
+
+impl Signature {
+    /// A signature with no marks yet.
+    pub fn new(name: impl Into<Cow<'static, str>>) -> Self {
+        let name = name.into();
+        Self {
+            name,
+            statuses: vec![],
+            headers: vec![],
+            locations: vec![],
+            marks: vec![],
+        }
+    }
+
+    /// Adds a mark: a header whose value holds `text`, which may be empty.
+    pub fn header(mut self, name: &str, text: &str) -> Self {
+        self.headers
+            .push((name.to_ascii_lowercase(), text.to_owned()));
+        self
+    }
+
+    /// Adds a mark: text in a redirect's `Location`.
+    pub fn location(mut self, text: &str) -> Self {
+        self.locations.push(text.to_owned());
+        self
+    }
+
+    /// Adds a mark: text inside a tag or a script. Links and JSON data blocks do not count.
+    pub fn markup(self, text: &str) -> Self {
+        self.mark(Place::Markup, text)
+    }
+
+    /// Adds a mark: the whole of the page's title.
+    pub fn title(self, text: &str) -> Self {
+        self.mark(Place::Title, text)
+    }
+
+    /// Adds a mark: visible text.
+    pub fn text(self, text: &str) -> Self {
+        self.mark(Place::Text, text)
+    }
+
+    /// Adds a status to which the signature is limited. With no marks, the status is the mark.
+    pub fn status(self, status: StatusCode) -> Self {
+        self.only(&[status.as_u16()])
+    }
+
+    fn only(mut self, statuses: &[u16]) -> Self {
+        self.statuses.extend(statuses);
+        self
+    }
+
+    fn mark(mut self, place: Place, text: &str) -> Self {
+        self.marks.push((place, text.to_owned()));
+        self
+    }
+
+    fn allows(&self, status: StatusCode) -> bool {
+        self.statuses.is_empty() || self.statuses.contains(&status.as_u16())
+    }
+
+    fn is_bare(&self) -> bool {
+        self.headers.is_empty() && self.locations.is_empty() && self.marks.is_empty()
+    }
+
+    fn is_usable(&self) -> bool {
+        let mut texts = self
+            .locations
+            .iter()
+            .chain(self.marks.iter().map(|(_, text)| text));
+        !(self.is_bare() && self.statuses.is_empty())
+            && texts.all(|text| !text.is_empty())
+            && self
+                .headers
+                .iter()
+                .all(|(name, _)| HeaderName::try_from(name).is_ok())
+    }
+}
+
+pub(super) struct Signatures {
+    all: Vec<Signature>,
+    /// The headers that marks name.
+    headers: Vec<HeaderName>,
+    /// The statuses that are marks by themselves.
+    statuses: Vec<u16>,
+    marks: Needles,
+}
+
+impl Signatures {
+    pub(super) fn new(all: Vec<Signature>) -> Result<Self, String> {
+        if let Some(Signature { name, .. }) = all.iter().find(|signature| !signature.is_usable()) {
+            return Err(format!(
+                "signature {name:?} has no mark, an empty one or a bad header name"
+            ));
+        }
+        let marks = Needles::new(
+            all.iter()
+                .flat_map(|s| &s.marks)
+                .map(|(_, text)| text.as_bytes()),
+        );
+        let names = all.iter().flat_map(|signature| &signature.headers);
+        let headers = names.filter_map(|(name, _)| name.parse().ok()).collect();
+        let bare = all.iter().filter(|signature| signature.is_bare());
+        Ok(Self {
+            statuses: bare.flat_map(|s| &s.statuses).copied().collect(),
+            all,
+            headers,
+            marks,
+        })
+    }
+
+    pub(super) fn in_head(&self, head: &Parts) -> Option<&Signature> {
+        let any_suspect = head.headers.keys().any(|name| self.headers.contains(name));
+        let location = head
+            .status
+            .is_redirection()
+            .then(|| head.headers.get(LOCATION))
+            .flatten();
+        if !any_suspect && location.is_none() && !self.statuses.contains(&head.status.as_u16()) {
+            return None;
+        }
+        self.all
+            .iter()
+            .filter(|signature| signature.allows(head.status))
+            .find(|signature| {
+                let has_header = |(name, text): &(String, String)| {
+                    head.headers
+                        .get_all(name)
+                        .iter()
+                        .any(|value| holds(value.as_bytes(), text))
+                };
+                signature.is_bare()
+                    || (any_suspect && signature.headers.iter().any(has_header))
+                    || location.is_some_and(|to| {
+                        signature.locations.iter().any(|t| holds(to.as_bytes(), t))
+                    })
+            })
+    }
+
+    pub(super) fn in_body(&self, head: &Parts, body: &[u8]) -> Option<&Signature> {
+        let body = document(body)?;
+        // Either test clears a real page. A search is faster for a short one, and a walk for a long.
+        if body.len() > 32 << 10 && !walk_if_terse(body, |_, _| {}) {
+            return None;
+        }
+        self.marks.first_in(body)?;
+        let kind = head
+            .headers
+            .get(CONTENT_TYPE)
+            .map(|kind| kind.as_bytes().to_ascii_lowercase());
+        if kind.is_some_and(|kind| !holds(&kind, "html")) {
+            return None;
+        }
+        let mut pieces = Vec::new();
+        walk_if_terse(body, |place, piece| pieces.push((place, piece))).then_some(())?;
+        self.all
+            .iter()
+            .filter(|signature| signature.allows(head.status))
+            .find(|signature| {
+                signature.marks.iter().any(|(place, text)| {
+                    pieces
+                        .iter()
+                        .filter(|(at, _)| at == place)
+                        .any(|(_, piece)| match place {
+                            Place::Title => *piece == text.as_bytes(),
+                            Place::Markup | Place::Text => holds(piece, text),
+                        })
+                })
+            })
+    }
+}
+
+pub(super) fn holds(haystack: &[u8], text: &str) -> bool {
+    memmem::find(haystack, text.as_bytes()).is_some()
+}

@@ -1,0 +1,92 @@
+//! The CONNECT exchange. hyper-util's own drops a refusal's status and headers, which we need.
+
+use bytes::{Buf, Bytes, BytesMut};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Uri};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use crate::{Error, Party, Verdict};
+
+/// The most that the gateway may send before its final head has ended.
+const LONGEST_REPLY: usize = 32 * 1024;
+
+/// Opens a tunnel to `target`. Gives whatever the gateway sent after its reply.
+pub(super) async fn connect<T>(
+    io: &mut T,
+    target: &Uri,
+    authorization: &HeaderValue,
+) -> Result<Bytes, Error>
+where
+    T: AsyncRead + AsyncWrite + Unpin,
+{
+    let (host, port) = (
+        target.host().unwrap_or_default(),
+        target.port_u16().unwrap_or(443),
+    );
+    let start =
+        format!("CONNECT {host}:{port} HTTP/1.1\r\nHost: {host}:{port}\r\nProxy-Authorization: ");
+    let request = [start.as_bytes(), authorization.as_bytes(), b"\r\n\r\n"].concat();
+    let broken =
+        |error| failed(format!("the gateway failed during CONNECT: {error}")).caused_by(error);
+    io.write_all(&request).await.map_err(broken)?;
+    io.flush().await.map_err(broken)?;
+
+    let (mut buffer, mut received) = (BytesMut::new(), 0);
+    loop {
+        match read_reply(&mut buffer)? {
+            Some((status, _)) if status.is_success() => return Ok(buffer.freeze()),
+            Some((status, headers)) => return Err(Error::connect_refused(status, headers)),
+            None if received > LONGEST_REPLY => {
+                return Err(failed("the reply to CONNECT has no end".into()));
+            }
+            None => buffer.reserve(512),
+        }
+        match io.read_buf(&mut buffer).await.map_err(broken)? {
+            0 => {
+                return Err(failed(
+                    "the gateway hung up before it had replied to CONNECT".into(),
+                ));
+            }
+            count => received += count,
+        }
+    }
+}
+
+/// Takes the final head off the front of `buffer`, if it is all there. Interim heads are dropped.
+fn read_reply(buffer: &mut BytesMut) -> Result<Option<(StatusCode, HeaderMap)>, Error> {
+    // The reply is never quoted: a confused server may have echoed the credentials.
+    let malformed =
+        |why: &dyn std::fmt::Display| failed(format!("the reply to CONNECT is not HTTP: {why}"));
+    loop {
+        let mut fields = [httparse::EMPTY_HEADER; 100];
+        let mut reply = httparse::Response::new(&mut fields);
+        let parsed = httparse::ParserConfig::default()
+            .allow_multiple_spaces_in_response_status_delimiters(true)
+            .ignore_invalid_headers_in_responses(true)
+            .parse_response(&mut reply, buffer);
+        let httparse::Status::Complete(length) = parsed.map_err(|why| malformed(&why))? else {
+            return Ok(None);
+        };
+        let status =
+            StatusCode::from_u16(reply.code.unwrap_or_default()).map_err(|why| malformed(&why))?;
+        let field = |field: &httparse::Header<'_>| {
+            Some((
+                HeaderName::try_from(field.name).ok()?,
+                HeaderValue::try_from(field.value).ok()?,
+            ))
+        };
+        let headers = reply.headers.iter().filter_map(field).collect();
+        buffer.advance(length);
+        if !status.is_informational() {
+            return Ok(Some((status, headers)));
+        }
+    }
+}
+
+/// The gateway was reached, but gave no tunnel. That may be the exit's doing, so it counts.
+pub(super) fn failed(why: String) -> Error {
+    Error::judged(Verdict {
+        party: Party::Gateway,
+        sent: false,
+        ..Verdict::transport(why)
+    })
+}

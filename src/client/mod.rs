@@ -1,0 +1,54 @@
+//! The transport: your own HTTP client, sent through the gateway.
+//!
+//! ```
+//! use bytes::Bytes;
+//! use http_body_util::Full;
+//! use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+//! use tower::ServiceBuilder;
+//! use tower_egress::{Gateway, GatewayAuthLayer, GatewayClient};
+//!
+//! # fn main() -> Result<(), tower::BoxError> {
+//! # let gateway = Gateway::new("http://gateway.example:8000", "acme", "secret")?;
+//! # let tls = rustls::ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into()).with_safe_default_protocol_versions()?.with_root_certificates(rustls::RootCertStore::empty()).with_no_client_auth();
+//! let builder = Client::builder(TokioExecutor::new());
+//! let transport = GatewayClient::from_fn(move |tunnel| {
+//!     // A TLS session that two exits share tells the site that they are one client.
+//!     let mut tls = tls.clone();
+//!     tls.resumption = rustls::client::Resumption::in_memory_sessions(32);
+//!     let connector = hyper_rustls::HttpsConnectorBuilder::new()
+//!         .with_tls_config(tls)
+//!         .https_or_http()
+//!         .enable_all_versions()
+//!         .wrap_connector(tunnel);
+//!     builder.build::<_, Full<Bytes>>(connector)
+//! });
+//! let client = ServiceBuilder::new().layer(GatewayAuthLayer::new(gateway)).service(transport);
+//! # Ok(()) }
+//! ```
+//!
+//! A built hyper client cannot be re-routed, and its pool goes by scheme and host alone, so it
+//! would mix identities and never rotate. So [`GatewayClient::from_fn`] takes the line that builds
+//! your client, with a [`Tunnel`] in place of its TCP connector. `GatewayClient::rustls` is that
+//! line, ready made.
+//!
+//! A rotating request gets a new client, and so a new connection. A sticky session gets one for
+//! each origin, which is kept until its generation or password changes, its ttl lapses, it has
+//! been idle for a while, or the cache is full. Its idle tunnels then close, and its open
+//! responses finish.
+
+mod cache;
+mod connect;
+mod line;
+#[cfg(feature = "rustls")]
+mod rustls;
+mod service;
+mod stream;
+mod tunnel;
+
+#[cfg(feature = "rustls")]
+pub use self::rustls::{RustlsClient, RustlsFuture};
+pub use self::{
+    service::{GatewayClient, ResponseFuture},
+    stream::TunnelStream,
+    tunnel::{Connecting, Tunnel},
+};

@@ -1,0 +1,111 @@
+//! The ready-made client: hyper over rustls.
+
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use http::{Request, Response};
+use http_body::Body;
+use hyper::body::Incoming;
+use hyper_rustls::HttpsConnector;
+use hyper_util::{
+    client::legacy::{self, Client},
+    rt::TokioExecutor,
+};
+use rustls::{ClientConfig, RootCertStore, client::Resumption, crypto};
+use tower_service::Service;
+
+use super::{GatewayClient, Tunnel};
+use crate::{BoxError, Error, util::opaque_debug};
+
+/// The client that [`GatewayClient::rustls`] builds for each identity. `B` is the request body.
+pub struct RustlsClient<B>(Client<HttpsConnector<Tunnel>, B>);
+
+opaque_debug!(RustlsClient<B>);
+
+impl<B> Clone for RustlsClient<B> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<B> GatewayClient<RustlsClient<B>>
+where
+    B: Body<Data: Send> + Send,
+{
+    /// HTTP/1.1 and HTTP/2 over rustls, trusting the system's root certificates.
+    ///
+    /// It uses the process's default crypto provider, or else aws-lc-rs. No TLS session is
+    /// resumed across identities, since that would tell a site that two exits are one client.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the system has no root certificates.
+    pub fn rustls() -> Result<Self, Error> {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+        if roots.is_empty() {
+            return Err(Error::config(
+                "found no root certificates: install them, or set SSL_CERT_FILE",
+            ));
+        }
+        let provider = crypto::CryptoProvider::get_default().cloned();
+        let provider = provider.unwrap_or_else(|| Arc::new(crypto::aws_lc_rs::default_provider()));
+        let builder =
+            ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
+        let builder = builder.map_err(|error| Error::config(error.to_string()))?;
+        Ok(Self::rustls_with(
+            builder.with_root_certificates(roots).with_no_client_auth(),
+        ))
+    }
+
+    /// As [`rustls`](Self::rustls), with your own TLS settings.
+    ///
+    /// The session store is replaced for each identity. If `config` names no ALPN protocols,
+    /// HTTP/2 and HTTP/1.1 are offered.
+    pub fn rustls_with(mut config: ClientConfig) -> Self {
+        if config.alpn_protocols.is_empty() {
+            config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        }
+        config.resumption = Resumption::disabled();
+        let (rotating, builder) = (Arc::new(config), Client::builder(TokioExecutor::new()));
+        Self::from_fn(move |tunnel| {
+            let mut config = rotating.clone();
+            if tunnel.credentials().session().is_some() {
+                Arc::make_mut(&mut config).resumption = Resumption::in_memory_sessions(32);
+            }
+            RustlsClient(builder.build(HttpsConnector::from((tunnel, config))))
+        })
+    }
+}
+
+impl<B> Service<Request<B>> for RustlsClient<B>
+where
+    B: Body<Data: Send, Error: Into<BoxError>> + Send + Unpin + 'static,
+{
+    type Response = Response<Incoming>;
+    type Error = Error;
+    type Future = RustlsFuture;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        RustlsFuture(self.0.request(request))
+    }
+}
+
+/// The future of [`RustlsClient`].
+#[derive(Debug)]
+pub struct RustlsFuture(legacy::ResponseFuture);
+
+impl Future for RustlsFuture {
+    type Output = Result<Response<Incoming>, Error>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        Pin::new(&mut self.0).poll(cx).map_err(Error::new)
+    }
+}

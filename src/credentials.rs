@@ -1,0 +1,128 @@
+//! How credentials get from `GatewayAuthLayer` to a transport.
+
+use std::fmt;
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use http::{HeaderValue, Request, Uri};
+use secrecy::{ExposeSecret, SecretString};
+use tokio::time::Instant;
+
+use crate::{Error, Lease, SessionId, trail::Tag, util::Handle};
+
+/// What to tell the gateway for one request.
+///
+/// `GatewayClient` handles these for you. A transport of your own calls [`take`](Self::take).
+#[derive(Clone)]
+pub struct Credentials(Handle<Inner>);
+
+struct Inner {
+    gateway: Uri,
+    username: String,
+    password: SecretString,
+    header: HeaderValue,
+    sticky: Option<Sticky>,
+}
+
+#[cfg_attr(not(feature = "hyper"), allow(dead_code))]
+pub(crate) struct Sticky {
+    pub(crate) lease: Lease,
+    pub(crate) id: SessionId,
+    pub(crate) lapses: Instant,
+}
+
+impl Credentials {
+    /// Takes the credentials that `GatewayAuthLayer` put on a request, and restores its URI.
+    ///
+    /// The layer leaves only the path in the URI, so that a client which knows nothing of the
+    /// gateway cannot send the request from your own address. By calling this, a transport
+    /// promises to send it through [`gateway`](Self::gateway), and to share connections only
+    /// between requests with the same [`session`](Self::session) and username.
+    pub fn take<B>(request: &mut Request<B>) -> Option<Self> {
+        let tag = request.extensions_mut().get_mut::<Tag>()?;
+        let (credentials, target) = tag.envelope.take()?;
+        tag.trail.claimed.set(true);
+        *request.uri_mut() = target;
+        Some(credentials)
+    }
+
+    /// The gateway's scheme, host and port.
+    pub fn gateway(&self) -> &Uri {
+        &self.0.gateway
+    }
+
+    /// The username, with the lease written into it.
+    pub fn username(&self) -> &str {
+        &self.0.username
+    }
+
+    /// The password. Keep it out of logs.
+    pub fn expose_password(&self) -> &str {
+        self.0.password.expose_secret()
+    }
+
+    /// The value for a `Proxy-Authorization` header, marked as sensitive.
+    pub fn proxy_authorization(&self) -> &HeaderValue {
+        &self.0.header
+    }
+
+    /// The session, if the lease is sticky. Otherwise the request needs a new connection.
+    pub fn session(&self) -> Option<SessionId> {
+        self.sticky().map(|sticky| sticky.id)
+    }
+
+    pub(crate) fn new(
+        gateway: Uri,
+        (username, password): (String, SecretString),
+        sticky: Option<Sticky>,
+    ) -> Result<Self, Error> {
+        if username.contains(|c: char| c == ':' || c.is_control()) {
+            return Err(Error::config(
+                "the proxy username holds a colon or a control character",
+            ));
+        }
+        if password.expose_secret().contains(char::is_control) {
+            return Err(Error::config(
+                "the proxy password holds a line break or control character",
+            ));
+        }
+        let pair = SecretString::from([&username, ":", password.expose_secret()].concat());
+        let mut text = String::from("Basic ");
+        STANDARD.encode_string(pair.expose_secret(), &mut text);
+        let mut header = HeaderValue::try_from(text).map_err(|e| Error::config(e.to_string()))?;
+        header.set_sensitive(true);
+        Ok(Self(Handle::new(Inner {
+            gateway,
+            username,
+            password,
+            header,
+            sticky,
+        })))
+    }
+
+    pub(crate) fn sticky(&self) -> Option<&Sticky> {
+        self.0.sticky.as_ref()
+    }
+
+    /// The reverse of [`take`](Self::take).
+    pub(crate) fn seal<B>(self, request: &mut Request<B>) {
+        let path = request
+            .uri()
+            .path_and_query()
+            .cloned()
+            .map(Uri::from)
+            .unwrap_or_default();
+        let target = std::mem::replace(request.uri_mut(), path);
+        if let Some(tag) = request.extensions_mut().get_mut::<Tag>() {
+            tag.envelope = Some((self, target));
+        }
+    }
+}
+
+impl fmt::Debug for Credentials {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Credentials")
+            .field("gateway", self.gateway())
+            .field("session", &self.session())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,99 @@
+use std::time::Duration;
+
+use tower_layer::Layer;
+
+use super::{DeadLetter, DeadLetterQueue};
+use crate::{
+    CloneBody, CopyFn,
+    settings::{Draft, PerHost, Recipe, Setup, per_host_methods, settings},
+};
+
+settings! {
+    /// How [`DeadLetterLayer`] parks a host's requests.
+    pub struct Parking => ParkingValues {
+        /// How long after parking a letter is due, unless the site asked for longer.
+        /// The default is 1 hour.
+        replay_after: Duration = Duration::from_secs(3600),
+        /// Whether sensitive headers, and a login in the URL, are stored. Off by default.
+        ///
+        /// A header is sensitive if it is marked so, or its name holds `auth`, `cookie`, `token`,
+        /// `secret`, `password`, `session` or `api-key`. `Proxy-Authorization` is never stored.
+        sensitive_headers: bool = false,
+        /// The longest request body that is parked, in bytes. The default is 16 MiB.
+        max_body: usize = 16 << 20,
+    }
+}
+
+impl ParkingValues {
+    fn check(&self) -> Result<(), String> {
+        Ok(())
+    }
+}
+
+impl From<&Recipe<Draft<Parking>>> for PerHost<ParkingValues> {
+    fn from(recipe: &Recipe<Draft<Parking>>) -> Self {
+        recipe.draft.resolve()
+    }
+}
+
+/// Applies [`DeadLetter`]. See the [module docs](crate::dead_letter).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct DeadLetterLayer<C = CloneBody> {
+    setup: Setup<Draft<Parking>, PerHost<ParkingValues>>,
+    /// Only `EgressLayer` makes a layer with no queue, which parks nothing.
+    pub(crate) queue: Option<DeadLetterQueue>,
+    copy: C,
+}
+
+impl DeadLetterLayer {
+    /// Parks in `queue`.
+    pub fn new(queue: &DeadLetterQueue) -> Self {
+        Self {
+            queue: Some(queue.clone()),
+            ..Self::off()
+        }
+    }
+
+    pub(crate) fn off() -> Self {
+        Self {
+            setup: Setup::default(),
+            queue: None,
+            copy: CloneBody,
+        }
+    }
+}
+
+impl<C> DeadLetterLayer<C> {
+    per_host_methods!(Parking);
+
+    /// Copies request bodies with a function, as
+    /// [`IdentityRetryLayer::copy_body`](crate::IdentityRetryLayer::copy_body) does.
+    /// A request whose body cannot be copied cannot be parked.
+    pub fn copy_body<B>(self, copy: CopyFn<B>) -> DeadLetterLayer<CopyFn<B>> {
+        self.copy_body_with(copy)
+    }
+
+    /// As [`copy_body`](Self::copy_body), with any [`CopyBody`](crate::CopyBody).
+    pub fn copy_body_with<D>(self, copy: D) -> DeadLetterLayer<D> {
+        DeadLetterLayer {
+            setup: self.setup,
+            queue: self.queue,
+            copy,
+        }
+    }
+}
+
+impl<S, C: Clone> Layer<S> for DeadLetterLayer<C> {
+    type Service = DeadLetter<S, C>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        let (settings, queue) = (self.setup.state().clone(), self.queue.clone());
+        DeadLetter {
+            inner,
+            settings,
+            queue,
+            copy: self.copy.clone(),
+        }
+    }
+}

@@ -1,0 +1,86 @@
+use std::{fmt, time::SystemTime};
+
+use bytes::Bytes;
+use http::{Request, Uri};
+
+use super::{record::Record, service::PARKED};
+use crate::ErrorKind;
+
+/// A parked request, taken for replay.
+///
+/// While this value lives, no other replay takes the letter. If it is dropped without
+/// [`DeadLetterQueue::ack`](super::DeadLetterQueue::ack), the letter stays in the queue.
+pub struct Letter {
+    pub(super) record: Record,
+    request: Request<Bytes>,
+    _claim: Box<dyn Send + Sync>,
+}
+
+impl Letter {
+    pub(super) fn new(record: Record, claim: impl Send + Sync + 'static) -> Result<Self, String> {
+        Ok(Self {
+            request: record.request()?.map(Bytes::from),
+            record,
+            _claim: Box::new(claim),
+        })
+    }
+
+    /// The request, with its lease. If it fails again, it is parked as this same letter.
+    ///
+    /// `B` can be `Full<Bytes>`. For another body, take `Bytes` and use [`Request::map`].
+    pub fn request<B: From<Bytes>>(&self) -> Request<B> {
+        self.request.clone().map(B::from)
+    }
+
+    /// The request's URL.
+    pub fn uri(&self) -> &Uri {
+        self.request.uri()
+    }
+
+    /// What identifies the letter: a hash of its request and lease.
+    pub fn key(&self) -> &str {
+        &self.record.key
+    }
+
+    /// The kind of error with which it was last given up, unless this release parks no such kind.
+    pub fn kind(&self) -> Option<ErrorKind> {
+        PARKED
+            .into_iter()
+            .find(|kind| kind.as_str() == self.record.kind)
+    }
+
+    /// That error's message.
+    pub fn error(&self) -> &str {
+        &self.record.error
+    }
+
+    /// How many attempts were made before that.
+    pub fn attempts(&self) -> u32 {
+        self.record.attempts
+    }
+
+    /// How many times it has been parked.
+    pub fn count(&self) -> u32 {
+        self.record.count
+    }
+
+    /// When it became due.
+    pub fn due(&self) -> SystemTime {
+        self.record.due
+    }
+
+    /// Whether the request is unsafe to repeat, and the site may have acted on it.
+    pub fn may_have_been_applied(&self) -> bool {
+        self.record.applied
+    }
+}
+
+impl fmt::Debug for Letter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Letter")
+            .field("key", &self.key())
+            .field("kind", &self.record.kind)
+            .field("count", &self.count())
+            .finish_non_exhaustive()
+    }
+}

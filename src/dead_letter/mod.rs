@@ -1,0 +1,62 @@
+//! Parks the requests that were given up, so that they can be sent again later.
+//!
+//! ```
+//! use std::time::Duration;
+//!
+//! use bytes::Bytes;
+//! use http_body_util::Full;
+//! use tower::{ServiceBuilder, ServiceExt};
+//! use tower_egress::{DeadLetterLayer, DeadLetterQueue, IdentityRetryLayer, dead_letter::Parking};
+//!
+//! # #[tokio::main(flavor = "current_thread", start_paused = true)]
+//! # async fn main() -> Result<(), tower::BoxError> {
+//! # let hyper_client = tower::service_fn(async |_| http::Response::builder().status(503).body(String::new()));
+//! let queue = DeadLetterQueue::memory(); // or `DeadLetterQueue::file(path).await?`
+//! let client = ServiceBuilder::new()
+//!     .layer(DeadLetterLayer::new(&queue).defaults(Parking::new().replay_after(Duration::ZERO)))
+//!     .layer(IdentityRetryLayer::new())
+//!     .service(hyper_client);
+//!
+//! let request = http::Request::get("https://shop.example/").body(Full::<Bytes>::default())?;
+//! assert!(client.clone().oneshot(request).await.unwrap_err().is_parked());
+//!
+//! let mut replay = queue.replay();
+//! while let Some(letter) = replay.next().await? {
+//!     // A request that fails again is parked again, so only a success needs acknowledging.
+//!     if client.clone().oneshot(letter.request()).await.is_ok() {
+//!         queue.ack(&letter).await?;
+//!     }
+//! }
+//! assert_eq!(queue.len().await?, 1);
+//! # Ok(()) }
+//! ```
+//!
+//! The layer parks Exhausted, RouteUnavailable, Overloaded, Gateway and Transport failures, and
+//! still returns the error. The letter is durable by then; [`Error::is_parked`](crate::Error::is_parked)
+//! says so, and if it could not be parked, the error says why.
+//!
+//! Replay is at least once: a letter leaves only when it is acknowledged. Parking the same request
+//! twice keeps one letter, with a count and the later due time.
+//!
+//! A letter keeps the method, URL, headers, body, [`Lease`](crate::Lease) and
+//! [`Repeatable`](crate::Repeatable) mark. It keeps no other extension, and no sensitive header
+//! unless [`Parking::sensitive_headers`] says so. Requests that differ in nothing else are one
+//! letter, so give each account's requests a session name of their own.
+
+mod file;
+mod journal;
+mod layer;
+mod ledger;
+mod letter;
+mod queue;
+mod record;
+#[cfg(feature = "redis")]
+mod redis;
+mod service;
+
+pub use self::{
+    layer::{DeadLetterLayer, Parking},
+    letter::Letter,
+    queue::{DeadLetterQueue, Replay},
+    service::{DeadLetter, ResponseFuture},
+};

@@ -1,0 +1,191 @@
+use std::{path::PathBuf, sync::Arc};
+
+use parking_lot::Mutex;
+
+use super::{
+    Letter,
+    file::FileQueue,
+    ledger::{Cursor, Ledger},
+    record::Record,
+};
+use crate::{Error, ErrorKind, util::opaque_debug};
+
+/// The most letters that a queue in memory holds.
+const MEMORY_CAPACITY: usize = 100_000;
+
+/// A queue of parked requests. Clones are handles to the same queue.
+///
+/// When the queue's storage fails, its methods give [`ErrorKind::Storage`], with the cause.
+#[derive(Clone)]
+pub struct DeadLetterQueue(Arc<Store>);
+
+opaque_debug!(DeadLetterQueue);
+
+enum Store {
+    Memory(Mutex<Ledger<Record>>),
+    File(FileQueue),
+    #[cfg(feature = "redis")]
+    Redis(super::redis::RedisQueue),
+}
+
+fn failed(why: String) -> Error {
+    Error::local(ErrorKind::Storage, why)
+}
+
+impl DeadLetterQueue {
+    /// A queue that ends with the process. It holds up to 100,000 letters.
+    pub fn memory() -> Self {
+        Self(Arc::new(Store::Memory(Mutex::default())))
+    }
+
+    /// A queue in a JSON Lines file, which is created if it is missing.
+    ///
+    /// A torn last line is skipped, with a warning. Any other line that cannot be read is reported
+    /// and kept; see [`damaged`](Self::damaged). `PATH.lock` keeps out a second process.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Config`] if the file cannot be opened, or is open already.
+    pub async fn file(path: impl Into<PathBuf>) -> Result<Self, Error> {
+        Ok(Self(Arc::new(Store::File(
+            FileQueue::open(path.into()).await.map_err(Error::config)?,
+        ))))
+    }
+
+    /// The fleet's queue with this `name`, on a Redis stream. Several workers can replay it
+    /// without taking the same letter. It is as durable as the server is set up to be.
+    #[cfg(feature = "redis")]
+    pub fn redis(redis: &crate::Redis, name: &str) -> Self {
+        Self(Arc::new(Store::Redis(super::redis::RedisQueue::new(
+            redis, name,
+        ))))
+    }
+
+    /// Starts going through the letters that are due, oldest first.
+    pub fn replay(&self) -> Replay {
+        Replay {
+            queue: self.clone(),
+            cursor: Cursor::default(),
+        }
+    }
+
+    /// Removes a letter whose work is done. If it has been parked again since it was taken, it stays.
+    ///
+    /// # Errors
+    ///
+    /// If the storage fails. The letter may then be replayed again.
+    pub async fn ack(&self, letter: &Letter) -> Result<(), Error> {
+        let (key, count) = (letter.key().to_owned(), letter.count());
+        match &*self.0 {
+            Store::Memory(ledger) => ledger.lock().ack(&key, count),
+            Store::File(file) => file
+                .run(move |journal| journal.ack(key, count))
+                .await
+                .map_err(failed)?,
+            #[cfg(feature = "redis")]
+            Store::Redis(redis) => redis.ack(&key, count).await.map_err(failed)?,
+        }
+        Ok(())
+    }
+
+    /// How many letters there are, due or not.
+    ///
+    /// # Errors
+    ///
+    /// If the storage fails.
+    #[allow(clippy::len_without_is_empty)]
+    pub async fn len(&self) -> Result<usize, Error> {
+        match &*self.0 {
+            Store::Memory(ledger) => Ok(ledger.lock().len()),
+            Store::File(file) => file
+                .run(|journal| Ok(journal.counts().0))
+                .await
+                .map_err(failed),
+            #[cfg(feature = "redis")]
+            Store::Redis(redis) => redis.len().await.map_err(failed),
+        }
+    }
+
+    /// How many lines of a file could not be read. Other queues give 0.
+    ///
+    /// # Errors
+    ///
+    /// If the storage fails.
+    pub async fn damaged(&self) -> Result<usize, Error> {
+        let Store::File(file) = &*self.0 else {
+            return Ok(0);
+        };
+        file.run(|journal| Ok(journal.counts().1))
+            .await
+            .map_err(failed)
+    }
+
+    pub(super) async fn park(&self, mut record: Record) -> Result<(), String> {
+        match &*self.0 {
+            Store::Memory(ledger) => {
+                let mut ledger = ledger.lock();
+                if ledger.len() >= MEMORY_CAPACITY && ledger.get(&record.key).is_none() {
+                    return Err(format!(
+                        "the queue in memory is full, at {MEMORY_CAPACITY} letters"
+                    ));
+                }
+                ledger.succeed(&mut record);
+                ledger.put(&record, record.clone());
+                Ok(())
+            }
+            Store::File(file) => file.run(|journal| journal.park(record)).await,
+            #[cfg(feature = "redis")]
+            Store::Redis(redis) => redis.park(record).await,
+        }
+    }
+}
+
+/// One pass over a queue. It ends with the letters that were there at its first
+/// [`next`](Self::next), so a letter that fails again is not met twice.
+#[derive(Debug)]
+#[must_use]
+pub struct Replay {
+    queue: DeadLetterQueue,
+    cursor: Cursor,
+}
+
+impl Replay {
+    /// Whether to take letters that [may have been applied](Letter::may_have_been_applied) too.
+    /// Off by default.
+    pub fn include_applied(mut self, include: bool) -> Self {
+        self.cursor.include_applied = include;
+        self
+    }
+
+    /// The next letter that is due, and that no other replay has taken.
+    ///
+    /// # Errors
+    ///
+    /// If the storage fails. The call can be made again.
+    pub async fn next(&mut self) -> Result<Option<Letter>, Error> {
+        let letter = match &*self.queue.0 {
+            Store::Memory(ledger) => {
+                let claimed = ledger
+                    .lock()
+                    .claim(&mut self.cursor)
+                    .map(|(record, claim)| (record.clone(), claim));
+                claimed
+                    .map(|(record, claim)| Letter::new(record, claim))
+                    .transpose()
+            }
+            Store::File(file) => {
+                let mut cursor = self.cursor.clone();
+                let claimed = file
+                    .run(move |journal| Ok((journal.claim(&mut cursor)?, cursor)))
+                    .await;
+                claimed.map(|(letter, cursor)| {
+                    self.cursor = cursor;
+                    letter
+                })
+            }
+            #[cfg(feature = "redis")]
+            Store::Redis(redis) => redis.claim(&mut self.cursor).await,
+        };
+        letter.map_err(failed)
+    }
+}

@@ -1,0 +1,316 @@
+//! The stored form of a letter, version 1. docs/dead-letters.md describes it.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use http::{HeaderName, HeaderValue, Request, Uri, header, request::Parts};
+use serde::{Deserialize, Serialize};
+use siphasher::sip128::SipHasher24;
+
+use crate::{Error, Lease, Repeatable, time::FOREVER};
+
+const VERSION: u32 = 1;
+
+/// One line of a dead-letter file.
+pub(crate) enum Line {
+    Letter(Box<Record>),
+    Ack { key: String, count: u32 },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Record {
+    v: u32,
+    pub(super) key: String,
+    #[serde(flatten)]
+    work: Work,
+    pub(super) kind: String,
+    pub(super) error: String,
+    pub(super) attempts: u32,
+    pub(super) applied: bool,
+    pub(super) count: u32,
+    #[serde(with = "time")]
+    pub(super) parked: SystemTime,
+    #[serde(with = "time")]
+    pub(super) due: SystemTime,
+}
+
+/// The request. The key is a hash of this.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Work {
+    method: String,
+    url: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    headers: Vec<(String, Octets)>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    body: Option<Octets>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    lease: Option<Terms>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    repeatable: bool,
+}
+
+/// Text where it can be, so that the file can be searched.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+enum Octets {
+    Text(String),
+    Binary { base64: String },
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Terms {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    session: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ttl: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    country: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    region: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    city: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    asn: Option<u32>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    strict: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Ack {
+    v: u32,
+    ack: String,
+    count: u32,
+}
+
+/// Marks a replayed request, so that it is parked again as the letter that it came from.
+#[derive(Clone)]
+pub(super) struct Replayed(String);
+
+impl Line {
+    /// Only a letter that can be made into a request is accepted. No error quotes the line.
+    pub(crate) fn parse(bytes: &[u8]) -> Result<Self, String> {
+        #[derive(Deserialize)]
+        struct Head {
+            v: u32,
+            ack: Option<String>,
+            count: u32,
+        }
+        let unreadable =
+            |error: serde_json::Error| format!("it is not a letter (at column {})", error.column());
+        let head: Head = serde_json::from_slice(bytes).map_err(unreadable)?;
+        if head.v != VERSION {
+            return Err(format!(
+                "it has format version {}, and this release reads {VERSION}",
+                head.v
+            ));
+        }
+        if let Some(key) = head.ack {
+            return Ok(Self::Ack {
+                key,
+                count: head.count,
+            });
+        }
+        let record: Record = serde_json::from_slice(bytes).map_err(unreadable)?;
+        record.request()?;
+        Ok(Self::Letter(Box::new(record)))
+    }
+
+    pub(crate) fn to_json(&self) -> Result<String, String> {
+        match self {
+            Self::Letter(record) => record.to_json(),
+            Self::Ack { key, count } => json(&Ack {
+                v: VERSION,
+                ack: key.clone(),
+                count: *count,
+            }),
+        }
+    }
+}
+
+fn json(value: &impl Serialize) -> Result<String, String> {
+    serde_json::to_string(value).map_err(|error| error.to_string())
+}
+
+impl Record {
+    pub(super) fn new(
+        (head, body): (&Parts, &[u8]),
+        error: &Error,
+        wait: Duration,
+        keep_sensitive: bool,
+    ) -> Result<Self, String> {
+        let kept = |(name, value): &(&HeaderName, &HeaderValue)| {
+            *name != header::PROXY_AUTHORIZATION && (keep_sensitive || !is_sensitive(name, value))
+        };
+        let mut headers: Vec<_> = head
+            .headers
+            .iter()
+            .filter(kept)
+            .map(|(name, value)| (name.to_string(), value.as_bytes().into()))
+            .collect();
+        headers.sort_by(|(a, _), (b, _): &(String, Octets)| a.cmp(b));
+        let work = Work {
+            method: head.method.to_string(),
+            url: if keep_sensitive {
+                head.uri.to_string()
+            } else {
+                without_login(&head.uri)
+            },
+            headers,
+            body: (!body.is_empty()).then(|| body.into()),
+            lease: head.extensions.get::<Lease>().map(Terms::from),
+            repeatable: head.extensions.get::<Repeatable>().is_some(),
+        };
+        let key = match head.extensions.get() {
+            Some(Replayed(key)) => key.clone(),
+            None => format!(
+                "{:032x}",
+                SipHasher24::new().hash(json(&work)?.as_bytes()).as_u128()
+            ),
+        };
+        let parked = SystemTime::now();
+        Ok(Self {
+            v: VERSION,
+            key,
+            work,
+            kind: error.kind().to_string(),
+            error: error.to_string(),
+            attempts: error.attempts().len() as u32,
+            applied: false,
+            count: 1,
+            parked,
+            due: parked + wait.min(FOREVER),
+        })
+    }
+
+    pub(super) fn to_json(&self) -> Result<String, String> {
+        json(self)
+    }
+
+    pub(super) fn request(&self) -> Result<Request<Vec<u8>>, String> {
+        let Work {
+            method,
+            url,
+            headers,
+            body,
+            lease,
+            repeatable,
+        } = &self.work;
+        let mut request = Request::builder()
+            .method(&**method)
+            .uri(url)
+            .extension(Replayed(self.key.clone()));
+        for (name, value) in headers {
+            request = request.header(name, value.decode()?);
+        }
+        if let Some(terms) = lease {
+            request = request.extension(Lease::from(terms));
+        }
+        if *repeatable {
+            request = request.extension(Repeatable);
+        }
+        let body = body.as_ref().map(Octets::decode).transpose()?;
+        request
+            .body(body.unwrap_or_default())
+            .map_err(|error| format!("its request is unusable: {error}"))
+    }
+}
+
+fn is_sensitive(name: &HeaderName, value: &HeaderValue) -> bool {
+    let words = [
+        "auth", "cookie", "token", "secret", "password", "api-key", "apikey", "api_key", "session",
+    ];
+    value.is_sensitive() || words.iter().any(|word| name.as_str().contains(word))
+}
+
+fn without_login(uri: &Uri) -> String {
+    match uri
+        .authority()
+        .and_then(|authority| authority.as_str().rsplit_once('@'))
+    {
+        Some((login, _)) => uri.to_string().replacen(&format!("{login}@"), "", 1),
+        None => uri.to_string(),
+    }
+}
+
+impl From<&[u8]> for Octets {
+    fn from(bytes: &[u8]) -> Self {
+        match str::from_utf8(bytes) {
+            Ok(text) => Self::Text(text.to_owned()),
+            Err(_) => Self::Binary {
+                base64: STANDARD.encode(bytes),
+            },
+        }
+    }
+}
+
+impl Octets {
+    fn decode(&self) -> Result<Vec<u8>, String> {
+        match self {
+            Self::Text(text) => Ok(text.clone().into_bytes()),
+            Self::Binary { base64 } => STANDARD
+                .decode(base64)
+                .map_err(|_| "it has bad base64".to_owned()),
+        }
+    }
+}
+
+impl From<&Lease> for Terms {
+    fn from(lease: &Lease) -> Self {
+        let whole_seconds = |ttl: Duration| {
+            ttl.as_secs()
+                .saturating_add((ttl.subsec_nanos() > 0).into())
+        };
+        Self {
+            session: lease.get_session().map(str::to_owned),
+            ttl: lease.get_ttl().map(whole_seconds),
+            country: lease.get_country().map(str::to_owned),
+            region: lease.get_region().map(str::to_owned),
+            city: lease.get_city().map(str::to_owned),
+            asn: lease.get_asn(),
+            strict: lease.is_strict(),
+        }
+    }
+}
+
+impl From<&Terms> for Lease {
+    fn from(terms: &Terms) -> Self {
+        let mut lease = terms
+            .session
+            .as_ref()
+            .map_or_else(Self::rotating, Self::sticky);
+        lease = terms
+            .ttl
+            .map(Duration::from_secs)
+            .into_iter()
+            .fold(lease, Self::ttl);
+        lease = terms.country.iter().fold(lease, Self::country);
+        lease = terms.region.iter().fold(lease, Self::region);
+        lease = terms.city.iter().fold(lease, Self::city);
+        terms
+            .asn
+            .into_iter()
+            .fold(lease, Self::asn)
+            .strict(terms.strict)
+    }
+}
+
+/// RFC 3339 in UTC, to the millisecond.
+mod time {
+    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+
+    use super::{SystemTime, UNIX_EPOCH};
+
+    pub(super) fn serialize<S: Serializer>(
+        time: &SystemTime,
+        serializer: S,
+    ) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&humantime::format_rfc3339_millis(UNIX_EPOCH.max(*time)))
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(
+        deserializer: D,
+    ) -> Result<SystemTime, D::Error> {
+        humantime::parse_rfc3339_weak(&String::deserialize(deserializer)?).map_err(D::Error::custom)
+    }
+}

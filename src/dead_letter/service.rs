@@ -1,0 +1,185 @@
+use std::{
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use http::Request;
+use http_body::Body;
+use http_body_util::{BodyExt, Limited};
+use pin_project_lite::pin_project;
+use tower_service::Service;
+
+use super::{DeadLetterQueue, layer::ParkingValues, record::Record};
+use crate::{
+    BoxError, CloneBody, CopyBody, Error, ErrorKind, Lease,
+    host::Host,
+    repeat::{copy_request, is_repeatable},
+    settings::PerHost,
+    trail::{Answered, CanaryMark},
+    util::{self, Boxed, Handle, inner_accessors, opaque_debug, polled_again},
+};
+
+/// Parks requests that were given up. See the [module docs](crate::dead_letter).
+#[derive(Clone, Debug)]
+pub struct DeadLetter<S, C = CloneBody> {
+    pub(super) inner: S,
+    pub(super) settings: Handle<PerHost<ParkingValues>>,
+    pub(super) queue: Option<DeadLetterQueue>,
+    pub(super) copy: C,
+}
+
+impl<S, C> DeadLetter<S, C> {
+    inner_accessors!();
+}
+
+impl<S, C, B> Service<Request<B>> for DeadLetter<S, C>
+where
+    S: Service<Request<B>, Error: Into<BoxError>>,
+    C: CopyBody<B>,
+    B: Body<Data: Send, Error: Into<BoxError>> + Send + 'static,
+{
+    type Response = S::Response;
+    type Error = Error;
+    type Future = ResponseFuture<S::Future, B>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        util::poll_ready(&mut self.inner, cx)
+    }
+
+    fn call(&mut self, mut request: Request<B>) -> Self::Future {
+        let in_flow = || {
+            request
+                .extensions()
+                .get::<Lease>()
+                .is_some_and(|lease| lease.run.is_some())
+        };
+        let Some(queue) = self
+            .queue
+            .clone()
+            .filter(|_| !in_flow() && !CanaryMark::is_on(&request))
+        else {
+            return ResponseFuture {
+                future: Some(self.inner.call(request)),
+                spare: None,
+                ending: None,
+            };
+        };
+        let settings = match self.settings.get(Host::of(&request).as_str()) {
+            Ok(settings) => settings.clone(),
+            Err(error) => {
+                return ResponseFuture {
+                    future: None,
+                    spare: None,
+                    ending: Some(Box::pin(async { error })),
+                };
+            }
+        };
+        let copy = copy_request(&request, &self.copy);
+        let answered = (!is_repeatable(&request)).then(Answered::default);
+        answered
+            .iter()
+            .for_each(|answered| _ = request.extensions_mut().insert(answered.clone()));
+        let spare = Some(Box::new(Spare {
+            copy,
+            answered,
+            settings,
+            queue,
+        }));
+        ResponseFuture {
+            future: Some(self.inner.call(request)),
+            spare,
+            ending: None,
+        }
+    }
+}
+
+/// The failures that may not happen again.
+pub(super) const PARKED: [ErrorKind; 5] = [
+    ErrorKind::Exhausted,
+    ErrorKind::RouteUnavailable,
+    ErrorKind::Overloaded,
+    ErrorKind::Gateway,
+    ErrorKind::Transport,
+];
+
+/// What it takes to park a request.
+struct Spare<B> {
+    copy: Option<Request<B>>,
+    /// Present if the request is unsafe to repeat.
+    answered: Option<Answered>,
+    settings: ParkingValues,
+    queue: DeadLetterQueue,
+}
+
+impl<B: Body<Error: Into<BoxError>>> Spare<B> {
+    async fn park(self, mut error: Error) -> Error {
+        let parked = self.write(&error).await;
+        if let Err(cause) = &parked {
+            tracing::error!(target: "tower_egress", event = "not_parked", cause, "a request was given up, and could not be parked");
+        }
+        error.0.parked = Some(parked);
+        error
+    }
+
+    async fn write(self, error: &Error) -> Result<(), String> {
+        let (head, body) = self.copy.ok_or("its body cannot be copied")?.into_parts();
+        let body = Limited::new(body, self.settings.max_body).collect().await;
+        let body = body
+            .map_err(|error| format!("its body cannot be stored: {error}"))?
+            .to_bytes();
+        // A site's wish outlasts this process. A breaker's cooldown is no reason to hold a letter.
+        let asked = error
+            .retry_after()
+            .filter(|_| error.kind() != ErrorKind::RouteUnavailable);
+        let wait = self.settings.replay_after.max(asked.unwrap_or_default());
+        let mut record = Record::new((&head, &body), error, wait, self.settings.sensitive_headers)?;
+        record.applied = self
+            .answered
+            .is_some_and(|answered| answered.0.get() || error.verdict().may_have_been_applied());
+        self.queue.park(record).await
+    }
+}
+
+pin_project! {
+    /// The future of [`DeadLetter`].
+    pub struct ResponseFuture<F, B> {
+        #[pin]
+        future: Option<F>,
+        spare: Option<Box<Spare<B>>>,
+        ending: Option<Boxed<Error>>,
+    }
+}
+
+opaque_debug!(ResponseFuture<F, B>);
+
+impl<F, B, T, E> Future for ResponseFuture<F, B>
+where
+    F: Future<Output = Result<T, E>>,
+    B: Body<Data: Send, Error: Into<BoxError>> + Send + 'static,
+    E: Into<BoxError>,
+{
+    type Output = Result<T, Error>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut this = self.project();
+        if let Some(future) = this.future.as_mut().as_pin_mut() {
+            let result = ready!(future.poll(cx)).map_err(Error::new);
+            this.future.set(None);
+            match (result, this.spare.take()) {
+                (Err(error), Some(spare)) if PARKED.contains(&error.kind()) => {
+                    *this.ending = Some(Box::pin(spare.park(error)));
+                }
+                (result, _) => return Poll::Ready(result),
+            }
+        }
+        let error = ready!(
+            this.ending
+                .as_mut()
+                .ok_or_else(polled_again)?
+                .as_mut()
+                .poll(cx)
+        );
+        *this.ending = None;
+        Poll::Ready(Err(error))
+    }
+}

@@ -1,0 +1,144 @@
+//! Tower layers for sending HTTP through a residential proxy gateway.
+//!
+//! The gateway picks an exit address from what the proxy username asks for. These layers decide
+//! the rest: which work shares an identity, how hard a host is pushed, what a failure means, and
+//! what happens next.
+//!
+//! ```no_run
+//! use bytes::Bytes;
+//! use http_body_util::{BodyExt, Empty};
+//! use tower::{ServiceBuilder, ServiceExt};
+//! use tower_egress::*;
+//!
+//! # async fn run() -> Result<(), BoxError> {
+//! let client = ServiceBuilder::new()
+//!     .layer(IdentityRetryLayer::new())
+//!     .layer(HostLimitLayer::new().host("tough.example", Limit::new().concurrency(4)))
+//!     .layer(CircuitBreakerLayer::new())
+//!     .layer(ClassifyLayer::new().host("tough.example", Rules::new().require("<article")))
+//!     .layer(GatewayAuthLayer::new(Gateway::from_env()?))
+//!     .service(GatewayClient::rustls()?);
+//!
+//! let request = http::Request::get("https://tough.example/")
+//!     .extension(Lease::sticky("job-42").country("de"))
+//!     .body(Empty::<Bytes>::new())?;
+//! // A validated page, or a typed error.
+//! let page = client.oneshot(request).await?.collect().await?.to_bytes();
+//! # Ok(()) }
+//! ```
+//!
+//! | layer | decides |
+//! | --- | --- |
+//! | [`IdentityRetryLayer`] | whether to try again, when, and under which identity |
+//! | [`HostLimitLayer`] | when a request may leave for its host |
+//! | [`CircuitBreakerLayer`] | whether a route is worth trying at all |
+//! | [`ClassifyLayer`] | what a response means |
+//! | [`GatewayAuthLayer`] | what to ask of the gateway |
+//!
+//! Each works alone, and in any subset in that order, around any `Service<http::Request<B>>` that
+//! is `Clone` and answers with an `http_body::Body`. They share three types: a [`Lease`] on the
+//! request, a [`Verdict`] on the response, and one [`Error`]. They need a tokio runtime with its
+//! timer on.
+//!
+//! # Features
+//!
+//! | feature | default | adds |
+//! | --- | --- | --- |
+//! | `hyper` | yes | `GatewayClient`, the transport, on hyper 1 and hyper-util 0.1; finer verdicts on hyper's errors |
+//! | `rustls` | yes | `GatewayClient::rustls` |
+//! | `tower-http` | yes | the `trace` and `redirect` adapters, and `EgressLayer`, the whole stack |
+//! | `stats` | yes | `StatsLayer` |
+//! | `metrics` | | its figures through the `metrics` facade |
+//! | `serde` | | `Config`, from TOML |
+//! | `dead-letter` | | `DeadLetterLayer` and its queues |
+//! | `redis` | | `Redis`, which makes the layers' state fleet-wide |
+
+#![forbid(unsafe_code)]
+#![cfg_attr(docsrs, feature(doc_cfg))]
+#![warn(
+    unreachable_pub,
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::panic
+)]
+
+pub mod auth;
+pub mod breaker;
+pub mod canary;
+pub mod classify;
+#[cfg(feature = "hyper")]
+pub mod client;
+#[cfg(feature = "dead-letter")]
+pub mod dead_letter;
+pub mod limit;
+#[cfg(feature = "tower-http")]
+pub mod redirect;
+pub mod retry;
+#[cfg(feature = "tower-http")]
+pub mod stack;
+#[cfg(feature = "stats")]
+pub mod stats;
+#[cfg(feature = "tower-http")]
+pub mod trace;
+
+#[cfg(feature = "serde")]
+mod config;
+mod credentials;
+mod encoding;
+mod error;
+mod flow;
+mod host;
+mod lease;
+mod repeat;
+mod session;
+mod settings;
+mod store;
+mod text;
+mod time;
+mod trail;
+mod util;
+mod verdict;
+
+#[cfg(feature = "hyper")]
+pub use self::client::GatewayClient;
+#[cfg(feature = "serde")]
+pub use self::config::Config;
+#[cfg(feature = "dead-letter")]
+pub use self::dead_letter::{DeadLetterLayer, DeadLetterQueue};
+#[cfg(feature = "tower-http")]
+pub use self::stack::{Egress, EgressLayer};
+#[cfg(feature = "stats")]
+pub use self::stats::StatsLayer;
+#[cfg(feature = "redis")]
+pub use self::store::redis::{Redis, RedisBuilder};
+pub use self::{
+    auth::{Gateway, GatewayAuthLayer, Password},
+    breaker::{Breaker, CircuitBreakerLayer},
+    classify::{ClassifyLayer, Rejection, Rules},
+    credentials::Credentials,
+    encoding::normalize_encoding,
+    error::{Error, ErrorKind, Reason},
+    flow::flow,
+    lease::Lease,
+    limit::{HostLimitLayer, Limit},
+    repeat::{CloneBody, CopyBody, CopyFn, Repeatable},
+    retry::{IdentityRetryLayer, Retries},
+    session::SessionId,
+    trail::RouteState,
+    verdict::{Class, Party, Verdict},
+};
+
+/// Any error, as tower has it.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Compiles the Rust in the README and the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/classes.md")]
+#[doc = include_str!("../docs/clients.md")]
+#[doc = include_str!("../docs/configuration.md")]
+#[doc = include_str!("../docs/dead-letters.md")]
+#[doc = include_str!("../docs/fleets.md")]
+#[doc = include_str!("../docs/layers.md")]
+#[doc = include_str!("../docs/operating.md")]
+mod manual {}

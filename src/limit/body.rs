@@ -1,0 +1,115 @@
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, Waker},
+    time::Duration,
+};
+
+use http_body::{Body, Frame, SizeHint};
+use parking_lot::Mutex;
+use pin_project_lite::pin_project;
+use tokio::{runtime::Handle, task::AbortHandle};
+
+use super::slot::Slot;
+use crate::{time::FOREVER, util::opaque_debug};
+
+pin_project! {
+    /// A response body that holds its host's slot until it ends, fails or is dropped.
+    pub struct ResponseBody<B> {
+        #[pin]
+        inner: B,
+        hold: Option<Box<Hold>>,
+    }
+}
+
+opaque_debug!(ResponseBody<B>);
+
+/// A slot, and the task that takes it away from a body that nobody reads.
+pub(super) struct Hold {
+    reading: Arc<Mutex<Reading>>,
+    watchdog: Option<AbortHandle>,
+}
+
+struct Reading {
+    slot: Option<Slot>,
+    polled: bool,
+    /// The reader, if it is waiting for the site.
+    reader: Option<Waker>,
+}
+
+impl<B> ResponseBody<B> {
+    pub(super) fn new(inner: B, hold: Option<Box<Hold>>) -> Self {
+        Self { inner, hold }
+    }
+}
+
+impl Hold {
+    pub(super) fn new(slot: Slot, grace: Duration) -> Box<Self> {
+        let reading = Arc::new(Mutex::new(Reading {
+            slot: Some(slot),
+            polled: false,
+            reader: None,
+        }));
+        let spawn = |runtime: Handle| runtime.spawn(watch(reading.clone(), grace)).abort_handle();
+        Box::new(Self {
+            watchdog: Handle::try_current().ok().map(spawn),
+            reading,
+        })
+    }
+}
+
+async fn watch(reading: Arc<Mutex<Reading>>, grace: Duration) {
+    loop {
+        tokio::time::sleep(grace.min(FOREVER)).await;
+        let mut state = reading.lock();
+        if !std::mem::take(&mut state.polled) {
+            let slot = state.slot.take();
+            drop(state);
+            return drop(slot);
+        }
+        // A reader that waits for a slow site shows that it is still there by polling again.
+        let reader = state.reader.take();
+        drop(state);
+        reader.into_iter().for_each(Waker::wake);
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.watchdog.iter().for_each(AbortHandle::abort);
+        let slot = self.reading.lock().slot.take();
+        drop(slot);
+    }
+}
+
+impl<B: Body> Body for ResponseBody<B> {
+    type Data = B::Data;
+    type Error = B::Error;
+
+    #[inline]
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
+        let mut this = self.project();
+        let frame = this.inner.as_mut().poll_frame(cx);
+        if let Some(hold) = this.hold {
+            if matches!(frame, Poll::Ready(None | Some(Err(_)))) || this.inner.is_end_stream() {
+                *this.hold = None;
+            } else {
+                let mut reading = hold.reading.lock();
+                reading.polled = true;
+                reading.reader = frame.is_pending().then(|| cx.waker().clone());
+            }
+        }
+        frame
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.inner.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.inner.size_hint()
+    }
+}

@@ -1,0 +1,64 @@
+use tower_layer::Layer;
+
+use super::{HostLimit, Limit, hosts::Hosts};
+use crate::{
+    Error,
+    settings::{Draft, Setup},
+};
+
+/// Applies [`HostLimit`]. See the [module docs](crate::limit).
+///
+/// All services made by a layer, or by its clones, share one set of limits.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct HostLimitLayer {
+    pub(crate) setup: Setup<Draft<Limit>, Hosts>,
+}
+
+impl HostLimitLayer {
+    /// Allows 8 requests at once a host, at a pace that adapts.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    crate::settings::per_host_methods!(Limit);
+
+    /// Shares slots, the rate, the adaptive pace, pauses and quotas with the fleet.
+    #[cfg(feature = "redis")]
+    pub fn share(mut self, redis: &crate::Redis) -> Self {
+        self.setup.edit().fleet = Some(redis.clone());
+        self
+    }
+
+    /// Changes the defaults of this layer's running services, queued requests included.
+    /// What `limit` does not set stays as it is.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the result could not work. Nothing changes.
+    pub fn update_defaults(&self, limit: Limit) -> Result<(), Error> {
+        self.setup.state().update(|draft| draft.defaults(limit))
+    }
+
+    /// As [`update_defaults`](Self::update_defaults), for the hosts that match `pattern`.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the result could not work. Nothing changes.
+    pub fn update_host(&self, pattern: &str, limit: Limit) -> Result<(), Error> {
+        self.setup
+            .state()
+            .update(|draft| draft.host(pattern, limit))
+    }
+}
+
+impl<S> Layer<S> for HostLimitLayer {
+    type Service = HostLimit<S>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        HostLimit {
+            inner,
+            hosts: self.setup.state().clone(),
+        }
+    }
+}

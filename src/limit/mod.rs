@@ -1,0 +1,55 @@
+//! Keeps each host to a concurrency and a pace that it tolerates.
+//!
+//! ```
+//! use tower::{ServiceBuilder, ServiceExt};
+//! use tower_egress::{HostLimitLayer, Limit};
+//!
+//! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), tower::BoxError> {
+//! # let hyper_client = tower::service_fn(async |_| Ok::<_, std::io::Error>(http::Response::new(String::new())));
+//! let limits = HostLimitLayer::new()
+//!     .host("tough.example", Limit::new().concurrency(4))
+//!     .host("*.gov.example", Limit::new().rate(0.5));
+//! let client = ServiceBuilder::new().layer(&limits).service(hyper_client);
+//!
+//! client.oneshot(http::Request::get("https://tough.example/").body(())?).await?;
+//! limits.update_host("tough.example", Limit::new().concurrency(2))?;
+//! # Ok(()) }
+//! ```
+//!
+//! # The queue
+//!
+//! The host is unknown in `poll_ready`, so the service is always ready and requests wait in their
+//! futures, holding none of the inner service's capacity. Each host has its own queue, first come
+//! first served. A retry, or a flow's next step, keeps its first place.
+//!
+//! A slot is held until the response's body ends, fails or is dropped. A body that nobody reads
+//! stops counting after [`Limit::grace`], so collecting many responses first does not hang.
+//!
+//! As with any semaphore, a response future that has been polled keeps its place or slot until it
+//! is polled again or dropped. So do not await a request inside a loop over a
+//! `buffer_unordered` stream of requests to the same host: spawn the stream's requests as tasks.
+//!
+//! # The pace
+//!
+//! A Rate verdict pauses the whole host for the wait that it asks for. It also slows the host:
+//! the layer measures how many requests were accepted between two bursts of refusals, stays just
+//! under that, and then probes upward. A quota that the site states in `RateLimit` or
+//! `X-RateLimit-*` headers is followed before any refusal comes. A set [`Limit::rate`] is never
+//! exceeded.
+
+mod body;
+mod fleet;
+mod future;
+mod gate;
+mod hosts;
+mod layer;
+mod pace;
+mod service;
+mod settings;
+mod slot;
+mod waiter;
+
+pub use self::{
+    body::ResponseBody, future::ResponseFuture, layer::HostLimitLayer, service::HostLimit,
+    settings::Limit,
+};

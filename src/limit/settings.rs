@@ -1,0 +1,44 @@
+use std::time::Duration;
+
+use crate::settings::{ensure, settings};
+
+settings! {
+    /// How hard [`HostLimitLayer`](super::HostLimitLayer) pushes a host.
+    pub struct Limit => LimitValues {
+        /// How many requests may be open at once. The default is 8.
+        concurrency: usize = 8,
+        /// The most requests a second, evenly spaced. The default, `f64::INFINITY`, sets no rate.
+        rate: f64 = f64::INFINITY,
+        /// How many requests may leave together under `rate` after a quiet time. The default is 1.
+        burst: u32 = 1,
+        /// Whether Rate verdicts slow the host. On by default.
+        ///
+        /// Without it, a Rate verdict that names no wait pauses the host for a second.
+        adaptive: bool = true,
+        /// Whether quotas in `RateLimit` and `X-RateLimit-*` headers are followed. On by default.
+        follow_quota: bool = true,
+        /// The longest pause that is waited out. The default is 300 s.
+        ///
+        /// Asked for a longer one, the layer refuses the host's requests for this long. It also
+        /// refuses them once the host has answered nothing but Rate for twice this long.
+        max_pause: Duration = Duration::from_secs(300),
+        /// How many requests may wait. The default is 10,000. Retries and a flow's later steps
+        /// were accepted before, so a full queue still takes them.
+        max_queue: usize = 10_000,
+        /// How long a request may wait. The default, `Duration::MAX`, sets no bound.
+        max_wait: Duration = Duration::MAX,
+        /// How long a body that nobody reads keeps its slot: at least this, and at most twice
+        /// this. The default is 2 s.
+        grace: Duration = Duration::from_secs(2),
+    }
+}
+
+impl LimitValues {
+    fn check(&self) -> Result<(), String> {
+        ensure(self.concurrency > 0, "`concurrency` must be at least 1")?;
+        ensure(self.rate >= 1e-9, "`rate` must be above zero")?;
+        ensure(self.burst > 0, "`burst` must be at least 1")?;
+        ensure(!self.max_pause.is_zero(), "`max_pause` must be above zero")?;
+        ensure(!self.grace.is_zero(), "`grace` must be above zero")
+    }
+}

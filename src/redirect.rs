@@ -1,0 +1,147 @@
+//! A policy for tower-http's `FollowRedirectLayer` that keeps a request's lease.
+//!
+//! ```
+//! use tower::ServiceBuilder;
+//! use tower_egress::{HostLimitLayer, IdentityRetryLayer, redirect};
+//!
+//! let layers = ServiceBuilder::new()
+//!     .layer(redirect::layer())
+//!     .layer(IdentityRetryLayer::new())
+//!     .layer(HostLimitLayer::new());
+//! ```
+//!
+//! It goes above the other layers, so that each hop is retried, limited and judged as a request to
+//! its own host. tower-http's standard policy drops the extensions on a hop to another origin,
+//! and with them the country and the session.
+
+use http::{Method, Request, StatusCode, header::HOST};
+use tower_http::follow_redirect::{
+    FollowRedirect, FollowRedirectLayer,
+    policy::{Action, Attempt, FilterCredentials, Policy},
+};
+
+use crate::{CloneBody, CopyBody, CopyFn, Error, ErrorKind, trail::Answered, util::opaque_debug};
+
+/// The service that [`layer`] makes.
+pub type Redirect<S, C = CloneBody> = FollowRedirect<S, RedirectPolicy<C>>;
+
+/// A `FollowRedirectLayer` with the default [`RedirectPolicy`].
+pub fn layer() -> FollowRedirectLayer<RedirectPolicy> {
+    FollowRedirectLayer::with_policy(RedirectPolicy::new())
+}
+
+/// Follows redirects with the request's extensions, and its body for 307 and 308.
+///
+/// `Authorization`, `Cookie` and `Host` are dropped on a hop to another origin. A loop is a
+/// [`Terminal`](ErrorKind::Terminal) error. A redirect that cannot be followed, for want of a
+/// usable `Location` or a copy of the body, is returned as it is.
+#[derive(Clone)]
+#[must_use]
+pub struct RedirectPolicy<C = CloneBody> {
+    max_hops: u32,
+    hops: u32,
+    copy: C,
+    filter: FilterCredentials,
+    changes_host: bool,
+    answered: Option<Answered>,
+}
+
+opaque_debug!(RedirectPolicy<C>);
+
+impl RedirectPolicy {
+    /// Follows up to 10 redirects.
+    pub fn new() -> Self {
+        let filter = FilterCredentials::new().keep_all_extensions();
+        Self {
+            max_hops: 10,
+            hops: 0,
+            copy: CloneBody,
+            filter,
+            changes_host: false,
+            answered: None,
+        }
+    }
+}
+
+impl Default for RedirectPolicy {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<C> RedirectPolicy<C> {
+    /// How many redirects a request may follow. One more is an error.
+    ///
+    /// With 0, a redirect is returned as the response, as a login that sets a cookie needs.
+    pub fn max_hops(mut self, max_hops: u32) -> Self {
+        self.max_hops = max_hops;
+        self
+    }
+
+    /// Copies request bodies with a function, as
+    /// [`IdentityRetryLayer::copy_body`](crate::IdentityRetryLayer::copy_body) does.
+    pub fn copy_body<B>(self, copy: CopyFn<B>) -> RedirectPolicy<CopyFn<B>> {
+        self.copy_body_with(copy)
+    }
+
+    /// As [`copy_body`](Self::copy_body), with any [`CopyBody`].
+    pub fn copy_body_with<D>(self, copy: D) -> RedirectPolicy<D> {
+        let Self {
+            max_hops,
+            hops,
+            filter,
+            changes_host,
+            answered,
+            ..
+        } = self;
+        RedirectPolicy {
+            max_hops,
+            hops,
+            copy,
+            filter,
+            changes_host,
+            answered,
+        }
+    }
+}
+
+impl<B, E: From<Error>, C: CopyBody<B>> Policy<B, E> for RedirectPolicy<C> {
+    fn redirect(&mut self, attempt: &Attempt<'_>) -> Result<Action, E> {
+        if self.max_hops == 0 {
+            return Ok(Action::Stop);
+        }
+        // A POST that is answered with "see this page" has been carried out.
+        let moved = matches!(
+            attempt.status(),
+            StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT
+        );
+        if !moved && attempt.previous_method() != Method::GET {
+            self.answered.get_or_insert_default().0.set(true);
+        }
+        if self.hops >= self.max_hops {
+            let why = format!("more than {} redirects, or a redirect loop", self.max_hops);
+            let mut error = Error::local(ErrorKind::Terminal, why);
+            error.0.verdict.sent = true;
+            return Err(error.into());
+        }
+        self.hops += 1;
+        self.changes_host = attempt.location().authority() != attempt.previous().authority();
+        Policy::<B, E>::redirect(&mut self.filter, attempt)
+    }
+
+    fn on_request(&mut self, request: &mut Request<B>) {
+        if self.hops == 0 {
+            self.answered = request.extensions().get().cloned();
+        } else if let Some(answered) = &self.answered {
+            request.extensions_mut().insert(answered.clone());
+        }
+        if self.changes_host {
+            request.headers_mut().remove(HOST);
+        }
+        Policy::<B, E>::on_request(&mut self.filter, request);
+    }
+
+    fn clone_body(&self, body: &B) -> Option<B> {
+        self.copy.copy_body(body)
+    }
+}

@@ -1,0 +1,73 @@
+use std::time::Duration;
+
+use crate::settings::{ensure, settings};
+
+settings! {
+    /// How [`IdentityRetryLayer`](super::IdentityRetryLayer) retries a host's requests.
+    pub struct Retries => RetryValues {
+        /// How many attempts a request gets, the first included. The default is 4.
+        max_attempts: u32 = 4,
+        /// The base of the backoff. The wait before retry `n`, from 0, is uniform up to
+        /// `backoff * 2^n`, or twice that after a Rate verdict. The default is 1 s.
+        backoff: Duration = Duration::from_secs(1),
+        /// The most that the backoff grows to. The default is 60 s.
+        max_backoff: Duration = Duration::from_secs(60),
+        /// The longest `Retry-After` that is waited out. The default is 300 s.
+        max_retry_after: Duration = Duration::from_secs(300),
+        /// How long all attempts and waits together may take, time in queues included.
+        /// The default, `Duration::MAX`, sets no bound.
+        deadline: Duration = Duration::MAX,
+        /// How long a request may wait for a route that is open. Waiting spends no attempt.
+        /// The default is zero.
+        wait_when_open: Duration = Duration::ZERO,
+        /// Transient retries that each first attempt earns. The default is 0.1.
+        transient_budget: f64 = 0.1,
+        /// Identity retries that each first attempt earns. The default is 0.3, since a fifth of
+        /// exits being blocked is an ordinary day.
+        identity_budget: f64 = 0.3,
+        /// How many first attempts' earnings a budget can hold. The default is 1,000.
+        budget_window: u32 = 1000,
+        /// Retries that each budget has besides its earnings. The default is 20.
+        reserve: u32 = 20,
+        /// How many of those come back each second. The default is 1.
+        reserve_refill: f64 = 1.0,
+        /// How many blocks, with no Ok between them, retire a session. The default is 1.
+        blocks_to_retire: u32 = 1,
+        /// How many transport failures in a row retire a session. The default is 3.
+        failures_to_retire: u32 = 3,
+        /// Says that the inner service gives each attempt a new exit by itself, so that blocks
+        /// are retried without `GatewayAuthLayer`. Off by default.
+        inner_rotates: bool = false,
+        /// Whether the site's Terminal statuses, such as 404, are returned as responses and not
+        /// as errors. Off by default.
+        terminal_as_response: bool = false,
+    }
+}
+
+impl RetryValues {
+    fn check(&self) -> Result<(), String> {
+        let sane = |number: f64| number.is_finite() && number >= 0.0;
+        ensure(self.max_attempts > 0, "`max_attempts` must be at least 1")?;
+        ensure(!self.deadline.is_zero(), "`deadline` must be above zero")?;
+        ensure(
+            sane(self.transient_budget),
+            "`transient_budget` must be a number, 0 or more",
+        )?;
+        ensure(
+            sane(self.identity_budget),
+            "`identity_budget` must be a number, 0 or more",
+        )?;
+        ensure(
+            sane(self.reserve_refill),
+            "`reserve_refill` must be a number, 0 or more",
+        )?;
+        ensure(
+            self.blocks_to_retire > 0,
+            "`blocks_to_retire` must be at least 1",
+        )?;
+        ensure(
+            self.failures_to_retire > 0,
+            "`failures_to_retire` must be at least 1",
+        )
+    }
+}

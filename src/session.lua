@@ -1,0 +1,20 @@
+-- Raises a session's generation to at least the caller's, and marks the session as used.
+-- Replies with the generation and the seconds until the gateway lets go of its exit.
+
+local at_least, ttl = number(1), number(2)
+
+---@class Session
+---@field generation number
+---@field lapses number
+---@field forgotten number
+local session = load_state(KEYS[1], { generation = 0, lapses = 0, forgotten = 0 })
+
+if at_least > session.generation then
+  session.generation, session.lapses = at_least, 0
+end
+if NOW >= session.lapses then
+  session.lapses = NOW + ttl
+end
+session.forgotten = math.max(session.forgotten, NOW + ttl)
+save_state(KEYS[1], session, session.forgotten - NOW)
+return reply(session.generation, session.lapses - NOW)

@@ -1,0 +1,286 @@
+//! Settings that have defaults and per-host overrides, in the shape that every layer uses.
+
+use std::{
+    collections::HashMap,
+    fmt,
+    sync::{Arc, OnceLock},
+};
+
+use crate::{Error, host::Host, store::Fleet, util::Handle};
+
+/// A set of settings, each of which may be left out.
+pub(crate) trait Settings: Clone + Default {
+    /// The same settings with every gap filled.
+    type Values;
+
+    /// Fills the gaps in `self` from `base`.
+    fn or(self, base: &Self) -> Self;
+
+    /// Fills the remaining gaps with the crate's defaults, and checks the result.
+    fn resolve(self) -> Result<Self::Values, String>;
+}
+
+/// Declares a public settings type with one setter a field, and its resolved twin.
+///
+/// The twin needs a `check` method. Fields under `manual` get no setter.
+macro_rules! settings {
+    (
+        $(#[$meta:meta])*
+        pub struct $name:ident => $values:ident {
+            $($(#[$doc:meta])* $field:ident: $type:ty = $default:expr,)*
+        }
+        $(manual { $($manual:ident: $manual_type:ty,)* })?
+    ) => {
+        $(#[$meta])*
+        #[derive(Clone, Debug, Default)]
+        #[must_use]
+        pub struct $name {
+            $($field: Option<$type>,)*
+            $($($manual: Option<$manual_type>,)*)?
+        }
+
+        #[derive(Clone, Debug)]
+        pub(crate) struct $values {
+            $(pub(crate) $field: $type,)*
+            $($(pub(crate) $manual: $manual_type,)*)?
+        }
+
+        impl $name {
+            /// Sets nothing: every setting is inherited.
+            pub fn new() -> Self {
+                Self::default()
+            }
+
+            $(
+                $(#[$doc])*
+                pub fn $field(mut self, $field: $type) -> Self {
+                    self.$field = Some($field);
+                    self
+                }
+            )*
+        }
+
+        impl $crate::settings::Settings for $name {
+            type Values = $values;
+
+            fn or(self, base: &Self) -> Self {
+                Self {
+                    $($field: self.$field.or(base.$field),)*
+                    $($($manual: self.$manual.or_else(|| base.$manual.clone()),)*)?
+                }
+            }
+
+            fn resolve(self) -> Result<$values, String> {
+                let values = $values {
+                    $($field: self.$field.unwrap_or($default),)*
+                    $($($manual: self.$manual.unwrap_or_default(),)*)?
+                };
+                values.check().map(|()| values)
+            }
+        }
+    };
+}
+pub(crate) use settings;
+
+/// One line of a `check` method.
+pub(crate) fn ensure(holds: bool, problem: &str) -> Result<(), String> {
+    if holds {
+        Ok(())
+    } else {
+        Err(problem.to_owned())
+    }
+}
+
+/// Settings as the user gave them.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Draft<T> {
+    defaults: T,
+    hosts: HashMap<String, T>,
+    bad_pattern: Option<String>,
+}
+
+impl<T: Settings> Draft<T> {
+    pub(crate) fn defaults(&mut self, settings: T) {
+        self.defaults = settings.or(&self.defaults);
+    }
+
+    pub(crate) fn host(&mut self, pattern: &str, settings: T) {
+        match pattern_key(pattern) {
+            Ok(key) => {
+                let entry = self.hosts.entry(key).or_default();
+                *entry = settings.or(entry);
+            }
+            Err(problem) => self.bad_pattern = Some(problem),
+        }
+    }
+
+    /// All that is set for a host or pattern key, the most specific setting first.
+    pub(crate) fn merged(&self, key: &str) -> T {
+        let found = candidates(key).filter_map(|key| self.hosts.get(key));
+        found.chain([&self.defaults]).fold(T::default(), T::or)
+    }
+
+    pub(crate) fn resolve(&self) -> PerHost<T::Values> {
+        let resolve = || {
+            self.bad_pattern.clone().map_or(Ok(()), Err)?;
+            let defaults = self.defaults.clone().resolve()?;
+            let hosts = self.hosts.keys().map(|key| {
+                let star = if key.starts_with('.') { "*" } else { "" };
+                let values = self.merged(key).resolve();
+                Ok((
+                    key.clone(),
+                    values.map_err(|why| format!("{why}, for {star}{key}"))?,
+                ))
+            });
+            Ok(Resolved {
+                defaults,
+                hosts: hosts.collect::<Result<_, String>>()?,
+            })
+        };
+        PerHost(resolve())
+    }
+}
+
+/// The key that a pattern is filed under: a host's name, or `.suffix` for `*.suffix`.
+pub(crate) fn pattern_key(pattern: &str) -> Result<String, String> {
+    let (dot, name) = pattern
+        .strip_prefix("*.")
+        .map_or(("", pattern), |name| (".", name));
+    let clean = !name.contains(['*', '@', ',', ';'])
+        && !name.starts_with('.')
+        && (dot.is_empty() || !name.contains(':'));
+    match Host::parse(name).filter(|_| clean) {
+        Some(host) => Ok(format!("{dot}{host}")),
+        None => Err(format!(
+            "{pattern:?} is not a host pattern: write `shop.example`, `shop.example:8080` or \
+             `*.example`, in ASCII, with no scheme or path"
+        )),
+    }
+}
+
+/// The keys that apply to a host, the most specific first.
+fn candidates(host: &str) -> impl Iterator<Item = &str> {
+    let name = match host.rsplit_once(':') {
+        Some((name, port)) if !port.ends_with(']') => name,
+        _ => host,
+    };
+    let bare = (name.len() < host.len()).then_some(name);
+    let suffixes = name.match_indices('.').map(|(at, _)| &name[at..]);
+    std::iter::once(host).chain(bare).chain(suffixes)
+}
+
+/// Checked settings for every host, or the reason why they cannot work.
+#[derive(Debug)]
+pub(crate) struct PerHost<V>(Result<Resolved<V>, String>);
+
+#[derive(Debug)]
+struct Resolved<V> {
+    defaults: V,
+    hosts: HashMap<String, V, foldhash::fast::RandomState>,
+}
+
+impl<V> PerHost<V> {
+    #[inline]
+    pub(crate) fn get(&self, host: &str) -> Result<&V, Error> {
+        match &self.0 {
+            Ok(resolved) if resolved.hosts.is_empty() => Ok(&resolved.defaults),
+            _ => self.find(host),
+        }
+    }
+
+    fn find(&self, host: &str) -> Result<&V, Error> {
+        let resolved = self
+            .0
+            .as_ref()
+            .map_err(|problem| Error::config(problem.clone()))?;
+        Ok(candidates(host)
+            .find_map(|key| resolved.hosts.get(key))
+            .unwrap_or(&resolved.defaults))
+    }
+}
+
+/// What a layer was told, and the state that all of its services share.
+///
+/// The state is built on first use. Changing the recipe starts a separate one.
+pub(crate) struct Setup<T, State> {
+    recipe: Recipe<T>,
+    state: Arc<OnceLock<Handle<State>>>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Recipe<T> {
+    pub(crate) draft: T,
+    pub(crate) fleet: Option<Fleet>,
+}
+
+impl<T, State> Setup<T, State> {
+    pub(crate) fn new(draft: T) -> Self {
+        Self {
+            recipe: Recipe { draft, fleet: None },
+            state: Arc::default(),
+        }
+    }
+
+    pub(crate) fn edit(&mut self) -> &mut Recipe<T> {
+        self.state = Arc::default();
+        &mut self.recipe
+    }
+
+    #[cfg(all(feature = "redis", feature = "tower-http"))]
+    pub(crate) fn share_if_alone(&mut self, fleet: &Fleet) {
+        if self.recipe.fleet.is_none() {
+            self.edit().fleet = Some(fleet.clone());
+        }
+    }
+
+    pub(crate) fn state(&self) -> &Handle<State>
+    where
+        State: for<'a> From<&'a Recipe<T>>,
+    {
+        self.state
+            .get_or_init(|| Handle::new(State::from(&self.recipe)))
+    }
+}
+
+impl<T: Default, State> Default for Setup<T, State> {
+    fn default() -> Self {
+        Self::new(T::default())
+    }
+}
+
+impl<T: Clone, State> Clone for Setup<T, State> {
+    fn clone(&self) -> Self {
+        Self {
+            recipe: self.recipe.clone(),
+            state: self.state.clone(),
+        }
+    }
+}
+
+impl<T: fmt::Debug, State> fmt::Debug for Setup<T, State> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.recipe.fmt(f)
+    }
+}
+
+/// Writes the `defaults` and `host` methods of a layer that has a `setup` field.
+macro_rules! per_host_methods {
+    ($settings:ty) => {
+        /// Applies these settings to every host.
+        pub fn defaults(mut self, settings: $settings) -> Self {
+            self.setup.edit().draft.defaults(settings);
+            self
+        }
+
+        /// Overrides the defaults, setting by setting, for the hosts that match `pattern`:
+        /// `shop.example`, `shop.example:8080`, or `*.example` for each host below a name.
+        ///
+        /// A pattern or setting that cannot work fails every request with
+        /// [`ErrorKind::Config`](crate::ErrorKind::Config).
+        pub fn host(mut self, pattern: &str, settings: $settings) -> Self {
+            self.setup.edit().draft.host(pattern, settings);
+            self
+        }
+    };
+}
+pub(crate) use per_host_methods;

@@ -1,0 +1,337 @@
+//! All of the layers as one.
+//!
+//! ```no_run
+//! use bytes::Bytes;
+//! use http_body_util::Full;
+//! use tower::{Layer, ServiceExt};
+//! use tower_egress::{
+//!     Egress, EgressLayer, Gateway, GatewayClient, HostLimitLayer, Limit, client::RustlsClient,
+//! };
+//!
+//! type Client = Egress<GatewayClient<RustlsClient<Full<Bytes>>>>;
+//!
+//! # async fn run() -> Result<(), tower::BoxError> {
+//! let egress = EgressLayer::new(Gateway::from_env()?)
+//!     .limit(HostLimitLayer::new().host("tough.example", Limit::new().concurrency(4)));
+//! let client: Client = egress.layer(GatewayClient::rustls()?);
+//!
+//! let response = client.oneshot(http::Request::get("https://tough.example/").body(Full::default())?).await?;
+//! println!("{}", egress.snapshot());
+//! # Ok(()) }
+//! ```
+//!
+//! From the top: tracing, dead letters, redirects, retries, host limits, the circuit breaker,
+//! stats, classification, decompression and gateway credentials.
+
+use std::{
+    pin::Pin,
+    task::{Context, Poll},
+};
+
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body::{Body, Frame, SizeHint};
+use parking_lot::Mutex;
+use tower_http::{
+    decompression::{Decompression, DecompressionLayer},
+    follow_redirect::FollowRedirectLayer,
+};
+use tower_layer::Layer;
+use tower_service::Service;
+
+#[cfg(feature = "serde")]
+use crate::config::configured;
+use crate::{
+    BoxError, CircuitBreakerLayer, ClassifyLayer, CloneBody, CopyBody, CopyFn, Error, Gateway,
+    GatewayAuthLayer, HostLimitLayer, IdentityRetryLayer, StatsLayer,
+    auth::GatewayAuth,
+    breaker::CircuitBreaker,
+    classify::Classify,
+    limit::HostLimit,
+    redirect::{Redirect, RedirectPolicy},
+    retry::IdentityRetry,
+    stats::{Snapshot, Stats},
+    trace::{self, Trace},
+    util::{Boxed, opaque_debug},
+};
+
+/// Applies [`Egress`]: every layer, in the right order. See the [module docs](self).
+///
+/// Each part starts with its defaults, and can be replaced by one that you have set up.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct EgressLayer<C = CloneBody> {
+    parts: Parts,
+    copy: C,
+}
+
+#[derive(Clone, Debug)]
+struct Parts {
+    #[cfg(feature = "dead-letter")]
+    dead_letter: crate::DeadLetterLayer,
+    #[cfg(all(feature = "dead-letter", feature = "serde"))]
+    config: Option<crate::Config>,
+    redirect: RedirectPolicy,
+    retry: IdentityRetryLayer,
+    limit: HostLimitLayer,
+    breaker: CircuitBreakerLayer,
+    stats: StatsLayer,
+    classify: ClassifyLayer,
+    auth: GatewayAuthLayer,
+    #[cfg(feature = "redis")]
+    redis: Option<crate::Redis>,
+}
+
+impl Parts {
+    /// Gives the fleet's handle to the parts that do not have one yet.
+    #[cfg(feature = "redis")]
+    fn share(&mut self) {
+        let Some(redis) = &self.redis else { return };
+        self.retry.setup.share_if_alone(redis);
+        self.limit.setup.share_if_alone(redis);
+        self.breaker.setup.share_if_alone(redis);
+        self.auth.setup.share_if_alone(redis);
+    }
+}
+
+impl EgressLayer {
+    /// The whole stack for `gateway`, with default settings and no dead-letter queue.
+    pub fn new(gateway: Gateway) -> Self {
+        Self::with_auth(GatewayAuthLayer::new(gateway))
+    }
+
+    /// As [`new`](Self::new), with an auth layer that you have set up.
+    pub fn with_auth(auth: GatewayAuthLayer) -> Self {
+        let parts = Parts {
+            #[cfg(feature = "dead-letter")]
+            dead_letter: crate::DeadLetterLayer::off(),
+            #[cfg(all(feature = "dead-letter", feature = "serde"))]
+            config: None,
+            redirect: RedirectPolicy::new(),
+            retry: IdentityRetryLayer::new(),
+            limit: HostLimitLayer::new(),
+            breaker: CircuitBreakerLayer::new(),
+            stats: StatsLayer::new(),
+            classify: ClassifyLayer::new(),
+            auth,
+            #[cfg(feature = "redis")]
+            redis: None,
+        };
+        Self {
+            parts,
+            copy: CloneBody,
+        }
+    }
+}
+
+macro_rules! part_setters {
+    ($($(#[$meta:meta])* $part:ident: $type:ty,)*) => {$(
+        $(#[$meta])*
+        pub fn $part(mut self, $part: $type) -> Self {
+            self.parts.$part = $part;
+            #[cfg(feature = "redis")]
+            self.parts.share();
+            self
+        }
+    )*};
+}
+
+impl<C> EgressLayer<C> {
+    part_setters! {
+        /// Replaces the redirect policy.
+        redirect: RedirectPolicy,
+        /// Replaces the retry layer.
+        retry: IdentityRetryLayer,
+        /// Replaces the limit layer.
+        limit: HostLimitLayer,
+        /// Replaces the breaker layer.
+        breaker: CircuitBreakerLayer,
+        /// Replaces the stats layer.
+        stats: StatsLayer,
+        /// Replaces the classify layer.
+        classify: ClassifyLayer,
+    }
+
+    /// Parks what is given up. The dead-letter keys of a [`config`](Self::config) apply to this
+    /// layer whether it is set before or after.
+    #[cfg(feature = "dead-letter")]
+    pub fn dead_letter(mut self, dead_letter: crate::DeadLetterLayer) -> Self {
+        self.parts.dead_letter = dead_letter;
+        #[cfg(feature = "serde")]
+        if let Some(config) = &self.parts.config {
+            self.parts.dead_letter = configured!(config, self.parts.dead_letter, parking);
+        }
+        self
+    }
+
+    /// Applies `config` to the parts as they stand, key by key. What it does not set, such as a
+    /// validator, stays. So call it after the setters that replace a part.
+    #[cfg(feature = "serde")]
+    pub fn config(mut self, config: &crate::Config) -> Self {
+        self.parts.retry = configured!(config, self.parts.retry, retries);
+        self.parts.limit = configured!(config, self.parts.limit, limit);
+        self.parts.breaker = configured!(config, self.parts.breaker, breaker);
+        self.parts.classify = configured!(config, self.parts.classify, rules);
+        #[cfg(feature = "dead-letter")]
+        {
+            self.parts.dead_letter = configured!(config, self.parts.dead_letter, parking);
+            self.parts.config = Some(config.clone());
+        }
+        self
+    }
+
+    /// Shares the state of every part with the fleet, whether the part is set before or after.
+    ///
+    /// Like any setter, this parts a layer from the clones that you made of it before. To change
+    /// limits while running, use [`get_limit`](Self::get_limit).
+    #[cfg(feature = "redis")]
+    pub fn share(mut self, redis: &crate::Redis) -> Self {
+        self.parts.redis = Some(redis.clone());
+        self.parts.share();
+        self
+    }
+
+    /// Copies request bodies with a function, in every part that needs a copy.
+    /// See [`IdentityRetryLayer::copy_body`].
+    pub fn copy_body<B>(self, copy: CopyFn<B>) -> EgressLayer<CopyFn<B>> {
+        self.copy_body_with(copy)
+    }
+
+    /// As [`copy_body`](Self::copy_body), with any [`CopyBody`].
+    pub fn copy_body_with<D>(self, copy: D) -> EgressLayer<D> {
+        EgressLayer {
+            parts: self.parts,
+            copy,
+        }
+    }
+
+    /// The limit layer in use, for [`HostLimitLayer::update_host`] and
+    /// [`update_defaults`](HostLimitLayer::update_defaults).
+    pub fn get_limit(&self) -> &HostLimitLayer {
+        &self.parts.limit
+    }
+
+    /// The figures of all services that this layer has made.
+    pub fn snapshot(&self) -> Snapshot {
+        self.parts.stats.snapshot()
+    }
+}
+
+type Attempt<S> = HostLimit<CircuitBreaker<Stats<Classify<Decompression<GatewayAuth<S>>>>>>;
+type Redirected<S, C> = Redirect<IdentityRetry<Attempt<S>, C>, C>;
+#[cfg(feature = "dead-letter")]
+type Parked<S, C> = crate::dead_letter::DeadLetter<Redirected<S, C>, C>;
+#[cfg(not(feature = "dead-letter"))]
+type Parked<S, C> = Redirected<S, C>;
+
+impl<S: Clone, C: Clone> Layer<S> for EgressLayer<C> {
+    type Service = Egress<S, C>;
+
+    fn layer(&self, transport: S) -> Self::Service {
+        let (parts, copy) = (&self.parts, || self.copy.clone());
+        let inner = parts.auth.layer(transport);
+        let inner = parts.classify.layer(DecompressionLayer::new().layer(inner));
+        let inner = parts
+            .limit
+            .layer(parts.breaker.layer(parts.stats.layer(inner)));
+        let inner = parts.retry.clone().copy_body_with(copy()).layer(inner);
+        let inner = FollowRedirectLayer::with_policy(parts.redirect.clone().copy_body_with(copy()))
+            .layer(inner);
+        #[cfg(feature = "dead-letter")]
+        let inner = parts
+            .dead_letter
+            .clone()
+            .copy_body_with(copy())
+            .layer(inner);
+        Egress(trace::layer().layer(inner))
+    }
+}
+
+/// The whole stack around a transport `S`. See the [module docs](self).
+#[derive(Clone)]
+pub struct Egress<S, C = CloneBody>(Trace<Parked<S, C>>);
+
+opaque_debug!(Egress<S, C>);
+
+impl<S, C, B, ResBody> Service<Request<B>> for Egress<S, C>
+where
+    S: Service<Request<B>, Response = Response<ResBody>, Error: Into<BoxError>, Future: Send>,
+    S: Clone + Send + 'static,
+    C: CopyBody<B> + Send + 'static,
+    B: Body<Data: Send, Error: Into<BoxError>> + Default + Send + 'static,
+    ResBody: Body<Data: Send, Error: Into<BoxError> + Send> + Send + 'static,
+{
+    type Response = Response<ResponseBody>;
+    type Error = Error;
+    type Future = ResponseFuture;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        self.0.poll_ready(cx)
+    }
+
+    fn call(&mut self, request: Request<B>) -> ResponseFuture {
+        let future = self.0.call(request);
+        ResponseFuture(Box::pin(MapBody { future }))
+    }
+}
+
+pin_project_lite::pin_project! {
+    struct MapBody<F> {
+        #[pin]
+        future: F,
+    }
+}
+
+impl<F, B> Future for MapBody<F>
+where
+    F: Future<Output = Result<Response<B>, Error>>,
+    B: Body<Data = Bytes, Error = Error> + Send + 'static,
+{
+    type Output = Result<Response<ResponseBody>, Error>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.project()
+            .future
+            .poll(cx)
+            .map_ok(|response| response.map(|body| ResponseBody(Mutex::new(Box::pin(body)))))
+    }
+}
+
+/// The future of [`Egress`].
+pub struct ResponseFuture(Boxed<Result<Response<ResponseBody>, Error>>);
+
+opaque_debug!(ResponseFuture);
+
+impl Future for ResponseFuture {
+    type Output = Result<Response<ResponseBody>, Error>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.0.as_mut().poll(cx)
+    }
+}
+
+/// The decoded body of a response from [`Egress`].
+// The lock is there only to make it `Sync`.
+pub struct ResponseBody(Mutex<Pin<Box<dyn Body<Data = Bytes, Error = Error> + Send>>>);
+
+opaque_debug!(ResponseBody);
+
+impl Body for ResponseBody {
+    type Data = Bytes;
+    type Error = Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
+        self.0.get_mut().as_mut().poll_frame(cx)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.0.lock().is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.0.lock().size_hint()
+    }
+}

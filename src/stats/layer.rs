@@ -1,0 +1,68 @@
+use std::time::Duration;
+
+use tower_layer::Layer;
+
+use super::{
+    Snapshot, Stats,
+    registry::{Options, Registry},
+};
+use crate::settings::Setup;
+
+/// Applies [`Stats`], and gives its figures. See the [module docs](crate::stats).
+///
+/// All services made by a layer, or by its clones, count together.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct StatsLayer {
+    setup: Setup<Options, Registry>,
+}
+
+impl StatsLayer {
+    /// Keeps figures for up to 500 routes.
+    pub fn new() -> Self {
+        Self {
+            setup: Setup::new(Options {
+                max_routes: 500,
+                window: Duration::from_secs(60),
+            }),
+        }
+    }
+
+    /// How many routes have a row, and metric labels, of their own. The default is 500.
+    ///
+    /// The rest are counted together under the host `(other)`. An idle route gives up its row to a
+    /// new one, but keeps its labels.
+    pub fn max_routes(mut self, count: usize) -> Self {
+        self.setup.edit().draft.max_routes = count;
+        self
+    }
+
+    /// How far back recent figures reach: at most this, and at least half of it.
+    /// The default is 60 s.
+    pub fn window(mut self, window: Duration) -> Self {
+        self.setup.edit().draft.window = window;
+        self
+    }
+
+    /// The figures at this moment.
+    pub fn snapshot(&self) -> Snapshot {
+        Snapshot::new(self.setup.state().rows())
+    }
+}
+
+impl Default for StatsLayer {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<S> Layer<S> for StatsLayer {
+    type Service = Stats<S>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        Stats {
+            inner,
+            registry: self.setup.state().clone(),
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! The figures as series of the `metrics` facade.
+
+use std::{collections::HashSet, sync::OnceLock};
+
+use metrics::{Counter, Gauge, Histogram, Label, Unit, counter, gauge, histogram};
+use parking_lot::Mutex;
+
+use super::{figures::Sample, registry::OTHER};
+use crate::{Class, RouteState};
+
+const ATTEMPTS: &str = "egress_attempts_total";
+const RETRIES: &str = "egress_retries_total";
+const PAGES: &str = "egress_pages_total";
+const BYTES: &str = "egress_transferred_bytes_total";
+const DURATION: &str = "egress_attempt_duration_seconds";
+const STATE: &str = "egress_route_state";
+const PACE: &str = "egress_host_pace_per_second";
+
+/// The routes that have labels of their own. A series cannot be taken back, so none is forgotten.
+pub(super) struct Labels {
+    most: usize,
+    given: Mutex<HashSet<(String, String)>>,
+}
+
+impl Labels {
+    pub(super) fn new(most: usize) -> Self {
+        Self {
+            most,
+            given: Mutex::default(),
+        }
+    }
+
+    pub(super) fn meters(&self, host: &str, country: &str) -> Meters {
+        let (mut given, route) = (self.given.lock(), (host.to_owned(), country.to_owned()));
+        let own = host != OTHER && (given.len() < self.most || given.contains(&route));
+        if own {
+            given.insert(route.clone());
+        }
+        let (host, country) = if own {
+            route
+        } else {
+            (OTHER.to_owned(), String::new())
+        };
+        Meters {
+            own,
+            labels: [Label::new("host", host), Label::new("country", country)],
+            series: OnceLock::new(),
+        }
+    }
+}
+
+pub(super) struct Meters {
+    own: bool,
+    labels: [Label; 2],
+    /// Registered on first use, by when the recorder is installed.
+    series: OnceLock<Series>,
+}
+
+struct Series {
+    attempts: [Counter; 5],
+    retries: [Counter; 5],
+    pages: Counter,
+    bytes: Counter,
+    duration: Histogram,
+    state: OnceLock<Gauge>,
+    pace: OnceLock<Gauge>,
+}
+
+impl Meters {
+    fn series(&self) -> &Series {
+        self.series.get_or_init(|| {
+            describe();
+            let route = || self.labels.to_vec();
+            let by_class = |name: &'static str, class: Class| {
+                counter!(
+                    name,
+                    [route(), vec![Label::new("class", class.as_str())]].concat()
+                )
+            };
+            Series {
+                attempts: Class::ALL.map(|class| by_class(ATTEMPTS, class)),
+                retries: Class::ALL.map(|class| match class {
+                    Class::Ok | Class::Terminal => Counter::noop(),
+                    class => by_class(RETRIES, class),
+                }),
+                pages: counter!(PAGES, route()),
+                bytes: counter!(BYTES, route()),
+                duration: histogram!(DURATION, route()),
+                state: OnceLock::new(),
+                pace: OnceLock::new(),
+            }
+        })
+    }
+
+    pub(super) fn count(&self, sample: &Sample) {
+        let series = self.series();
+        series.attempts[sample.class as usize].increment(1);
+        sample
+            .retried
+            .iter()
+            .for_each(|class| series.retries[*class as usize].increment(1));
+        series.pages.increment(sample.page.into());
+        series.duration.record(sample.latency);
+    }
+
+    pub(super) fn route(&self, state: RouteState) {
+        if self.own {
+            self.series()
+                .state
+                .get_or_init(|| gauge!(STATE, self.labels.to_vec()))
+                .set(state as u8);
+        }
+    }
+
+    pub(super) fn pace(&self, pace: Option<f64>) {
+        if self.own {
+            let gauge = self
+                .series()
+                .pace
+                .get_or_init(|| gauge!(PACE, self.labels[..1].to_vec()));
+            gauge.set(pace.unwrap_or(0.0));
+        }
+    }
+
+    pub(super) fn bytes(&self, count: u64) {
+        self.series().bytes.increment(count);
+    }
+}
+
+fn describe() {
+    metrics::describe_counter!(ATTEMPTS, "Attempts, by the class of their verdict.");
+    metrics::describe_counter!(
+        RETRIES,
+        "Attempts that were retries, by the class of the failure before."
+    );
+    metrics::describe_counter!(PAGES, "Validated 2xx responses.");
+    metrics::describe_counter!(
+        BYTES,
+        Unit::Bytes,
+        "Bytes on the gateway connection, both ways."
+    );
+    metrics::describe_histogram!(
+        DURATION,
+        Unit::Seconds,
+        "Time from an attempt's start to its verdict."
+    );
+    metrics::describe_gauge!(STATE, "The route's state: 0 healthy, 1 degraded, 2 open.");
+    metrics::describe_gauge!(
+        PACE,
+        "Requests a second that the host is held to, or 0 for no limit."
+    );
+}

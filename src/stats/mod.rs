@@ -1,0 +1,41 @@
+//! Counts every attempt, per host and per route.
+//!
+//! ```
+//! use tower::{ServiceBuilder, ServiceExt};
+//! use tower_egress::{ClassifyLayer, StatsLayer};
+//!
+//! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), tower::BoxError> {
+//! # let hyper_client = tower::service_fn(async |_| Ok::<_, std::io::Error>(http::Response::new(String::new())));
+//! let stats = StatsLayer::new();
+//! let client = ServiceBuilder::new().layer(&stats).layer(ClassifyLayer::new()).service(hyper_client);
+//! client.oneshot(http::Request::get("https://shop.example/").body(())?).await?;
+//!
+//! let snapshot = stats.snapshot();
+//! assert_eq!(snapshot.hosts()[0].recent().success_rate(), Some(1.0));
+//! println!("{snapshot}");
+//! # Ok(()) }
+//! ```
+//!
+//! The layer goes directly above `ClassifyLayer`, below the others, so that it sees each attempt
+//! and its verdict. The layers above it tell it each route's state and each host's pace.
+//!
+//! Where `GatewayClient`'s tunnel carries the traffic, bytes are those on the gateway connection,
+//! both ways, as they are billed. Elsewhere they are estimated from the response's size.
+//!
+//! With the `metrics` feature the same figures go to the `metrics` facade. Install the recorder
+//! before the first request.
+
+mod figures;
+mod layer;
+#[cfg_attr(not(feature = "metrics"), path = "no_metrics.rs")]
+mod metrics;
+mod registry;
+mod service;
+mod snapshot;
+
+pub use self::{
+    figures::Figures,
+    layer::StatsLayer,
+    service::{ResponseFuture, Stats},
+    snapshot::{Row, Snapshot},
+};

@@ -1,0 +1,25 @@
+//! Stands in for the exporter without the `metrics` feature.
+
+use super::figures::Sample;
+use crate::RouteState;
+
+pub(super) struct Labels;
+
+impl Labels {
+    pub(super) fn new(_: usize) -> Self {
+        Self
+    }
+
+    pub(super) fn meters(&self, _: &str, _: &str) -> Meters {
+        Meters
+    }
+}
+
+pub(super) struct Meters;
+
+impl Meters {
+    pub(super) fn count(&self, _: &Sample) {}
+    pub(super) fn route(&self, _: RouteState) {}
+    pub(super) fn pace(&self, _: Option<f64>) {}
+    pub(super) fn bytes(&self, _: u64) {}
+}

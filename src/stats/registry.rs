@@ -1,0 +1,226 @@
+//! The rows of figures, bounded in number.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use parking_lot::{Mutex, RwLock};
+use tokio::time::Instant;
+
+use super::{
+    Figures, Row,
+    figures::Sample,
+    metrics::{Labels, Meters},
+};
+use crate::{RouteState, settings::Recipe, time::later, trail::Watch};
+
+/// The host of the row that takes all routes past the bound. No real host has this name.
+pub(super) const OTHER: &str = "(other)";
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Options {
+    pub(super) max_routes: usize,
+    pub(super) window: Duration,
+}
+
+pub(super) struct Registry {
+    options: Options,
+    routes: RwLock<Routes>,
+    other: Arc<Tally>,
+    labels: Labels,
+}
+
+struct Routes {
+    by_host: HashMap<Box<str>, Vec<Arc<Tally>>, foldhash::fast::RandomState>,
+    count: usize,
+    next_sweep: Instant,
+}
+
+/// The figures of one route.
+pub(super) struct Tally {
+    host: Box<str>,
+    country: Box<str>,
+    half_window: Duration,
+    counts: Mutex<Counts>,
+    meters: Meters,
+}
+
+struct Counts {
+    /// All that came before the two halves of the window.
+    older: Figures,
+    previous: Figures,
+    current: Figures,
+    turns_at: Instant,
+    state: Option<RouteState>,
+    /// The host's pace, and when that was heard.
+    pace: Option<(Instant, Option<f64>)>,
+}
+
+impl From<&Recipe<Options>> for Registry {
+    fn from(recipe: &Recipe<Options>) -> Self {
+        let options = recipe.draft;
+        let labels = Labels::new(options.max_routes);
+        Self {
+            options,
+            routes: RwLock::new(Routes {
+                by_host: HashMap::default(),
+                count: 0,
+                next_sweep: Instant::now(),
+            }),
+            other: Tally::new(OTHER, "", options, &labels),
+            labels,
+        }
+    }
+}
+
+impl Routes {
+    fn find(&self, host: &str, country: &str) -> Option<Arc<Tally>> {
+        self.by_host
+            .get(host)?
+            .iter()
+            .find(|tally| *tally.country == *country)
+            .cloned()
+    }
+}
+
+impl Registry {
+    pub(super) fn tally(&self, host: &str, country: &str, now: Instant) -> Arc<Tally> {
+        let is_full = |routes: &Routes| routes.count >= self.options.max_routes;
+        let routes = self.routes.read();
+        match routes.find(host, country) {
+            Some(tally) => return tally,
+            None if is_full(&routes) && now < routes.next_sweep => return self.other.clone(),
+            None => drop(routes),
+        }
+        let mut routes = self.routes.write();
+        if is_full(&routes) && now >= routes.next_sweep {
+            self.sweep(&mut routes, now);
+        }
+        match routes.find(host, country) {
+            Some(tally) => tally,
+            None if is_full(&routes) => self.other.clone(),
+            None => {
+                let tally = Tally::new(host, country, self.options, &self.labels);
+                routes
+                    .by_host
+                    .entry(host.into())
+                    .or_default()
+                    .push(tally.clone());
+                routes.count += 1;
+                tally
+            }
+        }
+    }
+
+    /// Makes room by moving the totals of idle routes to the last row.
+    fn sweep(&self, routes: &mut Routes, now: Instant) {
+        routes.by_host.retain(|_, tallies| {
+            tallies.retain(|tally| {
+                let mut counts = tally.counts(now);
+                let idle = counts.previous.attempts() + counts.current.attempts() == 0;
+                if idle {
+                    self.other
+                        .counts
+                        .lock()
+                        .older
+                        .add(&std::mem::take(&mut counts.older));
+                }
+                !idle
+            });
+            !tallies.is_empty()
+        });
+        routes.count = routes.by_host.values().map(Vec::len).sum();
+        routes.next_sweep = later(now, self.options.window / 2);
+    }
+
+    pub(super) fn rows(&self) -> Vec<Row> {
+        let (routes, now) = (self.routes.read(), Instant::now());
+        let tallies = routes.by_host.values().flatten().chain([&self.other]);
+        tallies
+            .map(|tally| tally.row(now))
+            .filter(|row| row.total.attempts() > 0)
+            .collect()
+    }
+}
+
+impl Tally {
+    fn new(host: &str, country: &str, options: Options, labels: &Labels) -> Arc<Self> {
+        let half_window = options.window / 2;
+        let (older, previous, current) = Default::default();
+        let turns_at = later(Instant::now(), half_window);
+        let counts = Mutex::new(Counts {
+            older,
+            previous,
+            current,
+            turns_at,
+            state: None,
+            pace: None,
+        });
+        Arc::new(Self {
+            host: host.into(),
+            country: country.into(),
+            half_window,
+            counts,
+            meters: labels.meters(host, country),
+        })
+    }
+
+    fn counts(&self, now: Instant) -> parking_lot::MutexGuard<'_, Counts> {
+        let mut guard = self.counts.lock();
+        let counts = &mut *guard;
+        for _ in 0..2 {
+            if now >= counts.turns_at {
+                let oldest =
+                    std::mem::replace(&mut counts.previous, std::mem::take(&mut counts.current));
+                counts.older.add(&oldest);
+                counts.turns_at = later(counts.turns_at, self.half_window);
+            }
+        }
+        if now >= counts.turns_at {
+            counts.turns_at = later(now, self.half_window);
+        }
+        guard
+    }
+
+    pub(super) fn count(&self, sample: &Sample, now: Instant) {
+        self.counts(now).current.count(sample);
+        self.meters.count(sample);
+    }
+
+    fn row(&self, now: Instant) -> Row {
+        let counts = self.counts(now);
+        let mut recent = counts.previous.clone();
+        recent.add(&counts.current);
+        let mut total = counts.older.clone();
+        total.add(&recent);
+        let country = (!self.country.is_empty()).then(|| self.country.to_string());
+        Row {
+            host: self.host.to_string(),
+            country,
+            total,
+            recent,
+            state: counts.state,
+            pace: counts.pace,
+        }
+    }
+}
+
+impl Watch for Tally {
+    fn route(&self, state: RouteState) {
+        if *self.host != *OTHER && self.counts.lock().state.replace(state) != Some(state) {
+            self.meters.route(state);
+        }
+    }
+
+    fn pace(&self, pace: Option<f64>) {
+        if *self.host != *OTHER {
+            self.counts.lock().pace = Some((Instant::now(), pace));
+            self.meters.pace(pace);
+        }
+    }
+
+    fn bytes(&self, count: u64) {
+        let mut counts = self.counts(Instant::now());
+        counts.current.bytes = counts.current.bytes.saturating_add(count);
+        drop(counts);
+        self.meters.bytes(count);
+    }
+}

@@ -1,0 +1,167 @@
+use std::{fmt, time::Duration};
+
+use tokio::time::Instant;
+
+use super::Figures;
+use crate::{Class, RouteState};
+
+/// The figures of a [`StatsLayer`](super::StatsLayer) at one moment. It prints as a table.
+#[derive(Clone, Debug)]
+pub struct Snapshot {
+    hosts: Vec<Row>,
+    routes: Vec<Row>,
+}
+
+/// The figures of one host or route.
+#[derive(Clone, Debug)]
+pub struct Row {
+    pub(super) host: String,
+    pub(super) country: Option<String>,
+    pub(super) total: Figures,
+    pub(super) recent: Figures,
+    pub(super) state: Option<RouteState>,
+    pub(super) pace: Option<(Instant, Option<f64>)>,
+}
+
+impl Snapshot {
+    pub(super) fn new(mut routes: Vec<Row>) -> Self {
+        routes.sort_by(|a, b| (&a.host, &a.country).cmp(&(&b.host, &b.country)));
+        let mut hosts = Vec::new();
+        for routes in routes.chunk_by_mut(|a, b| a.host == b.host) {
+            let Some(mut host) = routes.iter().cloned().reduce(Row::merge) else {
+                continue;
+            };
+            routes.iter_mut().for_each(|route| route.pace = host.pace);
+            host.country = None;
+            hosts.push(host);
+        }
+        Self { hosts, routes }
+    }
+
+    /// One row a host, by name.
+    pub fn hosts(&self) -> &[Row] {
+        &self.hosts
+    }
+
+    /// One row a route, by host and country.
+    pub fn routes(&self) -> &[Row] {
+        &self.routes
+    }
+}
+
+impl Row {
+    /// The host, or `(other)` for all routes past [`max_routes`](super::StatsLayer::max_routes).
+    pub fn host(&self) -> &str {
+        &self.host
+    }
+
+    /// The route's country. A host's row has none.
+    pub fn country(&self) -> Option<&str> {
+        self.country.as_deref()
+    }
+
+    /// The figures since the start.
+    pub fn total(&self) -> &Figures {
+        &self.total
+    }
+
+    /// The figures of the last [`window`](super::StatsLayer::window).
+    pub fn recent(&self) -> &Figures {
+        &self.recent
+    }
+
+    /// The route's state, or the worst among a host's routes. `None` with no breaker above.
+    pub fn state(&self) -> Option<RouteState> {
+        self.state
+    }
+
+    /// The requests a second that the host is held to, if it is paced.
+    pub fn pace(&self) -> Option<f64> {
+        self.pace?.1
+    }
+
+    fn merge(mut self, other: Self) -> Self {
+        self.total.add(&other.total);
+        self.recent.add(&other.recent);
+        self.state = self.state.max(other.state);
+        self.pace = self
+            .pace
+            .into_iter()
+            .chain(other.pace)
+            .max_by_key(|(heard, _)| *heard);
+        self
+    }
+
+    fn cells(&self, country: &str) -> [String; 15] {
+        fn or_dash<T>(value: Option<T>, write: impl FnOnce(T) -> String) -> String {
+            value.map_or_else(|| "-".to_owned(), write)
+        }
+        let percent = |share| or_dash(share, |share: f64| format!("{:.1}%", share * 100.0));
+        let millis = |time| or_dash(time, |time: Duration| format!("{} ms", time.as_millis()));
+        let size = |bytes| or_dash(bytes, |bytes: f64| format!("{:.1}", bytes / 1000.0));
+        let Self { total, recent, .. } = self;
+        let retries = [Class::Transient, Class::Rate, Class::Identity].map(|class| {
+            or_dash(total.retry_ratio_of(class), |share| {
+                format!("{:.0}", share * 100.0)
+            })
+        });
+        [
+            self.host.clone(),
+            country.to_owned(),
+            total.attempts().to_string(),
+            total.pages().to_string(),
+            percent(total.success_rate()),
+            percent(recent.success_rate()),
+            percent(total.retry_ratio()),
+            percent(recent.retry_ratio()),
+            retries.join("/"),
+            millis(total.p50()),
+            millis(total.p95()),
+            size(total.bytes_per_request()),
+            size(total.bytes_per_page()),
+            or_dash(self.pace(), |pace| format!("{pace:.1}/s")),
+            or_dash(self.state, |state| state.to_string()),
+        ]
+    }
+}
+
+/// One line a route, and one more for a host that has several. `t/r/i` splits the retry ratio, in
+/// percent, into Transient, Rate and Identity.
+impl fmt::Display for Snapshot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let titles = [
+            "host", "from", "sent", "pages", "ok", "recent", "retries", "recent", "t/r/i", "p50",
+            "p95", "kB/req", "kB/page", "pace", "state",
+        ];
+        let mut lines = vec![titles.map(str::to_owned)];
+        for (host, routes) in self
+            .hosts
+            .iter()
+            .zip(self.routes.chunk_by(|a, b| a.host == b.host))
+        {
+            lines.extend((routes.len() > 1).then(|| host.cells("all")));
+            lines.extend(
+                routes
+                    .iter()
+                    .map(|route| route.cells(route.country().unwrap_or("-"))),
+            );
+        }
+        let width = |column: usize| {
+            lines
+                .iter()
+                .map(|line| line[column].len())
+                .max()
+                .unwrap_or(0)
+        };
+        let widths: [usize; 15] = std::array::from_fn(width);
+        for (number, line) in lines.iter().enumerate() {
+            let newline = if number == 0 { "" } else { "\n" };
+            write!(f, "{newline}{:<1$}", line[0], widths[0])?;
+            line.iter()
+                .zip(widths)
+                .skip(1)
+                .try_for_each(|(cell, width)| write!(f, "  {cell:>width$}"))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,105 @@
+//! Leases on Redis: renewed while this process holds them, and expiring when it dies.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use tokio::sync::Notify;
+
+use super::Redis;
+use crate::store::{Call, Script};
+
+pub(super) static LEASE: Script = Script::new(&["alive"], include_str!("lease.lua"));
+
+pub(super) struct Claim {
+    key: String,
+    id: Arc<str>,
+    pub(super) wake: Notify,
+}
+
+/// A member of a sorted set that is scored by expiry. Dropping it removes the member.
+///
+/// It is made before the script that grants it runs, so a grant whose reply is never read is
+/// given back too.
+pub(crate) struct Held {
+    redis: Redis,
+    claim: Arc<Claim>,
+}
+
+impl Redis {
+    /// Prepares a lease in the first key of `call`.
+    pub(crate) fn hold(&self, call: &Call) -> Held {
+        let id: Arc<str> =
+            format!("{}:{}", self.0.worker, self.0.next_id.fetch_add(1, Relaxed)).into();
+        let key = self.keys(call).into_iter().next().unwrap_or_default();
+        let claim = Arc::new(Claim {
+            key,
+            id: id.clone(),
+            wake: Notify::new(),
+        });
+        self.0.claims.lock().insert(id, claim.clone());
+        Held {
+            redis: self.clone(),
+            claim,
+        }
+    }
+
+    pub(super) fn renew(&self, claim: Arc<Claim>) {
+        let redis = self.clone();
+        self.background(async move {
+            redis.tell("renew", &claim).await;
+        });
+    }
+
+    pub(super) fn end(&self, claim: Arc<Claim>) {
+        let redis = self.clone();
+        self.background(async move {
+            if !redis.tell("end", &claim).await {
+                redis.0.orphans.lock().push(claim);
+            }
+        });
+    }
+
+    async fn tell(&self, operation: &str, claim: &Claim) -> bool {
+        let call = LEASE.call("").arg(operation).arg(&claim.id);
+        self.run_on(std::slice::from_ref(&claim.key), &call)
+            .await
+            .is_ok()
+    }
+}
+
+impl Held {
+    /// The worker's name, a colon, and a number.
+    pub(crate) fn id(&self) -> &str {
+        &self.claim.id
+    }
+
+    /// Waits until a script publishes this lease's id, Redis is lost, or `at_most` has passed.
+    pub(crate) async fn woken(&self, at_most: Duration) {
+        tokio::time::timeout(at_most, self.claim.wake.notified())
+            .await
+            .ok();
+    }
+
+    /// For a lease that Redis does not have, or no longer has.
+    pub(crate) fn forget(self) {
+        self.into_claim();
+    }
+
+    pub(super) fn into_claim(self) -> Option<Arc<Claim>> {
+        self.unregister()
+    }
+
+    fn unregister(&self) -> Option<Arc<Claim>> {
+        self.redis.0.claims.lock().remove(self.id())
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        if let Some(claim) = self.unregister() {
+            self.redis.end(claim);
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! The handle's one task: it reconnects, and renews leases. It ends with the last handle.
+
+use std::{
+    sync::{Weak, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use tokio::time::Instant;
+
+use super::{
+    Inner, Redis,
+    connection::{Connection, Target},
+};
+
+const TICK: Duration = Duration::from_millis(500);
+
+pub(super) async fn supervise(inner: Weak<Inner>, target: Target, lease: Duration) {
+    let mut renewed = Instant::now();
+    loop {
+        tokio::time::sleep(TICK.min(lease / 6)).await;
+        let Some(redis) = inner.upgrade().map(Redis) else {
+            return;
+        };
+        // Otherwise a connection that died while idle would be found out by the next request.
+        if redis.is_connected()
+            && let Err(cause) = redis.ping().await
+        {
+            redis.0.lost(&cause);
+        }
+        if !redis.is_connected() && !resume(&redis, &target).await {
+            continue;
+        }
+        let orphans = std::mem::take(&mut *redis.0.orphans.lock());
+        orphans.into_iter().for_each(|claim| redis.end(claim));
+        if renewed.elapsed() >= lease / 3 {
+            renewed = Instant::now();
+            let claims: Vec<_> = redis.0.claims.lock().values().cloned().collect();
+            // In batches, so that requests' own calls are not stuck behind thousands of these.
+            for batch in claims.chunks(64) {
+                batch.iter().for_each(|claim| redis.renew(claim.clone()));
+                tokio::time::sleep(Duration::from_millis(2)).await;
+            }
+        }
+    }
+}
+
+async fn resume(redis: &Redis, target: &Target) -> bool {
+    if Connection::establish(target, &redis.0).await.is_err() {
+        return false;
+    }
+    // A server that answers, but too slowly, would be lost again at the next request's expense.
+    if redis.ping().await.is_err() {
+        return false;
+    }
+    redis.0.connected.store(true, Relaxed);
+    tracing::info!(target: "tower_egress", event = "store_resumed", "Redis is back");
+    true
+}

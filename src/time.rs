@@ -1,0 +1,43 @@
+//! Time arithmetic that cannot overflow, and a timer that costs nothing until it is needed.
+
+use std::{
+    cell::LazyCell,
+    pin::Pin,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use tokio::time::{Instant, Sleep};
+
+/// Longer than any process lives, and short enough to add to any clock.
+pub(crate) const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 3600);
+
+/// The time, which is read when it is first asked for. Most requests are decided without it.
+pub(crate) type Now = LazyCell<Instant>;
+
+/// `now + span`, for any span.
+#[inline]
+pub(crate) fn later(now: Instant, span: Duration) -> Instant {
+    now + span.min(FOREVER)
+}
+
+/// A span from any number of seconds. Negative numbers and NaN give zero.
+pub(crate) fn seconds(value: f64) -> Duration {
+    Duration::try_from_secs_f64(value.clamp(0.0, FOREVER.as_secs_f64())).unwrap_or_default()
+}
+
+/// A timer that is allocated when it is first polled.
+#[derive(Debug, Default)]
+pub(crate) struct Timer(Option<Pin<Box<Sleep>>>);
+
+impl Timer {
+    pub(crate) fn poll_until(&mut self, deadline: Instant, cx: &mut Context<'_>) -> Poll<()> {
+        let sleep = self
+            .0
+            .get_or_insert_with(|| Box::pin(tokio::time::sleep_until(deadline)));
+        if sleep.deadline() != deadline {
+            sleep.as_mut().reset(deadline);
+        }
+        sleep.as_mut().poll(cx)
+    }
+}

@@ -1,0 +1,128 @@
+//! Small pieces of plumbing that the layers have in common.
+
+use std::{
+    fmt,
+    ops::Deref,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use http::Request;
+use tower_service::Service;
+
+use crate::{BoxError, Error};
+
+/// A future for paths that wait on I/O anyway, where one allocation does not show.
+pub(crate) type Boxed<T> = Pin<Box<dyn Future<Output = T> + Send>>;
+
+/// What a future of this crate gives when it is polled after it has ended.
+#[cold]
+pub(crate) fn polled_again() -> Error {
+    Error::config("a response future was polled after it ended")
+}
+
+/// `poll_ready`, with the inner error as this crate's.
+pub(crate) fn poll_ready<S, R>(inner: &mut S, cx: &mut Context<'_>) -> Poll<Result<(), Error>>
+where
+    S: Service<R, Error: Into<BoxError>>,
+{
+    inner
+        .poll_ready(cx)
+        .map_err(|error| Error::new(error).unsent())
+}
+
+/// A request that waits for something, with a service that holds no readiness meanwhile.
+pub(crate) struct Deferred<S, B> {
+    inner: S,
+    request: Option<Request<B>>,
+}
+
+impl<S, B> Deferred<S, B> {
+    /// For a service that was made ready: gives back whatever it reserved.
+    pub(crate) fn unready(ready: &mut S, request: Request<B>) -> Box<Self>
+    where
+        S: Clone,
+    {
+        *ready = ready.clone();
+        Box::new(Self {
+            inner: ready.clone(),
+            request: Some(request),
+        })
+    }
+
+    pub(crate) fn request(&mut self) -> Result<&mut Request<B>, Error> {
+        self.request.as_mut().ok_or_else(polled_again)
+    }
+
+    pub(crate) fn poll_call(&mut self, cx: &mut Context<'_>) -> Poll<Result<S::Future, Error>>
+    where
+        S: Service<Request<B>, Error: Into<BoxError>>,
+    {
+        ready!(poll_ready(&mut self.inner, cx))?;
+        let request = self.request.take().ok_or_else(polled_again)?;
+        Poll::Ready(Ok(self.inner.call(request)))
+    }
+}
+
+/// A layer's shared state.
+pub(crate) struct Handle<T>(Arc<T>);
+
+impl<T> Handle<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(Arc::new(value))
+    }
+}
+
+impl<T> Clone for Handle<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<T> Deref for Handle<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T> fmt::Debug for Handle<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("..")
+    }
+}
+
+/// Implements `Debug` as the type's name alone.
+macro_rules! opaque_debug {
+    ($name:ident $(<$($param:ident),*>)?) => {
+        impl$(<$($param),*>)? std::fmt::Debug for $name$(<$($param),*>)? {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($name)).finish_non_exhaustive()
+            }
+        }
+    };
+}
+pub(crate) use opaque_debug;
+
+/// Writes the accessors that tower's services have, for a service with an `inner: S` field.
+macro_rules! inner_accessors {
+    () => {
+        /// The inner service.
+        pub fn get_ref(&self) -> &S {
+            &self.inner
+        }
+
+        /// The inner service, mutably.
+        pub fn get_mut(&mut self) -> &mut S {
+            &mut self.inner
+        }
+
+        /// Unwraps the inner service.
+        pub fn into_inner(self) -> S {
+            self.inner
+        }
+    };
+}
+pub(crate) use inner_accessors;

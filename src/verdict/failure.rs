@@ -1,0 +1,101 @@
+//! Judges an error from an inner service.
+
+use std::{error::Error as StdError, io};
+
+use http::{HeaderMap, StatusCode};
+
+use super::{Class, Party, Verdict};
+
+type Cause = dyn StdError + 'static;
+
+/// The error and all of its causes, outermost first.
+pub(crate) fn chain(error: &Cause) -> impl Iterator<Item = &Cause> {
+    // `io::Error::source` skips the error that it wraps.
+    let causes = std::iter::successors(Some(error), |&error| {
+        match error
+            .downcast_ref::<io::Error>()
+            .and_then(io::Error::get_ref)
+        {
+            Some(wrapped) => Some(wrapped as &Cause),
+            None => error.source(),
+        }
+    });
+    causes.take(32)
+}
+
+/// The innermost cause's message.
+pub(crate) fn root_cause(error: &Cause) -> String {
+    chain(error).last().unwrap_or(error).to_string()
+}
+
+/// An error that says nothing more is a transport failure, after which anything may have happened.
+pub(crate) fn judge(error: &Cause) -> Verdict {
+    let mut verdict = Verdict::transport(root_cause(error));
+    for cause in chain(error) {
+        // These come from types that are private, or that belong to a TLS crate of the user's
+        // choice, so their text is all there is to go by.
+        let text = cause.to_string();
+        if text.contains("invalid peer certificate") || text.contains("certificate verify failed") {
+            return Verdict {
+                sent: false,
+                ..Verdict::new(Class::Terminal, Party::Site, text)
+            };
+        }
+        if text.ends_with("proxy authentication required") {
+            let status = StatusCode::PROXY_AUTHENTICATION_REQUIRED;
+            return Verdict::of_gateway(status, &HeaderMap::new(), false);
+        }
+        if text.starts_with("client error (User") || text.starts_with("invalid URL") {
+            return Verdict::new(
+                Class::Terminal,
+                Party::Local,
+                format!("bad request: {text}"),
+            );
+        }
+        if is_out_of_sockets(cause) {
+            return Verdict::new(Class::Transient, Party::Local, text);
+        }
+        if is_callers_fault(cause) {
+            let refused = Verdict::new(Class::Terminal, Party::Local, verdict.rule);
+            return Verdict {
+                sent: true,
+                ..refused
+            };
+        }
+        verdict.sent &= !was_never_sent(cause) && text != "client error (Connect)";
+    }
+    verdict
+}
+
+fn is_out_of_sockets(cause: &Cause) -> bool {
+    const ENFILE: i32 = 23;
+    const EMFILE: i32 = 24;
+    cause.downcast_ref::<io::Error>().is_some_and(|error| {
+        error.kind() == io::ErrorKind::AddrNotAvailable
+            || (cfg!(unix) && matches!(error.raw_os_error(), Some(ENFILE | EMFILE)))
+    })
+}
+
+/// Whether hyper puts the error down to the request, as when its body fails.
+fn is_callers_fault(_cause: &Cause) -> bool {
+    #[cfg(feature = "hyper")]
+    if let Some(error) = _cause.downcast_ref::<hyper::Error>() {
+        // hyper also files the loss of its own connection task under "user".
+        return error.is_user() && !error.to_string().contains("dispatch task");
+    }
+    false
+}
+
+fn was_never_sent(cause: &Cause) -> bool {
+    #[cfg(feature = "hyper")]
+    if let Some(error) = cause.downcast_ref::<h2::Error>() {
+        // h2 gives the peer's GOAWAY to the streams above its last id. After a GOAWAY with an
+        // error code it may give it to the others too.
+        let above_last = error.is_go_away() && error.reason() == Some(h2::Reason::NO_ERROR);
+        let refused = error.is_reset() && error.reason() == Some(h2::Reason::REFUSED_STREAM);
+        return error.is_remote() && (above_last || refused);
+    }
+    cause
+        .downcast_ref::<io::Error>()
+        .is_some_and(|e| e.kind() == io::ErrorKind::ConnectionRefused)
+}

@@ -1,0 +1,216 @@
+//! Fetches a list of URLs through a gateway, and writes one JSON line for each.
+//!
+//! ```sh
+//! export EGRESS_GATEWAY=http://gateway.example:8000 EGRESS_USERNAME=acme EGRESS_PASSWORD=...
+//! cargo run --release --example crawl -- --jobs urls.txt --out pages.jsonl
+//! ```
+
+mod jobs;
+
+use std::{
+    fs::File,
+    io::{self, Write},
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use bytes::Bytes;
+use clap::Parser;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use http::Request;
+use http_body_util::{BodyExt, Full, Limited};
+use indicatif::ProgressBar;
+use rustls::pki_types::{CertificateDer, pem::PemObject};
+use serde_json::{Value, json};
+use tower::{Layer, ServiceExt};
+use tower_egress::{
+    BoxError, Config, DeadLetterLayer, DeadLetterQueue, Egress, EgressLayer, Error, ErrorKind,
+    Gateway, GatewayClient, Redis, client::RustlsClient,
+};
+
+use self::jobs::Job;
+
+/// The layers do the limiting. This only bounds memory.
+const UNDER_WAY: usize = 1000;
+const LONGEST_PAGE: usize = 64 << 20;
+
+type Transport = GatewayClient<RustlsClient<Full<Bytes>>>;
+
+/// Fetches URLs through the gateway in EGRESS_GATEWAY, as EGRESS_USERNAME, with EGRESS_PASSWORD or
+/// EGRESS_PASSWORD_FILE.
+#[derive(Parser)]
+struct Args {
+    /// One job a line: a URL, or JSON with url, country, city, session, method and body
+    #[arg(
+        long,
+        value_name = "FILE",
+        required_unless_present = "replay",
+        conflicts_with = "replay"
+    )]
+    jobs: Option<PathBuf>,
+    /// The layers' settings, as TOML
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where results go; a replay adds to it [default: standard output]
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+    /// PEM roots to trust for the sites, in place of the system's
+    #[arg(long, value_name = "FILE")]
+    ca: Option<PathBuf>,
+    /// Where work that is given up is parked
+    #[arg(long, value_name = "FILE")]
+    dead_letters: Option<PathBuf>,
+    /// Take the jobs from the dead letters that are due
+    #[arg(long, requires = "dead_letters")]
+    replay: bool,
+    /// Share limits with other processes
+    #[arg(long, value_name = "URL")]
+    redis: Option<String>,
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    tracing_subscriber::fmt()
+        .with_max_level(tracing::Level::WARN)
+        .with_writer(io::stderr)
+        .init();
+    let Err(error) = run(Args::parse()).await else {
+        return ExitCode::SUCCESS;
+    };
+    eprintln!("crawl: {error}");
+    ExitCode::FAILURE
+}
+
+async fn run(args: Args) -> Result<(), BoxError> {
+    let config = args
+        .config
+        .as_ref()
+        .map(Config::from_file)
+        .transpose()?
+        .unwrap_or_default();
+    let mut egress = EgressLayer::new(Gateway::from_env()?).config(&config);
+    let (mut queue, mut redis) = (None, None);
+    if let Some(path) = &args.dead_letters {
+        let opened = queue.insert(DeadLetterQueue::file(path).await?);
+        egress = egress.dead_letter(DeadLetterLayer::new(opened));
+    }
+    if let Some(url) = &args.redis {
+        egress = egress.share(redis.insert(Redis::connect(url).await?));
+    }
+    let client = egress.layer(match &args.ca {
+        Some(path) => trusting(path).map_err(in_file(path))?,
+        None => GatewayClient::rustls()?,
+    });
+
+    let (total, jobs) = match (&args.jobs, &queue) {
+        (Some(path), _) => {
+            let jobs = jobs::read(path).map_err(in_file(path))?;
+            (jobs.len(), stream::iter(jobs).map(Ok).boxed())
+        }
+        (None, Some(queue)) => (queue.len().await?, jobs::replay(queue).boxed()),
+        (None, None) => return Err("give --jobs or --replay".into()),
+    };
+    let mut out: Box<dyn Write> = match &args.out {
+        Some(path) => {
+            let mut options = File::options();
+            options
+                .create(true)
+                .write(true)
+                .append(args.replay)
+                .truncate(!args.replay);
+            Box::new(options.open(path).map_err(in_file(path))?)
+        }
+        None => Box::new(io::stdout()),
+    };
+
+    let progress = ProgressBar::new(total as u64);
+    let work = async {
+        let spawn = async |job| Ok::<_, BoxError>(tokio::spawn(fetch(client.clone(), job)).await?);
+        let mut results = jobs.map_ok(spawn).try_buffer_unordered(UNDER_WAY);
+        while let Some((job, result)) = results.try_next().await? {
+            let line = line(&job, &result);
+            out.write_all(format!("{line}\n").as_bytes())?;
+            if let (Some("config"), Some(why)) = (line["outcome"].as_str(), line["error"].as_str())
+            {
+                progress.suspend(|| eprintln!("crawl: {}: {why}", job.place));
+            }
+            progress.inc(1);
+            // The result is written first, so that a crash here repeats work and loses none.
+            let settled = result
+                .as_ref()
+                .err()
+                .is_none_or(|error| error.kind() == ErrorKind::Terminal);
+            if let (Some(queue), Some(letter), true) = (&queue, &job.letter, settled) {
+                queue.ack(letter).await?;
+            }
+            match result {
+                Err(error) if error.kind() == ErrorKind::Gateway => return Err(error.into()),
+                _ => {}
+            }
+        }
+        Ok(())
+    };
+    let ended = work.await;
+    progress.finish_and_clear();
+    if let Some(redis) = redis {
+        redis.flush().await;
+    }
+    eprintln!("{}", egress.snapshot());
+    ended
+}
+
+async fn fetch(client: Egress<Transport>, job: Job) -> (Job, Result<http::Response<Bytes>, Error>) {
+    let page = async |request: Request<Bytes>| {
+        let (head, body) = client.oneshot(request.map(Full::new)).await?.into_parts();
+        let body = Limited::new(body, LONGEST_PAGE)
+            .collect()
+            .await
+            .map_err(Error::new)?;
+        Ok(http::Response::from_parts(head, body.to_bytes()))
+    };
+    let result = match job.request.clone() {
+        Ok(request) => page(request).await,
+        Err(why) => Err(Error::new(why)),
+    };
+    (job, result)
+}
+
+fn line(job: &Job, result: &Result<http::Response<Bytes>, Error>) -> Value {
+    match (result, &job.request) {
+        (_, Err(why)) => json!({"url": job.url, "outcome": "config", "error": why}),
+        (Err(error), _) => json!({
+            "url": job.url,
+            "outcome": error.kind().as_str(),
+            "status": error.status().map(u16::from),
+            "error": error.to_string(),
+            "parked": error.is_parked(),
+        }),
+        (Ok(page), _) => json!({
+            "url": job.url,
+            // A redirect that could not be followed is no page.
+            "outcome": if page.status().is_success() { "ok" } else { "terminal" },
+            "status": page.status().as_u16(),
+            "body": String::from_utf8_lossy(page.body()),
+        }),
+    }
+}
+
+fn trusting(pem: &Path) -> Result<Transport, BoxError> {
+    let mut roots = rustls::RootCertStore::empty();
+    for certificate in CertificateDer::pem_file_iter(pem)? {
+        roots.add(certificate?)?;
+    }
+    if roots.is_empty() {
+        return Err("it holds no PEM certificate".into());
+    }
+    let provider = rustls::crypto::aws_lc_rs::default_provider().into();
+    let tls = rustls::ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()?;
+    Ok(GatewayClient::rustls_with(
+        tls.with_root_certificates(roots).with_no_client_auth(),
+    ))
+}
+
+fn in_file<E: std::fmt::Display>(path: &Path) -> impl FnOnce(E) -> String {
+    move |error| format!("{}: {error}", path.display())
+}

@@ -1,0 +1,47 @@
+//! Two layers around a hyper client that is already built, with no gateway.
+
+#[path = "../tests/support/mod.rs"]
+mod support;
+
+use bytes::Bytes;
+use futures_util::future::try_join_all;
+use http::Request;
+use http_body_util::{BodyExt, Empty};
+use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+use support::{Mock, Reply};
+use tower::{ServiceBuilder, ServiceExt};
+use tower_egress::{BoxError, HostLimitLayer, IdentityRetryLayer, Limit};
+
+#[tokio::main]
+async fn main() -> Result<(), BoxError> {
+    let site = Mock::new(|hit| {
+        if hit.number == 3 {
+            Reply::status(503)
+        } else {
+            Reply::page().after(0.05)
+        }
+    });
+    let url = format!("http://{}/", site.listen(false).await);
+
+    let hyper = Client::builder(TokioExecutor::new()).build_http::<Empty<Bytes>>();
+    let client = ServiceBuilder::new()
+        .layer(IdentityRetryLayer::new())
+        .layer(HostLimitLayer::new().defaults(Limit::new().concurrency(2)))
+        .service(hyper);
+
+    let pages = try_join_all((0..10).map(async |_| {
+        let response = client
+            .clone()
+            .oneshot(Request::get(&url).body(Empty::new())?)
+            .await?;
+        Ok::<_, BoxError>(response.collect().await?.to_bytes())
+    }))
+    .await?;
+    println!(
+        "{} pages in {} requests, at most {} at once",
+        pages.len(),
+        site.count(),
+        site.peak()
+    );
+    Ok(())
+}

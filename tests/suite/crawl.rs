@@ -1,0 +1,200 @@
+//! `examples/crawl`, as a program under `ulimit -n 1024`.
+#![cfg(unix)]
+
+use std::{
+    fs,
+    process::{Command, Output},
+    sync::LazyLock,
+};
+
+use serde_json::Value;
+
+use crate::{prelude::*, support::servers::RedisServer};
+
+/// Only a plain `cargo test` builds the examples, so this asks for one that is up to date.
+static PROGRAM: LazyLock<String> = LazyLock::new(|| {
+    let flags = [
+        "build",
+        "--example=crawl",
+        "--all-features",
+        "--message-format=json",
+    ];
+    let built = Command::new(env!("CARGO")).args(flags).output().unwrap();
+    serde_json::Deserializer::from_slice(&built.stdout)
+        .into_iter::<Value>()
+        .find_map(|message| Some(message.ok()?["executable"].as_str()?.to_owned()))
+        .unwrap_or_else(|| panic!("{}", String::from_utf8_lossy(&built.stderr)))
+});
+
+struct Crawl {
+    server: TestGateway,
+    folder: tempfile::TempDir,
+}
+
+impl Crawl {
+    fn new(site: impl FnMut(&Hit) -> Reply + Send + 'static) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("ca.pem"), tls::pem().0).unwrap();
+        fs::write(
+            folder.path().join("egress.toml"),
+            "[defaults]\nbackoff = \"1ms\"\nreplay_after = \"0s\"",
+        )
+        .unwrap();
+        Self {
+            server: TestGateway::start(site),
+            folder,
+        }
+    }
+
+    /// Gives each job's outcome by URL, and how the process ended.
+    async fn run(&self, jobs: &[u8], flags: &str) -> (Vec<(String, String)>, Output) {
+        fs::write(self.folder.path().join("jobs"), jobs).unwrap();
+        let mut command = tokio::process::Command::new("/bin/sh");
+        command
+            .args(["-c", r#"ulimit -n 1024 && exec "$0" "$@""#, &PROGRAM])
+            .current_dir(&self.folder)
+            .args(["--ca", "ca.pem", "--config", "egress.toml"])
+            .args(flags.split(' '));
+        command.env_clear().envs([
+            ("EGRESS_GATEWAY", &*self.server.url()),
+            ("EGRESS_USERNAME", ACCOUNT),
+            ("EGRESS_PASSWORD", PASSWORD),
+        ]);
+        let output = command.output().await.unwrap();
+        let lines = serde_json::Deserializer::from_slice(&output.stdout)
+            .into_iter::<Value>()
+            .map(Result::unwrap);
+        let mut outcomes: Vec<_> = lines
+            .map(|line| {
+                ["url", "outcome"]
+                    .map(|key| line[key].as_str().unwrap().to_owned())
+                    .into()
+            })
+            .collect();
+        outcomes.sort();
+        (outcomes, output)
+    }
+}
+
+#[tokio::test]
+async fn one_bad_job_line_costs_only_that_job() {
+    let crawl = Crawl::new(script([]));
+    let jobs = b"\xef\xbb\xbfhttps://shop.test/1 \r\n\r\n# a note\r\nshop.test/4\r\nhttps://shop.test/\xe9\r\n\
+                 {\"url\": \"https://shop.test/6\", \"contry\": \"de\"}\r\n\
+                 {\"url\": \"https://shop.test/7\", \"method\": \"post\", \"body\": \"a\", \"country\": \" DE \"}\r\n\
+                 {\"url\": \"https://shop.test/8\", \"country\": \"de.\"}";
+    let (outcomes, output) = crawl.run(jobs, "--jobs jobs").await;
+    assert_eq!(
+        outcomes
+            .iter()
+            .map(|(_, outcome)| outcome)
+            .collect::<Vec<_>>(),
+        ["ok", "config", "ok", "config", "config", "config"]
+    );
+    let printed = String::from_utf8(output.stderr).unwrap();
+    for cause in [
+        "jobs, line 4: expected a URL",
+        "jobs, line 8: country \"de.\"",
+        "jobs, line 5: the line is not UTF-8",
+        "jobs, line 6: unknown field `contry`",
+        "kB/page",
+    ] {
+        assert!(printed.contains(cause), "{printed}");
+    }
+    assert!(output.status.success());
+    assert!(
+        crawl.server.hits().iter().any(|hit| hit.method == "POST"
+            && hit.body == "a"
+            && hit.flag("country") == Some("de"))
+    );
+}
+
+#[tokio::test]
+async fn a_wrong_password_or_an_unusable_file_stops_the_run() {
+    let crawl = Crawl::new(script([]));
+    crawl.server.set_password("another");
+    for (jobs, flags, cause) in [
+        (URL.as_bytes(), "--jobs jobs", "407"),
+        (b"\xff\xfeh\0", "--jobs jobs", "UTF-16"),
+        (b"", "--jobs none", "none: "),
+    ] {
+        let (_, output) = crawl.run(jobs, flags).await;
+        assert!(
+            !output.status.success() && String::from_utf8_lossy(&output.stderr).contains(cause),
+            "{output:?}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn parked_work_is_replayed_once() {
+    let crawl = Crawl::new(script(vec![Reply::status(503); 8]));
+    for (flags, outcome) in [
+        ("--jobs jobs", Some("exhausted")),
+        ("--replay", Some("exhausted")),
+        ("--replay", Some("ok")),
+        ("--replay", None),
+    ] {
+        let (outcomes, _) = crawl
+            .run(URL.as_bytes(), &format!("--dead-letters dead {flags}"))
+            .await;
+        assert_eq!(
+            outcomes,
+            Vec::from_iter(outcome.map(|outcome| (URL.to_owned(), outcome.to_owned())))
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_replay_adds_to_the_results_of_the_first_run() {
+    let crawl = Crawl::new(script(vec![Reply::status(503); 4]));
+    for flags in ["--jobs jobs", "--replay"] {
+        crawl
+            .run(
+                URL.as_bytes(),
+                &format!("--dead-letters dead --out out {flags}"),
+            )
+            .await;
+    }
+    let out = fs::read_to_string(crawl.folder.path().join("out")).unwrap();
+    assert!(
+        out.contains("exhausted") && out.contains("A real page"),
+        "{out}"
+    );
+}
+
+#[tokio::test]
+async fn more_sessions_than_file_descriptors_cost_no_attempt() {
+    let crawl = Crawl::new(script([]));
+    let job = |n| format!("{{\"url\": \"http://shop.test/\", \"session\": \"{n}\"}}\n");
+    let jobs: String = (0..2500).map(job).collect();
+    let (outcomes, output) = crawl.run(jobs.as_bytes(), "--jobs jobs").await;
+    assert!(outcomes.iter().all(|(_, outcome)| outcome == "ok"));
+    let table = String::from_utf8(output.stderr).unwrap();
+    assert!(table.contains("2500   2500"), "{table}");
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server, which .ci/test installs"]
+async fn a_second_run_on_the_same_redis_keeps_off_the_exit_that_was_blocked() {
+    let (crawl, redis) = (
+        Crawl::new(script([Reply::status(403)])),
+        RedisServer::start(),
+    );
+    for _ in 0..2 {
+        let job = br#"{"url": "https://shop.test/", "session": "s"}"#;
+        crawl
+            .run(job, &format!("--jobs jobs --redis {}", redis.url()))
+            .await;
+    }
+    let names: Vec<_> = crawl
+        .server
+        .hits()
+        .into_iter()
+        .map(|hit| hit.username)
+        .collect();
+    assert!(
+        matches!(&names[..], [first, second, third] if first != second && second == third),
+        "{names:?}"
+    );
+}

@@ -1,0 +1,74 @@
+//! The crate's behaviour, through its public API.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod abuse;
+mod auth;
+mod breaker;
+mod canary;
+mod classify;
+mod client;
+mod config;
+mod crawl;
+mod dead_letter;
+mod fleet;
+mod flow;
+mod limit;
+mod manners;
+mod pace;
+mod password;
+mod retry;
+mod signatures;
+mod squid;
+mod stack;
+mod stats;
+mod stores;
+
+/// What nearly every test needs.
+mod prelude {
+    pub use std::time::Duration;
+
+    pub use bytes::Bytes;
+    pub use futures_util::future::join_all;
+    pub use http::{Request, Response, StatusCode};
+    pub use http_body_util::{BodyExt, Full};
+    pub use tokio::time::{Instant, sleep, timeout};
+    pub use tower::{Layer, Service, ServiceBuilder, ServiceExt};
+    pub use tower_egress::*;
+
+    pub use crate::support::{events::Events, *};
+
+    pub const URL: &str = "https://shop.test/";
+
+    /// A login for stacks that end in a mock. Nothing dials it.
+    pub fn gateway() -> Gateway {
+        Gateway::new("http://127.0.0.1:1", ACCOUNT, PASSWORD).unwrap()
+    }
+
+    pub fn auth() -> GatewayAuthLayer {
+        GatewayAuthLayer::new(gateway())
+    }
+
+    pub fn since(start: Instant) -> f64 {
+        start.elapsed().as_secs_f64()
+    }
+
+    #[track_caller]
+    pub fn assert_within(value: f64, low: f64, high: f64) {
+        assert!(
+            (low..=high).contains(&value),
+            "{value} is not within {low} to {high}"
+        );
+    }
+
+    /// Each hit's exit, as a number counted from the first that was seen.
+    pub fn exits(hits: &[Hit]) -> Vec<usize> {
+        let mut seen = std::collections::HashMap::new();
+        let number = |hit: &Hit| {
+            let next = seen.len();
+            *seen.entry(hit.exit()).or_insert(next)
+        };
+        hits.iter().map(number).collect()
+    }
+}

@@ -1,0 +1,232 @@
+use crate::prelude::*;
+
+#[tokio::test(start_paused = true)]
+async fn figures_are_kept_per_route_and_per_host() {
+    let failures = [Reply::status(503), Reply::status(403), Reply::status(403)];
+    let site = Mock::new(move |hit| {
+        failures
+            .get(hit.number)
+            .cloned()
+            .unwrap_or(Reply::page())
+            .after(0.01 * (hit.number + 1) as f64)
+    });
+    let layer =
+        EgressLayer::new(gateway()).limit(HostLimitLayer::new().defaults(Limit::new().rate(50.0)));
+    let client = layer.layer(site);
+    for n in 0..17 {
+        fetch(
+            &client,
+            leased(
+                URL,
+                Lease::rotating().country(if n < 7 { "de" } else { "us" }),
+            ),
+        )
+        .await
+        .unwrap();
+    }
+    let snapshot = layer.snapshot();
+    let ([host], [german, _]) = (snapshot.hosts(), snapshot.routes()) else {
+        panic!("{snapshot}")
+    };
+    assert_eq!(
+        (
+            german.country(),
+            german.total().success_rate(),
+            german.state()
+        ),
+        (Some("de"), Some(0.7), Some(RouteState::Healthy))
+    );
+    let all = host.total();
+    assert_eq!(
+        (
+            all.attempts(),
+            all.pages(),
+            all.attempts_of(Class::Identity),
+            host.pace()
+        ),
+        (20, 17, 2, Some(50.0))
+    );
+    assert_eq!(
+        (all.retry_ratio(), all.retry_ratio_of(Class::Identity)),
+        (Some(3.0 / 17.0), Some(2.0 / 17.0))
+    );
+    assert_within(all.p50().unwrap().as_secs_f64(), 0.099, 0.102);
+    assert_within(all.p95().unwrap().as_secs_f64(), 0.188, 0.193);
+    let table = snapshot.to_string();
+    assert_eq!(table.lines().count(), 4);
+    assert!(
+        table
+            .lines()
+            .nth(1)
+            .unwrap()
+            .split_whitespace()
+            .take(5)
+            .eq(["shop.test", "all", "20", "17", "85.0%"]),
+        "{table}"
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn recent_figures_show_trouble_that_the_totals_hide() {
+    let layer = EgressLayer::new(gateway());
+    let client = layer.layer(Mock::new(|hit| {
+        if hit.number < 1000 {
+            Reply::page()
+        } else {
+            Reply::status(503)
+        }
+    }));
+    join_all((0..1000).map(|_| fetch(&client, get(URL)))).await;
+    sleep(secs(61.0)).await;
+    join_all((0..5).map(|_| fetch(&client, get(URL)))).await;
+    let host = layer.snapshot().hosts()[0].clone();
+    assert_eq!(
+        (host.recent().success_rate(), host.recent().retry_ratio()),
+        (Some(0.0), Some(1.0))
+    );
+    assert_within(host.total().success_rate().unwrap(), 0.99, 1.0);
+    assert_eq!(host.state(), Some(RouteState::Open));
+}
+
+#[tokio::test(start_paused = true)]
+async fn rows_are_bounded_and_no_attempt_goes_uncounted() {
+    let stats = StatsLayer::new().max_routes(10);
+    let client = stats.layer(Mock::script([]));
+    for n in 0..1000 {
+        fetch(&client, get(&format!("https://h{n}.test/")))
+            .await
+            .unwrap();
+    }
+    sleep(secs(61.0)).await;
+    fetch(&client, get(URL)).await.unwrap();
+    let rows: Vec<_> = stats
+        .snapshot()
+        .hosts()
+        .iter()
+        .map(|row| (row.host().to_owned(), row.total().attempts()))
+        .collect();
+    assert_eq!(rows, [("(other)".into(), 1000), ("shop.test".into(), 1)]);
+}
+
+#[tokio::test]
+async fn bytes_are_what_the_gateways_socket_carried() {
+    let server = TestGateway::start(|hit| match hit.number {
+        1 => Reply::status(403).chunk(vec![b'x'; 5000]),
+        _ => Reply::ok(crate::classify::gzip(&[b'x'; 100_000])).header("content-encoding", "gzip"),
+    });
+    let retry = IdentityRetryLayer::new().defaults(Retries::new().backoff(Duration::ZERO));
+    let layer = EgressLayer::new(server.login()).retry(retry);
+    let client = layer.layer(server.transport());
+    for url in [URL, URL, "http://shop.test/", "https://www.shop.test/"] {
+        fetch(&client, leased(url, Lease::sticky("s")))
+            .await
+            .unwrap();
+    }
+    server.refuse_connect(Some(Reply::status(403)));
+    fetch(&client, get(URL)).await.unwrap_err();
+    drop(client);
+    eventually("the tunnels close", || server.open_connections() == 0).await;
+
+    // A TLS close_notify that crosses a closing socket is counted by one side only.
+    let counted: u64 = layer
+        .snapshot()
+        .hosts()
+        .iter()
+        .map(|host| host.total().bytes())
+        .sum();
+    assert!(
+        counted > 10_000 && counted.abs_diff(server.bytes()) <= 3 * 24,
+        "{counted} against {}",
+        server.bytes()
+    );
+}
+
+#[tokio::test]
+async fn metric_labels_are_bounded() {
+    let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let client = StatsLayer::new()
+        .max_routes(3)
+        .window(Duration::ZERO)
+        .layer(Mock::script([]));
+    for n in 0..100 {
+        fetch(&client, get(&format!("https://h{n}.test/")))
+            .await
+            .unwrap();
+    }
+    let text = recorder.handle().render();
+    assert_eq!(
+        text.lines()
+            .filter(|line| line.starts_with("egress_pages_total{"))
+            .count(),
+        4
+    );
+    assert!(
+        text.contains(r#"egress_pages_total{host="(other)",country=""} 97"#),
+        "{text}"
+    );
+}
+
+#[tokio::test(start_paused = true)]
+#[ignore = "needs promtool, which .ci/test installs"]
+async fn promtool_accepts_the_metrics_and_the_suggested_alerts() {
+    let builder = metrics_exporter_prometheus::PrometheusBuilder::new()
+        .set_buckets(&[0.1, 1.0])
+        .unwrap();
+    let recorder = builder.build_recorder();
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let client =
+        EgressLayer::new(gateway()).layer(Mock::script([Reply::rate("1"), Reply::status(403)]));
+    fetch(&client, leased(URL, Lease::rotating().country("de")))
+        .await
+        .unwrap();
+    let (text, file) = (
+        recorder.handle().render(),
+        tempfile::NamedTempFile::new().unwrap(),
+    );
+    std::fs::write(&file, &text).unwrap();
+
+    for arguments in [
+        "check metrics",
+        "check rules docs/alerts.yml",
+        "test rules tests/fixtures/alerts-test.yml",
+    ] {
+        let mut promtool = std::process::Command::new("promtool");
+        let output = promtool
+            .args(arguments.split(' '))
+            .stdin(file.reopen().unwrap())
+            .output()
+            .unwrap();
+        assert!(output.status.success(), "{arguments}: {output:?}");
+    }
+    let rules =
+        include_str!("../../docs/alerts.yml").split(|c: char| !c.is_alphanumeric() && c != '_');
+    for name in rules.filter(|word| word.starts_with("egress_")) {
+        assert!(
+            text.contains(&format!("\n{name}{{")),
+            "the alerts use {name}, which is not exported"
+        );
+    }
+    assert!(
+        text.contains(r#"egress_retries_total{host="shop.test",country="de",class="identity"} 1"#),
+        "{text}"
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn routes_that_were_left_open_give_their_rows_up() {
+    let layer = EgressLayer::new(gateway())
+        .stats(StatsLayer::new().max_routes(1))
+        .breaker(CircuitBreakerLayer::new().defaults(Breaker::new().failures_in_a_row(1)));
+    let client = layer.layer(Mock::script([Reply::status(503)]));
+    fetch(&client, get("https://dead.test/")).await.unwrap_err();
+    sleep(secs(3600.0)).await;
+    fetch(&client, get(URL)).await.unwrap();
+    assert!(
+        layer
+            .snapshot()
+            .hosts()
+            .iter()
+            .any(|row| row.host() == "shop.test")
+    );
+}

@@ -114,8 +114,10 @@ impl Registry {
     fn sweep(&self, routes: &mut Routes, now: Instant) {
         routes.by_host.retain(|_, tallies| {
             tallies.retain(|tally| {
+                // A request or a connection that holds the tally has more to add to it.
+                let unheld = Arc::strong_count(tally) == 1;
                 let mut counts = tally.counts(now);
-                let idle = counts.previous.attempts() + counts.current.attempts() == 0;
+                let idle = unheld && counts.previous.attempts() + counts.current.attempts() == 0;
                 if idle {
                     self.other
                         .counts

@@ -230,3 +230,17 @@ async fn routes_that_were_left_open_give_their_rows_up() {
             .any(|row| row.host() == "shop.test")
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_route_keeps_its_row_while_its_first_request_is_under_way() {
+    let stats = StatsLayer::new().max_routes(10);
+    let client = stats.layer(Mock::always(Reply::page().after(1.0)));
+    join_all((0..100).map(|n| fetch(&client, get(&format!("https://h{n}.test/"))))).await;
+    let snapshot = stats.snapshot();
+    let attempts: Vec<_> = snapshot
+        .routes()
+        .iter()
+        .map(|row| row.total().attempts())
+        .collect();
+    assert_eq!((attempts.len(), attempts.iter().sum()), (11, 100_u64));
+}

@@ -1,7 +1,7 @@
 //! Finds out where a failure lies.
 //!
 //! ```
-//! use tower_egress::{Lease, canary::{Canary, Diagnosis}};
+//! use tower_egress::{Lease, Rules, canary::{Canary, Diagnosis}};
 //!
 //! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), tower::BoxError> {
 //! # let client = tower::service_fn(async |request: http::Request<String>| {
@@ -10,8 +10,11 @@
 //! # });
 //! // The reference here is the same client, from another country.
 //! let canary = Canary::new(client.clone(), client).reference_lease(Lease::rotating().country("us"));
-//! let url = "https://shop.example/robots.txt".parse()?;
-//! let report = canary.check(url, Lease::rotating().country("de")).await?;
+//! let request = http::Request::get("https://shop.example/robots.txt")
+//!     .extension(Lease::rotating().country("de"))
+//!     .extension(Rules::none()) // the rules for the host's pages would take this file for a block
+//!     .body(())?;
+//! let report = canary.check(request).await?;
 //! assert_eq!(report.diagnosis(), Diagnosis::RouteDegraded);
 //! # Ok(()) }
 //! ```
@@ -22,7 +25,7 @@
 
 use std::future::poll_fn;
 
-use http::{Request, Response, Uri};
+use http::{Request, Response};
 use tower_service::Service;
 
 use crate::{
@@ -97,19 +100,21 @@ impl<S, R> Canary<S, R> {
         self
     }
 
-    /// Sends a GET for `url` under `lease`, and if that fails, one by the reference.
+    /// Sends `request`, whose [`Lease`] names the route. If that fails, the reference sends it too,
+    /// with the same headers and rules and its own lease.
     ///
     /// # Errors
     ///
     /// An error of this process's own, such as a bad lease or a full queue, says nothing of the
     /// route, and is passed on.
-    pub async fn check<B, Body, RefBody>(&self, url: Uri, lease: Lease) -> Result<Report, Error>
+    pub async fn check<B, Body, RefBody>(&self, mut request: Request<()>) -> Result<Report, Error>
     where
         S: Service<Request<B>, Response = Response<Body>, Error: Into<BoxError>> + Clone,
         R: Service<Request<B>, Response = Response<RefBody>, Error: Into<BoxError>> + Clone,
         B: Default,
     {
-        let (route, gateway_down) = fetch(self.client.clone(), url.clone(), Some(lease)).await?;
+        request.extensions_mut().insert(CanaryMark);
+        let (route, gateway_down) = fetch(self.client.clone(), request.clone()).await?;
         if route.class == Class::Ok || gateway_down {
             let diagnosis = if gateway_down {
                 Diagnosis::GatewayDown
@@ -122,8 +127,11 @@ impl<S, R> Canary<S, R> {
                 reference: None,
             });
         }
-        let (reference, gateway_down) =
-            fetch(self.reference.clone(), url, self.reference_lease.clone()).await?;
+        match self.reference_lease.clone() {
+            Some(lease) => request.extensions_mut().insert(lease),
+            None => request.extensions_mut().remove::<Lease>(),
+        };
+        let (reference, gateway_down) = fetch(self.reference.clone(), request).await?;
         let diagnosis = match reference.class {
             Class::Ok => Diagnosis::RouteDegraded,
             _ if gateway_down => Diagnosis::GatewayDown,
@@ -138,21 +146,12 @@ impl<S, R> Canary<S, R> {
 }
 
 /// The verdict, and whether it shows the gateway to be down.
-async fn fetch<S, B, Body>(
-    mut client: S,
-    url: Uri,
-    lease: Option<Lease>,
-) -> Result<(Verdict, bool), Error>
+async fn fetch<S, B, Body>(mut client: S, request: Request<()>) -> Result<(Verdict, bool), Error>
 where
     S: Service<Request<B>, Response = Response<Body>, Error: Into<BoxError>>,
     B: Default,
 {
-    let mut request = Request::new(B::default());
-    *request.uri_mut() = url;
-    request.extensions_mut().insert(CanaryMark);
-    if let Some(lease) = lease {
-        request.extensions_mut().insert(lease);
-    }
+    let request = request.map(|()| B::default());
     let plain = is_plain(&request);
     poll_fn(|cx| util::poll_ready(&mut client, cx)).await?;
     let result = client.call(request).await.map_err(Error::new);

@@ -32,7 +32,7 @@ async fn one_call_tells_the_four_cases_apart_even_on_an_open_route() {
         .reference_lease(Lease::rotating().country("us"));
     let check = async |path| {
         canary
-            .check(format!("{URL}{path}").parse().unwrap(), german.clone())
+            .check(leased(&format!("{URL}{path}"), german.clone()).map(drop))
             .await
             .unwrap()
             .diagnosis()
@@ -48,8 +48,31 @@ async fn one_call_tells_the_four_cases_apart_even_on_an_open_route() {
 
     assert_eq!((is_open().await, queue.len().await.unwrap()), (true, 1));
     let error = canary
-        .check(URL.parse().unwrap(), Lease::rotating().country("uk"))
+        .check(leased(URL, Lease::rotating().country("uk")).map(drop))
         .await
         .unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Config);
+}
+
+#[tokio::test(start_paused = true)]
+async fn both_fetches_have_the_requests_rules_and_only_the_first_its_lease() {
+    let site = Mock::script([Reply::status(403), Reply::ok("User-agent: *")]);
+    let classify = ClassifyLayer::new().defaults(Rules::new().require("<article"));
+    let client = EgressLayer::new(gateway())
+        .classify(classify)
+        .layer(site.clone());
+    let request = Request::get(URL)
+        .extension(Lease::rotating().country("de"))
+        .extension(Rules::none());
+    let canary = Canary::new(client.clone(), client);
+    let report = canary
+        .check::<Full<Bytes>, _, _>(request.body(()).unwrap())
+        .await
+        .unwrap();
+    assert_eq!(report.diagnosis(), Diagnosis::RouteDegraded);
+    let hits = site.hits();
+    assert_eq!(
+        [hits[0].flag("country"), hits[1].flag("country")],
+        [Some("de"), None]
+    );
 }

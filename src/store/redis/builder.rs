@@ -161,7 +161,8 @@ fn is_outage(error: &redis::RedisError) -> bool {
         "READONLY",
         "MISCONF",
     ];
-    error.is_connection_refusal()
+    // A TCP proxy with no server behind it accepts a connection, and then drops it.
+    error.is_connection_refusal() || error.is_connection_dropped()
         || error.is_timeout()
         || error.is_cluster_error()
         || matches!(error.code(), Some("LOADING" | "BUSY" | "OOM" | "READONLY" | "MISCONF" | "MASTERDOWN" | "NOREPLICAS"))

@@ -7,7 +7,7 @@ use std::{
 
 use redis::{
     AsyncConnectionConfig, Client, Cmd, ConnectionInfo, ErrorKind, FromRedisValue, ProtocolVersion,
-    PushInfo, PushKind, RedisResult, ServerErrorKind, TlsCertificates, Value,
+    PushInfo, PushKind, RedisError, RedisResult, ServerErrorKind, TlsCertificates, Value,
     aio::MultiplexedConnection, cluster::ClusterClient, cluster_async::ClusterConnection,
     io::tcp::TcpSettings,
 };
@@ -84,7 +84,8 @@ impl Connection {
             .set_push_sender(waker(Arc::downgrade(inner)));
         let mut single = client
             .get_multiplexed_async_connection_with_config(&config)
-            .await?;
+            .await
+            .map_err(without_login)?;
         let channel = inner.channels() + &inner.worker;
 
         // A failed subscription is no error: without wake-ups, waiters ask twice a second.
@@ -150,6 +151,15 @@ impl Connection {
             Self::Cluster(connection) => command.query_async(connection).await,
         }
     }
+}
+
+/// A server quotes the arguments of a command that it does not know, and HELLO's hold the password.
+fn without_login(error: RedisError) -> RedisError {
+    if !error.to_string().contains("unknown command") {
+        return error;
+    }
+    let why = "it does not know HELLO, as Redis 6.2 and later do";
+    (ErrorKind::RESP3NotSupported, why).into()
 }
 
 /// Wakes the waiter whose id a script has published.

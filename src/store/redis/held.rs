@@ -45,27 +45,35 @@ impl Redis {
         }
     }
 
+    /// Works on a server that is of no use to the layers too, since its letters can be taken.
     pub(super) fn renew(&self, claim: Arc<Claim>) {
         let redis = self.clone();
         self.background(async move {
-            redis.tell("renew", &claim).await;
+            redis.eval(claim.keys(), &claim.call("renew")).await.ok();
         });
     }
 
     pub(super) fn end(&self, claim: Arc<Claim>) {
         let redis = self.clone();
         self.background(async move {
-            if !redis.tell("end", &claim).await {
+            if redis
+                .run_on(claim.keys(), &claim.call("end"))
+                .await
+                .is_err()
+            {
                 redis.0.orphans.lock().push(claim);
             }
         });
     }
+}
 
-    async fn tell(&self, operation: &str, claim: &Claim) -> bool {
-        let call = LEASE.call("").arg(operation).arg(&claim.id);
-        self.run_on(std::slice::from_ref(&claim.key), &call)
-            .await
-            .is_ok()
+impl Claim {
+    fn keys(&self) -> &[String] {
+        std::slice::from_ref(&self.key)
+    }
+
+    fn call(&self, operation: &str) -> Call {
+        LEASE.call("").arg(operation).arg(&self.id)
     }
 }
 

@@ -27,7 +27,8 @@ pub(super) async fn supervise(inner: Weak<Inner>, target: Target, lease: Duratio
         {
             redis.0.lost(&cause);
         }
-        if !redis.is_connected() && !resume(&redis, &target).await {
+        // A server that answers, though it is full, still has leases on its letters to renew.
+        if !redis.is_connected() && !resume(&redis, &target).await && redis.ping().await.is_err() {
             continue;
         }
         let orphans = std::mem::take(&mut *redis.0.orphans.lock());

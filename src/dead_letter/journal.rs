@@ -129,11 +129,14 @@ impl Journal {
         self.left = None;
         self.file = private().append(true).open(&self.path)?;
         sync_folder(&self.path)?;
-        self.ledger.clear();
+        let old = self.ledger.restart();
         (self.damaged, self.lines, self.length, self.ragged) = Default::default();
-        self.read()?
-            .into_iter()
-            .for_each(|flaw| flaw.report(&self.path));
+        let flaws = self.read();
+        match flaws {
+            Ok(_) => self.ledger.inherit(&old),
+            Err(_) => self.ledger = old,
+        }
+        flaws?.into_iter().for_each(|flaw| flaw.report(&self.path));
         Ok(())
     }
 

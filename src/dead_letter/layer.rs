@@ -11,7 +11,7 @@ use crate::{
 settings! {
     /// How [`DeadLetterLayer`] parks a host's requests.
     pub struct Parking => ParkingValues {
-        /// How long after parking a letter is due, unless the site asked for longer.
+        /// How long after parking a letter is due. A site that asks for longer gets up to a day.
         /// The default is 1 hour.
         replay_after: Duration = Duration::from_secs(3600),
         /// Whether sensitive headers, and a login in the URL, are stored. Off by default.

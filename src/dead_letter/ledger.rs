@@ -28,6 +28,7 @@ pub(super) struct Entry<T> {
 #[derive(Clone, Debug, Default)]
 pub(super) struct Cursor {
     pub(super) include_applied: bool,
+    pub(super) include_early: bool,
     span: Option<(u64, u64)>,
     /// The same two positions, as entry ids of a stream.
     #[cfg(feature = "redis")]
@@ -49,9 +50,29 @@ impl<T> Ledger<T> {
         self.entries.len()
     }
 
-    pub(super) fn clear(&mut self) {
-        self.entries.clear();
-        self.numbers.clear();
+    /// Empties it, to be filled anew, and gives what it held.
+    pub(super) fn restart(&mut self) -> Self {
+        let last = self.last;
+        std::mem::replace(
+            self,
+            Self {
+                last,
+                ..Self::default()
+            },
+        )
+    }
+
+    /// Gives each letter that was there before a restart its old place and claim.
+    pub(super) fn inherit(&mut self, old: &Self) {
+        for (key, number) in &mut self.numbers {
+            if let Some(place) = old.numbers.get(key)
+                && let Some(before) = old.entries.get(place)
+                && let Some(mut entry) = self.entries.remove(number)
+            {
+                (*number, entry.claim) = (*place, before.claim.clone());
+                self.entries.insert(*place, entry);
+            }
+        }
     }
 
     pub(super) fn get(&self, key: &str) -> Option<&Entry<T>> {
@@ -109,15 +130,15 @@ impl<T> Ledger<T> {
 
     /// The next letter that is due and free. It is taken while the claim lives.
     pub(super) fn claim(&mut self, cursor: &mut Cursor) -> Option<(&T, Arc<()>)> {
-        let (now, include_applied) = (SystemTime::now(), cursor.include_applied);
+        let now = SystemTime::now();
         let (after, last) = cursor.span.get_or_insert((0, self.last));
         let (number, entry) = self
             .entries
             .range_mut((Excluded(*after), Included(*last)))
             .find(|(_, entry)| {
-                entry.due <= now
+                (cursor.include_early || entry.due <= now)
                     && entry.claim.strong_count() == 0
-                    && (include_applied || !entry.applied)
+                    && (cursor.include_applied || !entry.applied)
             })?;
         let claim = Arc::new(());
         (*after, entry.claim) = (*number, Arc::downgrade(&claim));

@@ -64,7 +64,7 @@ impl Letter {
         self.record.count
     }
 
-    /// When it became due.
+    /// When it is due.
     pub fn due(&self) -> SystemTime {
         self.record.due
     }

@@ -70,7 +70,7 @@ while effort < 1e6 do
   end
   local fields = fields_of(entry)
   after, effort = entry[1], effort + 1e4 + #(fields.letter or '')
-  if (tonumber(fields.due) or 0) <= NOW
+  if ((tonumber(fields.due) or 0) <= NOW or ARGV[6] == 'true')
     and (fields.applied ~= 'true' or ARGV[5] == 'true')
     and not is_held(CLAIMS, redis.call('HGET', HOLDERS, after))
   then

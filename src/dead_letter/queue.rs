@@ -54,6 +54,9 @@ impl DeadLetterQueue {
 
     /// The fleet's queue with this `name`, on a Redis stream. Several workers can replay it
     /// without taking the same letter. It is as durable as the server is set up to be.
+    ///
+    /// A letter can have 2 MiB for each second of the handle's
+    /// [`timeout`](crate::RedisBuilder::timeout), so 512 KiB by default. A larger one is not parked.
     #[cfg(feature = "redis")]
     pub fn redis(redis: &crate::Redis, name: &str) -> Self {
         Self(Arc::new(Store::Redis(super::redis::RedisQueue::new(
@@ -154,6 +157,13 @@ impl Replay {
     /// Off by default.
     pub fn include_applied(mut self, include: bool) -> Self {
         self.cursor.include_applied = include;
+        self
+    }
+
+    /// Whether to take letters that are not due yet too, as after mending a password.
+    /// Off by default.
+    pub fn include_early(mut self, include: bool) -> Self {
+        self.cursor.include_early = include;
         self
     }
 

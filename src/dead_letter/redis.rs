@@ -21,6 +21,9 @@ static QUEUE: Script = Script::new(
 
 /// Ten thousand calls at once would time each other out.
 const AT_ONCE: usize = 32;
+/// Bytes a second that any link is trusted to carry. Letters share the layers' connection, so one
+/// that outlasted the timeout would be taken for an outage, each time that it was sent or read.
+const THROUGHPUT: f64 = (2 << 20) as f64;
 
 pub(super) struct RedisQueue {
     redis: Redis,
@@ -54,6 +57,13 @@ impl RedisQueue {
             .arg(record.applied)
             .arg(wait.as_secs_f64());
         let json = record.to_json()?;
+        let largest = (self.redis.timeout().as_secs_f64() * THROUGHPUT) as usize;
+        if json.len() > largest {
+            return Err(format!(
+                "its letter has {} bytes, and the Redis `timeout` allows for {largest}",
+                json.len()
+            ));
+        }
         // A large letter takes several turns, which bounds the bytes that other calls wait behind.
         let _turns = self
             .calls
@@ -84,7 +94,8 @@ impl RedisQueue {
                 .arg(held.id())
                 .arg(&cursor.ids.0)
                 .arg(&cursor.ids.1)
-                .arg(cursor.include_applied);
+                .arg(cursor.include_applied)
+                .arg(cursor.include_early);
             let reply = self.run(call).await?;
             cursor.ids = (reply.text(1).to_owned(), reply.text(2).to_owned());
             match (reply.text(0), Line::parse(reply.text(6).as_bytes())) {

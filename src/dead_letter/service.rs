@@ -1,6 +1,7 @@
 use std::{
     pin::Pin,
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use http::Request;
@@ -102,6 +103,9 @@ pub(super) const PARKED: [ErrorKind; 5] = [
     ErrorKind::Transport,
 ];
 
+/// The most that a site's wish holds a letter back. Some sites put an epoch time in `Retry-After`.
+const LONGEST_ASKED: Duration = Duration::from_secs(24 * 3600);
+
 /// What it takes to park a request.
 struct Spare<B> {
     copy: Option<Request<B>>,
@@ -130,8 +134,9 @@ impl<B: Body<Error: Into<BoxError>>> Spare<B> {
         // A site's wish outlasts this process. A breaker's cooldown is no reason to hold a letter.
         let asked = error
             .retry_after()
-            .filter(|_| error.kind() != ErrorKind::RouteUnavailable);
-        let wait = self.settings.replay_after.max(asked.unwrap_or_default());
+            .filter(|_| error.kind() != ErrorKind::RouteUnavailable)
+            .unwrap_or_default();
+        let wait = self.settings.replay_after.max(asked.min(LONGEST_ASKED));
         let mut record = Record::new((&head, &body), error, wait, self.settings.sensitive_headers)?;
         record.applied = self
             .answered

@@ -489,3 +489,49 @@ async fn compaction_does_not_change_how_a_damaged_line_reads() {
         assert_eq!(paths(&file).await, paths(&file).await);
     }
 }
+
+#[tokio::test]
+async fn an_edit_during_a_replay_frees_no_letter_and_skips_none() {
+    let folder = tempfile::tempdir().unwrap();
+    let (file, text) = file_with(folder.path(), &["/a", "/b", "/c", "/d"]).await;
+    let queue = DeadLetterQueue::file(&file).await.unwrap();
+    let mut replay = queue.replay();
+    let _a = replay.next().await.unwrap().unwrap();
+
+    fs::write(&file, b"\xff\xfe").unwrap();
+    assert_eq!(queue.len().await.unwrap_err().kind(), ErrorKind::Storage);
+    let kept: Vec<_> = text
+        .lines()
+        .filter(|line| !line.contains("shop.test/b"))
+        .collect();
+    fs::write(&file, kept.join("\n")).unwrap();
+
+    let c = replay.next().await.unwrap().unwrap();
+    let free = due(&queue).await;
+    let paths: Vec<_> = [&c]
+        .into_iter()
+        .chain(&free)
+        .map(|letter| letter.uri().path())
+        .collect();
+    assert_eq!(paths, ["/c", "/d"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_site_can_hold_a_letter_back_for_a_day_at_most() {
+    for (asked, hours) in [("60", 1.0), ("7200", 2.0), ("1798200000", 24.0)] {
+        let queue = DeadLetterQueue::memory();
+        let once = IdentityRetryLayer::new().defaults(Retries::new().max_attempts(1));
+        let client =
+            DeadLetterLayer::new(&queue).layer(once.layer(Mock::always(Reply::rate(asked))));
+        fetch(&client, get(URL)).await.unwrap_err();
+        let letter = queue
+            .replay()
+            .include_early(true)
+            .next()
+            .await
+            .unwrap()
+            .unwrap();
+        let wait = letter.due().elapsed().unwrap_err().duration();
+        assert_within(wait.as_secs_f64() / 3600.0, hours - 0.1, hours);
+    }
+}

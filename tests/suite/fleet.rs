@@ -530,3 +530,67 @@ async fn a_breaker_on_another_prefix_takes_no_word_from_the_limiter() {
         ErrorKind::RouteUnavailable
     );
 }
+
+#[tokio::test]
+#[ignore = "needs redis-server, which .ci/test installs"]
+async fn a_letter_stays_taken_while_a_full_redis_is_drained() {
+    let server = RedisServer::start();
+    let other = DeadLetterQueue::redis(&handle(&server.url()).await, "q");
+    park(&other, get(URL)).await;
+    server.query::<()>("CONFIG SET maxmemory 1");
+    let builder = Redis::builder(&server.url())
+        .timeout(secs(10.0))
+        .claim_ttl(secs(1.5));
+    let taken = due(&DeadLetterQueue::redis(
+        &builder.connect().await.unwrap(),
+        "q",
+    ))
+    .await;
+    sleep(secs(2.5)).await;
+    assert_eq!((taken.len(), due(&other).await.len()), (1, 0));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server, which .ci/test installs"]
+async fn a_letter_too_large_for_the_timeout_is_refused_and_is_no_outage() {
+    let server = RedisServer::start();
+    let upload = Request::put(URL)
+        .body(Full::<Bytes>::from(vec![b'x'; 5 << 20]))
+        .unwrap();
+    for (timeout, fits) in [(2.0, false), (10.0, true)] {
+        let redis = Redis::builder(&server.url())
+            .timeout(secs(timeout))
+            .connect()
+            .await
+            .unwrap();
+        let client = crate::dead_letter::parker(&DeadLetterQueue::redis(&redis, "q"));
+        let error = fetch(&client, upload.clone()).await.unwrap_err();
+        let explained = error.to_string().contains("`timeout`");
+        assert_eq!(
+            (error.is_parked(), explained, redis.is_connected()),
+            (fits, !fits, true),
+            "{error}"
+        );
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server, which .ci/test installs"]
+async fn a_server_that_quotes_the_login_does_not_put_it_in_the_error() {
+    let server = RedisServer::with(|folder, port| {
+        std::fs::write(folder.join("more.conf"), "rename-command HELLO \"\"").unwrap();
+        vec![format!("--port {port}"), "--include more.conf".into()]
+    });
+    let url = format!("redis://:s3cret@127.0.0.1:{}", server.port);
+    let error = Redis::connect(&url).await.unwrap_err();
+    let text = format!("{error} {error:?}");
+    assert!(text.contains("HELLO") && !text.contains("s3cret"), "{text}");
+}
+
+#[tokio::test]
+async fn a_redis_that_is_down_behind_a_tcp_proxy_is_an_outage() {
+    let proxy = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("redis://{}", proxy.local_addr().unwrap());
+    tokio::spawn(async move { while proxy.accept().await.is_ok() {} });
+    assert!(!Redis::connect(&url).await.unwrap().is_connected());
+}

@@ -460,6 +460,11 @@ async fn letters_wait_until_due_and_safe(store: Store) {
             .collect::<Vec<_>>(),
         [true]
     );
+    let (mut early, mut taken) = (queue.replay().include_early(true), 0);
+    while early.next().await.unwrap().is_some() {
+        taken += 1;
+    }
+    assert_eq!(taken, 150);
 }
 
 async fn limits_change_while_a_request_waits(store: Store) {

@@ -140,6 +140,12 @@ impl Redis {
         self.eval(&self.keys(&call), &call).await
     }
 
+    /// How long a call may take.
+    #[cfg(feature = "dead-letter")]
+    pub(crate) fn timeout(&self) -> Duration {
+        self.0.timeout
+    }
+
     async fn eval(&self, keys: &[String], call: &Call) -> Result<Reply, String> {
         self.in_time(self.connection()?.eval(&self.0, keys, call))
             .await

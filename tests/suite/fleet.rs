@@ -301,6 +301,8 @@ async fn workers_whose_clocks_are_30_seconds_apart_keep_one_rate() {
     assert_within(theirs - ours, 20.0, 40.0);
     // Alone, each would take 1 s. A schedule on their own clocks would stall one for 30.
     assert_within(since(start), 1.95, 25.0);
+    // Killing faketime would leave its child behind, so both are left to end by themselves.
+    assert!(workers.iter_mut().all(|worker| worker.hear().is_none()));
 }
 
 #[tokio::test]

@@ -44,6 +44,7 @@ use crate::{Error, ErrorKind, Lease, Reason, session::Stamp, util::opaque_debug}
 ///   host's budget. Past either, the step ends with [`ErrorKind::Exhausted`].
 /// - Once a step that is not idempotent may have been applied, the flow does not restart. Mark
 ///   such a step [`Repeatable`](crate::Repeatable) if it is safe to do again, as a login usually is.
+///   An `Idempotency-Key` is not enough, since the closure may make a new key each time.
 /// - Every step keeps the flow's place in a host's queue.
 /// - A rotating lease gets a session of its own, with a random name.
 /// - A step is no use on its own, so `DeadLetterLayer` does not park it.

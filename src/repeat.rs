@@ -4,7 +4,8 @@ use http::{Method, Request};
 
 /// A request extension which says that the request is safe to send twice, whatever its method.
 ///
-/// Requests with an idempotent method or an `Idempotency-Key` header do not need it.
+/// Requests with an idempotent method do not need it. Nor do those with an `Idempotency-Key` header,
+/// unless a [`flow`](crate::flow()) is to restart after them.
 ///
 /// ```
 /// let search = http::Request::post("https://shop.example/search")
@@ -23,13 +24,18 @@ impl Repeatable {
     }
 }
 
+/// Whether this very request may be sent again.
 pub(crate) fn is_repeatable<B>(request: &Request<B>) -> bool {
+    is_idempotent(request) || request.headers().contains_key("idempotency-key")
+}
+
+/// Whether its method, or the caller, says that doing it twice is harmless.
+pub(crate) fn is_idempotent<B>(request: &Request<B>) -> bool {
     use Method as M;
     matches!(
         *request.method(),
         M::GET | M::HEAD | M::OPTIONS | M::TRACE | M::PUT | M::DELETE
-    ) || request.headers().contains_key("idempotency-key")
-        || request.extensions().get::<Repeatable>().is_some()
+    ) || request.extensions().get::<Repeatable>().is_some()
 }
 
 /// A way to copy a request body, for retries, redirects and dead letters.

@@ -13,7 +13,7 @@ use crate::{
     Class, Error, ErrorKind, Lease, Party, Reason, Verdict,
     flow::{End, Run},
     host::{Host, is_plain},
-    repeat::is_repeatable,
+    repeat::{is_idempotent, is_repeatable},
     time::later,
     trail::{Answered, Attempt, CanaryMark, Trail},
     util::Handle,
@@ -26,6 +26,9 @@ pub(super) struct Journey {
     host: Host,
     pub(super) plain: bool,
     repeatable: bool,
+    /// A restart makes the request anew, perhaps with another `Idempotency-Key`, so a key alone
+    /// does not make this true.
+    restartable: bool,
     canary: bool,
     /// It is a later hop of a request that the site has acted on.
     answered: bool,
@@ -54,6 +57,7 @@ impl Journey {
             host,
             plain: is_plain(request),
             repeatable: is_repeatable(request),
+            restartable: is_idempotent(request),
             canary: CanaryMark::is_on(request),
             answered: request
                 .extensions()
@@ -91,7 +95,7 @@ impl Journey {
             attempt.arrival = *flow.arrival.get_or_init(|| self.began);
             attempt.blocks_to_retire = 1;
             flow.unsafe_steps
-                .fetch_add(u32::from(!self.repeatable), Relaxed);
+                .fetch_add(u32::from(!self.restartable), Relaxed);
         }
         Ok(Trail::start(request, self.host.clone(), Some(attempt)))
     }
@@ -100,7 +104,7 @@ impl Journey {
     pub(super) fn note(&mut self, trail: &Trail, verdict: &mut Verdict) -> Result<(), Error> {
         trail.sign(verdict);
         trail.charge_session(verdict);
-        if let Some(run) = self.run.as_ref().filter(|_| !self.repeatable) {
+        if let Some(run) = self.run.as_ref().filter(|_| !self.restartable) {
             run.flow
                 .unsafe_steps
                 .fetch_sub(u32::from(!verdict.may_have_been_applied()), Relaxed);
@@ -177,7 +181,13 @@ impl Journey {
                     self.deadline.map_or(until, |end| end.min(until)),
                 ));
             }
-            (ErrorKind::SessionRetired, Some(run)) => return Ok(Plan::Restart(run.clone())),
+            (ErrorKind::SessionRetired, Some(run)) => {
+                // A retry that was refused before it left gives its place to the restart.
+                if verdict.refused && !self.attempts.is_empty() {
+                    run.flow.retries.fetch_sub(1, Relaxed);
+                }
+                return Ok(Plan::Restart(run.clone()));
+            }
             (ErrorKind::Transport, _) if self.deadline.is_some_and(|end| now >= end) => {
                 return Err(Some(Reason::Deadline));
             }

@@ -214,3 +214,44 @@ async fn a_lease_that_was_refused_does_not_start_its_sessions_ttl() {
     .unwrap();
     assert_eq!(site.count(), 4);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_flow_on_a_dead_exit_makes_its_last_attempt_on_a_new_one() {
+    let site = site(script(vec![Reply::page().fault(Fault::Reset); 3]));
+    let client = stack(Retries::new(), Limit::new(), &site);
+    let result = listing(&client, Lease::sticky("s"), open, 0.0).await;
+    assert_eq!(
+        (steps(&site), exits(&site.hits())),
+        ("111123".into(), vec![0, 0, 0, 1, 1, 1])
+    );
+    result.unwrap();
+
+    let dead = Mock::always(Reply::page().fault(Fault::Reset));
+    let client = stack(Retries::new(), Limit::new(), &dead);
+    let result = listing(&client, Lease::sticky("s"), open, 0.0).await;
+    assert_eq!(
+        (result.unwrap_err().reason(), exits(&dead.hits())),
+        (Some(Reason::Attempts), vec![0, 0, 0, 1])
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_idempotency_key_allows_a_steps_retry_but_no_restart() {
+    let order = || {
+        Request::post(format!("{URL}1"))
+            .header("idempotency-key", "made inside the closure")
+            .body(Full::default())
+            .unwrap()
+    };
+    let site = site(script([
+        Reply::status(500),
+        Reply::page(),
+        Reply::status(403),
+    ]));
+    let client = stack(Retries::new(), Limit::new(), &site);
+    let result = listing(&client, Lease::sticky("s"), order, 0.0).await;
+    assert_eq!(
+        (result.err().and_then(|error| error.reason()), steps(&site)),
+        (Some(Reason::UnsafeToRepeat), "112".into())
+    );
+}

@@ -38,7 +38,7 @@ pub(crate) struct Trail {
     pub(crate) stamp: OnceLock<Box<Stamp>>,
     /// From the auth layer or the transport: the request has yet to reach the gateway.
     pub(crate) held_up: Flag,
-    /// From the transport: it took the credentials.
+    /// From the transport: it took the credentials. Cleared while they are read again.
     pub(crate) claimed: Flag,
     /// From the transport: it counts the bytes on the gateway connection.
     #[cfg(any(feature = "hyper", feature = "stats"))]

@@ -84,6 +84,9 @@ where
                     let Some(used) = sent.secret.take().filter(|_| is_refused_login(&error)) else {
                         return Poll::Ready(Err(error));
                     };
+                    // The gateway passed nothing on, so a timeout from here is the source's fault.
+                    sent.trail.held_up.set(true);
+                    sent.trail.claimed.set(false);
                     let password = this.state.options.gateway.password.clone();
                     Stage::Rereading {
                         error: Box::pin(reread(password, used, error)),

@@ -195,3 +195,36 @@ async fn a_sticky_session_takes_up_a_new_password() {
         assert_eq!(page.unwrap().body(), PAGE);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_source_that_hangs_after_a_refusal_is_held_against_no_exit() {
+    let reads = AtomicUsize::new(0);
+    let password = Password::from_fn(move || {
+        let hangs = reads.fetch_add(1, SeqCst) > 0;
+        async move {
+            if hangs {
+                std::future::pending::<()>().await;
+            }
+            Ok::<_, BoxError>("old".to_owned())
+        }
+    });
+    let site = Mock::always(Reply::status(407));
+    let client = EgressLayer::new(Gateway::new("http://127.0.0.1:1", ACCOUNT, password).unwrap())
+        .breaker(CircuitBreakerLayer::new().defaults(Breaker::new().failures_in_a_row(1)))
+        .layer(site.clone());
+    let mut request = post("http://shop.test/", "");
+    request.extensions_mut().insert(Lease::sticky("s"));
+    let error = fetch(&client, request).await.unwrap_err();
+    assert_eq!(
+        (
+            error.reason(),
+            error.verdict().may_have_been_sent(),
+            exits(&site.hits())
+        ),
+        (Some(Reason::Attempts), false, vec![0; 4])
+    );
+    assert!(
+        error.to_string().contains("waiting for credentials"),
+        "{error}"
+    );
+}

@@ -85,6 +85,11 @@ fn is_normal(name: &str) -> bool {
 
 /// Whether the request is for an `http://` URL, where a proxy can answer in the site's place.
 pub(crate) fn is_plain<B>(request: &Request<B>) -> bool {
-    let scheme = request.uri().scheme_str();
-    scheme.is_some_and(|scheme| scheme.eq_ignore_ascii_case("http"))
+    is_plain_uri(request.uri())
+}
+
+/// Before `http` 1.6, a scheme that was built as "HTTP" is not equal to `Scheme::HTTP`.
+pub(crate) fn is_plain_uri(uri: &http::Uri) -> bool {
+    uri.scheme_str()
+        .is_some_and(|scheme| scheme.eq_ignore_ascii_case("http"))
 }

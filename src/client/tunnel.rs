@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use http::{Uri, uri::Scheme};
+use http::Uri;
 use hyper::rt::{Read, Write};
 use hyper_util::client::legacy::connect::HttpConnector;
 use tokio::time::{Instant, timeout_at};
@@ -15,6 +15,7 @@ use tower_service::Service;
 use super::{TunnelStream, connect, line::Line};
 use crate::{
     BoxError, Class, Credentials, Error, Party, Verdict,
+    host::is_plain_uri,
     time::later,
     util::{Boxed, opaque_debug},
 };
@@ -99,7 +100,7 @@ where
                 .await
                 .unwrap_or_else(|elapsed| Err(elapsed.into()));
             let io = dialed.map_err(|cause| unreachable_gateway(gateway, cause))?;
-            let forwards = target.scheme() == Some(&Scheme::HTTP);
+            let forwards = is_plain_uri(&target);
             let mut stream = TunnelStream::new(io, line, forwards);
             if !forwards {
                 let opening =

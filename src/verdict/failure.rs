@@ -31,6 +31,7 @@ pub(crate) fn root_cause(error: &Cause) -> String {
 /// An error that says nothing more is a transport failure, after which anything may have happened.
 pub(crate) fn judge(error: &Cause) -> Verdict {
     let mut verdict = Verdict::transport(root_cause(error));
+    let mut connected = false;
     for cause in chain(error) {
         // These come from types that are private, or that belong to a TLS crate of the user's
         // choice, so their text is all there is to go by.
@@ -52,7 +53,9 @@ pub(crate) fn judge(error: &Cause) -> Verdict {
                 format!("bad request: {text}"),
             );
         }
-        if is_out_of_sockets(cause) {
+        // The system can give a dial's errors later too, as when the network changes.
+        connected |= is_from_connection(cause) || text == "client error (SendRequest)";
+        if !connected && is_out_of_sockets(cause) {
             return Verdict::new(Class::Transient, Party::Local, text);
         }
         if is_callers_fault(cause) {
@@ -62,7 +65,8 @@ pub(crate) fn judge(error: &Cause) -> Verdict {
                 ..refused
             };
         }
-        verdict.sent &= !was_never_sent(cause) && text != "client error (Connect)";
+        let dialing = text == "client error (Connect)" || (!connected && is_refused(cause));
+        verdict.sent &= !dialing && !is_unprocessed_stream(cause);
     }
     verdict
 }
@@ -86,16 +90,28 @@ fn is_callers_fault(_cause: &Cause) -> bool {
     false
 }
 
-fn was_never_sent(cause: &Cause) -> bool {
+fn is_from_connection(_cause: &Cause) -> bool {
     #[cfg(feature = "hyper")]
-    if let Some(error) = cause.downcast_ref::<h2::Error>() {
+    if _cause.is::<hyper::Error>() {
+        return true;
+    }
+    false
+}
+
+fn is_refused(cause: &Cause) -> bool {
+    cause
+        .downcast_ref::<io::Error>()
+        .is_some_and(|e| e.kind() == io::ErrorKind::ConnectionRefused)
+}
+
+fn is_unprocessed_stream(_cause: &Cause) -> bool {
+    #[cfg(feature = "hyper")]
+    if let Some(error) = _cause.downcast_ref::<h2::Error>() {
         // h2 gives the peer's GOAWAY to the streams above its last id. After a GOAWAY with an
         // error code it may give it to the others too.
         let above_last = error.is_go_away() && error.reason() == Some(h2::Reason::NO_ERROR);
         let refused = error.is_reset() && error.reason() == Some(h2::Reason::REFUSED_STREAM);
         return error.is_remote() && (above_last || refused);
     }
-    cause
-        .downcast_ref::<io::Error>()
-        .is_some_and(|e| e.kind() == io::ErrorKind::ConnectionRefused)
+    false
 }

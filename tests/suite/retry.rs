@@ -1,4 +1,8 @@
+use std::io;
+
 use http_body_util::combinators::BoxBody;
+use hyper::client::conn::http1;
+use hyper_util::rt::TokioIo;
 
 use crate::prelude::*;
 
@@ -450,4 +454,32 @@ async fn an_exit_that_hangs_is_retired_even_if_the_deadline_comes_before_the_tim
         );
     }
     assert_eq!(exits(&site.hits()), [0, 0, 0, 1]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_error_that_usually_comes_from_dialing_proves_nothing_once_connected() {
+    for kind in [
+        io::ErrorKind::AddrNotAvailable,
+        io::ErrorKind::ConnectionRefused,
+    ] {
+        for (connects, reason) in [(false, Reason::Attempts), (true, Reason::UnsafeToRepeat)] {
+            let hyper = tower::service_fn(async |request: Req| -> Result<_, BoxError> {
+                if !connects {
+                    return Err(io::Error::from(kind).into());
+                }
+                let io = tokio_test::io::Builder::new()
+                    .write(b"POST / HTTP/1.1\r\ncontent-length: 5\r\n\r\norder")
+                    .read_error(kind.into())
+                    .build();
+                let (mut sender, connection) = http1::handshake(TokioIo::new(io)).await?;
+                tokio::spawn(connection);
+                Ok(sender
+                    .send_request(Request::post("/").body(request.into_body())?)
+                    .await?)
+            });
+            let client = IdentityRetryLayer::new().layer(hyper);
+            let error = client.oneshot(post(URL, "order")).await.unwrap_err();
+            assert_eq!(error.reason(), Some(reason), "{kind}: {error}");
+        }
+    }
 }

@@ -217,7 +217,7 @@ async fn a_lease_that_was_refused_does_not_start_its_sessions_ttl() {
 
 #[tokio::test(start_paused = true)]
 async fn a_flow_on_a_dead_exit_makes_its_last_attempt_on_a_new_one() {
-    let site = site(script(vec![Reply::page().fault(Fault::Reset); 3]));
+    let site = site(script(vec![Reply::reset(); 3]));
     let client = stack(Retries::new(), Limit::new(), &site);
     let result = listing(&client, Lease::sticky("s"), open, 0.0).await;
     assert_eq!(
@@ -226,7 +226,7 @@ async fn a_flow_on_a_dead_exit_makes_its_last_attempt_on_a_new_one() {
     );
     result.unwrap();
 
-    let dead = Mock::always(Reply::page().fault(Fault::Reset));
+    let dead = Mock::always(Reply::reset());
     let client = stack(Retries::new(), Limit::new(), &dead);
     let result = listing(&client, Lease::sticky("s"), open, 0.0).await;
     assert_eq!(

@@ -416,13 +416,7 @@ async fn a_refused_host_gives_the_time_to_come_back_even_with_no_queue() {
 
 #[tokio::test(start_paused = true)]
 async fn the_pace_is_measured_by_when_requests_left_and_not_by_when_they_began() {
-    let site = Mock::new(|hit| {
-        if hit.number == 300 {
-            Reply::status(429)
-        } else {
-            Reply::page()
-        }
-    });
+    let site = Mock::script(std::iter::repeat_n(Reply::page(), 300).chain([Reply::status(429)]));
     let stats = StatsLayer::new();
     let client = ServiceBuilder::new()
         .layer(IdentityRetryLayer::new().defaults(Retries::new().max_attempts(1)))

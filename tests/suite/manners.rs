@@ -107,13 +107,7 @@ async fn an_inner_error_is_the_source_and_a_failed_service_is_not_called() {
 
 #[tokio::test]
 async fn a_stock_hyper_client_fits_each_policy_layer_and_all_four_under_tracing() {
-    let site = Mock::new(|hit| {
-        if hit.number == 4 {
-            Reply::status(503)
-        } else {
-            Reply::page()
-        }
-    });
+    let site = Mock::script(std::iter::repeat_n(Reply::page(), 4).chain([Reply::status(503)]));
     let url = format!("http://{}/", site.listen(false).await);
     let stock: Client<_, Full<Bytes>> = Client::builder(TokioExecutor::new()).build_http();
 

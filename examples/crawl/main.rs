@@ -22,6 +22,7 @@ use http_body_util::{BodyExt, Full, Limited};
 use indicatif::ProgressBar;
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use serde_json::{Value, json};
+use tokio::sync::watch;
 use tower::{Layer, ServiceExt};
 use tower_egress::{
     BoxError, Config, DeadLetterLayer, DeadLetterQueue, Egress, EgressLayer, Error, ErrorKind,
@@ -35,6 +36,7 @@ const UNDER_WAY: usize = 1000;
 const LONGEST_PAGE: usize = 64 << 20;
 
 type Transport = GatewayClient<RustlsClient<Full<Bytes>>>;
+type Fetched = Result<http::Response<Bytes>, Error>;
 
 /// Fetches URLs through the gateway in EGRESS_GATEWAY, as EGRESS_USERNAME, with EGRESS_PASSWORD or
 /// EGRESS_PASSWORD_FILE.
@@ -125,7 +127,11 @@ async fn run(args: Args) -> Result<(), BoxError> {
 
     let progress = ProgressBar::new(total as u64);
     let work = async {
-        let spawn = async |job| Ok::<_, BoxError>(tokio::spawn(fetch(client.clone(), job)).await?);
+        let stop = watch::Sender::new(false);
+        let spawn = async |job| {
+            let task = unless_stopped(stop.clone(), fetch(client.clone(), job));
+            Ok::<_, BoxError>(tokio::spawn(task).await?)
+        };
         let mut results = jobs.map_ok(spawn).try_buffer_unordered(UNDER_WAY);
         while let Some((job, result)) = results.try_next().await? {
             let line = line(&job, &result);
@@ -143,9 +149,8 @@ async fn run(args: Args) -> Result<(), BoxError> {
             if let (Some(queue), Some(letter), true) = (&queue, &job.letter, settled) {
                 queue.ack(letter).await?;
             }
-            match result {
-                Err(error) if error.kind() == ErrorKind::Gateway => return Err(error.into()),
-                _ => {}
+            if ends_the_run(&result) {
+                result?;
             }
         }
         Ok(())
@@ -159,7 +164,29 @@ async fn run(args: Args) -> Result<(), BoxError> {
     ended
 }
 
-async fn fetch(client: Egress<Transport>, job: Job) -> (Job, Result<http::Response<Bytes>, Error>) {
+fn ends_the_run(result: &Fetched) -> bool {
+    matches!(result, Err(error) if error.kind() == ErrorKind::Gateway)
+}
+
+/// The job that the gateway refuses halts the others itself. They would go on trying the login for
+/// as long as the output takes to reach its line.
+async fn unless_stopped(
+    stop: watch::Sender<bool>,
+    job: impl Future<Output = (Job, Fetched)>,
+) -> (Job, Fetched) {
+    let stopped = async { drop(stop.subscribe().wait_for(|stop| *stop).await) };
+    let (job, result) = tokio::select! {
+        biased;
+        () = stopped => std::future::pending().await,
+        done = job => done,
+    };
+    if ends_the_run(&result) {
+        stop.send_replace(true);
+    }
+    (job, result)
+}
+
+async fn fetch(client: Egress<Transport>, job: Job) -> (Job, Fetched) {
     let page = async |request: Request<Bytes>| {
         let (head, body) = client.oneshot(request.map(Full::new)).await?.into_parts();
         let body = Limited::new(body, LONGEST_PAGE)
@@ -175,7 +202,7 @@ async fn fetch(client: Egress<Transport>, job: Job) -> (Job, Result<http::Respon
     (job, result)
 }
 
-fn line(job: &Job, result: &Result<http::Response<Bytes>, Error>) -> Value {
+fn line(job: &Job, result: &Fetched) -> Value {
     match (result, &job.request) {
         (_, Err(why)) => json!({"url": job.url, "outcome": "config", "error": why}),
         (Err(error), _) => json!({

@@ -3,7 +3,7 @@
 
 use std::{
     fs,
-    process::{Command, Output},
+    process::{Command, Output, Stdio},
     sync::LazyLock,
 };
 
@@ -46,8 +46,7 @@ impl Crawl {
         }
     }
 
-    /// Gives each job's outcome by URL, and how the process ended.
-    async fn run(&self, jobs: &[u8], flags: &str) -> (Vec<(String, String)>, Output) {
+    fn command(&self, jobs: &[u8], flags: &str) -> tokio::process::Command {
         fs::write(self.folder.path().join("jobs"), jobs).unwrap();
         let mut command = tokio::process::Command::new("/bin/sh");
         command
@@ -60,7 +59,12 @@ impl Crawl {
             ("EGRESS_USERNAME", ACCOUNT),
             ("EGRESS_PASSWORD", PASSWORD),
         ]);
-        let output = command.output().await.unwrap();
+        command
+    }
+
+    /// Gives each job's outcome by URL, and how the process ended.
+    async fn run(&self, jobs: &[u8], flags: &str) -> (Vec<(String, String)>, Output) {
+        let output = self.command(jobs, flags).output().await.unwrap();
         let lines = serde_json::Deserializer::from_slice(&output.stdout)
             .into_iter::<Value>()
             .map(Result::unwrap);
@@ -197,4 +201,25 @@ async fn a_second_run_on_the_same_redis_keeps_off_the_exit_that_was_blocked() {
         matches!(&names[..], [first, second, third] if first != second && second == third),
         "{names:?}"
     );
+}
+
+#[tokio::test]
+async fn a_refused_login_stops_the_other_jobs_while_the_output_is_held_up() {
+    // The first page fills the pipe, so the program cannot get to the refusal's line.
+    let crawl = Crawl::new(|hit| match hit.number {
+        0 => Reply::ok("a".repeat(1 << 20)),
+        _ => Reply::status(407),
+    });
+    let config = "[defaults]\nconcurrency = 1\nrate = 10";
+    fs::write(crawl.folder.path().join("egress.toml"), config).unwrap();
+    let mut command = crawl.command("http://shop.test/\n".repeat(40).as_bytes(), "--jobs jobs");
+    let child = command
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn();
+    eventually("the login is refused", || crawl.server.count() >= 2).await;
+    sleep(secs(1.0)).await;
+    let output = child.unwrap().wait_with_output().await.unwrap();
+    assert!(!output.status.success());
+    assert_within(crawl.server.count() as f64, 2.0, 3.0);
 }

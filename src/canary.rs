@@ -29,8 +29,8 @@ use http::{Request, Response};
 use tower_service::Service;
 
 use crate::{
-    BoxError, Class, Error, ErrorKind, Lease, Party, Verdict, host::is_plain, trail::CanaryMark,
-    util, verdict::Blame,
+    BoxError, Class, Error, ErrorKind, Lease, Party, Verdict, attempt::trail::CanaryMark, util,
+    util::host::is_plain, verdict::Blame,
 };
 
 /// Fetches one cheap URL by a route and by a reference. See the [module docs](self).

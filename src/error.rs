@@ -8,7 +8,7 @@ use tokio::{sync::Semaphore, time::Instant};
 
 use crate::{
     BoxError, Class, Party, Verdict,
-    time::later,
+    util::time::later,
     verdict::{Blame, failure},
 };
 

@@ -71,34 +71,26 @@ pub mod client;
 #[cfg(feature = "dead-letter")]
 pub mod dead_letter;
 pub mod limit;
-#[cfg(feature = "tower-http")]
-pub mod redirect;
 pub mod retry;
 #[cfg(feature = "tower-http")]
 pub mod stack;
 #[cfg(feature = "stats")]
 pub mod stats;
-#[cfg(feature = "tower-http")]
-pub mod trace;
 
+mod adapters;
+mod attempt;
 #[cfg(feature = "serde")]
 mod config;
-mod credentials;
-mod encoding;
 mod error;
-mod flow;
-mod host;
-mod lease;
-mod repeat;
-mod session;
+mod gateway;
+mod identity;
 mod settings;
 mod store;
-mod text;
-mod time;
-mod trail;
 mod util;
 mod verdict;
 
+#[cfg(feature = "tower-http")]
+pub use self::adapters::{redirect, trace};
 #[cfg(feature = "hyper")]
 pub use self::client::GatewayClient;
 #[cfg(feature = "serde")]
@@ -112,19 +104,19 @@ pub use self::stats::StatsLayer;
 #[cfg(feature = "redis")]
 pub use self::store::redis::{Redis, RedisBuilder};
 pub use self::{
+    adapters::encoding::normalize_encoding,
+    attempt::repeat::{CloneBody, CopyBody, CopyFn, Repeatable},
+    attempt::trail::RouteState,
     auth::{Gateway, GatewayAuthLayer, Password},
     breaker::{Breaker, CircuitBreakerLayer},
     classify::{ClassifyLayer, Rejection, Rules},
-    credentials::Credentials,
-    encoding::normalize_encoding,
     error::{Error, ErrorKind, Reason},
-    flow::flow,
-    lease::Lease,
+    identity::credentials::Credentials,
+    identity::flow::flow,
+    identity::lease::Lease,
+    identity::session::SessionId,
     limit::{HostLimitLayer, Limit},
-    repeat::{CloneBody, CopyBody, CopyFn, Repeatable},
     retry::{IdentityRetryLayer, Retries},
-    session::SessionId,
-    trail::RouteState,
     verdict::{Class, Party, Verdict},
 };
 

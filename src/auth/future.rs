@@ -9,13 +9,11 @@ use http::{Request, Response, response::Parts};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::{
-    layer::State,
-    password::{Password, Secret, same},
-};
+use super::layer::State;
 use crate::{
     BoxError, Class, Error, ErrorKind, Verdict,
-    trail::Trail,
+    attempt::trail::Trail,
+    gateway::password::{Password, Secret, same},
     util::{Boxed, Deferred, Handle, opaque_debug, polled_again},
     verdict::{Blame, is_gateways},
 };

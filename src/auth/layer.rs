@@ -5,7 +5,7 @@ use tower_layer::Layer;
 use super::{Gateway, GatewayAuth};
 use crate::{
     Credentials, Lease,
-    session::Sessions,
+    identity::session::Sessions,
     settings::{Recipe, Setup},
     util::Handle,
 };

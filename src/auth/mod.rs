@@ -40,13 +40,8 @@
 //! If the password has changed, the error is Transient. This layer never sends a request twice.
 
 mod future;
-mod gateway;
 mod layer;
-mod login;
-mod password;
 mod service;
 
-pub use self::{
-    future::ResponseFuture, gateway::Gateway, layer::GatewayAuthLayer, login::Login,
-    password::Password, service::GatewayAuth,
-};
+pub use self::{future::ResponseFuture, layer::GatewayAuthLayer, service::GatewayAuth};
+pub use crate::gateway::{address::Gateway, login::Login, password::Password};

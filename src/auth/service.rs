@@ -8,14 +8,14 @@ use super::{
     Login, ResponseFuture,
     future::{Sent, Stage},
     layer::State,
-    password::Secret,
 };
 use crate::{
     BoxError, Credentials, Error, ErrorKind, Lease,
-    credentials::Sticky,
-    host::is_plain,
-    session::Stamp,
-    trail::Trail,
+    attempt::trail::Trail,
+    gateway::password::Secret,
+    identity::credentials::Sticky,
+    identity::session::Stamp,
+    util::host::is_plain,
     util::{self, Deferred, Handle, inner_accessors},
 };
 

@@ -9,9 +9,9 @@ use super::{
 };
 use crate::{
     Error,
+    attempt::trail::Trail,
     store::{Call, Fleet, Held, Reply, Script},
-    time::later,
-    trail::Trail,
+    util::time::later,
 };
 
 static HEALTH: Script = Script::new(

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use super::settings::BreakerValues;
 use crate::{
     Class, Party, RouteState, SessionId, Verdict,
-    time::{Now, later},
+    util::time::{Now, later},
     verdict::Blame,
 };
 

@@ -18,12 +18,12 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Lease, RouteState,
-    host::Host,
+    attempt::trail::{Trail, Watch},
     settings::{Draft, PerHost, Recipe},
     store::{Entry, Fleet, Key, Table, Worth},
-    time::{Now, later},
-    trail::{Trail, Watch},
     util::Handle,
+    util::host::Host,
+    util::time::{Now, later},
 };
 
 /// How long a route is remembered after its last use, or after its cooldown if it is open.

@@ -10,8 +10,8 @@ use super::{
 };
 use crate::{
     BoxError, Error, Lease,
-    host::is_plain,
-    trail::{CanaryMark, Trail},
+    attempt::trail::{CanaryMark, Trail},
+    util::host::is_plain,
     util::{self, Boxed, Deferred, Handle, inner_accessors},
 };
 

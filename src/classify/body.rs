@@ -11,8 +11,8 @@ use tokio::time::Instant;
 
 use crate::{
     BoxError, Error, Verdict,
-    time::{Timer, later},
     util::opaque_debug,
+    util::time::{Timer, later},
 };
 
 /// The body of a judged response: what was read to judge it, and then the rest.

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::{ResponseBody, body::Reader, judge::Judge, rules::RuleValues};
 use crate::{
     BoxError, Class, Error, Verdict,
-    time::{Timer, later},
+    util::time::{Timer, later},
     util::{opaque_debug, polled_again},
 };
 

@@ -17,7 +17,7 @@ use super::{
     rules::{Origin, RuleValues},
     signature::{Signatures, holds},
 };
-use crate::{Class, Error, Party, Verdict, trail::Trail, util::Handle};
+use crate::{Class, Error, Party, Verdict, attempt::trail::Trail, util::Handle};
 
 /// What is known of a request when its response comes.
 pub(super) struct Judge {

@@ -10,8 +10,8 @@ use super::{
 };
 use crate::{
     Error,
-    host::Host,
     settings::{Draft, PerHost, Recipe, Setup},
+    util::host::Host,
 };
 
 /// Applies [`Classify`]. See the [module docs](crate::classify).

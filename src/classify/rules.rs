@@ -16,8 +16,8 @@ use parking_lot::Mutex;
 use super::needles::Needles;
 use crate::{
     Class, SessionId,
-    host::Host,
     settings::{Settings, ensure, settings},
+    util::host::Host,
     util::opaque_debug,
 };
 

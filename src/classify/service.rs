@@ -7,8 +7,8 @@ use tower_service::Service;
 use super::{ResponseBody, ResponseFuture, judge::Judge, layer::State};
 use crate::{
     BoxError, Error,
-    host::is_plain,
-    trail::Trail,
+    attempt::trail::Trail,
+    util::host::is_plain,
     util::{self, Handle, inner_accessors},
 };
 

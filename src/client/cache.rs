@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::{task::JoinHandle, time::Instant};
 
 use super::line::Line;
-use crate::{Credentials, Error, Lease, credentials::Sticky, time::FOREVER};
+use crate::{Credentials, Error, Lease, identity::credentials::Sticky, util::time::FOREVER};
 
 /// A lease and an origin. With a client for each origin, bounding clients bounds sockets.
 type Key = (Lease, String);

@@ -8,7 +8,7 @@ use std::sync::{
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::{trail::Watch, util::opaque_debug};
+use crate::{attempt::trail::Watch, util::opaque_debug};
 
 #[derive(Default)]
 pub(super) struct Line(Mutex<State>);

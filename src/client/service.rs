@@ -16,9 +16,10 @@ use super::{
     line::{Line, Role},
 };
 use crate::{
-    BoxError, Credentials, Error, encoding,
-    host::is_plain,
-    trail::Trail,
+    BoxError, Credentials, Error,
+    adapters::encoding,
+    attempt::trail::Trail,
+    util::host::is_plain,
     util::{self, Boxed, opaque_debug},
 };
 

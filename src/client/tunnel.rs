@@ -15,8 +15,8 @@ use tower_service::Service;
 use super::{TunnelStream, connect, line::Line};
 use crate::{
     BoxError, Class, Credentials, Error, Party, Verdict,
-    host::is_plain_uri,
-    time::later,
+    util::host::is_plain_uri,
+    util::time::later,
     util::{Boxed, opaque_debug},
 };
 

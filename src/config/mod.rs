@@ -72,7 +72,7 @@ impl Config {
     /// [`ErrorKind::Config`](crate::ErrorKind::Config), with the file, the line and the cause.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, Error> {
         let read = || {
-            Self::parse(crate::text::decode(
+            Self::parse(crate::util::text::decode(
                 &fs::read(&path).map_err(|error| error.to_string())?,
             )?)
         };

@@ -7,7 +7,7 @@ use http::{HeaderName, HeaderValue, Request, Uri, header, request::Parts};
 use serde::{Deserialize, Serialize};
 use siphasher::sip128::SipHasher24;
 
-use crate::{Error, Lease, Repeatable, time::FOREVER};
+use crate::{Error, Lease, Repeatable, util::time::FOREVER};
 
 const VERSION: u32 = 1;
 

@@ -13,10 +13,10 @@ use tower_service::Service;
 use super::{DeadLetterQueue, layer::ParkingValues, record::Record};
 use crate::{
     BoxError, CloneBody, CopyBody, Error, ErrorKind, Lease,
-    host::Host,
-    repeat::{copy_request, is_repeatable},
+    attempt::repeat::{copy_request, is_repeatable},
+    attempt::trail::{Answered, CanaryMark},
     settings::PerHost,
-    trail::{Answered, CanaryMark},
+    util::host::Host,
     util::{self, Boxed, Handle, inner_accessors, opaque_debug, polled_again},
 };
 

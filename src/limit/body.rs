@@ -11,7 +11,7 @@ use pin_project_lite::pin_project;
 use tokio::{runtime::Handle, task::AbortHandle};
 
 use super::slot::Slot;
-use crate::{time::FOREVER, util::opaque_debug};
+use crate::{util::opaque_debug, util::time::FOREVER};
 
 pin_project! {
     /// A response body that holds its host's slot until it ends, fails or is dropped.

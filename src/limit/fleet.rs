@@ -12,10 +12,10 @@ use super::{
     slot::announce,
 };
 use crate::{
-    host::Host,
+    attempt::trail::{OpenRoutes, Trail},
     store::{Call, Fleet, Held, Script},
-    trail::{OpenRoutes, Trail},
     util::Handle,
+    util::host::Host,
 };
 
 static LIMIT: Script = Script::new(

@@ -17,8 +17,8 @@ use super::{
 };
 use crate::{
     BoxError, Class, Error, Verdict,
-    host::Host,
-    trail::Trail,
+    attempt::trail::Trail,
+    util::host::Host,
     util::{Deferred, Handle, opaque_debug, polled_again},
 };
 

@@ -8,10 +8,10 @@ use tokio::time::Instant;
 use super::{Limit, gate::Gate, settings::LimitValues};
 use crate::{
     Error,
-    host::Host,
     settings::{Draft, PerHost, Recipe},
     store::{Entry, Fleet, Table, Worth},
-    time::{later, seconds},
+    util::host::Host,
+    util::time::{later, seconds},
 };
 
 /// Seconds of disuse after which a host's pace and quota are forgotten.

@@ -12,8 +12,8 @@ use super::{
 };
 use crate::{
     BoxError, Error,
-    host::is_plain,
-    trail::Trail,
+    attempt::trail::Trail,
+    util::host::is_plain,
     util::{Deferred, Handle, inner_accessors, poll_ready},
 };
 

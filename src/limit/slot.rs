@@ -11,7 +11,9 @@ use super::{
     hosts::Hosts,
     pace::Ticket,
 };
-use crate::{Party, Verdict, host::Host, trail::Trail, util::Handle, verdict::quota::Quota};
+use crate::{
+    Party, Verdict, attempt::trail::Trail, util::Handle, util::host::Host, verdict::quota::Quota,
+};
 
 /// Dropping it frees the slot.
 pub(super) struct Slot {

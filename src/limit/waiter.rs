@@ -18,9 +18,9 @@ use super::{
 };
 use crate::{
     Error, ErrorKind,
-    host::Host,
-    time::{Timer, later, seconds},
-    trail::Trail,
+    attempt::trail::Trail,
+    util::host::Host,
+    util::time::{Timer, later, seconds},
     util::{Boxed, Handle},
 };
 

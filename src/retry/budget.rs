@@ -7,9 +7,9 @@ use tokio::time::Instant;
 use super::{Retries, settings::RetryValues};
 use crate::{
     Class,
-    host::Host,
     settings::{Draft, PerHost, Recipe},
     store::{Call, Entry, Fleet, Script, Table, Worth},
+    util::host::Host,
 };
 
 /// How long an unused budget is remembered.

@@ -15,9 +15,9 @@ use tower_service::Service;
 use super::{budget::Budgets, policy::Journey};
 use crate::{
     BoxError, Class, CopyBody, Error, ErrorKind, Party, Verdict,
-    repeat::copy_request,
-    time::Timer,
-    trail::Trail,
+    attempt::repeat::copy_request,
+    attempt::trail::Trail,
+    util::time::Timer,
     util::{Boxed, Handle, opaque_debug, poll_ready, polled_again},
 };
 

@@ -11,12 +11,12 @@ use tokio::time::{Instant, sleep};
 use super::{budget::Budgets, settings::RetryValues, wait};
 use crate::{
     Class, Error, ErrorKind, Lease, Party, Reason, Verdict,
-    flow::{End, Run},
-    host::{Host, is_plain},
-    repeat::{is_idempotent, is_repeatable},
-    time::later,
-    trail::{Answered, Attempt, CanaryMark, Trail},
+    attempt::repeat::{is_idempotent, is_repeatable},
+    attempt::trail::{Answered, Attempt, CanaryMark, Trail},
+    identity::flow::{End, Run},
     util::Handle,
+    util::host::{Host, is_plain},
+    util::time::later,
     verdict::Blame,
 };
 

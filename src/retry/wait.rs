@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::settings::RetryValues;
-use crate::{Class, Error, Verdict, time::seconds};
+use crate::{Class, Error, Verdict, util::time::seconds};
 
 /// The least time between two looks at an open route, however many requests wait for it.
 const LOOK_INTERVAL: Duration = Duration::from_millis(50);

@@ -10,7 +10,7 @@ use super::{
     figures::Sample,
     metrics::{Labels, Meters},
 };
-use crate::{RouteState, settings::Recipe, time::later, trail::Watch};
+use crate::{RouteState, attempt::trail::Watch, settings::Recipe, util::time::later};
 
 /// The host of the row that takes all routes past the bound. No real host has this name.
 pub(super) const OTHER: &str = "(other)";

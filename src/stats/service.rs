@@ -16,8 +16,8 @@ use super::{
 };
 use crate::{
     BoxError, Class, Error, Lease, Verdict,
-    host::is_plain,
-    trail::{Trail, Watch},
+    attempt::trail::{Trail, Watch},
+    util::host::is_plain,
     util::{self, Handle, inner_accessors, opaque_debug},
 };
 

@@ -2,7 +2,7 @@
 
 use std::{fmt::Display, sync::OnceLock, time::Duration};
 
-use crate::time::seconds;
+use crate::util::time::seconds;
 
 /// A script, and the names of its keys. It runs after `prelude.lua`.
 pub(crate) struct Script {

@@ -8,7 +8,7 @@ use std::{
 use http::HeaderMap;
 
 use super::wait::{date, number, until};
-use crate::time::seconds;
+use crate::util::time::seconds;
 
 /// How many more requests a site will take, and when that starts over.
 #[derive(Clone, Copy, Debug)]

@@ -7,7 +7,7 @@ use http::{
     header::{DATE, RETRY_AFTER},
 };
 
-use crate::time::{FOREVER, seconds};
+use crate::util::time::{FOREVER, seconds};
 
 /// The longest wait that `Retry-After` asks for. Zero, past and unreadable values ask for none.
 pub(crate) fn retry_after(headers: &HeaderMap) -> Option<Duration> {

@@ -14,7 +14,7 @@ use super::{
     connection::{Connection, Target},
     supervisor::supervise,
 };
-use crate::{Error, settings::ensure, time::FOREVER};
+use crate::{Error, settings::ensure, util::time::FOREVER};
 
 /// Builds a [`Redis`] handle.
 #[derive(Clone, Debug)]

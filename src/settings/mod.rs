@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
-use crate::{Error, host::Host, store::Fleet, util::Handle};
+use crate::{Error, store::Fleet, util::Handle, util::host::Host};
 
 /// A set of settings, each of which may be left out.
 pub(crate) trait Settings: Clone + Default {

@@ -20,7 +20,9 @@ use tower_http::follow_redirect::{
     policy::{Action, Attempt, FilterCredentials, Policy},
 };
 
-use crate::{CloneBody, CopyBody, CopyFn, Error, ErrorKind, trail::Answered, util::opaque_debug};
+use crate::{
+    CloneBody, CopyBody, CopyFn, Error, ErrorKind, attempt::trail::Answered, util::opaque_debug,
+};
 
 /// The service that [`layer`] makes.
 pub type Redirect<S, C = CloneBody> = FollowRedirect<S, RedirectPolicy<C>>;

@@ -16,7 +16,8 @@ use http::{Request, Uri};
 use tokio::time::Instant;
 
 use crate::{
-    Class, Credentials, Party, SessionId, Verdict, host::Host, session::Stamp, verdict::Blame,
+    Class, Credentials, Party, SessionId, Verdict, identity::session::Stamp, util::host::Host,
+    verdict::Blame,
 };
 
 /// The notes on one attempt. The topmost layer that needs them puts them in the extensions.

@@ -7,7 +7,7 @@ use http::{HeaderValue, Request, Uri};
 use secrecy::{ExposeSecret, SecretString};
 use tokio::time::Instant;
 
-use crate::{Error, Lease, SessionId, trail::Tag, util::Handle};
+use crate::{Error, Lease, SessionId, attempt::trail::Tag, util::Handle};
 
 /// What to tell the gateway for one request.
 ///

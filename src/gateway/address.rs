@@ -5,7 +5,7 @@ use std::{env, fmt, sync::Arc};
 use http::{HeaderName, Uri};
 use percent_encoding::percent_decode_str;
 
-use super::{Login, Password};
+use super::{login::Login, password::Password};
 use crate::{BoxError, Error};
 
 type Grammar = dyn Fn(&Login<'_>) -> Result<(String, String), BoxError> + Send + Sync;
@@ -14,11 +14,11 @@ type Grammar = dyn Fn(&Login<'_>) -> Result<(String, String), BoxError> + Send +
 #[derive(Clone)]
 #[must_use]
 pub struct Gateway {
-    pub(super) address: Uri,
-    pub(super) account: String,
-    pub(super) password: Password,
-    pub(super) grammar: Option<Arc<Grammar>>,
-    pub(super) error_headers: Vec<HeaderName>,
+    pub(crate) address: Uri,
+    pub(crate) account: String,
+    pub(crate) password: Password,
+    pub(crate) grammar: Option<Arc<Grammar>>,
+    pub(crate) error_headers: Vec<HeaderName>,
 }
 
 impl Gateway {

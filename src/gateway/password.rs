@@ -38,7 +38,7 @@ enum Kind {
     Changing(Arc<Source>),
 }
 
-pub(super) type Secret = Arc<SecretString>;
+pub(crate) type Secret = Arc<SecretString>;
 
 struct Source {
     read: Box<dyn Fn() -> Boxed<Result<String, BoxError>> + Send + Sync>,
@@ -92,7 +92,7 @@ impl Password {
         })))
     }
 
-    pub(super) fn fixed(&self) -> Option<&Secret> {
+    pub(crate) fn fixed(&self) -> Option<&Secret> {
         match &self.0 {
             Kind::Fixed(secret) => Some(secret),
             Kind::Changing(_) => None,
@@ -100,7 +100,7 @@ impl Password {
     }
 
     /// The password, if it can be had without waiting.
-    pub(super) fn known(&self) -> Option<Secret> {
+    pub(crate) fn known(&self) -> Option<Secret> {
         match &self.0 {
             Kind::Fixed(secret) => Some(secret.clone()),
             Kind::Changing(source) => source.current.read().clone(),
@@ -108,7 +108,7 @@ impl Password {
     }
 
     /// The password, read from the source if none is known or the known one was `refused`.
-    pub(super) async fn load(&self, refused: Option<&Secret>) -> Result<Secret, Error> {
+    pub(crate) async fn load(&self, refused: Option<&Secret>) -> Result<Secret, Error> {
         let outcome = match &self.0 {
             Kind::Fixed(secret) => Ok(secret.clone()),
             Kind::Changing(source) => source.load(refused).await,
@@ -160,7 +160,7 @@ impl Source {
     }
 }
 
-pub(super) fn same(a: &Secret, b: &Secret) -> bool {
+pub(crate) fn same(a: &Secret, b: &Secret) -> bool {
     a.expose_secret() == b.expose_secret()
 }
 
@@ -172,7 +172,7 @@ fn read_file(path: &Path) -> Result<String, BoxError> {
     if bytes.len() as u64 > LONGEST_FILE {
         return Err("the file is too long to be a password".into());
     }
-    let text = crate::text::decode(&bytes)?;
+    let text = crate::util::text::decode(&bytes)?;
     let mut lines = text
         .split(['\r', '\n'])
         .map(str::trim)

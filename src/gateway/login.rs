@@ -27,11 +27,11 @@ pub struct Login<'a> {
     lease: &'a Lease,
     region: Option<String>,
     city: Option<String>,
-    pub(super) session: Option<SessionId>,
+    pub(crate) session: Option<SessionId>,
 }
 
 impl<'a> Login<'a> {
-    pub(super) fn new(
+    pub(crate) fn new(
         account: &'a str,
         password: &'a str,
         lease: &'a Lease,
@@ -94,7 +94,7 @@ impl<'a> Login<'a> {
         self.session
     }
 
-    pub(super) fn shifter_username(&self) -> Result<String, String> {
+    pub(crate) fn shifter_username(&self) -> Result<String, String> {
         const FLAGS: [&str; 7] = ["country", "region", "city", "asn", "sid", "ttl", "strict"];
         let account = self
             .account

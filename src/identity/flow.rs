@@ -8,7 +8,7 @@ use std::sync::{
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::{Error, ErrorKind, Lease, Reason, session::Stamp, util::opaque_debug};
+use crate::{Error, ErrorKind, Lease, Reason, identity::session::Stamp, util::opaque_debug};
 
 /// Runs `steps` under one exit, and starts it again under a new one if that exit is lost.
 ///

@@ -1,5 +1,9 @@
 //! Small pieces of plumbing that the layers have in common.
 
+pub(crate) mod host;
+pub(crate) mod text;
+pub(crate) mod time;
+
 use std::{
     fmt,
     ops::Deref,

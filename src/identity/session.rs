@@ -8,10 +8,10 @@ use tokio::time::Instant;
 
 use crate::{
     Credentials, Error, Lease, Verdict,
-    credentials::Sticky,
+    identity::credentials::Sticky,
     store::{Call, Entry, Fleet, Key, Script, Table, Worth},
-    time::later,
     util::Handle,
+    util::time::later,
 };
 
 /// What the gateway knows a session by: 24 lower-case hex digits.

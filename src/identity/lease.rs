@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use crate::flow::Run;
+use crate::identity::flow::Run;
 
 /// Which exit a request should leave from. It travels in the request's extensions.
 ///

@@ -1,0 +1,4 @@
+//! What the layers know about one attempt.
+
+pub(crate) mod repeat;
+pub(crate) mod trail;

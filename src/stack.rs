@@ -52,7 +52,7 @@ use crate::{
     retry::IdentityRetry,
     stats::{Snapshot, Stats},
     trace::{self, Trace},
-    util::{Boxed, opaque_debug},
+    util::{BoxFuture, opaque_debug},
 };
 
 /// Applies [`Egress`]: every layer, in the right order. See the [module docs](self).
@@ -298,7 +298,7 @@ where
 }
 
 /// The future of [`Egress`].
-pub struct ResponseFuture(Boxed<Result<Response<ResponseBody>, Error>>);
+pub struct ResponseFuture(BoxFuture<Result<Response<ResponseBody>, Error>>);
 
 opaque_debug!(ResponseFuture);
 

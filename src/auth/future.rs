@@ -14,7 +14,7 @@ use crate::{
     BoxError, Class, Error, ErrorKind, Verdict,
     attempt::trail::Trail,
     gateway::password::{Password, Secret, same},
-    util::{Boxed, Deferred, Handle, opaque_debug, polled_again},
+    util::{BoxFuture, DeferredCall, Handle, opaque_debug, polled_after_completion},
     verdict::{Blame, is_gateways},
 };
 
@@ -33,11 +33,11 @@ pin_project! {
     #[project = Projected]
     pub(super) enum Stage<S, B, F> {
         // Reading the password, or the fleet's generation of the session.
-        Preparing { secret: Boxed<Result<Secret, Error>>, deferred: Option<Box<Deferred<S, B>>> },
-        Calling { deferred: Box<Deferred<S, B>>, sent: Sent },
+        Preparing { secret: BoxFuture<Result<Secret, Error>>, deferred: Option<Box<DeferredCall<S, B>>> },
+        Calling { deferred: Box<DeferredCall<S, B>>, sent: Sent },
         Called { #[pin] future: F, sent: Sent },
         // Finding out whether a refused password has changed.
-        Rereading { error: Boxed<Error> },
+        Rereading { error: BoxFuture<Error> },
         Failed { error: Option<Error> },
     }
 }
@@ -63,7 +63,7 @@ where
             let next = match this.stage.as_mut().project() {
                 Projected::Preparing { secret, deferred } => {
                     let secret = ready!(secret.as_mut().poll(cx))?;
-                    let mut deferred = deferred.take().ok_or_else(polled_again)?;
+                    let mut deferred = deferred.take().ok_or_else(polled_after_completion)?;
                     let sent = this.state.authorize(deferred.request()?, &secret)?;
                     Stage::Calling { deferred, sent }
                 }
@@ -92,7 +92,7 @@ where
                 }
                 Projected::Rereading { error } => return error.as_mut().poll(cx).map(Err),
                 Projected::Failed { error } => {
-                    return Poll::Ready(Err(error.take().unwrap_or_else(polled_again)));
+                    return Poll::Ready(Err(error.take().unwrap_or_else(polled_after_completion)));
                 }
             };
             this.stage.set(next);

@@ -6,7 +6,7 @@ use super::{Gateway, GatewayAuth};
 use crate::{
     Credentials, Lease,
     identity::session::Sessions,
-    settings::{Recipe, Setup},
+    settings::{LayerConfig, LazyState},
     util::Handle,
 };
 
@@ -14,7 +14,7 @@ use crate::{
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct GatewayAuthLayer {
-    pub(crate) setup: Setup<Options, State>,
+    pub(crate) setup: LazyState<Options, State>,
 }
 
 #[derive(Clone, Debug)]
@@ -31,11 +31,11 @@ pub(crate) struct State {
     pub(super) constant: OnceLock<Credentials>,
 }
 
-impl From<&Recipe<Options>> for State {
-    fn from(recipe: &Recipe<Options>) -> Self {
-        let sessions = Handle::new(Sessions::new(recipe.fleet.clone()));
+impl From<&LayerConfig<Options>> for State {
+    fn from(config: &LayerConfig<Options>) -> Self {
+        let sessions = Handle::new(Sessions::new(config.fleet.clone()));
         Self {
-            options: recipe.draft.clone(),
+            options: config.settings.clone(),
             sessions,
             constant: OnceLock::new(),
         }
@@ -46,7 +46,7 @@ impl GatewayAuthLayer {
     /// Logs in to `gateway`.
     pub fn new(gateway: Gateway) -> Self {
         Self {
-            setup: Setup::new(Options {
+            setup: LazyState::new(Options {
                 gateway,
                 lease: Lease::rotating(),
                 absolute_form: false,
@@ -58,7 +58,7 @@ impl GatewayAuthLayer {
     ///
     /// The layers above cannot see it, so they file such requests under a route with no country.
     pub fn default_lease(mut self, lease: Lease) -> Self {
-        self.setup.edit().draft.lease = lease;
+        self.setup.edit().settings.lease = lease;
         self
     }
 
@@ -68,7 +68,7 @@ impl GatewayAuthLayer {
     /// Around any other service, this sends the password to the site. `https://` requests are
     /// not affected.
     pub fn absolute_form(mut self, absolute_form: bool) -> Self {
-        self.setup.edit().draft.absolute_form = absolute_form;
+        self.setup.edit().settings.absolute_form = absolute_form;
         self
     }
 

@@ -16,7 +16,7 @@ use crate::{
     identity::credentials::Sticky,
     identity::session::Stamp,
     util::host::is_plain,
-    util::{self, Deferred, Handle, inner_accessors},
+    util::{self, DeferredCall, Handle, inner_accessors},
 };
 
 /// Puts gateway credentials on each request. See the [module docs](crate::auth).
@@ -69,7 +69,7 @@ where
                 Trail::of(&mut request).0.held_up.set(true);
                 Stage::Preparing {
                     secret,
-                    deferred: Some(Deferred::unready(&mut self.inner, request)),
+                    deferred: Some(DeferredCall::unready(&mut self.inner, request)),
                 }
             }
         };
@@ -155,8 +155,8 @@ impl State {
             None => {
                 let mut lease = lease.clone();
                 lease.run = None;
-                let (id, lapses) = (stamp.id, stamp.lapses);
-                let credentials = self.write(login, secret, Some(Sticky { lease, id, lapses }))?;
+                let (id, expires) = (stamp.id, stamp.expires);
+                let credentials = self.write(login, secret, Some(Sticky { lease, id, expires }))?;
                 // A grammar of the user's may give another answer each time.
                 if gateway.grammar.is_none() {
                     stamp.keep(&credentials);

@@ -10,7 +10,7 @@ use tower_service::Service;
 use super::{health::Sign, routes::Permit};
 use crate::{
     BoxError, Error, Verdict,
-    util::{Boxed, Deferred, opaque_debug, polled_again},
+    util::{BoxFuture, DeferredCall, opaque_debug, polled_after_completion},
 };
 
 pin_project! {
@@ -29,7 +29,7 @@ pin_project! {
     #[project = Projected]
     pub(super) enum Stage<S, B, F> {
         // Waiting for the fleet's answer, and then for the inner service.
-        Asking { asking: Option<Boxed<Result<Permit, Error>>>, deferred: Box<Deferred<S, B>> },
+        Asking { asking: Option<BoxFuture<Result<Permit, Error>>>, deferred: Box<DeferredCall<S, B>> },
         Called { #[pin] future: F },
         Refused { error: Option<Error> },
     }
@@ -64,7 +64,7 @@ where
                     return Poll::Ready(result);
                 }
                 Projected::Refused { error } => {
-                    return Poll::Ready(Err(error.take().unwrap_or_else(polled_again)));
+                    return Poll::Ready(Err(error.take().unwrap_or_else(polled_after_completion)));
                 }
             }
         }

@@ -1,7 +1,7 @@
 use tower_layer::Layer;
 
 use super::{Breaker, CircuitBreaker, routes::Routes};
-use crate::settings::{Draft, Setup};
+use crate::settings::{HostSettings, LazyState};
 
 /// Applies [`CircuitBreaker`]. See the [module docs](crate::breaker).
 ///
@@ -9,7 +9,7 @@ use crate::settings::{Draft, Setup};
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct CircuitBreakerLayer {
-    pub(crate) setup: Setup<Draft<Breaker>, Routes>,
+    pub(crate) setup: LazyState<HostSettings<Breaker>, Routes>,
 }
 
 impl CircuitBreakerLayer {

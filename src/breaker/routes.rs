@@ -19,8 +19,8 @@ use super::{
 use crate::{
     Error, ErrorKind, Lease, RouteState,
     attempt::trail::{Trail, Watch},
-    settings::{Draft, PerHost, Recipe},
-    store::{Entry, Fleet, Key, Table, Worth},
+    settings::{HostSettings, LayerConfig, PerHost},
+    store::{Entry, Fleet, Key, Retention, Table},
     util::Handle,
     util::host::Host,
     util::time::{Now, later},
@@ -39,14 +39,14 @@ pub(crate) struct Routes {
     pub(super) fleet: Option<Fleet>,
 }
 
-impl From<&Recipe<Draft<Breaker>>> for Routes {
-    fn from(recipe: &Recipe<Draft<Breaker>>) -> Self {
+impl From<&LayerConfig<HostSettings<Breaker>>> for Routes {
+    fn from(config: &LayerConfig<HostSettings<Breaker>>) -> Self {
         Self {
-            rules: recipe.draft.resolve(),
+            rules: config.settings.resolve(),
             table: Table::default(),
             open: Arc::default(),
             flips: AtomicU64::default(),
-            fleet: recipe.fleet.clone(),
+            fleet: config.fleet.clone(),
         }
     }
 }
@@ -61,13 +61,13 @@ struct RouteEntry {
 }
 
 impl Entry for RouteEntry {
-    fn worth(&self, now: Instant) -> Worth {
+    fn retention(&self, now: Instant) -> Retention {
         let open = self.health.open.as_ref();
         let idle_since = open.map_or(self.used, |open| open.until.max(self.used));
         match open {
-            _ if now >= later(idle_since, MEMORY) => Worth::Nothing,
-            Some(_) => Worth::Pinned,
-            None => Worth::Some {
+            _ if now >= later(idle_since, MEMORY) => Retention::Expired,
+            Some(_) => Retention::Pinned,
+            None => Retention::Evictable {
                 troubled: self.health.has_failures(),
                 used: self.used,
             },
@@ -114,7 +114,7 @@ impl Route {
         let (result, state, change) = self.routes.table.with(key, now, make, |entry| {
             let before = entry.health.state();
             if now > entry.used {
-                if entry.worth(now) == Worth::Nothing {
+                if entry.retention(now) == Retention::Expired {
                     entry.health.close();
                 }
                 entry.used = now;

@@ -12,7 +12,7 @@ use crate::{
     BoxError, Error, Lease,
     attempt::trail::{CanaryMark, Trail},
     util::host::is_plain,
-    util::{self, Boxed, Deferred, Handle, inner_accessors},
+    util::{self, BoxFuture, DeferredCall, Handle, inner_accessors},
 };
 
 /// Refuses requests on routes that are open. See the [module docs](crate::breaker).
@@ -25,7 +25,7 @@ pub struct CircuitBreaker<S> {
 enum Admission {
     /// A canary goes with no permit.
     Go(Option<Permit>),
-    Ask(Boxed<Result<Permit, Error>>),
+    Ask(BoxFuture<Result<Permit, Error>>),
 }
 
 impl<S> CircuitBreaker<S> {
@@ -78,8 +78,10 @@ where
                 (Stage::Called { future }, permit)
             }
             Ok(Admission::Ask(asking)) => {
-                let (asking, deferred) =
-                    (Some(asking), Deferred::unready(&mut self.inner, request));
+                let (asking, deferred) = (
+                    Some(asking),
+                    DeferredCall::unready(&mut self.inner, request),
+                );
                 (Stage::Asking { asking, deferred }, None)
             }
             Err(error) => {

@@ -12,7 +12,7 @@ use super::{ResponseBody, body::Reader, judge::Judge, rules::RuleValues};
 use crate::{
     BoxError, Class, Error, Verdict,
     util::time::{Timer, later},
-    util::{opaque_debug, polled_again},
+    util::{opaque_debug, polled_after_completion},
 };
 
 pin_project! {
@@ -20,7 +20,7 @@ pin_project! {
     pub struct ResponseFuture<F, B> {
         #[pin]
         future: Option<F>,
-        // Boxed, since most bodies that are at hand never need it.
+        // BoxFuture, since most bodies that are at hand never need it.
         reading: Option<Box<(Parts, Reader<B>, Verdict)>>,
         judge: Result<Judge, Option<Error>>,
         timeout: Timeout,
@@ -79,7 +79,7 @@ where
         let judge = this
             .judge
             .as_mut()
-            .map_err(|e| e.take().unwrap_or_else(polled_again))?;
+            .map_err(|e| e.take().unwrap_or_else(polled_after_completion))?;
         let rules = judge.rules()?;
         let signed = |mut error: Error| {
             judge.trail.sign(&mut error.0.verdict);
@@ -88,7 +88,7 @@ where
 
         let mut reads_body = true;
         let (mut head, mut reader, mut verdict) = match this.future.as_mut().as_pin_mut() {
-            None => *this.reading.take().ok_or_else(polled_again)?,
+            None => *this.reading.take().ok_or_else(polled_after_completion)?,
             Some(future) => {
                 let result = match future.poll(cx) {
                     Poll::Ready(Ok(response)) => Ok(response.into_parts()),

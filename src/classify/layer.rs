@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     Error,
-    settings::{Draft, PerHost, Recipe, Setup},
+    settings::{HostSettings, LayerConfig, LazyState, PerHost},
     util::host::Host,
 };
 
@@ -18,12 +18,12 @@ use crate::{
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ClassifyLayer {
-    setup: Setup<Options, State>,
+    setup: LazyState<Options, State>,
 }
 
 #[derive(Clone, Debug, Default)]
 struct Options {
-    rules: Draft<Rules>,
+    rules: HostSettings<Rules>,
     added: Vec<Signature>,
     removed: Vec<String>,
 }
@@ -44,17 +44,17 @@ pub(super) struct State {
     pub(super) warned_of_encoding: AtomicBool,
 }
 
-impl From<&Recipe<Options>> for State {
-    fn from(Recipe { draft, .. }: &Recipe<Options>) -> Self {
+impl From<&LayerConfig<Options>> for State {
+    fn from(LayerConfig { settings, .. }: &LayerConfig<Options>) -> Self {
         let mut signatures = built_in();
-        let unknown = draft
+        let unknown = settings
             .removed
             .iter()
             .find(|name| !signatures.iter().any(|s| s.name == **name));
-        signatures.retain(|signature| !draft.removed.iter().any(|name| signature.name == *name));
-        signatures.extend(draft.added.iter().cloned());
+        signatures.retain(|signature| !settings.removed.iter().any(|name| signature.name == *name));
+        signatures.extend(settings.added.iter().cloned());
         Self {
-            rules: draft.rules.resolve(),
+            rules: settings.rules.resolve(),
             signatures: match unknown {
                 Some(name) => Err(format!("there is no built-in signature named {name:?}")),
                 None => Signatures::new(signatures),
@@ -104,13 +104,13 @@ impl ClassifyLayer {
 
     /// Adds a signature, for all hosts.
     pub fn signature(mut self, signature: Signature) -> Self {
-        self.setup.edit().draft.added.push(signature);
+        self.setup.edit().settings.added.push(signature);
         self
     }
 
     /// Turns off the built-in signature with this name. [`Rules::signatures`] turns off all.
     pub fn without_signature(mut self, name: &str) -> Self {
-        self.setup.edit().draft.removed.push(name.to_owned());
+        self.setup.edit().settings.removed.push(name.to_owned());
         self
     }
 }

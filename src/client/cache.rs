@@ -36,7 +36,7 @@ struct Entry<C> {
     client: C,
     line: Arc<Line>,
     credentials: Credentials,
-    lapses: Instant,
+    expires: Instant,
     used: Instant,
 }
 
@@ -73,7 +73,7 @@ impl<C: Clone + Send + 'static> Cache<C> {
         let (key, now) = ((sticky.lease.clone(), origin), Instant::now());
         let find = |state: &mut State<C>| {
             let entry = state.entries.to_back(&key).filter(|entry| {
-                now < entry.lapses
+                now < entry.expires
                     && entry.credentials.proxy_authorization() == credentials.proxy_authorization()
                     && entry.credentials.gateway() == credentials.gateway()
             })?;
@@ -91,14 +91,14 @@ impl<C: Clone + Send + 'static> Cache<C> {
         if let Some(found) = find(&mut state) {
             return Ok(found);
         }
-        let (credentials, lapses) = (credentials.clone(), sticky.lapses);
+        let (credentials, expires) = (credentials.clone(), sticky.expires);
         state.entries.insert(
             key,
             Entry {
                 client: client.clone(),
                 line: line.clone(),
                 credentials,
-                lapses,
+                expires,
                 used: now,
             },
         );
@@ -126,7 +126,7 @@ impl<C: Clone + Send + 'static> Cache<C> {
             let (mut state, now) = (cache.state.lock(), Instant::now());
             state
                 .entries
-                .retain(|_, entry| now < entry.lapses && now - entry.used < cache.idle_timeout);
+                .retain(|_, entry| now < entry.expires && now - entry.used < cache.idle_timeout);
             cache.trim(&mut state);
             if state.entries.is_empty() {
                 state.sweeper = None;

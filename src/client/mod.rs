@@ -32,7 +32,7 @@
 //! line, ready made.
 //!
 //! A rotating request gets a new client, and so a new connection. A sticky session gets one for
-//! each origin, which is kept until its generation or password changes, its ttl lapses, it has
+//! each origin, which is kept until its generation or password changes, its ttl expires, it has
 //! been idle for a while, or the cache is full. Its idle tunnels then close, and its open
 //! responses finish.
 

@@ -20,7 +20,7 @@ use crate::{
     adapters::encoding,
     attempt::trail::Trail,
     util::host::is_plain,
-    util::{self, Boxed, opaque_debug},
+    util::{self, BoxFuture, opaque_debug},
 };
 
 const IGNORED: &str = "the closure of `GatewayClient::from_fn` ignored its tunnel, so its client \
@@ -179,7 +179,7 @@ impl<C: Clone + Send + 'static> GatewayClient<C> {
 }
 
 /// The future of [`GatewayClient`].
-pub struct ResponseFuture<B>(Boxed<Result<Response<B>, Error>>);
+pub struct ResponseFuture<B>(BoxFuture<Result<Response<B>, Error>>);
 
 opaque_debug!(ResponseFuture<B>);
 

@@ -17,7 +17,7 @@ use crate::{
     BoxError, Class, Credentials, Error, Party, Verdict,
     util::host::is_plain_uri,
     util::time::later,
-    util::{Boxed, opaque_debug},
+    util::{BoxFuture, opaque_debug},
 };
 
 /// A hyper connector that reaches every target through the gateway, under one identity.
@@ -135,7 +135,7 @@ fn unreachable_gateway(gateway: &Uri, cause: BoxError) -> Error {
 }
 
 /// The future of [`Tunnel`].
-pub struct Connecting<T>(Boxed<Result<TunnelStream<T>, Error>>);
+pub struct Connecting<T>(BoxFuture<Result<TunnelStream<T>, Error>>);
 
 opaque_debug!(Connecting<T>);
 

@@ -5,7 +5,7 @@ use tower_layer::Layer;
 use super::{DeadLetter, DeadLetterQueue};
 use crate::{
     CloneBody, CopyFn,
-    settings::{Draft, PerHost, Recipe, Setup, per_host_methods, settings},
+    settings::{HostSettings, LayerConfig, LazyState, PerHost, per_host_methods, settings},
 };
 
 settings! {
@@ -30,9 +30,9 @@ impl ParkingValues {
     }
 }
 
-impl From<&Recipe<Draft<Parking>>> for PerHost<ParkingValues> {
-    fn from(recipe: &Recipe<Draft<Parking>>) -> Self {
-        recipe.draft.resolve()
+impl From<&LayerConfig<HostSettings<Parking>>> for PerHost<ParkingValues> {
+    fn from(config: &LayerConfig<HostSettings<Parking>>) -> Self {
+        config.settings.resolve()
     }
 }
 
@@ -40,7 +40,7 @@ impl From<&Recipe<Draft<Parking>>> for PerHost<ParkingValues> {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct DeadLetterLayer<C = CloneBody> {
-    setup: Setup<Draft<Parking>, PerHost<ParkingValues>>,
+    setup: LazyState<HostSettings<Parking>, PerHost<ParkingValues>>,
     /// Only `EgressLayer` makes a layer with no queue, which parks nothing.
     pub(crate) queue: Option<DeadLetterQueue>,
     copy: C,
@@ -57,7 +57,7 @@ impl DeadLetterLayer {
 
     pub(crate) fn off() -> Self {
         Self {
-            setup: Setup::default(),
+            setup: LazyState::default(),
             queue: None,
             copy: CloneBody,
         }

@@ -17,7 +17,7 @@ use crate::{
     attempt::trail::{Answered, CanaryMark},
     settings::PerHost,
     util::host::Host,
-    util::{self, Boxed, Handle, inner_accessors, opaque_debug, polled_again},
+    util::{self, BoxFuture, Handle, inner_accessors, opaque_debug, polled_after_completion},
 };
 
 /// Parks requests that were given up. See the [module docs](crate::dead_letter).
@@ -151,7 +151,7 @@ pin_project! {
         #[pin]
         future: Option<F>,
         spare: Option<Box<Spare<B>>>,
-        ending: Option<Boxed<Error>>,
+        ending: Option<BoxFuture<Error>>,
     }
 }
 
@@ -180,7 +180,7 @@ where
         let error = ready!(
             this.ending
                 .as_mut()
-                .ok_or_else(polled_again)?
+                .ok_or_else(polled_after_completion)?
                 .as_mut()
                 .poll(cx)
         );

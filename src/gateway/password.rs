@@ -17,7 +17,7 @@ use tokio::time::Instant;
 
 use crate::{
     BoxError, Error, ErrorKind,
-    util::{Boxed, opaque_debug},
+    util::{BoxFuture, opaque_debug},
 };
 
 const READ_INTERVAL: Duration = Duration::from_secs(1);
@@ -41,7 +41,7 @@ enum Kind {
 pub(crate) type Secret = Arc<SecretString>;
 
 struct Source {
-    read: Box<dyn Fn() -> Boxed<Result<String, BoxError>> + Send + Sync>,
+    read: Box<dyn Fn() -> BoxFuture<Result<String, BoxError>> + Send + Sync>,
     current: RwLock<Option<Secret>>,
     reads_begun: AtomicU64,
     last: tokio::sync::Mutex<Option<LastRead>>,

@@ -27,7 +27,7 @@ struct Inner {
 pub(crate) struct Sticky {
     pub(crate) lease: Lease,
     pub(crate) id: SessionId,
-    pub(crate) lapses: Instant,
+    pub(crate) expires: Instant,
 }
 
 impl Credentials {

@@ -93,7 +93,7 @@ impl Flow {
 /// One call of a flow's closure.
 pub(crate) struct Run {
     pub(crate) flow: Arc<Flow>,
-    /// The generation of the first step, and when its exit lapses.
+    /// The generation of the first step, and when its exit expires.
     pin: OnceLock<(u64, Instant)>,
     pub(crate) end: Mutex<End>,
 }
@@ -111,8 +111,8 @@ pub(crate) enum End {
 impl Run {
     /// Fails if a step sent under `stamp` would leave from another exit than the first step did.
     pub(crate) fn check(&self, stamp: &Stamp) -> Result<(), Error> {
-        let (generation, lapses) = *self.pin.get_or_init(|| (stamp.generation, stamp.lapses));
-        let lapsed = Instant::now() >= lapses;
+        let (generation, expires) = *self.pin.get_or_init(|| (stamp.generation, stamp.expires));
+        let lapsed = Instant::now() >= expires;
         if stamp.generation == generation && !lapsed {
             return Ok(());
         }

@@ -23,12 +23,12 @@ use crate::identity::flow::Run;
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Lease {
-    terms: Arc<Terms>,
+    options: Arc<Options>,
     pub(crate) run: Option<Arc<Run>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-struct Terms {
+struct Options {
     session: Option<Box<str>>,
     ttl: Option<Duration>,
     country: Option<Box<str>>,
@@ -44,7 +44,7 @@ impl Lease {
         Self::default()
     }
 
-    /// One exit for all requests that use this name, until it is blocked or its ttl lapses.
+    /// One exit for all requests that use this name, until it is blocked or its ttl expires.
     ///
     /// Any name works: the gateway sees only a [`SessionId`](crate::SessionId) derived from it.
     pub fn sticky(name: impl AsRef<str>) -> Self {
@@ -52,74 +52,74 @@ impl Lease {
     }
 
     pub(crate) fn named(self, name: &str) -> Self {
-        self.with(|terms| terms.session = Some(name.into()))
+        self.with(|options| options.session = Some(name.into()))
     }
 
     /// How long the gateway should keep a sticky exit, rounded up to whole seconds.
     /// The default is 600 s.
     pub fn ttl(self, ttl: Duration) -> Self {
-        self.with(|terms| terms.ttl = Some(ttl))
+        self.with(|options| options.ttl = Some(ttl))
     }
 
     /// The exit's country, as an ISO 3166-1 alpha-2 code in either case.
     pub fn country(self, code: impl AsRef<str>) -> Self {
-        self.with(|terms| terms.country = Some(code.as_ref().to_ascii_lowercase().into()))
+        self.with(|options| options.country = Some(code.as_ref().to_ascii_lowercase().into()))
     }
 
     /// The exit's region or state, such as `Île-de-France`.
     pub fn region(self, name: impl AsRef<str>) -> Self {
-        self.with(|terms| terms.region = Some(name.as_ref().into()))
+        self.with(|options| options.region = Some(name.as_ref().into()))
     }
 
     /// The exit's city, such as `São Paulo`.
     pub fn city(self, name: impl AsRef<str>) -> Self {
-        self.with(|terms| terms.city = Some(name.as_ref().into()))
+        self.with(|options| options.city = Some(name.as_ref().into()))
     }
 
     /// The exit's autonomous system number.
     pub fn asn(self, asn: u32) -> Self {
-        self.with(|terms| terms.asn = Some(asn))
+        self.with(|options| options.asn = Some(asn))
     }
 
     /// Whether the gateway must fail rather than fall back to a wider area. Off by default.
     pub fn strict(self, strict: bool) -> Self {
-        self.with(|terms| terms.strict = strict)
+        self.with(|options| options.strict = strict)
     }
 
     /// The session's name, if the lease is sticky.
     pub fn get_session(&self) -> Option<&str> {
-        self.terms.session.as_deref()
+        self.options.session.as_deref()
     }
 
     /// The session's ttl, if the lease is sticky.
     pub fn get_ttl(&self) -> Option<Duration> {
         self.get_session()
-            .map(|_| self.terms.ttl.unwrap_or(Duration::from_secs(600)))
+            .map(|_| self.options.ttl.unwrap_or(Duration::from_secs(600)))
     }
 
     /// The country, in lower case.
     pub fn get_country(&self) -> Option<&str> {
-        self.terms.country.as_deref()
+        self.options.country.as_deref()
     }
 
     /// The region, as it was given.
     pub fn get_region(&self) -> Option<&str> {
-        self.terms.region.as_deref()
+        self.options.region.as_deref()
     }
 
     /// The city, as it was given.
     pub fn get_city(&self) -> Option<&str> {
-        self.terms.city.as_deref()
+        self.options.city.as_deref()
     }
 
     /// The autonomous system number.
     pub fn get_asn(&self) -> Option<u32> {
-        self.terms.asn
+        self.options.asn
     }
 
     /// Whether the place is strict.
     pub fn is_strict(&self) -> bool {
-        self.terms.strict
+        self.options.strict
     }
 
     /// The country that a request names, or the empty string.
@@ -132,15 +132,15 @@ impl Lease {
             .unwrap_or_default()
     }
 
-    fn with(mut self, change: impl FnOnce(&mut Terms)) -> Self {
-        change(Arc::make_mut(&mut self.terms));
+    fn with(mut self, change: impl FnOnce(&mut Options)) -> Self {
+        change(Arc::make_mut(&mut self.options));
         self
     }
 }
 
 impl PartialEq for Lease {
     fn eq(&self, other: &Self) -> bool {
-        self.terms == other.terms
+        self.options == other.options
     }
 }
 
@@ -148,6 +148,6 @@ impl Eq for Lease {}
 
 impl Hash for Lease {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.terms.hash(state);
+        self.options.hash(state);
     }
 }

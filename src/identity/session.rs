@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use crate::{
     Credentials, Error, Lease, Verdict,
     identity::credentials::Sticky,
-    store::{Call, Entry, Fleet, Key, Script, Table, Worth},
+    store::{Call, Entry, Fleet, Key, Retention, Script, Table},
     util::Handle,
     util::time::later,
 };
@@ -63,7 +63,7 @@ pub(crate) struct Sessions {
 struct Session {
     generation: u64,
     /// When the gateway lets go of the exit: one ttl after the first send.
-    lapses: Instant,
+    expires: Instant,
     /// One ttl after the last send.
     forgotten: Instant,
     blocks: u32,
@@ -76,7 +76,7 @@ impl Session {
     fn new(generation: u64, now: Instant, forgotten: Instant) -> Self {
         Self {
             generation,
-            lapses: now,
+            expires: now,
             forgotten,
             blocks: 0,
             failures: 0,
@@ -86,15 +86,15 @@ impl Session {
 }
 
 impl Entry for Session {
-    fn worth(&self, now: Instant) -> Worth {
+    fn retention(&self, now: Instant) -> Retention {
         match self.generation {
-            _ if now >= self.forgotten => Worth::Nothing,
-            0 => Worth::Some {
+            _ if now >= self.forgotten => Retention::Expired,
+            0 => Retention::Evictable {
                 troubled: self.blocks + self.failures > 0,
                 used: self.forgotten,
             },
             // Forgetting this would send the session back to an exit that is blocked.
-            _ => Worth::Pinned,
+            _ => Retention::Pinned,
         }
     }
 }
@@ -146,7 +146,7 @@ impl Sessions {
                 *session = Session::new(theirs, now, session.forgotten);
             }
             if theirs == session.generation {
-                session.lapses = later(now, reply.span(1));
+                session.expires = later(now, reply.span(1));
             }
         });
         Ok(())
@@ -159,7 +159,7 @@ pub(crate) struct Stamp {
     name: SmolStr,
     ttl: Duration,
     pub(crate) generation: u64,
-    pub(crate) lapses: Instant,
+    pub(crate) expires: Instant,
     pub(crate) id: SessionId,
     /// No request has used this exit before.
     first: bool,
@@ -170,16 +170,16 @@ impl Stamp {
     /// Reads the session's generation, for a request that is about to leave.
     pub(crate) fn now(sessions: &Handle<Sessions>, name: &str, ttl: Duration) -> Self {
         sessions.with(name, ttl, |session, now| {
-            let first = now >= session.lapses;
+            let first = now >= session.expires;
             if first {
-                session.lapses = later(now, ttl);
+                session.expires = later(now, ttl);
             }
             Self {
                 sessions: sessions.clone(),
                 name: name.into(),
                 ttl,
                 generation: session.generation,
-                lapses: session.lapses,
+                expires: session.expires,
                 id: SessionId::new(name, session.generation),
                 first,
                 credentials: session.credentials.clone(),
@@ -191,13 +191,13 @@ impl Stamp {
     pub(crate) fn kept(&mut self, lease: &Lease, password: &str) -> Option<Credentials> {
         self.credentials.take().filter(|kept| {
             let same =
-                |old: &Sticky| (old.id, old.lapses, &old.lease) == (self.id, self.lapses, lease);
+                |old: &Sticky| (old.id, old.expires, &old.lease) == (self.id, self.expires, lease);
             kept.sticky().is_some_and(same) && kept.expose_password() == password
         })
     }
 
     pub(crate) fn keep(&self, credentials: &Credentials) {
-        // In a fleet, each request hears anew when the exit lapses, so none would match.
+        // In a fleet, each request hears anew when the exit expires, so none would match.
         if !self.first && self.sessions.fleet.is_none() {
             let keep = |session: &mut Session| session.credentials = Some(credentials.clone());
             self.sessions.table.get(Key::new(&self.name), keep);

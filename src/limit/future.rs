@@ -19,7 +19,7 @@ use crate::{
     BoxError, Class, Error, Verdict,
     attempt::trail::Trail,
     util::host::Host,
-    util::{Deferred, Handle, opaque_debug, polled_again},
+    util::{DeferredCall, Handle, opaque_debug, polled_after_completion},
 };
 
 pin_project! {
@@ -28,7 +28,7 @@ pin_project! {
         // Declared first, so that the request is dropped before its slot is freed.
         #[pin]
         pub(super) future: Option<F>,
-        pub(super) deferred: Option<Box<Deferred<S, B>>>,
+        pub(super) deferred: Option<Box<DeferredCall<S, B>>>,
         // Why the inner service could not be made ready.
         pub(super) unready: Option<Error>,
         pub(super) stage: Stage,
@@ -61,7 +61,7 @@ impl Stage {
                 }
                 Self::Arrived(Arrival::Admitted(_)) => return Poll::Ready(Ok(())),
                 Self::Failed(error) => {
-                    return Poll::Ready(Err(error.take().unwrap_or_else(polled_again)));
+                    return Poll::Ready(Err(error.take().unwrap_or_else(polled_after_completion)));
                 }
             };
             *self = arrival.into();
@@ -96,14 +96,14 @@ where
         }
         let result = match this.future.as_mut().as_pin_mut() {
             Some(future) => ready!(future.poll(cx)).map_err(Error::new),
-            None => Err(this.unready.take().unwrap_or_else(polled_again)),
+            None => Err(this.unready.take().unwrap_or_else(polled_after_completion)),
         };
         this.future.set(None);
 
         let Stage::Arrived(Arrival::Admitted(mut slot)) =
             std::mem::replace(this.stage, Stage::Failed(None))
         else {
-            return Poll::Ready(Err(polled_again()));
+            return Poll::Ready(Err(polled_after_completion()));
         };
         let verdict = Verdict::of(&result, *this.plain);
         if verdict.class != Class::Ok {

@@ -8,8 +8,8 @@ use tokio::time::Instant;
 use super::{Limit, gate::Gate, settings::LimitValues};
 use crate::{
     Error,
-    settings::{Draft, PerHost, Recipe},
-    store::{Entry, Fleet, Table, Worth},
+    settings::{HostSettings, LayerConfig, PerHost},
+    store::{Entry, Fleet, Retention, Table},
     util::host::Host,
     util::time::{later, seconds},
 };
@@ -19,7 +19,7 @@ pub(super) const MEMORY: f64 = 600.0;
 
 pub(crate) struct Hosts {
     /// Locked for the whole of an update, so that updates apply in order.
-    draft: Mutex<Draft<Limit>>,
+    settings: Mutex<HostSettings<Limit>>,
     limits: RwLock<PerHost<LimitValues>>,
     pub(super) table: Table<HostState>,
     pub(super) fleet: Option<Fleet>,
@@ -46,13 +46,13 @@ pub(super) struct Place {
     pub(super) number: u64,
 }
 
-impl From<&Recipe<Draft<Limit>>> for Hosts {
-    fn from(recipe: &Recipe<Draft<Limit>>) -> Self {
+impl From<&LayerConfig<HostSettings<Limit>>> for Hosts {
+    fn from(config: &LayerConfig<HostSettings<Limit>>) -> Self {
         Self {
-            limits: RwLock::new(recipe.draft.resolve()),
-            draft: Mutex::new(recipe.draft.clone()),
+            limits: RwLock::new(config.settings.resolve()),
+            settings: Mutex::new(config.settings.clone()),
             table: Table::default(),
-            fleet: recipe.fleet.clone(),
+            fleet: config.fleet.clone(),
         }
     }
 }
@@ -94,14 +94,14 @@ impl Hosts {
         Some(result)
     }
 
-    pub(super) fn update(&self, edit: impl FnOnce(&mut Draft<Limit>)) -> Result<(), Error> {
-        let mut current = self.draft.lock();
-        let mut draft = current.clone();
-        edit(&mut draft);
-        let limits = draft.resolve();
+    pub(super) fn update(&self, edit: impl FnOnce(&mut HostSettings<Limit>)) -> Result<(), Error> {
+        let mut current = self.settings.lock();
+        let mut settings = current.clone();
+        edit(&mut settings);
+        let limits = settings.resolve();
         limits.get("")?;
         *self.limits.write() = limits;
-        *current = draft;
+        *current = settings;
         let mut firsts = Vec::new();
         self.table.for_each(|host, state| {
             if let Ok(limit) = self.limits.read().get(host) {
@@ -145,13 +145,13 @@ impl HostState {
 }
 
 impl Entry for HostState {
-    fn worth(&self, now: Instant) -> Worth {
+    fn retention(&self, now: Instant) -> Retention {
         if self.open > 0 || !self.queue.is_empty() || self.clock(now) < self.gate.binds_until() {
-            Worth::Pinned
+            Retention::Pinned
         } else if self.is_stale(now) {
-            Worth::Nothing
+            Retention::Expired
         } else {
-            Worth::Some {
+            Retention::Evictable {
                 troubled: self.gate.has_learned(),
                 used: self.used,
             }

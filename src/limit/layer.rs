@@ -3,7 +3,7 @@ use tower_layer::Layer;
 use super::{HostLimit, Limit, hosts::Hosts};
 use crate::{
     Error,
-    settings::{Draft, Setup},
+    settings::{HostSettings, LazyState},
 };
 
 /// Applies [`HostLimit`]. See the [module docs](crate::limit).
@@ -12,7 +12,7 @@ use crate::{
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct HostLimitLayer {
-    pub(crate) setup: Setup<Draft<Limit>, Hosts>,
+    pub(crate) setup: LazyState<HostSettings<Limit>, Hosts>,
 }
 
 impl HostLimitLayer {
@@ -37,7 +37,9 @@ impl HostLimitLayer {
     ///
     /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the result could not work. Nothing changes.
     pub fn update_defaults(&self, limit: Limit) -> Result<(), Error> {
-        self.setup.state().update(|draft| draft.defaults(limit))
+        self.setup
+            .state()
+            .update(|settings| settings.defaults(limit))
     }
 
     /// As [`update_defaults`](Self::update_defaults), for the hosts that match `pattern`.
@@ -48,7 +50,7 @@ impl HostLimitLayer {
     pub fn update_host(&self, pattern: &str, limit: Limit) -> Result<(), Error> {
         self.setup
             .state()
-            .update(|draft| draft.host(pattern, limit))
+            .update(|settings| settings.host(pattern, limit))
     }
 }
 

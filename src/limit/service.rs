@@ -14,7 +14,7 @@ use crate::{
     BoxError, Error,
     attempt::trail::Trail,
     util::host::is_plain,
-    util::{Deferred, Handle, inner_accessors, poll_ready},
+    util::{DeferredCall, Handle, inner_accessors, poll_ready},
 };
 
 /// Limits requests host by host. See the [module docs](crate::limit).
@@ -62,7 +62,7 @@ where
                 None
             }
             Poll::Pending => {
-                deferred = Some(Deferred::unready(&mut self.inner, request));
+                deferred = Some(DeferredCall::unready(&mut self.inner, request));
                 None
             }
         };

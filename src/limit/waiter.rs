@@ -21,7 +21,7 @@ use crate::{
     attempt::trail::Trail,
     util::host::Host,
     util::time::{Timer, later, seconds},
-    util::{Boxed, Handle},
+    util::{BoxFuture, Handle},
 };
 
 /// The first thing that a request tries: to leave at once, or else to join the queue.
@@ -99,7 +99,7 @@ pub(super) struct Waiter {
     place: Option<Place>,
     gives_up: Option<Instant>,
     timer: Timer,
-    asking: Option<Boxed<Answer>>,
+    asking: Option<BoxFuture<Answer>>,
     answer: Option<Answer>,
 }
 

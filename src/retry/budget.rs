@@ -7,8 +7,8 @@ use tokio::time::Instant;
 use super::{Retries, settings::RetryValues};
 use crate::{
     Class,
-    settings::{Draft, PerHost, Recipe},
-    store::{Call, Entry, Fleet, Script, Table, Worth},
+    settings::{HostSettings, LayerConfig, PerHost},
+    store::{Call, Entry, Fleet, Retention, Script, Table},
     util::host::Host,
 };
 
@@ -60,24 +60,24 @@ impl Account {
 }
 
 impl Entry for Budget {
-    fn worth(&self, now: Instant) -> Worth {
+    fn retention(&self, now: Instant) -> Retention {
         if now - self.used >= MEMORY {
-            return Worth::Nothing;
+            return Retention::Expired;
         }
         let troubled = self.transient.drawn.is_some() || self.identity.drawn.is_some();
-        Worth::Some {
+        Retention::Evictable {
             troubled,
             used: self.used,
         }
     }
 }
 
-impl From<&Recipe<Draft<Retries>>> for Budgets {
-    fn from(recipe: &Recipe<Draft<Retries>>) -> Self {
+impl From<&LayerConfig<HostSettings<Retries>>> for Budgets {
+    fn from(config: &LayerConfig<HostSettings<Retries>>) -> Self {
         Self {
-            settings: recipe.draft.resolve(),
+            settings: config.settings.resolve(),
             table: Table::default(),
-            fleet: recipe.fleet.clone(),
+            fleet: config.fleet.clone(),
         }
     }
 }
@@ -94,7 +94,7 @@ impl Budgets {
             }
         };
         self.table.with(host.key(), now, fresh, |budget| {
-            if budget.worth(now) == Worth::Nothing {
+            if budget.retention(now) == Retention::Expired {
                 *budget = fresh();
             }
             budget.used = budget.used.max(now);

@@ -12,13 +12,13 @@ use pin_project_lite::pin_project;
 use tokio::time::Instant;
 use tower_service::Service;
 
-use super::{budget::Budgets, policy::Journey};
+use super::{budget::Budgets, policy::RetryState};
 use crate::{
     BoxError, Class, CopyBody, Error, ErrorKind, Party, Verdict,
     attempt::repeat::copy_request,
     attempt::trail::Trail,
     util::time::Timer,
-    util::{Boxed, Handle, opaque_debug, poll_ready, polled_again},
+    util::{BoxFuture, Handle, opaque_debug, poll_ready, polled_after_completion},
 };
 
 /// How much of a refused body an error keeps, and how long it waits for that.
@@ -35,7 +35,7 @@ pin_project! {
         // The request for the next attempt. There is none if its body could not be copied.
         request: Option<Request<B>>,
         // There is one while an attempt is under way.
-        journey: Option<Journey>,
+        journey: Option<RetryState>,
         stage: Stage<ResBody>,
         timer: Timer,
     }
@@ -48,13 +48,13 @@ enum Stage<B> {
     /// The attempt has a trail once the inner service has been called.
     Attempting(Option<Arc<Trail>>),
     Reading(Box<Refused<B>>),
-    Recovering(Boxed<Result<Journey, Error>>),
+    Recovering(BoxFuture<Result<RetryState, Error>>),
     Done,
 }
 
 /// A failed attempt, with the body that it still has to read from.
 struct Refused<B> {
-    journey: Journey,
+    journey: RetryState,
     error: Error,
     rotates: bool,
     body: Option<Excerpt<B>>,
@@ -102,7 +102,7 @@ where
             };
             // A service whose `poll_ready` has failed must not be used again.
             if trail.is_none() && poll_ready(this.inner, cx)?.is_ready() {
-                let mut request = this.request.take().ok_or_else(polled_again)?;
+                let mut request = this.request.take().ok_or_else(polled_after_completion)?;
                 *this.request = copy_request(&request, this.copy);
                 *trail = Some(journey.start(&mut request)?);
                 this.future.set(Some(this.inner.call(request)));
@@ -119,7 +119,7 @@ where
                 };
                 ready!(this.timer.poll_until(deadline, cx));
                 this.future.set(None);
-                let journey = this.journey.take().ok_or_else(polled_again)?;
+                let journey = this.journey.take().ok_or_else(polled_after_completion)?;
                 return Poll::Ready(Err(journey.out_of_time(trail.as_deref())));
             };
             this.future.set(None);
@@ -138,7 +138,7 @@ where
                 }
             };
             *this.stage = Stage::Reading(Box::new(Refused {
-                journey: this.journey.take().ok_or_else(polled_again)?,
+                journey: this.journey.take().ok_or_else(polled_after_completion)?,
                 error,
                 rotates: sent.rotates.get(),
                 body,
@@ -151,7 +151,7 @@ impl<B: Body> Stage<B> {
     /// Does what comes before an attempt, and puts its journey in `next`.
     fn poll_journey<ReqBody>(
         &mut self,
-        next: &mut Option<Journey>,
+        next: &mut Option<RetryState>,
         request: Option<&Request<ReqBody>>,
         timer: &mut Timer,
         cx: &mut Context<'_>,
@@ -162,7 +162,10 @@ impl<B: Body> Stage<B> {
             }
             match std::mem::replace(self, Self::Done) {
                 Self::New(budgets) => {
-                    *next = Some(Journey::new(budgets, request.ok_or_else(polled_again)?)?);
+                    *next = Some(RetryState::new(
+                        budgets,
+                        request.ok_or_else(polled_after_completion)?,
+                    )?);
                 }
                 // The body is dropped here, so no slot is held during the wait.
                 Self::Reading(refused) => {
@@ -182,7 +185,9 @@ impl<B: Body> Stage<B> {
                         return Poll::Pending;
                     }
                 },
-                Self::Attempting(_) | Self::Done => return Poll::Ready(Err(polled_again())),
+                Self::Attempting(_) | Self::Done => {
+                    return Poll::Ready(Err(polled_after_completion()));
+                }
             }
         }
         *self = Self::Attempting(None);
@@ -192,7 +197,7 @@ impl<B: Body> Stage<B> {
 
 /// Gives the error that a response stands for, unless the caller is to have the response.
 fn judge<B>(
-    journey: &mut Journey,
+    journey: &mut RetryState,
     trail: &Trail,
     response: &mut Response<B>,
 ) -> Result<Option<Error>, Error> {

@@ -3,7 +3,7 @@ use tower_layer::Layer;
 use super::{IdentityRetry, Retries, budget::Budgets};
 use crate::{
     CloneBody,
-    settings::{Draft, Setup},
+    settings::{HostSettings, LazyState},
 };
 
 /// Applies [`IdentityRetry`]. See the [module docs](crate::retry).
@@ -12,7 +12,7 @@ use crate::{
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct IdentityRetryLayer<C = CloneBody> {
-    pub(crate) setup: Setup<Draft<Retries>, Budgets>,
+    pub(crate) setup: LazyState<HostSettings<Retries>, Budgets>,
     copy: C,
 }
 
@@ -20,7 +20,7 @@ impl IdentityRetryLayer {
     /// Gives each request 4 attempts, within the default budgets.
     pub fn new() -> Self {
         Self {
-            setup: Setup::default(),
+            setup: LazyState::default(),
             copy: CloneBody,
         }
     }

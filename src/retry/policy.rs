@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// One request's way through its attempts.
-pub(super) struct Journey {
+pub(super) struct RetryState {
     budgets: Handle<Budgets>,
     host: Host,
     pub(super) plain: bool,
@@ -47,7 +47,7 @@ enum Plan {
     WaitForRoute(Instant),
 }
 
-impl Journey {
+impl RetryState {
     #[inline]
     pub(super) fn new<B>(budgets: Handle<Budgets>, request: &Request<B>) -> Result<Self, Error> {
         let (host, began) = (Host::of(request), Instant::now());

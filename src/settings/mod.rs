@@ -93,13 +93,13 @@ pub(crate) fn ensure(holds: bool, problem: &str) -> Result<(), String> {
 
 /// Settings as the user gave them.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Draft<T> {
+pub(crate) struct HostSettings<T> {
     defaults: T,
     hosts: HashMap<String, T>,
     bad_pattern: Option<String>,
 }
 
-impl<T: Settings> Draft<T> {
+impl<T: Settings> HostSettings<T> {
     pub(crate) fn defaults(&mut self, settings: T) {
         self.defaults = settings.or(&self.defaults);
     }
@@ -201,65 +201,68 @@ impl<V> PerHost<V> {
 
 /// What a layer was told, and the state that all of its services share.
 ///
-/// The state is built on first use. Changing the recipe starts a separate one.
-pub(crate) struct Setup<T, State> {
-    recipe: Recipe<T>,
+/// The state is built on first use. Changing the config starts a separate one.
+pub(crate) struct LazyState<T, State> {
+    config: LayerConfig<T>,
     state: Arc<OnceLock<Handle<State>>>,
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Recipe<T> {
-    pub(crate) draft: T,
+pub(crate) struct LayerConfig<T> {
+    pub(crate) settings: T,
     pub(crate) fleet: Option<Fleet>,
 }
 
-impl<T, State> Setup<T, State> {
-    pub(crate) fn new(draft: T) -> Self {
+impl<T, State> LazyState<T, State> {
+    pub(crate) fn new(settings: T) -> Self {
         Self {
-            recipe: Recipe { draft, fleet: None },
+            config: LayerConfig {
+                settings,
+                fleet: None,
+            },
             state: Arc::default(),
         }
     }
 
-    pub(crate) fn edit(&mut self) -> &mut Recipe<T> {
+    pub(crate) fn edit(&mut self) -> &mut LayerConfig<T> {
         self.state = Arc::default();
-        &mut self.recipe
+        &mut self.config
     }
 
     #[cfg(all(feature = "redis", feature = "tower-http"))]
     pub(crate) fn share_if_alone(&mut self, fleet: &Fleet) {
-        if self.recipe.fleet.is_none() {
+        if self.config.fleet.is_none() {
             self.edit().fleet = Some(fleet.clone());
         }
     }
 
     pub(crate) fn state(&self) -> &Handle<State>
     where
-        State: for<'a> From<&'a Recipe<T>>,
+        State: for<'a> From<&'a LayerConfig<T>>,
     {
         self.state
-            .get_or_init(|| Handle::new(State::from(&self.recipe)))
+            .get_or_init(|| Handle::new(State::from(&self.config)))
     }
 }
 
-impl<T: Default, State> Default for Setup<T, State> {
+impl<T: Default, State> Default for LazyState<T, State> {
     fn default() -> Self {
         Self::new(T::default())
     }
 }
 
-impl<T: Clone, State> Clone for Setup<T, State> {
+impl<T: Clone, State> Clone for LazyState<T, State> {
     fn clone(&self) -> Self {
         Self {
-            recipe: self.recipe.clone(),
+            config: self.config.clone(),
             state: self.state.clone(),
         }
     }
 }
 
-impl<T: fmt::Debug, State> fmt::Debug for Setup<T, State> {
+impl<T: fmt::Debug, State> fmt::Debug for LazyState<T, State> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.recipe.fmt(f)
+        self.config.fmt(f)
     }
 }
 
@@ -268,7 +271,7 @@ macro_rules! per_host_methods {
     ($settings:ty) => {
         /// Applies these settings to every host.
         pub fn defaults(mut self, settings: $settings) -> Self {
-            self.setup.edit().draft.defaults(settings);
+            self.setup.edit().settings.defaults(settings);
             self
         }
 
@@ -278,7 +281,7 @@ macro_rules! per_host_methods {
         /// A pattern or setting that cannot work fails every request with
         /// [`ErrorKind::Config`](crate::ErrorKind::Config).
         pub fn host(mut self, pattern: &str, settings: $settings) -> Self {
-            self.setup.edit().draft.host(pattern, settings);
+            self.setup.edit().settings.host(pattern, settings);
             self
         }
     };

@@ -6,7 +6,7 @@ use super::{
     Snapshot, Stats,
     registry::{Options, Registry},
 };
-use crate::settings::Setup;
+use crate::settings::LazyState;
 
 /// Applies [`Stats`], and gives its figures. See the [module docs](crate::stats).
 ///
@@ -14,14 +14,14 @@ use crate::settings::Setup;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct StatsLayer {
-    setup: Setup<Options, Registry>,
+    setup: LazyState<Options, Registry>,
 }
 
 impl StatsLayer {
     /// Keeps figures for up to 500 routes.
     pub fn new() -> Self {
         Self {
-            setup: Setup::new(Options {
+            setup: LazyState::new(Options {
                 max_routes: 500,
                 window: Duration::from_secs(60),
             }),
@@ -33,14 +33,14 @@ impl StatsLayer {
     /// The rest are counted together under the host `(other)`. An idle route gives up its row to a
     /// new one, but keeps its labels.
     pub fn max_routes(mut self, count: usize) -> Self {
-        self.setup.edit().draft.max_routes = count;
+        self.setup.edit().settings.max_routes = count;
         self
     }
 
     /// How far back recent figures reach: at most this, and at least half of it.
     /// The default is 60 s.
     pub fn window(mut self, window: Duration) -> Self {
-        self.setup.edit().draft.window = window;
+        self.setup.edit().settings.window = window;
         self
     }
 

@@ -10,7 +10,7 @@ use super::{
     figures::Sample,
     metrics::{Labels, Meters},
 };
-use crate::{RouteState, attempt::trail::Watch, settings::Recipe, util::time::later};
+use crate::{RouteState, attempt::trail::Watch, settings::LayerConfig, util::time::later};
 
 /// The host of the row that takes all routes past the bound. No real host has this name.
 pub(super) const OTHER: &str = "(other)";
@@ -54,9 +54,9 @@ struct Counts {
     pace: Option<(Instant, Option<f64>)>,
 }
 
-impl From<&Recipe<Options>> for Registry {
-    fn from(recipe: &Recipe<Options>) -> Self {
-        let options = recipe.draft;
+impl From<&LayerConfig<Options>> for Registry {
+    fn from(config: &LayerConfig<Options>) -> Self {
+        let options = config.settings;
         let labels = Labels::new(options.max_routes);
         Self {
             options,

@@ -14,5 +14,5 @@ pub(crate) use self::alone::{Fleet, Held};
 pub(crate) use self::redis::{Held, Redis as Fleet};
 pub(crate) use self::{
     script::{Call, Reply, Script},
-    table::{Entry, Key, Table, Worth},
+    table::{Entry, Key, Retention, Table},
 };

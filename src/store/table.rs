@@ -15,17 +15,17 @@ const KEPT: usize = 64;
 
 /// What would be lost if an entry were forgotten.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Worth {
+pub(crate) enum Retention {
     /// It equals a fresh entry.
-    Nothing,
+    Expired,
     /// History. In a full table it goes: untroubled entries first, then the least recently used.
-    Some { troubled: bool, used: Instant },
+    Evictable { troubled: bool, used: Instant },
     /// Something in use or in force. It is never forgotten.
     Pinned,
 }
 
 pub(crate) trait Entry {
-    fn worth(&self, now: Instant) -> Worth;
+    fn retention(&self, now: Instant) -> Retention;
 }
 
 /// A name, and a qualifier that is often empty. Its hash is the same in every table.
@@ -173,17 +173,19 @@ impl<V: Entry> Rows<V> {
 
     /// Runs each time the shard has doubled, so its cost is constant for each insertion.
     fn sweep(&mut self, now: Instant) {
-        let worths = self.rows.iter().map(|row| row.value.worth(now));
-        let mut history: Vec<_> = worths.filter(|w| matches!(w, Worth::Some { .. })).collect();
+        let worths = self.rows.iter().map(|row| row.value.retention(now));
+        let mut history: Vec<_> = worths
+            .filter(|w| matches!(w, Retention::Evictable { .. }))
+            .collect();
         let mut surplus = history.len().saturating_sub(KEPT);
         let bar = match surplus.checked_sub(1) {
             Some(last) => *history.select_nth_unstable(last).1,
-            None => Worth::Nothing,
+            None => Retention::Expired,
         };
         // Entries can tie at the bar; only as many of those go as must.
         surplus -= history.iter().filter(|worth| **worth < bar).count();
-        self.rows.retain(|row| match row.value.worth(now) {
-            Worth::Nothing => false,
+        self.rows.retain(|row| match row.value.retention(now) {
+            Retention::Expired => false,
             worth if worth == bar && surplus > 0 => {
                 surplus -= 1;
                 false

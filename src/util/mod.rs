@@ -18,11 +18,11 @@ use tower_service::Service;
 use crate::{BoxError, Error};
 
 /// A future for paths that wait on I/O anyway, where one allocation does not show.
-pub(crate) type Boxed<T> = Pin<Box<dyn Future<Output = T> + Send>>;
+pub(crate) type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
 /// What a future of this crate gives when it is polled after it has ended.
 #[cold]
-pub(crate) fn polled_again() -> Error {
+pub(crate) fn polled_after_completion() -> Error {
     Error::config("a response future was polled after it ended")
 }
 
@@ -37,12 +37,12 @@ where
 }
 
 /// A request that waits for something, with a service that holds no readiness meanwhile.
-pub(crate) struct Deferred<S, B> {
+pub(crate) struct DeferredCall<S, B> {
     inner: S,
     request: Option<Request<B>>,
 }
 
-impl<S, B> Deferred<S, B> {
+impl<S, B> DeferredCall<S, B> {
     /// For a service that was made ready: gives back whatever it reserved.
     pub(crate) fn unready(ready: &mut S, request: Request<B>) -> Box<Self>
     where
@@ -56,7 +56,7 @@ impl<S, B> Deferred<S, B> {
     }
 
     pub(crate) fn request(&mut self) -> Result<&mut Request<B>, Error> {
-        self.request.as_mut().ok_or_else(polled_again)
+        self.request.as_mut().ok_or_else(polled_after_completion)
     }
 
     pub(crate) fn poll_call(&mut self, cx: &mut Context<'_>) -> Poll<Result<S::Future, Error>>
@@ -64,7 +64,7 @@ impl<S, B> Deferred<S, B> {
         S: Service<Request<B>, Error: Into<BoxError>>,
     {
         ready!(poll_ready(&mut self.inner, cx))?;
-        let request = self.request.take().ok_or_else(polled_again)?;
+        let request = self.request.take().ok_or_else(polled_after_completion)?;
         Poll::Ready(Ok(self.inner.call(request)))
     }
 }

@@ -29,8 +29,8 @@ use http::{Request, Response};
 use tower_service::Service;
 
 use crate::{
-    BoxError, Class, Error, ErrorKind, Lease, Party, Verdict, attempt::trail::CanaryMark, util,
-    util::host::is_plain, verdict::Blame,
+    Attempt, BoxError, Class, Error, ErrorKind, Lease, Party, Scope, Verdict,
+    attempt::marks::CanaryMark, util,
 };
 
 /// Fetches one cheap URL by a route and by a reference. See the [module docs](self).
@@ -46,11 +46,11 @@ pub struct Canary<S, R> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Diagnosis {
-    /// The route gives the page.
+    /// The route returns the page.
     Healthy,
-    /// The reference gives the page, and the route does not.
+    /// The reference returns the page, and the route does not.
     RouteDegraded,
-    /// Neither gives the page.
+    /// Neither returns the page.
     TargetDown,
     /// The gateway cannot be reached, or refuses the account.
     GatewayDown,
@@ -151,17 +151,18 @@ where
     S: Service<Request<B>, Response = Response<Body>, Error: Into<BoxError>>,
     B: Default,
 {
-    let request = request.map(|()| B::default());
-    let plain = is_plain(&request);
+    let mut request = request.map(|()| B::default());
+    let attempt = Attempt::of(&mut request);
     poll_fn(|cx| util::poll_ready(&mut client, cx)).await?;
-    let result = client.call(request).await.map_err(Error::new);
-    let verdict = Verdict::of(&result, plain).into_owned();
-    match result {
-        Err(error) if verdict.party == Party::Local => Err(error),
-        _ => {
-            let refused = Error::judged(verdict.clone()).kind() == ErrorKind::Gateway;
-            let down = refused || verdict.blame == Blame::Unreachable;
-            Ok((verdict, down))
-        }
+    let mut result = client.call(request).await.map_err(Error::new);
+    let verdict = attempt.conclude(&mut result);
+    let Err(error) = result else {
+        return Ok((verdict, false));
+    };
+    if verdict.party == Party::Local {
+        return Err(error);
     }
+    let unreachable = verdict.scope == Scope::Gateway && verdict.status.is_none();
+    let gateway_down = unreachable || error.kind() == ErrorKind::Gateway;
+    Ok((verdict, gateway_down))
 }

@@ -37,8 +37,8 @@
 //!
 //! Each works alone, and in any subset in that order, around any `Service<http::Request<B>>` that
 //! is `Clone` and answers with an `http_body::Body`. They share three types: a [`Lease`] on the
-//! request, a [`Verdict`] on the response, and one [`Error`]. They need a tokio runtime with its
-//! timer on.
+//! request, a [`Verdict`] on the response, and one [`Error`]. A layer or transport of your own joins
+//! them through the [`attempt`] module. They need a tokio runtime with its timer on.
 //!
 //! # Features
 //!
@@ -62,6 +62,7 @@
     clippy::panic
 )]
 
+pub mod attempt;
 pub mod auth;
 pub mod breaker;
 pub mod canary;
@@ -78,7 +79,6 @@ pub mod stack;
 pub mod stats;
 
 mod adapters;
-mod attempt;
 #[cfg(feature = "serde")]
 mod config;
 mod error;
@@ -106,7 +106,7 @@ pub use self::store::redis::{Redis, RedisBuilder};
 pub use self::{
     adapters::encoding::normalize_encoding,
     attempt::repeat::{CloneBody, CopyBody, CopyFn, Repeatable},
-    attempt::trail::RouteState,
+    attempt::{Attempt, RouteState},
     auth::{Gateway, GatewayAuthLayer, Password},
     breaker::{Breaker, CircuitBreakerLayer},
     classify::{ClassifyLayer, Rejection, Rules},
@@ -114,10 +114,10 @@ pub use self::{
     identity::credentials::Credentials,
     identity::flow::flow,
     identity::lease::Lease,
-    identity::session::SessionId,
+    identity::session_id::SessionId,
     limit::{HostLimitLayer, Limit},
     retry::{IdentityRetryLayer, Retries},
-    verdict::{Class, Party, Verdict},
+    verdict::{Class, Party, Scope, Verdict},
 };
 
 /// Any error, as tower has it.

@@ -166,11 +166,19 @@ impl<C> EgressLayer<C> {
 
     /// Applies `config` to the parts as they stand, key by key. What it does not set, such as a
     /// validator, stays. So call it after the setters that replace a part.
+    ///
+    /// A retry, limit or breaker layer that you share with another stack stays shared, unless the
+    /// config changes one of its values. Then, as after any setter, this stack gets a state of its
+    /// own. To share a configured layer, make it once, as with
+    /// [`Config::limit_layer`](crate::Config::limit_layer), and give it to both stacks.
     #[cfg(feature = "serde")]
     pub fn config(mut self, config: &crate::Config) -> Self {
-        self.parts.retry = configured!(config, self.parts.retry, retries);
-        self.parts.limit = configured!(config, self.parts.limit, limit);
-        self.parts.breaker = configured!(config, self.parts.breaker, breaker);
+        let retry = configured!(config, self.parts.retry.clone(), retries);
+        self.parts.retry.setup.replace_if_changed(retry.setup);
+        let limit = configured!(config, self.parts.limit.clone(), limit);
+        self.parts.limit.setup.replace_if_changed(limit.setup);
+        let breaker = configured!(config, self.parts.breaker.clone(), breaker);
+        self.parts.breaker.setup.replace_if_changed(breaker.setup);
         self.parts.classify = configured!(config, self.parts.classify, rules);
         #[cfg(feature = "dead-letter")]
         {
@@ -182,7 +190,7 @@ impl<C> EgressLayer<C> {
 
     /// Shares the state of every part with the fleet, whether the part is set before or after.
     ///
-    /// Like any setter, this parts a layer from the clones that you made of it before. To change
+    /// Like any setter, this separates a layer from the clones that you made of it before. To change
     /// limits while running, use [`get_limit`](Self::get_limit).
     #[cfg(feature = "redis")]
     pub fn share(mut self, redis: &crate::Redis) -> Self {
@@ -211,14 +219,14 @@ impl<C> EgressLayer<C> {
         &self.parts.limit
     }
 
-    /// The figures of all services that this layer has made.
+    /// The statistics of all services that this layer has made.
     pub fn snapshot(&self) -> Snapshot {
         self.parts.stats.snapshot()
     }
 }
 
-type Attempt<S> = HostLimit<CircuitBreaker<Stats<Classify<Decompression<GatewayAuth<S>>>>>>;
-type Redirected<S, C> = Redirect<IdentityRetry<Attempt<S>, C>, C>;
+type PerAttempt<S> = HostLimit<CircuitBreaker<Stats<Classify<Decompression<GatewayAuth<S>>>>>>;
+type Redirected<S, C> = Redirect<IdentityRetry<PerAttempt<S>, C>, C>;
 #[cfg(feature = "dead-letter")]
 type Parked<S, C> = crate::dead_letter::DeadLetter<Redirected<S, C>, C>;
 #[cfg(not(feature = "dead-letter"))]
@@ -228,7 +236,8 @@ impl<S: Clone, C: Clone> Layer<S> for EgressLayer<C> {
     type Service = Egress<S, C>;
 
     fn layer(&self, transport: S) -> Self::Service {
-        let (parts, copy) = (&self.parts, || self.copy.clone());
+        let parts = &self.parts;
+        let copy = || self.copy.clone();
         let inner = parts.auth.layer(transport);
         let inner = parts.classify.layer(DecompressionLayer::new().layer(inner));
         let inner = parts

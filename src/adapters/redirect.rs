@@ -21,7 +21,7 @@ use tower_http::follow_redirect::{
 };
 
 use crate::{
-    CloneBody, CopyBody, CopyFn, Error, ErrorKind, attempt::trail::Answered, util::opaque_debug,
+    CloneBody, CopyBody, CopyFn, Error, ErrorKind, attempt::marks::Applied, util::opaque_debug,
 };
 
 /// The service that [`layer`] makes.
@@ -45,7 +45,7 @@ pub struct RedirectPolicy<C = CloneBody> {
     copy: C,
     filter: FilterCredentials,
     changes_host: bool,
-    answered: Option<Answered>,
+    applied: Option<Applied>,
 }
 
 opaque_debug!(RedirectPolicy<C>);
@@ -60,7 +60,7 @@ impl RedirectPolicy {
             copy: CloneBody,
             filter,
             changes_host: false,
-            answered: None,
+            applied: None,
         }
     }
 }
@@ -93,7 +93,7 @@ impl<C> RedirectPolicy<C> {
             hops,
             filter,
             changes_host,
-            answered,
+            applied,
             ..
         } = self;
         RedirectPolicy {
@@ -102,7 +102,7 @@ impl<C> RedirectPolicy<C> {
             copy,
             filter,
             changes_host,
-            answered,
+            applied,
         }
     }
 }
@@ -118,12 +118,12 @@ impl<B, E: From<Error>, C: CopyBody<B>> Policy<B, E> for RedirectPolicy<C> {
             StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT
         );
         if !moved && attempt.previous_method() != Method::GET {
-            self.answered.get_or_insert_default().0.set(true);
+            self.applied.get_or_insert_default().set();
         }
         if self.hops >= self.max_hops {
             let why = format!("more than {} redirects, or a redirect loop", self.max_hops);
             let mut error = Error::local(ErrorKind::Terminal, why);
-            error.0.verdict.sent = true;
+            error.verdict_mut().sent = true;
             return Err(error.into());
         }
         self.hops += 1;
@@ -133,9 +133,9 @@ impl<B, E: From<Error>, C: CopyBody<B>> Policy<B, E> for RedirectPolicy<C> {
 
     fn on_request(&mut self, request: &mut Request<B>) {
         if self.hops == 0 {
-            self.answered = request.extensions().get().cloned();
-        } else if let Some(answered) = &self.answered {
-            request.extensions_mut().insert(answered.clone());
+            self.applied = request.extensions().get().cloned();
+        } else if let Some(applied) = &self.applied {
+            request.extensions_mut().insert(applied.clone());
         }
         if self.changes_host {
             request.headers_mut().remove(HOST);

@@ -57,11 +57,7 @@ impl ClassifyResponse for VerdictClassifier {
         };
         ClassifiedResponse::Ready(match response.extensions().get() {
             Some(verdict) => judge(verdict),
-            None => judge(&Verdict::of_head(
-                response.status(),
-                response.headers(),
-                false,
-            )),
+            None => judge(&Verdict::of_head(response.status(), response.headers())),
         })
     }
 

@@ -1,4 +1,48 @@
-//! What the layers know about one attempt.
+//! The contract between layers, and between them and a transport.
+//!
+//! Facts go down in the request's [`Attempt`], whoever holds the request reports its [`Phase`], the
+//! [`Verdict`](crate::Verdict) comes up in the result, and [`Observer`]s listen at the side. The
+//! built-in layers share nothing else, so a layer or transport of your own is judged as they are.
+//!
+//! ```
+//! use http::{Request, Response};
+//! use tower_egress::{Attempt, Credentials, Error, attempt::Phase};
+//!
+//! # async fn dial(_: &http::Uri) -> std::io::Result<()> { Ok(()) }
+//! # async fn exchange(_: (), _: Request<String>) -> std::io::Result<Response<String>> {
+//! #     Ok(Response::default())
+//! # }
+//! async fn transport(mut request: Request<String>) -> Result<Response<String>, Error> {
+//!     let attempt = Attempt::of(&mut request);
+//!     let credentials = Credentials::take(&mut request).ok_or_else(|| Error::new("no login"))?;
+//!
+//!     attempt.set_phase(Phase::Connecting);
+//!     let connection = dial(credentials.gateway()).await.map_err(Error::gateway_unreachable)?;
+//!
+//!     // Dialling took time, so check the host's rate and pause again.
+//!     attempt.ready_to_send().await?;
+//!     attempt.set_phase(Phase::Sent);
+//!     exchange(connection, request).await.map_err(Error::new)
+//! }
+//! ```
 
+pub(crate) mod deferred;
+pub(crate) mod marks;
+mod observer;
+pub(crate) mod pacer;
+mod phase;
+mod record;
 pub(crate) mod repeat;
-pub(crate) mod trail;
+mod report;
+
+pub use self::{
+    observer::Observer,
+    phase::Phase,
+    record::Attempt,
+    report::{LearnedLimit, Pace, RouteState},
+};
+pub(crate) use self::{
+    observer::{Observers, WeakObservers},
+    record::{Facts, Stage},
+};
+pub use crate::identity::exit::Exit;

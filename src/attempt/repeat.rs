@@ -66,7 +66,7 @@ impl<B: Clone> CopyBody<B> for CloneBody {
     }
 }
 
-/// A function that copies a request body, or gives `None` if it can be sent only once.
+/// A function that copies a request body, or returns `None` if it can be sent only once.
 pub type CopyFn<B> = fn(&B) -> Option<B>;
 
 impl<B, F: Fn(&B) -> Option<B> + Clone> CopyBody<B> for F {
@@ -78,11 +78,11 @@ impl<B, F: Fn(&B) -> Option<B> + Clone> CopyBody<B> for F {
 /// The whole request again, if its body can be copied.
 #[inline]
 pub(crate) fn copy_request<B>(request: &Request<B>, copy: &impl CopyBody<B>) -> Option<Request<B>> {
-    let mut twin = Request::new(copy.copy_body(request.body())?);
-    *twin.method_mut() = request.method().clone();
-    *twin.uri_mut() = request.uri().clone();
-    *twin.version_mut() = request.version();
-    *twin.headers_mut() = request.headers().clone();
-    *twin.extensions_mut() = request.extensions().clone();
-    Some(twin)
+    let mut copied = Request::new(copy.copy_body(request.body())?);
+    *copied.method_mut() = request.method().clone();
+    *copied.uri_mut() = request.uri().clone();
+    *copied.version_mut() = request.version();
+    *copied.headers_mut() = request.headers().clone();
+    *copied.extensions_mut() = request.extensions().clone();
+    Some(copied)
 }

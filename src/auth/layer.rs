@@ -1,45 +1,16 @@
-use std::sync::OnceLock;
-
 use tower_layer::Layer;
 
-use super::{Gateway, GatewayAuth};
-use crate::{
-    Credentials, Lease,
-    identity::session::Sessions,
-    settings::{LayerConfig, LazyState},
-    util::Handle,
+use super::{
+    authorizer::{Authorizer, Options},
+    service::GatewayAuth,
 };
+use crate::{Gateway, Lease, settings::LazyState};
 
 /// Applies [`GatewayAuth`]. See the [module docs](crate::auth).
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct GatewayAuthLayer {
-    pub(crate) setup: LazyState<Options, State>,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Options {
-    pub(super) gateway: Gateway,
-    pub(super) lease: Lease,
-    pub(super) absolute_form: bool,
-}
-
-pub(crate) struct State {
-    pub(super) options: Options,
-    pub(super) sessions: Handle<Sessions>,
-    /// The credentials of the default lease, when they can never change.
-    pub(super) constant: OnceLock<Credentials>,
-}
-
-impl From<&LayerConfig<Options>> for State {
-    fn from(config: &LayerConfig<Options>) -> Self {
-        let sessions = Handle::new(Sessions::new(config.fleet.clone()));
-        Self {
-            options: config.settings.clone(),
-            sessions,
-            constant: OnceLock::new(),
-        }
-    }
+    pub(crate) setup: LazyState<Options, Authorizer>,
 }
 
 impl GatewayAuthLayer {
@@ -86,7 +57,7 @@ impl<S> Layer<S> for GatewayAuthLayer {
     fn layer(&self, inner: S) -> Self::Service {
         GatewayAuth {
             inner,
-            state: self.setup.state().clone(),
+            authorizer: self.setup.state().clone(),
         }
     }
 }

@@ -39,8 +39,10 @@
 //! [`Party::Gateway`](crate::Party::Gateway). After a 407 the [`Password`]'s source is read again.
 //! If the password has changed, the error is Transient. This layer never sends a request twice.
 
+mod authorizer;
 mod future;
 mod layer;
+mod refusal;
 mod service;
 
 pub use self::{future::ResponseFuture, layer::GatewayAuthLayer, service::GatewayAuth};

@@ -1,7 +1,5 @@
 //! A route's health, kept on Redis. The local table mirrors its state, and takes over in an outage.
 
-use std::sync::Arc;
-
 use super::{
     health::{ONLY_RATE, PROBE_WAIT, Sign},
     routes::{MEMORY, Permit, Route, Ticket},
@@ -9,7 +7,7 @@ use super::{
 };
 use crate::{
     Error,
-    attempt::trail::Trail,
+    attempt::Observers,
     store::{Call, Fleet, Held, Reply, Script},
     util::time::later,
 };
@@ -38,17 +36,9 @@ fn call(route: &Route, rules: &BreakerValues, operation: &str) -> Call {
 
 /// Decides without a round trip, if the limiter has just heard that the route is closed, or the
 /// route is known to be in its cooldown. Otherwise gives the route back.
-pub(super) fn admit_at_once(
-    route: Route,
-    trail: &Arc<Trail>,
-) -> Result<Result<Permit, Error>, Route> {
-    let ours = route.routes.fleet.as_ref().map(Fleet::id);
-    let closed = trail
-        .routes
-        .get()
-        .filter(|open| Some(open.fleet) == ours)
-        .filter(|open| !open.countries.iter().any(|c| c == route.country()));
-    let shut_until = route.with(trail, |health, now| {
+pub(super) fn admit_at_once(fleet: &Fleet, route: Route) -> Result<Result<Permit, Error>, Route> {
+    let closed = fleet.heard_closed(&route.host, route.country());
+    let shut_until = route.with(None, |health, now| {
         if closed.is_some() && health.open.is_some() {
             health.close();
         }
@@ -56,14 +46,13 @@ pub(super) fn admit_at_once(
             .open
             .as_ref()
             .map(|open| open.until)
-            .filter(|until| **now < *until)
+            .filter(|until| now < *until)
     });
     match (closed, shut_until) {
         (Some(closed), _) => Ok(Ok(permit(
             route,
-            trail.clone(),
             Pass {
-                at: closed.at,
+                at: closed,
                 probe: None,
             },
         ))),
@@ -72,21 +61,20 @@ pub(super) fn admit_at_once(
     }
 }
 
-pub(super) async fn admit(fleet: Fleet, route: Route, trail: Arc<Trail>) -> Result<Permit, Error> {
+pub(super) async fn admit(fleet: Fleet, route: Route) -> Result<Permit, Error> {
     let rules = route.rules()?;
     let call = call(&route, rules, "admit");
     let held = fleet.hold(&call);
     let call = call.arg(held.id()).arg(rules.probe_timeout.as_secs_f64());
     let Some(reply) = fleet.run(call).await else {
         fleet.allow_fallback()?;
-        return route.admit(trail);
+        return route.admit();
     };
-    mirror(&route, &trail, &reply);
+    mirror(&route, None, &reply);
     let at = reply.number(4);
     if reply.text(3) == "probe" {
         return Ok(permit(
             route,
-            trail,
             Pass {
                 at,
                 probe: Some(held),
@@ -95,17 +83,16 @@ pub(super) async fn admit(fleet: Fleet, route: Route, trail: Arc<Trail>) -> Resu
     }
     held.forget();
     let wait = match reply.text(3) {
-        "go" => return Ok(permit(route, trail, Pass { at, probe: None })),
+        "go" => return Ok(permit(route, Pass { at, probe: None })),
         "busy" => rules.cooldown.min(PROBE_WAIT),
         _ => reply.span(1),
     };
     Err(route.refusal(later(tokio::time::Instant::now(), wait)))
 }
 
-fn permit(route: Route, trail: Arc<Trail>, pass: Pass) -> Permit {
+fn permit(route: Route, pass: Pass) -> Permit {
     Permit {
         route,
-        trail,
         ticket: Some(Ticket::Fleet(Box::new(pass))),
     }
 }
@@ -113,7 +100,7 @@ fn permit(route: Route, trail: Arc<Trail>, pass: Pass) -> Permit {
 pub(super) fn record(
     route: &Route,
     rules: &BreakerValues,
-    trail: &Arc<Trail>,
+    observers: Option<Observers>,
     pass: Pass,
     sign: Sign,
 ) {
@@ -142,17 +129,17 @@ pub(super) fn record(
         .arg(rules.open_when_degraded)
         .arg(rules.rate_patience.as_secs_f64())
         .arg(rules.probes);
-    let (route, trail) = (route.clone(), trail.clone());
+    let route = route.clone();
     fleet.post(call, pass.probe, move |reply| {
-        mirror(&route, &trail, &reply)
+        mirror(&route, observers, &reply)
     });
 }
 
 /// Every reply starts with the state, the seconds of cooldown left, and the cause.
-fn mirror(route: &Route, trail: &Trail, reply: &Reply) {
-    route.with(trail, |health, now| {
+fn mirror(route: &Route, observers: Option<Observers>, reply: &Reply) {
+    route.with(observers, |health, now| {
         if reply.text(0) == "open" {
-            return health.trip(later(**now, reply.span(1)), reply.text(2).to_owned().into());
+            return health.trip(later(now, reply.span(1)), reply.text(2).to_owned().into());
         }
         if health.open.is_some() {
             health.close();

@@ -7,29 +7,36 @@ use http::{Request, Response};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::{health::Sign, routes::Permit};
+use super::permit::Permit;
 use crate::{
-    BoxError, Error, Verdict,
-    util::{BoxFuture, DeferredCall, opaque_debug, polled_after_completion},
+    Attempt, BoxError, Error,
+    attempt::deferred::DeferredCall,
+    util::{BoxFuture, opaque_debug, polled_after_completion, required},
 };
 
 pin_project! {
     /// The future of [`CircuitBreaker`](super::CircuitBreaker).
     pub struct ResponseFuture<S, B, F> {
         #[pin]
-        pub(super) stage: Stage<S, B, F>,
+        pub(super) state: State<S, B, F>,
+        // A canary is sent without one.
         pub(super) permit: Option<Permit>,
-        pub(super) plain: bool,
+        pub(super) attempt: Attempt,
     }
 }
 
 opaque_debug!(ResponseFuture<S, B, F>);
 
 pin_project! {
-    #[project = Projected]
-    pub(super) enum Stage<S, B, F> {
-        // Waiting for the fleet's answer, and then for the inner service.
-        Asking { asking: Option<BoxFuture<Result<Permit, Error>>>, deferred: Box<DeferredCall<S, B>> },
+    #[project = StateProj]
+    pub(super) enum State<S, B, F> {
+        // Waiting to hear whether the route is open.
+        Deciding {
+            decision: BoxFuture<Result<Permit, Error>>,
+            call: Option<Box<DeferredCall<S, B>>>,
+        },
+        // Waiting for the inner service.
+        Admitted { call: Box<DeferredCall<S, B>> },
         Called { #[pin] future: F },
         Refused { error: Option<Error> },
     }
@@ -45,28 +52,35 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
         loop {
-            match this.stage.as_mut().project() {
-                Projected::Asking { asking, deferred } => {
-                    if let Some(answer) = asking {
-                        let answer = ready!(answer.as_mut().poll(cx));
-                        *asking = None;
-                        *this.permit = Some(answer?);
+            let next = match this.state.as_mut().project() {
+                StateProj::Deciding { decision, call } => {
+                    match ready!(decision.as_mut().poll(cx)) {
+                        Ok(permit) => {
+                            *this.permit = Some(permit);
+                            let call = required(call.take())?;
+                            State::Admitted { call }
+                        }
+                        Err(error) => State::Refused { error: Some(error) },
                     }
-                    let future = ready!(deferred.poll_call(cx))?;
-                    this.stage.set(Stage::Called { future });
                 }
-                Projected::Called { future } => {
-                    let result = ready!(future.poll(cx)).map_err(Error::new);
-                    if let Some(permit) = this.permit {
-                        let verdict = Verdict::of(&result, *this.plain);
-                        permit.record(Sign::of(&verdict, permit.trail.session()));
+                StateProj::Admitted { call } => {
+                    ready!(call.poll_ready(this.attempt, cx))?;
+                    let future = call.call(this.attempt)?;
+                    State::Called { future }
+                }
+                StateProj::Called { future } => {
+                    let mut result = ready!(future.poll(cx)).map_err(Error::new);
+                    let verdict = this.attempt.conclude(&mut result);
+                    if let Some(permit) = this.permit.take() {
+                        permit.record(&verdict, this.attempt);
                     }
                     return Poll::Ready(result);
                 }
-                Projected::Refused { error } => {
+                StateProj::Refused { error } => {
                     return Poll::Ready(Err(error.take().unwrap_or_else(polled_after_completion)));
                 }
-            }
+            };
+            this.state.set(next);
         }
     }
 }

@@ -5,11 +5,7 @@ use std::{borrow::Cow, collections::VecDeque, time::Duration};
 use tokio::time::Instant;
 
 use super::settings::BreakerValues;
-use crate::{
-    Class, Party, RouteState, SessionId, Verdict,
-    util::time::{Now, later},
-    verdict::Blame,
-};
+use crate::{Class, Party, RouteState, Scope, SessionId, Verdict, util::time::later};
 
 /// While a probe is out, others are told to come back after this, or the cooldown if it is shorter.
 pub(super) const PROBE_WAIT: Duration = Duration::from_secs(1);
@@ -36,9 +32,9 @@ pub(super) struct Failure {
 impl Sign {
     #[inline]
     pub(super) fn of(verdict: &Verdict, session: Option<SessionId>) -> Self {
-        match (verdict.class, verdict.blame) {
+        match (verdict.class, verdict.scope) {
             (Class::Ok, _) => Self::Success,
-            (class, Blame::Route | Blame::Exit) => Self::Failure(Failure {
+            (class, Scope::Route | Scope::Exit | Scope::Connection) => Self::Failure(Failure {
                 cause: verdict.to_string().into(),
                 blocked: session.filter(|_| class == Class::Identity),
             }),
@@ -62,8 +58,6 @@ pub(super) struct Health {
     pub(super) open: Option<Open>,
     /// Rises with each change of state and each probe. A result counts only in its own epoch.
     pub(super) epoch: u64,
-    /// The table's count of openings and closings, as of this route's latest.
-    pub(super) flipped: u64,
 }
 
 pub(super) struct Open {
@@ -88,22 +82,22 @@ impl Health {
     }
 
     /// The epoch in which a request may go, or when to come back.
-    pub(super) fn admit(&mut self, rules: &BreakerValues, now: &Now) -> Result<u64, Instant> {
+    pub(super) fn admit(&mut self, rules: &BreakerValues, now: Instant) -> Result<u64, Instant> {
         match &mut self.open {
             None => {}
-            Some(open) if **now < open.until => return Err(open.until),
-            Some(open) if open.probe.is_some_and(|lapses| **now < lapses) => {
-                return Err(later(**now, rules.cooldown.min(PROBE_WAIT)));
+            Some(open) if now < open.until => return Err(open.until),
+            Some(open) if open.probe.is_some_and(|lapses| now < lapses) => {
+                return Err(later(now, rules.cooldown.min(PROBE_WAIT)));
             }
             Some(open) => {
-                open.probe = Some(later(**now, rules.probe_timeout));
+                open.probe = Some(later(now, rules.probe_timeout));
                 self.epoch += 1;
             }
         }
         Ok(self.epoch)
     }
 
-    pub(super) fn record(&mut self, rules: &BreakerValues, epoch: u64, sign: Sign, now: &Now) {
+    pub(super) fn record(&mut self, rules: &BreakerValues, epoch: u64, sign: Sign, now: Instant) {
         if epoch != self.epoch {
             return;
         }
@@ -113,13 +107,13 @@ impl Health {
         match sign {
             Sign::Nothing => return,
             Sign::Rate => {
-                if **now
+                if now
                     >= later(
-                        *self.only_rate_since.get_or_insert(**now),
+                        *self.only_rate_since.get_or_insert(now),
                         rules.rate_patience,
                     )
                 {
-                    self.trip(later(**now, rules.cooldown), ONLY_RATE.into());
+                    self.trip(later(now, rules.cooldown), ONLY_RATE.into());
                 }
                 return;
             }
@@ -134,7 +128,7 @@ impl Health {
             }
             (Some(open), Sign::Failure(_)) => {
                 let cause = std::mem::take(&mut open.cause);
-                self.trip(later(**now, rules.cooldown), cause);
+                self.trip(later(now, rules.cooldown), cause);
             }
             (None, Sign::Success) => self.count(rules, None, now),
             (None, Sign::Failure(failure)) => {
@@ -148,7 +142,7 @@ impl Health {
         }
     }
 
-    fn count(&mut self, rules: &BreakerValues, failure: Option<Failure>, now: &Now) {
+    fn count(&mut self, rules: &BreakerValues, failure: Option<Failure>, now: Instant) {
         if self.window == 0 && failure.is_none() {
             self.results = (self.results + 1).min(rules.health_window);
             self.degraded = false;
@@ -182,7 +176,7 @@ impl Health {
                 .map(|f| &f.cause)
                 .max_by_key(|cause| times(cause));
             self.trip(
-                later(**now, rules.cooldown),
+                later(now, rules.cooldown),
                 commonest.cloned().unwrap_or_default(),
             );
         }

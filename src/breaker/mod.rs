@@ -30,10 +30,12 @@
 //!
 //! A result from before the last change of state changes nothing. [`Breaker`] sets each number.
 
+mod admission;
 mod fleet;
 mod future;
 mod health;
 mod layer;
+mod permit;
 mod routes;
 mod service;
 mod settings;

@@ -1,12 +1,6 @@
 //! The table of routes, and a request's permit to use one.
 
-use std::{
-    sync::{
-        Arc, Weak,
-        atomic::{AtomicU64, Ordering::SeqCst},
-    },
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use tokio::{sync::Semaphore, time::Instant};
 
@@ -17,13 +11,13 @@ use super::{
     settings::BreakerValues,
 };
 use crate::{
-    Error, ErrorKind, Lease, RouteState,
-    attempt::trail::{Trail, Watch},
+    Attempt, Error, ErrorKind, Lease, RouteState, Verdict,
+    attempt::{Observer, Observers, WeakObservers},
     settings::{HostSettings, LayerConfig, PerHost},
     store::{Entry, Fleet, Key, Retention, Table},
     util::Handle,
     util::host::Host,
-    util::time::{Now, later},
+    util::time::later,
 };
 
 /// How long a route is remembered after its last use, or after its cooldown if it is open.
@@ -32,10 +26,6 @@ pub(super) const MEMORY: Duration = Duration::from_secs(600);
 pub(crate) struct Routes {
     pub(super) rules: PerHost<BreakerValues>,
     table: Table<RouteEntry>,
-    /// Each open route holds a clone, so the count says whether there is any.
-    open: Arc<()>,
-    /// How often any route has opened or closed.
-    flips: AtomicU64,
     pub(super) fleet: Option<Fleet>,
 }
 
@@ -44,8 +34,6 @@ impl From<&LayerConfig<HostSettings<Breaker>>> for Routes {
         Self {
             rules: config.settings.resolve(),
             table: Table::default(),
-            open: Arc::default(),
-            flips: AtomicU64::default(),
             fleet: config.fleet.clone(),
         }
     }
@@ -54,10 +42,9 @@ impl From<&LayerConfig<HostSettings<Breaker>>> for Routes {
 struct RouteEntry {
     health: Health,
     used: Instant,
-    open: Option<Arc<()>>,
     /// Handed to refused requests, so that those which wait can take turns.
     turns: Option<Arc<Semaphore>>,
-    watch: Option<Weak<dyn Watch>>,
+    observers: WeakObservers,
 }
 
 impl Entry for RouteEntry {
@@ -101,53 +88,56 @@ impl Route {
     }
 
     /// Acts on the route's health, and makes any change of state known.
-    pub(super) fn with<R>(&self, trail: &Trail, act: impl FnOnce(&mut Health, &Now) -> R) -> R {
-        let now = trail.lately();
+    pub(super) fn with<R>(
+        &self,
+        observers: Option<Observers>,
+        act: impl FnOnce(&mut Health, Instant) -> R,
+    ) -> R {
+        let now = Instant::now();
         let make = || RouteEntry {
             health: Health::default(),
             used: now,
-            open: None,
             turns: None,
-            watch: None,
+            observers: WeakObservers::default(),
         };
         let key = self.key();
-        let (result, state, change) = self.routes.table.with(key, now, make, |entry| {
-            let before = entry.health.state();
-            if now > entry.used {
+        let (result, mut state, change, observers) =
+            self.routes.table.with(key, now, make, |entry| {
+                let before = entry.health.state();
                 if entry.retention(now) == Retention::Expired {
                     entry.health.close();
                 }
                 entry.used = now;
-            }
-            let result = act(&mut entry.health, &Now::new(Instant::now));
-            let state = entry.health.state();
-            if let Some(watch) = trail.watch.get() {
-                entry.watch = Some(Arc::downgrade(watch));
-            }
-            let change = (state != before).then(|| {
-                if [before, state].contains(&RouteState::Open) {
-                    entry.open = (state == RouteState::Open).then(|| self.routes.open.clone());
-                    entry.health.flipped = self.routes.flips.fetch_add(1, SeqCst) + 1;
-                }
-                let cause = entry.health.open.as_ref().map(|open| open.cause.clone());
-                (
-                    before,
-                    cause,
-                    entry.watch.as_ref().and_then(Weak::upgrade),
-                    entry.turns.take(),
-                )
+                let result = act(&mut entry.health, now);
+                let state = entry.health.state();
+                let observers = match observers {
+                    Some(observers) => {
+                        if state != RouteState::Healthy {
+                            entry.observers = observers.downgrade();
+                        }
+                        observers
+                    }
+                    None if state != before => entry.observers.upgrade(),
+                    None => Observers::default(),
+                };
+                let change = (state != before).then(|| {
+                    let cause = entry.health.open.as_ref().map(|open| open.cause.clone());
+                    (before, cause, entry.turns.take())
+                });
+                (result, state, change, observers)
             });
-            (result, state, change)
-        });
-        trail
-            .watch
-            .get()
-            .into_iter()
-            .for_each(|watch| watch.route(state));
-        if let Some((before, cause, watch, turns)) = change {
-            turns.iter().for_each(|turns| turns.close());
-            watch.iter().for_each(|watch| watch.route(state));
+        if let Some((before, cause, turns)) = change {
+            if let Some(turns) = turns {
+                turns.close();
+            }
             self.announce(before, state, cause.as_deref());
+        }
+        while !observers.is_empty() {
+            observers.on_route_state(state);
+            match self.routes.table.get(key, |entry| entry.health.state()) {
+                Some(current) if current != state => state = current,
+                _ => break,
+            }
         }
         result
     }
@@ -188,25 +178,18 @@ impl Route {
             self.country(),
             cause.unwrap_or_default()
         );
-        let mut error = Error::local(ErrorKind::RouteUnavailable, why);
-        (error.0.retry_at, error.0.turns) = (Some(come_back), turns);
-        error
+        let error = Error::local(ErrorKind::RouteUnavailable, why);
+        let error = error.come_back_in(come_back - Instant::now());
+        turns.into_iter().fold(error, Error::with_turns)
     }
 
     /// Decides by what this process knows.
-    #[inline]
-    pub(super) fn admit(self, trail: Arc<Trail>) -> Result<Permit, Error> {
-        let flips = self.routes.flips.load(SeqCst);
-        let ticket = if Arc::strong_count(&self.routes.open) == 1 {
-            Ticket::NoneOpen { flips }
-        } else {
-            let rules = self.rules()?;
-            let epoch = self.with(&trail, |health, now| health.admit(rules, now));
-            Ticket::Local(epoch.map_err(|come_back| self.refusal(come_back))?)
-        };
+    pub(super) fn admit(self) -> Result<Permit, Error> {
+        let rules = self.rules()?;
+        let epoch = self.with(None, |health, now| health.admit(rules, now));
+        let ticket = Ticket::Local(epoch.map_err(|come_back| self.refusal(come_back))?);
         Ok(Permit {
             route: self,
-            trail,
             ticket: Some(ticket),
         })
     }
@@ -215,47 +198,42 @@ impl Route {
 /// Leave to send one request. If it is dropped with no result, a probe's place is freed.
 pub(super) struct Permit {
     pub(super) route: Route,
-    pub(super) trail: Arc<Trail>,
     pub(super) ticket: Option<Ticket>,
 }
 
 pub(super) enum Ticket {
-    /// No route was open, so this one was not looked up.
-    NoneOpen {
-        flips: u64,
-    },
     Local(u64),
     Fleet(Box<Pass>),
 }
 
 impl Permit {
-    pub(super) fn record(&mut self, sign: Sign) {
+    pub(super) fn record(mut self, verdict: &Verdict, attempt: &Attempt) {
+        self.end(
+            Sign::of(verdict, verdict.session),
+            Some(attempt.observers()),
+        );
+    }
+
+    fn end(&mut self, sign: Sign, observers: Option<Observers>) {
+        let Some(ticket) = self.ticket.take() else {
+            return;
+        };
         let Ok(rules) = self.route.rules() else {
             return;
         };
-        match self.ticket.take() {
-            Some(Ticket::NoneOpen { flips }) => self.route.with(&self.trail, |health, now| {
-                if health.flipped <= flips && health.open.is_none() {
-                    health.record(rules, health.epoch, sign, now);
-                }
-            }),
-            Some(Ticket::Local(epoch)) => {
-                self.route.with(&self.trail, |health, now| {
+        match ticket {
+            Ticket::Local(epoch) => {
+                self.route.with(observers, |health, now| {
                     health.record(rules, epoch, sign, now)
                 });
             }
-            Some(Ticket::Fleet(pass)) => {
-                fleet::record(&self.route, rules, &self.trail, *pass, sign)
-            }
-            None => {}
+            Ticket::Fleet(pass) => fleet::record(&self.route, rules, observers, *pass, sign),
         }
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        if self.ticket.is_some() {
-            self.record(Sign::Nothing);
-        }
+        self.end(Sign::Nothing, None);
     }
 }

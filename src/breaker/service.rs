@@ -4,15 +4,14 @@ use http::{Request, Response};
 use tower_service::Service;
 
 use super::{
-    ResponseFuture, fleet,
-    future::Stage,
-    routes::{Permit, Route, Routes},
+    admission::{Admission, admit},
+    future::{ResponseFuture, State},
+    routes::Routes,
 };
 use crate::{
-    BoxError, Error, Lease,
-    attempt::trail::{CanaryMark, Trail},
-    util::host::is_plain,
-    util::{self, BoxFuture, DeferredCall, Handle, inner_accessors},
+    Attempt, BoxError, Error,
+    attempt::{Phase, Stage, deferred::DeferredCall},
+    util::{self, Handle, inner_accessors, release_readiness},
 };
 
 /// Refuses requests on routes that are open. See the [module docs](crate::breaker).
@@ -22,40 +21,8 @@ pub struct CircuitBreaker<S> {
     pub(super) routes: Handle<Routes>,
 }
 
-enum Admission {
-    /// A canary goes with no permit.
-    Go(Option<Permit>),
-    Ask(BoxFuture<Result<Permit, Error>>),
-}
-
 impl<S> CircuitBreaker<S> {
     inner_accessors!();
-
-    fn admit<B>(&self, request: &mut Request<B>) -> Result<Admission, Error> {
-        let (trail, host) = Trail::of(request);
-        let per_country = self.routes.rules.get(host.as_str())?.per_country;
-        if CanaryMark::is_on(request) {
-            return Ok(Admission::Go(None));
-        }
-        let lease = request.extensions().get::<Lease>().filter(|_| per_country);
-        let route = Route {
-            routes: self.routes.clone(),
-            host,
-            lease: lease.cloned(),
-        };
-        let permit = match &self.routes.fleet {
-            Some(fleet) if fleet.is_connected() => match fleet::admit_at_once(route, &trail) {
-                Ok(decided) => decided,
-                Err(route) => {
-                    let asking = fleet::admit(fleet.clone(), route, trail);
-                    return Ok(Admission::Ask(Box::pin(asking)));
-                }
-            },
-            Some(fleet) => fleet.allow_fallback().and_then(|()| route.admit(trail)),
-            None => route.admit(trail),
-        };
-        Ok(Admission::Go(Some(permit?)))
-    }
 }
 
 impl<S, B, ResBody> Service<Request<B>> for CircuitBreaker<S>
@@ -71,29 +38,32 @@ where
     }
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
-        let plain = is_plain(&request);
-        let (stage, permit) = match self.admit(&mut request) {
-            Ok(Admission::Go(permit)) => {
-                let future = self.inner.call(request);
-                (Stage::Called { future }, permit)
+        let attempt = Attempt::at(Stage::Breaker, &mut request);
+        let mut permit = None;
+        let state = match admit(&self.routes, &request, &attempt) {
+            Ok(Admission::Granted(granted)) => {
+                permit = granted;
+                State::Called {
+                    future: self.inner.call(request),
+                }
             }
-            Ok(Admission::Ask(asking)) => {
-                let (asking, deferred) = (
-                    Some(asking),
-                    DeferredCall::unready(&mut self.inner, request),
-                );
-                (Stage::Asking { asking, deferred }, None)
+            Ok(Admission::Pending(decision)) => {
+                attempt.set_phase(Phase::Queued);
+                let check = attempt.send_check(Phase::Queued);
+                State::Deciding {
+                    decision,
+                    call: Some(DeferredCall::releasing(&mut self.inner, request, check)),
+                }
             }
             Err(error) => {
-                // A refusal must not leave the inner service's capacity reserved.
-                self.inner = self.inner.clone();
-                (Stage::Refused { error: Some(error) }, None)
+                release_readiness(&mut self.inner);
+                State::Refused { error: Some(error) }
             }
         };
         ResponseFuture {
-            stage,
+            state,
             permit,
-            plain,
+            attempt,
         }
     }
 }

@@ -4,7 +4,7 @@ use crate::settings::{ensure, settings};
 
 settings! {
     /// When [`CircuitBreakerLayer`](super::CircuitBreakerLayer) opens and closes a host's routes.
-    pub struct Breaker => BreakerValues {
+    pub struct Breaker => #[derive(PartialEq)] BreakerValues {
         /// Whether each country is a route of its own. On by default; without it, the host is.
         per_country: bool = true,
         /// How many of the latest results make up a route's health: 1 to 128. The default is 50.

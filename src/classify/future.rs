@@ -6,61 +6,60 @@ use std::{
 use http::{Response, response::Parts};
 use http_body::Body;
 use pin_project_lite::pin_project;
-use tokio::time::Instant;
 
-use super::{ResponseBody, body::Reader, judge::Judge, rules::RuleValues};
+use super::{
+    body::{Reader, ResponseBody},
+    judge::Judge,
+    rules::RuleValues,
+    timeout::Timeout,
+};
 use crate::{
     BoxError, Class, Error, Verdict,
-    util::time::{Timer, later},
-    util::{opaque_debug, polled_after_completion},
+    util::{opaque_debug, polled_after_completion, required},
 };
 
 pin_project! {
     /// The future of [`Classify`](super::Classify).
     pub struct ResponseFuture<F, B> {
         #[pin]
-        future: Option<F>,
-        // BoxFuture, since most bodies that are at hand never need it.
-        reading: Option<Box<(Parts, Reader<B>, Verdict)>>,
-        judge: Result<Judge, Option<Error>>,
+        state: State<F, B>,
+        // There is none if the request's rules cannot work.
+        judge: Option<Judge>,
         timeout: Timeout,
     }
 }
 
 opaque_debug!(ResponseFuture<F, B>);
 
-/// Runs from the first time that the attempt has to wait.
-#[derive(Default)]
-struct Timeout {
-    started: Option<Instant>,
-    timer: Timer,
-}
-
-impl Timeout {
-    fn poll(&mut self, judge: &Judge, rules: &RuleValues, cx: &mut Context<'_>) -> Poll<Error> {
-        let started = *self.started.get_or_insert_with(Instant::now);
-        let allowed = judge.time_allowed(rules, started);
-        ready!(self.timer.poll_until(later(started, allowed), cx));
-        Poll::Ready(Error::judged(judge.timed_out(allowed)))
+pin_project! {
+    #[project = StateProj]
+    enum State<F, B> {
+        Called { #[pin] future: F },
+        Reading { answer: Option<Box<Answer<B>>> },
+        Failed { error: Option<Error> },
     }
 }
 
+/// A response whose head has been judged.
+struct Answer<B> {
+    head: Parts,
+    reader: Reader<B>,
+    verdict: Verdict,
+}
+
 impl<F, B> ResponseFuture<F, B> {
-    #[inline]
     pub(super) fn new(judge: Judge, future: F) -> Self {
         Self {
-            future: Some(future),
-            reading: None,
-            judge: Ok(judge),
+            state: State::Called { future },
+            judge: Some(judge),
             timeout: Timeout::default(),
         }
     }
 
     pub(super) fn failed(error: Error) -> Self {
         Self {
-            future: None,
-            reading: None,
-            judge: Err(Some(error)),
+            state: State::Failed { error: Some(error) },
+            judge: None,
             timeout: Timeout::default(),
         }
     }
@@ -76,75 +75,108 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
-        let judge = this
-            .judge
-            .as_mut()
-            .map_err(|e| e.take().unwrap_or_else(polled_after_completion))?;
-        let rules = judge.rules()?;
-        let signed = |mut error: Error| {
-            judge.trail.sign(&mut error.0.verdict);
-            Poll::Ready(Err(error))
-        };
-
-        let mut reads_body = true;
-        let (mut head, mut reader, mut verdict) = match this.future.as_mut().as_pin_mut() {
-            None => *this.reading.take().ok_or_else(polled_after_completion)?,
-            Some(future) => {
-                let result = match future.poll(cx) {
-                    Poll::Ready(Ok(response)) => Ok(response.into_parts()),
-                    Poll::Ready(Err(error)) => Err(Error::new(error)),
-                    Poll::Pending => Err(ready!(this.timeout.poll(judge, rules, cx))),
-                };
-                this.future.set(None);
-                let (head, body) = match result {
-                    Ok(parts) => parts,
-                    Err(error) => return signed(error),
-                };
-                let verdict = judge.head(rules, &head);
-                reads_body = judge.reads_body(rules, &head);
-                (head, Reader::new(body), verdict)
-            }
-        };
-        if reads_body {
-            let read = match reader.poll_fill(rules.body_limit, cx) {
-                Poll::Ready(read) => read,
-                // The host's pause must not wait for a body.
-                Poll::Pending if verdict.class == Class::Rate => Ok(()),
-                Poll::Pending => match this.timeout.poll(judge, rules, cx) {
-                    Poll::Ready(error) => Err(error),
-                    Poll::Pending => {
-                        *this.reading = Some(Box::new((head, reader, verdict)));
-                        return Poll::Pending;
+        loop {
+            let next = match (this.state.as_mut().project(), &*this.judge) {
+                (StateProj::Called { future }, Some(judge)) => {
+                    let rules = judge.rules()?;
+                    let result = match future.poll(cx) {
+                        Poll::Ready(result) => result.map_err(Error::new),
+                        Poll::Pending => {
+                            Err(ready!(this.timeout.poll(&judge.attempt, rules.timeout, cx)))
+                        }
+                    };
+                    match result {
+                        Ok(response) => State::Reading {
+                            answer: Some(Answer::new(response, judge, rules)),
+                        },
+                        Err(mut error) => {
+                            judge.attempt.conclude_error(&mut error);
+                            State::Failed { error: Some(error) }
+                        }
                     }
-                },
+                }
+                (StateProj::Reading { answer }, Some(judge)) => {
+                    let rules = judge.rules()?;
+                    let reading = required(answer.as_mut())?;
+                    let judged = ready!(reading.poll_judge_body(judge, rules, this.timeout, cx));
+                    let answer = required(answer.take())?;
+                    return Poll::Ready(answer.conclude(judged, judge, rules));
+                }
+                (StateProj::Failed { error }, _) => {
+                    return Poll::Ready(Err(error.take().unwrap_or_else(polled_after_completion)));
+                }
+                (_, None) => return Poll::Ready(Err(polled_after_completion())),
             };
-            if let Err(error) = read {
-                return signed(cut_short(verdict, error).with_headers(head.headers));
-            }
-            verdict.buffered = reader.is_whole();
-            verdict.partial = !verdict.buffered;
-            if let Err(error) = judge.body(rules, &head, reader.buffered(), &mut verdict) {
-                return signed(error);
-            }
+            this.state.set(next);
         }
-        head.extensions.insert(verdict);
-        Poll::Ready(Ok(Response::from_parts(
-            head,
-            reader.into_body(rules.timeout),
-        )))
     }
 }
 
-/// A refusal is a refusal, however its body ends. And with a head, the request arrived.
-fn cut_short(mut verdict: Verdict, mut error: Error) -> Error {
-    if verdict.class == Class::Ok {
-        let cause = format!("the body failed: {}", error.verdict().rule());
-        verdict = Verdict {
-            status: verdict.status,
-            ..Verdict::transport(cause)
-        };
+impl<B: Body<Error: Into<BoxError>>> Answer<B> {
+    fn new(response: Response<B>, judge: &Judge, rules: &RuleValues) -> Box<Self> {
+        let (head, body) = response.into_parts();
+        Box::new(Self {
+            verdict: judge.head(rules, &head),
+            head,
+            reader: Reader::new(body),
+        })
     }
-    let mut failed = Error::judged(verdict);
-    failed.0.source = error.0.source.take();
-    failed
+
+    /// Reads as much of the body as the rules ask for, and judges it.
+    fn poll_judge_body(
+        &mut self,
+        judge: &Judge,
+        rules: &RuleValues,
+        timeout: &mut Timeout,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(), Error>> {
+        if !judge.reads_body(rules, &self.head) {
+            return Poll::Ready(Ok(()));
+        }
+        let read = match self.reader.poll_fill(rules.body_limit, cx) {
+            Poll::Ready(read) => read,
+            // The host's pause must not wait for a body.
+            Poll::Pending if self.verdict.class == Class::Rate => Ok(()),
+            Poll::Pending => Err(ready!(timeout.poll(&judge.attempt, rules.timeout, cx))),
+        };
+        if let Err(error) = read {
+            return Poll::Ready(Err(self.cut_short(error)));
+        }
+        self.verdict.buffered = self.reader.is_whole();
+        self.verdict.partial = !self.verdict.buffered;
+        let body = self.reader.buffered();
+        Poll::Ready(judge.body(rules, &self.head, body, &mut self.verdict))
+    }
+
+    /// A refusal is a refusal, however its body ends. And with a head, the request arrived.
+    fn cut_short(&self, error: Error) -> Error {
+        if self.verdict.class != Class::Ok {
+            return error.rejudged(self.verdict.clone());
+        }
+        let cause = format!("the body failed: {}", error.verdict().rule());
+        error.rejudged(Verdict::transport(cause).with_status(self.head.status))
+    }
+
+    fn conclude(
+        mut self: Box<Self>,
+        judged: Result<(), Error>,
+        judge: &Judge,
+        rules: &RuleValues,
+    ) -> Result<Response<ResponseBody<B>>, Error> {
+        let attempt = &judge.attempt;
+        if let Err(mut error) = judged {
+            attempt.conclude_response(error.verdict_mut(), &self.head.extensions);
+            return Err(error.with_headers(self.head.headers));
+        }
+        attempt.conclude_response(&mut self.verdict, &self.head.extensions);
+        tracing::trace!(
+            target: "tower_egress",
+            class = %self.verdict.class,
+            rule = self.verdict.rule(),
+            "response judged"
+        );
+        self.head.extensions.insert(self.verdict);
+        let body = self.reader.into_body(rules.timeout);
+        Ok(Response::from_parts(self.head, body))
+    }
 }

@@ -1,83 +1,47 @@
 //! The order in which status, signatures and rules decide.
 
-use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::sync::atomic::Ordering::Relaxed;
 
 use http::{
     Method, StatusCode,
     header::{CONTENT_ENCODING, CONTENT_TYPE, LOCATION},
     response::Parts,
 };
-use tokio::time::Instant;
 
 use super::{
-    layer::{Chosen, State},
+    rulebook::{ChosenRules, Rulebook},
     rules::{Origin, RuleValues},
     signature::{Signatures, holds},
 };
-use crate::{Class, Error, Party, Verdict, attempt::trail::Trail, util::Handle};
+use crate::{Attempt, Class, Error, Verdict, attempt::Exit, util::Handle};
+
+const EVENT_STREAM: &[u8] = b"text/event-stream";
 
 /// What is known of a request when its response comes.
 pub(super) struct Judge {
-    pub(super) state: Handle<State>,
-    pub(super) chosen: Chosen,
-    pub(super) trail: Arc<Trail>,
+    pub(super) rulebook: Handle<Rulebook>,
+    pub(super) chosen: ChosenRules,
+    pub(super) attempt: Attempt,
     pub(super) method: Method,
-    pub(super) plain: bool,
 }
 
 impl Judge {
     pub(super) fn rules(&self) -> Result<&RuleValues, Error> {
-        self.state.rules(&self.chosen)
+        self.rulebook.rules(&self.chosen)
     }
 
     fn signatures(&self, rules: &RuleValues) -> Option<&Signatures> {
-        self.state
+        self.rulebook
             .signatures
             .as_ref()
             .ok()
             .filter(|_| rules.signatures)
     }
 
-    /// A retry deadline that comes before the timeout takes its place, for an attempt that has at
-    /// least half of it. An exit that hangs would otherwise never be held to account.
-    pub(super) fn time_allowed(&self, rules: &RuleValues, started: Instant) -> Duration {
-        let span = self
-            .trail
-            .attempt
-            .as_ref()
-            .and_then(|attempt| attempt.deadline.as_ref());
-        span.filter(|span| started - span.start <= span.end - started)
-            .map_or(rules.timeout, |span| rules.timeout.min(span.end - started))
-    }
-
-    pub(super) fn timed_out(&self, allowed: Duration) -> Verdict {
-        let why = format!(
-            "timed out after {:?}",
-            Duration::from_millis(allowed.as_millis() as u64)
-        );
-        if !self.trail.held_up.get() {
-            return Verdict::transport(why);
-        }
-        if !self.trail.claimed.get() {
-            return Verdict::new(
-                Class::Transient,
-                Party::Local,
-                why + ", waiting for credentials",
-            );
-        }
-        Verdict::unreachable(why + ", connecting to the gateway")
-    }
-
-    #[inline]
+    /// Judges by the status and headers.
     pub(super) fn head(&self, rules: &RuleValues, head: &Parts) -> Verdict {
-        let mut verdict = Verdict::of_head(head.status, &head.headers, self.plain);
-        self.trail.sign(&mut verdict);
-        if verdict.party == Party::Site {
-            self.overrule(rules, head, &mut verdict);
-        }
+        let mut verdict = Verdict::of_head(head.status, &head.headers);
+        self.overrule(rules, head, &mut verdict);
         verdict
     }
 
@@ -115,8 +79,8 @@ impl Judge {
             let kind = head
                 .headers
                 .get(CONTENT_TYPE)
-                .and_then(|kind| kind.as_bytes().get(..17));
-            kind.is_some_and(|kind| kind.eq_ignore_ascii_case(b"text/event-stream"))
+                .and_then(|kind| kind.as_bytes().get(..EVENT_STREAM.len()));
+            kind.is_some_and(|kind| kind.eq_ignore_ascii_case(EVENT_STREAM))
         };
         !(rules.head_only
             || matches!(self.method, Method::HEAD | Method::CONNECT)
@@ -131,8 +95,7 @@ impl Judge {
         body: &[u8],
         verdict: &mut Verdict,
     ) -> Result<(), Error> {
-        let settled = verdict.party != Party::Site || verdict.class == Class::Rate;
-        if settled || head.status == StatusCode::PARTIAL_CONTENT {
+        if verdict.class == Class::Rate || head.status == StatusCode::PARTIAL_CONTENT {
             return Ok(());
         }
         let ruled =
@@ -144,11 +107,13 @@ impl Judge {
                 self.chosen.host
             );
             if ruled {
-                let mut error = Error::config(problem).with_headers(head.headers.clone());
-                (error.0.verdict.sent, error.0.verdict.refused) = (true, false);
+                let mut error = Error::config(problem);
+                let verdict = error.verdict_mut();
+                verdict.sent = true;
+                verdict.refused = false;
                 return Err(error);
             }
-            if rules.signatures && !self.state.warned_of_encoding.swap(true, Relaxed) {
+            if rules.signatures && !self.rulebook.warned_of_encoding.swap(true, Relaxed) {
                 tracing::warn!(target: "tower_egress", event = "body_encoded", "{problem}");
             }
             return Ok(());
@@ -162,7 +127,7 @@ impl Judge {
         }
         let origin = Origin {
             host: &self.chosen.host,
-            session: verdict.session,
+            session: (self.attempt.exit_of(&head.extensions)).and_then(Exit::session),
         };
         if ruled && let Err(rejection) = rules.judge_body(head, body, &origin) {
             verdict.reclass(rejection.class, rejection.rule, &head.headers);

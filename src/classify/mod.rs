@@ -36,7 +36,8 @@
 //! # The timeout
 //!
 //! An attempt that has no verdict after [`Rules::timeout`] is Transient. The clock starts when
-//! the request gets here, so time in `HostLimitLayer`'s queue does not count.
+//! the request gets here, so time in `HostLimitLayer`'s queue does not count. Nor does any later
+//! time in [`Phase::Queued`](crate::attempt::Phase::Queued), such as a pause that begins meanwhile.
 
 mod body;
 mod future;
@@ -44,9 +45,11 @@ mod html;
 mod judge;
 mod layer;
 mod needles;
+mod rulebook;
 mod rules;
 mod service;
 mod signature;
+mod timeout;
 
 pub use self::{
     body::ResponseBody,

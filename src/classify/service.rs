@@ -4,19 +4,18 @@ use http::{Request, Response};
 use http_body::Body;
 use tower_service::Service;
 
-use super::{ResponseBody, ResponseFuture, judge::Judge, layer::State};
+use super::{ResponseBody, ResponseFuture, judge::Judge, rulebook::Rulebook};
 use crate::{
-    BoxError, Error,
-    attempt::trail::Trail,
-    util::host::is_plain,
-    util::{self, Handle, inner_accessors},
+    Attempt, BoxError, Error,
+    attempt::Stage,
+    util::{self, Handle, host::Host, inner_accessors},
 };
 
 /// Judges each response and error. See the [module docs](crate::classify).
 #[derive(Clone, Debug)]
 pub struct Classify<S> {
     pub(super) inner: S,
-    pub(super) state: Handle<State>,
+    pub(super) rulebook: Handle<Rulebook>,
 }
 
 impl<S> Classify<S> {
@@ -37,17 +36,15 @@ where
     }
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
-        let (trail, host) = Trail::of(&mut request);
-        let chosen = match self.state.choose(&request, host) {
+        let chosen = match self.rulebook.choose(&request, Host::of(&request)) {
             Ok(chosen) => chosen,
             Err(error) => return ResponseFuture::failed(error),
         };
         let judge = Judge {
-            state: self.state.clone(),
+            rulebook: self.rulebook.clone(),
             chosen,
-            trail,
+            attempt: Attempt::at(Stage::Classify, &mut request),
             method: request.method().clone(),
-            plain: is_plain(&request),
         };
         ResponseFuture::new(judge, self.inner.call(request))
     }

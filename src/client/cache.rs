@@ -12,8 +12,13 @@ use hashlink::LinkedHashMap;
 use parking_lot::Mutex;
 use tokio::{task::JoinHandle, time::Instant};
 
-use super::line::Line;
+use super::connections::Connections;
 use crate::{Credentials, Error, Lease, identity::credentials::Sticky, util::time::FOREVER};
+
+/// An idle client outlives its timeout by at most a quarter.
+const SWEEPS_PER_TIMEOUT: u32 = 4;
+/// Keeps a timeout of zero from making a busy loop.
+const MIN_SWEEP_PERIOD: Duration = Duration::from_millis(10);
 
 /// A lease and an origin. With a client for each origin, bounding clients bounds sockets.
 type Key = (Lease, String);
@@ -22,7 +27,7 @@ pub(super) struct Cache<C> {
     pub(super) capacity: usize,
     pub(super) idle_timeout: Duration,
     /// The connections that cached clients have open.
-    census: Arc<AtomicUsize>,
+    open: Arc<AtomicUsize>,
     state: Mutex<State<C>>,
 }
 
@@ -34,7 +39,7 @@ struct State<C> {
 
 struct Entry<C> {
     client: C,
-    line: Arc<Line>,
+    connections: Arc<Connections>,
     credentials: Credentials,
     expires: Instant,
     used: Instant,
@@ -42,7 +47,7 @@ struct Entry<C> {
 
 impl<C> Drop for Entry<C> {
     fn drop(&mut self) {
-        self.line.leave_census();
+        self.connections.leave_cache();
     }
 }
 
@@ -55,7 +60,7 @@ impl<C> Cache<C> {
         Arc::new(Self {
             capacity,
             idle_timeout,
-            census: Arc::default(),
+            open: Arc::default(),
             state,
         })
     }
@@ -68,9 +73,10 @@ impl<C: Clone + Send + 'static> Cache<C> {
         credentials: &Credentials,
         sticky: &Sticky,
         origin: String,
-        build: impl FnOnce(&Arc<Line>) -> Result<C, Error>,
-    ) -> Result<(C, Arc<Line>), Error> {
-        let (key, now) = ((sticky.lease.clone(), origin), Instant::now());
+        build: impl FnOnce(&Arc<Connections>) -> Result<C, Error>,
+    ) -> Result<(C, Arc<Connections>), Error> {
+        let key = (sticky.lease.clone(), origin);
+        let now = Instant::now();
         let find = |state: &mut State<C>| {
             let entry = state.entries.to_back(&key).filter(|entry| {
                 now < entry.expires
@@ -78,41 +84,40 @@ impl<C: Clone + Send + 'static> Cache<C> {
                     && entry.credentials.gateway() == credentials.gateway()
             })?;
             entry.used = now;
-            let found = (entry.client.clone(), entry.line.clone());
+            let found = (entry.client.clone(), entry.connections.clone());
             self.trim(state);
             Some(found)
         };
         if let Some(found) = find(&mut self.state.lock()) {
             return Ok(found);
         }
-        let line = Arc::new(Line::counted_in(self.census.clone()));
-        let client = build(&line)?;
+        let connections = Arc::new(Connections::counted_in(self.open.clone()));
+        let client = build(&connections)?;
         let mut state = self.state.lock();
         if let Some(found) = find(&mut state) {
             return Ok(found);
         }
-        let (credentials, expires) = (credentials.clone(), sticky.expires);
         state.entries.insert(
             key,
             Entry {
                 client: client.clone(),
-                line: line.clone(),
-                credentials,
-                expires,
+                connections: connections.clone(),
+                credentials: credentials.clone(),
+                expires: sticky.expires,
                 used: now,
             },
         );
         self.trim(&mut state);
         if state.sweeper.as_ref().is_none_or(JoinHandle::is_finished) {
-            let period = (self.idle_timeout / 4).clamp(Duration::from_millis(10), FOREVER);
+            let period = (self.idle_timeout / SWEEPS_PER_TIMEOUT).clamp(MIN_SWEEP_PERIOD, FOREVER);
             state.sweeper = Some(tokio::spawn(Self::sweep(Arc::downgrade(self), period)));
         }
-        Ok((client, line))
+        Ok((client, connections))
     }
 
     fn trim(&self, state: &mut State<C>) {
         while state.entries.len() > self.capacity
-            || (state.entries.len() > 1 && self.census.load(Relaxed) > self.capacity)
+            || (state.entries.len() > 1 && self.open.load(Relaxed) > self.capacity)
         {
             state.entries.pop_front();
         }
@@ -123,7 +128,8 @@ impl<C: Clone + Send + 'static> Cache<C> {
         loop {
             tokio::time::sleep(period).await;
             let Some(cache) = cache.upgrade() else { return };
-            let (mut state, now) = (cache.state.lock(), Instant::now());
+            let mut state = cache.state.lock();
+            let now = Instant::now();
             state
                 .entries
                 .retain(|_, entry| now < entry.expires && now - entry.used < cache.idle_timeout);
@@ -138,10 +144,8 @@ impl<C: Clone + Send + 'static> Cache<C> {
 
 impl<C> Drop for Cache<C> {
     fn drop(&mut self) {
-        self.state
-            .get_mut()
-            .sweeper
-            .iter()
-            .for_each(JoinHandle::abort);
+        if let Some(sweeper) = &self.state.get_mut().sweeper {
+            sweeper.abort();
+        }
     }
 }

@@ -4,12 +4,17 @@ use bytes::{Buf, Bytes, BytesMut};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Uri};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::{Error, Party, Verdict};
+use crate::{Error, Verdict};
 
 /// The most that the gateway may send before its final head has ended.
 const LONGEST_REPLY: usize = 32 * 1024;
+/// As many as hyper takes by default.
+const MAX_HEADERS: usize = 100;
+/// Enough for a usual reply in one read.
+const READ_SIZE: usize = 512;
+const HTTPS_PORT: u16 = 443;
 
-/// Opens a tunnel to `target`. Gives whatever the gateway sent after its reply.
+/// Opens a tunnel to `target`. Returns whatever the gateway sent after its reply.
 pub(super) async fn connect<T>(
     io: &mut T,
     target: &Uri,
@@ -18,10 +23,8 @@ pub(super) async fn connect<T>(
 where
     T: AsyncRead + AsyncWrite + Unpin,
 {
-    let (host, port) = (
-        target.host().unwrap_or_default(),
-        target.port_u16().unwrap_or(443),
-    );
+    let host = target.host().unwrap_or_default();
+    let port = target.port_u16().unwrap_or(HTTPS_PORT);
     let start =
         format!("CONNECT {host}:{port} HTTP/1.1\r\nHost: {host}:{port}\r\nProxy-Authorization: ");
     let request = [start.as_bytes(), authorization.as_bytes(), b"\r\n\r\n"].concat();
@@ -30,7 +33,8 @@ where
     io.write_all(&request).await.map_err(broken)?;
     io.flush().await.map_err(broken)?;
 
-    let (mut buffer, mut received) = (BytesMut::new(), 0);
+    let mut buffer = BytesMut::new();
+    let mut received = 0;
     loop {
         match read_reply(&mut buffer)? {
             Some((status, _)) if status.is_success() => return Ok(buffer.freeze()),
@@ -38,7 +42,7 @@ where
             None if received > LONGEST_REPLY => {
                 return Err(failed("the reply to CONNECT has no end".into()));
             }
-            None => buffer.reserve(512),
+            None => buffer.reserve(READ_SIZE),
         }
         match io.read_buf(&mut buffer).await.map_err(broken)? {
             0 => {
@@ -57,7 +61,7 @@ fn read_reply(buffer: &mut BytesMut) -> Result<Option<(StatusCode, HeaderMap)>, 
     let malformed =
         |why: &dyn std::fmt::Display| failed(format!("the reply to CONNECT is not HTTP: {why}"));
     loop {
-        let mut fields = [httparse::EMPTY_HEADER; 100];
+        let mut fields = [httparse::EMPTY_HEADER; MAX_HEADERS];
         let mut reply = httparse::Response::new(&mut fields);
         let parsed = httparse::ParserConfig::default()
             .allow_multiple_spaces_in_response_status_delimiters(true)
@@ -82,11 +86,7 @@ fn read_reply(buffer: &mut BytesMut) -> Result<Option<(StatusCode, HeaderMap)>, 
     }
 }
 
-/// The gateway was reached, but gave no tunnel. That may be the exit's doing, so it counts.
+/// The gateway was reached, but opened no tunnel.
 pub(super) fn failed(why: String) -> Error {
-    Error::judged(Verdict {
-        party: Party::Gateway,
-        sent: false,
-        ..Verdict::transport(why)
-    })
+    Error::judged(Verdict::no_tunnel(why))
 }

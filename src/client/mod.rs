@@ -38,7 +38,8 @@
 
 mod cache;
 mod connect;
-mod line;
+mod connections;
+mod dial;
 #[cfg(feature = "rustls")]
 mod rustls;
 mod service;

@@ -6,7 +6,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use http::{Request, Response};
+use http::{Request, Response, Uri};
 use http_body::Body;
 use hyper::body::Incoming;
 use hyper_rustls::HttpsConnector;
@@ -17,11 +17,22 @@ use hyper_util::{
 use rustls::{ClientConfig, RootCertStore, client::Resumption, crypto};
 use tower_service::Service;
 
-use super::{GatewayClient, Tunnel};
-use crate::{BoxError, Error, util::opaque_debug};
+use super::{
+    dial,
+    service::GatewayClient,
+    tunnel::{Tunnel, reach},
+};
+use crate::{
+    BoxError, Error,
+    attempt::Phase,
+    util::{BoxFuture, opaque_debug},
+};
+
+/// The TLS sessions that one sticky identity remembers. They take about 3 KB.
+const SESSIONS_PER_IDENTITY: usize = 32;
 
 /// The client that [`GatewayClient::rustls`] builds for each identity. `B` is the request body.
-pub struct RustlsClient<B>(Client<HttpsConnector<Tunnel>, B>);
+pub struct RustlsClient<B>(Client<Connector, B>);
 
 opaque_debug!(RustlsClient<B>);
 
@@ -70,13 +81,16 @@ where
             config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         }
         config.resumption = Resumption::disabled();
-        let (rotating, builder) = (Arc::new(config), Client::builder(TokioExecutor::new()));
+        let rotating = Arc::new(config);
+        let builder = Client::builder(TokioExecutor::new());
         Self::from_fn(move |tunnel| {
             let mut config = rotating.clone();
             if tunnel.credentials().session().is_some() {
-                Arc::make_mut(&mut config).resumption = Resumption::in_memory_sessions(32);
+                Arc::make_mut(&mut config).resumption =
+                    Resumption::in_memory_sessions(SESSIONS_PER_IDENTITY);
             }
-            RustlsClient(builder.build(HttpsConnector::from((tunnel, config))))
+            let connector = HttpsConnector::from((tunnel.without_waiting(), config));
+            RustlsClient(builder.build(Connector(connector)))
         })
     }
 }
@@ -95,6 +109,31 @@ where
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
         RustlsFuture(self.0.request(request))
+    }
+}
+
+/// TLS over a tunnel. A new connection waits for its request's turn after the handshake.
+#[derive(Clone)]
+struct Connector(HttpsConnector<Tunnel>);
+
+impl Service<Uri> for Connector {
+    type Response = <HttpsConnector<Tunnel> as Service<Uri>>::Response;
+    type Error = BoxError;
+    type Future = BoxFuture<Result<Self::Response, BoxError>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, target: Uri) -> Self::Future {
+        let connector = self.0.clone();
+        Box::pin(dial::until_ready_to_send(move || {
+            let mut connector = connector.clone();
+            let target = target.clone();
+            dial::in_phase(Phase::Tunneling, async move {
+                reach(&mut connector, target).await
+            })
+        }))
     }
 }
 

@@ -13,15 +13,24 @@ use tower_service::Service;
 use super::{
     Tunnel,
     cache::Cache,
-    line::{Line, Role},
+    connections::{Connections, Role},
+    dial,
 };
 use crate::{
-    BoxError, Credentials, Error,
+    Attempt, BoxError, Credentials, Error,
     adapters::encoding,
-    attempt::trail::Trail,
-    util::host::is_plain,
-    util::{self, BoxFuture, opaque_debug},
+    attempt::Phase,
+    util::{
+        self, BoxFuture,
+        host::{Host, is_plain},
+        opaque_debug,
+    },
 };
+
+/// Half of the usual limit on open files.
+const DEFAULT_MAX_CACHED: usize = 512;
+const DEFAULT_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 
 const IGNORED: &str = "the closure of `GatewayClient::from_fn` ignored its tunnel, so its client \
     would not use the gateway: build the client inside it, as in `|tunnel| builder.build(tunnel)`";
@@ -58,8 +67,8 @@ impl<C> GatewayClient<C> {
     pub fn from_fn(build: impl Fn(Tunnel) -> C + Send + Sync + 'static) -> Self {
         Self {
             build: Arc::new(build),
-            cache: Cache::new(512, Duration::from_secs(60)),
-            connect_timeout: Duration::from_secs(20),
+            cache: Cache::new(DEFAULT_MAX_CACHED, DEFAULT_IDLE_TIMEOUT),
+            connect_timeout: DEFAULT_CONNECT_TIMEOUT,
         }
     }
 
@@ -123,58 +132,70 @@ impl<C: Clone + Send + 'static> GatewayClient<C> {
             request.headers_mut().remove(PROXY_AUTHORIZATION);
         }
 
-        let (trail, host) = Trail::of(&mut request);
-        let build = |line: &Arc<Line>| {
-            let client = (self.build)(Tunnel::new(
-                credentials.clone(),
-                self.connect_timeout,
-                line.clone(),
-            ));
-            line.is_heeded()
-                .then_some(client)
-                .ok_or_else(|| Error::config(IGNORED))
-        };
-        let (mut client, line) = match credentials.sticky() {
-            Some(sticky) => {
-                let origin = [if plain { "http://" } else { "" }, host.as_str()].concat();
-                self.cache.get(&credentials, sticky, origin, build)?
-            }
-            None => {
-                let line = Arc::<Line>::default();
-                (build(&line)?, line)
-            }
-        };
-        trail
-            .watch
-            .get()
-            .into_iter()
-            .for_each(|watch| line.bill_to(watch));
+        let (mut client, connections) = self.client_for(&request, &credentials)?;
+        let attempt = Attempt::of(&mut request);
+        attempt.set_phase(Phase::Connecting);
+        connections.report_bytes_to(attempt.observers());
 
-        let mut lead = None;
-        match if plain || credentials.sticky().is_none() {
-            Role::Warm
+        // Only a sticky identity's https connections can be HTTP/2 and shared.
+        let role = if plain || credentials.sticky().is_none() {
+            Role::Alone
         } else {
-            line.role()
-        } {
-            Role::Leader(mine) => lead = Some((mine, capture_connection(&mut request))),
-            Role::Follower(opening) => {
-                trail.held_up.set(true);
-                drop(opening.acquire().await);
-            }
-            Role::Warm => {}
+            connections.role()
+        };
+        let mut lead = None;
+        match role {
+            Role::Leader(ours) => lead = Some((ours, capture_connection(&mut request))),
+            Role::Follower(opening) => drop(opening.acquire().await),
+            Role::Alone => {}
         }
         poll_fn(|cx| util::poll_ready(&mut client, cx)).await?;
-        let mut future = pin!(client.call(request));
+        // On a cold client, the connector does this once it has dialled.
+        if connections.is_warm() {
+            attempt.ready_to_send().await?;
+        }
+
+        let mut response = pin!(dial::on_behalf_of(&attempt, client.call(request)));
         let result = poll_fn(|cx| {
-            let polled = future.as_mut().poll(cx).map_err(Error::new);
+            let polled = response.as_mut().poll(cx).map_err(Error::new);
             // hyper marks the connection as captured within this future, so no wake-up is missed.
             lead.take_if(|(_, capture)| capture.connection_metadata().is_some());
-            trail.held_up.set(polled.is_pending() && line.is_held_up());
             polled
         });
         let result = result.await;
-        trail.metered.set(line.ended(result.is_ok()));
+        if connections.request_ended(result.is_ok()) {
+            attempt.record_bytes(0);
+        }
         result.map(encoding::normalize_encoding)
+    }
+
+    /// A sticky identity's cached client, or a new one for a rotating request.
+    fn client_for<B>(
+        &self,
+        request: &Request<B>,
+        credentials: &Credentials,
+    ) -> Result<(C, Arc<Connections>), Error> {
+        let build = |connections: &Arc<Connections>| {
+            tracing::trace!(target: "tower_egress", session = ?credentials.session(), "new client");
+            let tunnel = Tunnel::new(
+                credentials.clone(),
+                self.connect_timeout,
+                connections.clone(),
+            );
+            let client = (self.build)(tunnel);
+            if connections.will_use_gateway() {
+                Ok(client)
+            } else {
+                Err(Error::config(IGNORED))
+            }
+        };
+        let Some(sticky) = credentials.sticky() else {
+            let connections = Arc::default();
+            return Ok((build(&connections)?, connections));
+        };
+        let scheme = if is_plain(request) { "http://" } else { "" };
+        let origin = [scheme, Host::of(request).as_str()].concat();
+        self.cache.get(credentials, sticky, origin, build)
     }
 }
 

@@ -15,7 +15,7 @@ use hyper_util::{
 };
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::line::Line;
+use super::connections::Connections;
 use crate::util::opaque_debug;
 
 /// A connection through the gateway, made by [`Tunnel`](super::Tunnel).
@@ -29,18 +29,18 @@ opaque_debug!(TunnelStream<T>);
 
 pub(super) struct Counted<T> {
     io: TokioIo<T>,
-    line: Arc<Line>,
+    connections: Arc<Connections>,
     /// Bytes that came with the reply to CONNECT, and belong to the tunnel.
     pub(super) unread: Bytes,
 }
 
 impl<T> TunnelStream<T> {
-    pub(super) fn new(io: T, line: Arc<Line>, forwards: bool) -> Self {
-        line.opened();
+    pub(super) fn new(io: T, connections: Arc<Connections>, forwards: bool) -> Self {
+        connections.opened();
         Self {
             io: TokioIo::new(Counted {
                 io: TokioIo::new(io),
-                line,
+                connections,
                 unread: Bytes::new(),
             }),
             forwards,
@@ -54,7 +54,7 @@ impl<T> TunnelStream<T> {
 
 impl<T> Drop for Counted<T> {
     fn drop(&mut self) {
-        self.line.closed();
+        self.connections.closed();
     }
 }
 
@@ -77,7 +77,7 @@ impl<T: Read + Unpin> AsyncRead for Counted<T> {
         }
         let before = buf.filled().len();
         ready!(Pin::new(&mut self.io).poll_read(cx, buf))?;
-        self.line.carried(buf.filled().len() - before);
+        self.connections.carried(buf.filled().len() - before);
         Poll::Ready(Ok(()))
     }
 }
@@ -90,7 +90,7 @@ impl<T: Write + Unpin> AsyncWrite for Counted<T> {
     ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.io)
             .poll_write(cx, buf)
-            .map_ok(|count| self.line.carried(count))
+            .map_ok(|count| self.connections.carried(count))
     }
 
     fn poll_write_vectored(
@@ -100,7 +100,7 @@ impl<T: Write + Unpin> AsyncWrite for Counted<T> {
     ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.io)
             .poll_write_vectored(cx, bufs)
-            .map_ok(|count| self.line.carried(count))
+            .map_ok(|count| self.connections.carried(count))
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -12,9 +12,10 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use tokio::time::{Instant, timeout_at};
 use tower_service::Service;
 
-use super::{TunnelStream, connect, line::Line};
+use super::{TunnelStream, connect, connections::Connections, dial};
 use crate::{
     BoxError, Class, Credentials, Error, Party, Verdict,
+    attempt::Phase,
     util::host::is_plain_uri,
     util::time::later,
     util::{BoxFuture, opaque_debug},
@@ -29,19 +30,33 @@ pub struct Tunnel<C = HttpConnector> {
     dialer: C,
     credentials: Credentials,
     timeout: Duration,
-    line: Arc<Line>,
+    connections: Arc<Connections>,
+    /// Whether a new connection waits here for its request's turn.
+    waits_for_turn: bool,
 }
 
 impl Tunnel {
-    pub(super) fn new(credentials: Credentials, timeout: Duration, line: Arc<Line>) -> Self {
+    pub(super) fn new(
+        credentials: Credentials,
+        timeout: Duration,
+        connections: Arc<Connections>,
+    ) -> Self {
         let mut dialer = HttpConnector::new();
         dialer.set_nodelay(true);
         Self {
             dialer,
             credentials,
             timeout,
-            line,
+            connections,
+            waits_for_turn: true,
         }
+    }
+
+    /// Leaves the wait for the request's turn to a connector that is around this one.
+    #[cfg(feature = "rustls")]
+    pub(super) fn without_waiting(mut self) -> Self {
+        self.waits_for_turn = false;
+        self
     }
 }
 
@@ -53,13 +68,14 @@ impl<C> Tunnel<C> {
             dialer,
             credentials: self.credentials,
             timeout: self.timeout,
-            line: self.line,
+            connections: self.connections,
+            waits_for_turn: self.waits_for_turn,
         }
     }
 
     /// The identity's credentials, for a client that speaks to proxies by itself.
     pub fn credentials(&self) -> &Credentials {
-        self.line.consulted();
+        self.connections.mark_credentials_read();
         &self.credentials
     }
 }
@@ -78,60 +94,76 @@ where
     }
 
     fn call(&mut self, target: Uri) -> Self::Future {
-        let Self {
-            mut dialer,
-            credentials,
-            timeout,
-            line,
-        } = self.clone();
-        Connecting(Box::pin(async move {
-            let (gateway, deadline) = (credentials.gateway(), later(Instant::now(), timeout));
-            let dial = async {
-                let _dialing = line.dialing();
-                poll_fn(|cx| dialer.poll_ready(cx))
-                    .await
-                    .map_err(Into::into)?;
-                dialer
-                    .call(gateway.clone())
-                    .await
-                    .map_err(Into::<BoxError>::into)
-            };
-            let dialed = timeout_at(deadline, dial)
-                .await
-                .unwrap_or_else(|elapsed| Err(elapsed.into()));
-            let io = dialed.map_err(|cause| unreachable_gateway(gateway, cause))?;
-            let forwards = is_plain_uri(&target);
-            let mut stream = TunnelStream::new(io, line, forwards);
-            if !forwards {
-                let opening =
-                    connect::connect(stream.io(), &target, credentials.proxy_authorization());
-                let late = |_| {
-                    connect::failed(format!(
-                        "the gateway did not reply to CONNECT within {timeout:?}"
-                    ))
-                };
-                stream.io().unread = timeout_at(deadline, opening).await.map_err(late)??;
-            }
-            Ok(stream)
-        }))
+        let tunnel = self.clone();
+        if !tunnel.waits_for_turn {
+            return Connecting(Box::pin(tunnel.open(target)));
+        }
+        let open = move || tunnel.clone().open(target.clone());
+        Connecting(Box::pin(dial::until_ready_to_send(open)))
     }
 }
 
+impl<C> Tunnel<C>
+where
+    C: Service<Uri, Error: Into<BoxError>>,
+    C::Response: Read + Write + Unpin,
+{
+    async fn open(mut self, target: Uri) -> Result<TunnelStream<C::Response>, Error> {
+        let timeout = self.timeout;
+        let deadline = later(Instant::now(), timeout);
+        let gateway = self.credentials.gateway();
+
+        let dialing = timeout_at(deadline, reach(&mut self.dialer, gateway.clone()));
+        let io = match dial::in_phase(Phase::Connecting, dialing).await {
+            Ok(Ok(io)) => io,
+            Ok(Err(cause)) => return Err(unreachable_gateway(gateway, cause)),
+            Err(elapsed) => return Err(unreachable_gateway(gateway, elapsed.into())),
+        };
+        let forwards = is_plain_uri(&target);
+        let mut stream = TunnelStream::new(io, self.connections, forwards);
+        if forwards {
+            return Ok(stream);
+        }
+
+        let authorization = self.credentials.proxy_authorization();
+        let opening = timeout_at(
+            deadline,
+            connect::connect(stream.io(), &target, authorization),
+        );
+        let Ok(opened) = dial::in_phase(Phase::Tunneling, opening).await else {
+            let why = format!("the gateway did not reply to CONNECT within {timeout:?}");
+            return Err(connect::failed(why));
+        };
+        stream.io().unread = opened?;
+        Ok(stream)
+    }
+}
+
+/// Makes a connector ready, and calls it.
+pub(super) async fn reach<C>(connector: &mut C, target: Uri) -> Result<C::Response, BoxError>
+where
+    C: Service<Uri, Error: Into<BoxError>>,
+{
+    let ready = poll_fn(|cx| connector.poll_ready(cx).map_err(Into::into));
+    ready.await?;
+    connector.call(target).await.map_err(Into::into)
+}
+
 fn unreachable_gateway(gateway: &Uri, cause: BoxError) -> Error {
-    let mut error = Error::new(cause);
-    let verdict = &mut error.0.verdict;
+    let error = Error::new(cause);
+    let verdict = error.verdict();
     let why = format!(
         "cannot connect to the gateway at {gateway}: {}",
         verdict.rule
     );
-    if verdict.class == Class::Terminal {
+    if verdict.class == Class::Terminal && !verdict.refused {
         let hint = "for an https:// gateway, give `Tunnel::over` a TLS connector that trusts it";
         return Error::config(format!("{why}; {hint}"));
     }
-    if verdict.party != Party::Local {
-        *verdict = Verdict::unreachable(why);
+    if verdict.party == Party::Local {
+        return error;
     }
-    error
+    error.rejudged(Verdict::unreachable(why))
 }
 
 /// The future of [`Tunnel`].

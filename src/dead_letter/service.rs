@@ -13,8 +13,8 @@ use tower_service::Service;
 use super::{DeadLetterQueue, layer::ParkingValues, record::Record};
 use crate::{
     BoxError, CloneBody, CopyBody, Error, ErrorKind, Lease,
+    attempt::marks::{Applied, CanaryMark},
     attempt::repeat::{copy_request, is_repeatable},
-    attempt::trail::{Answered, CanaryMark},
     settings::PerHost,
     util::host::Host,
     util::{self, BoxFuture, Handle, inner_accessors, opaque_debug, polled_after_completion},
@@ -31,6 +31,32 @@ pub struct DeadLetter<S, C = CloneBody> {
 
 impl<S, C> DeadLetter<S, C> {
     inner_accessors!();
+
+    /// Keeps what it would take to park the request, unless it is never parked.
+    fn keep_spare<B>(&self, request: &mut Request<B>) -> Result<Option<Box<Spare<B>>>, Error>
+    where
+        C: CopyBody<B>,
+    {
+        let Some(queue) = &self.queue else {
+            return Ok(None);
+        };
+        let lease = request.extensions().get::<Lease>();
+        let in_flow = lease.is_some_and(|lease| lease.run.is_some());
+        if in_flow || CanaryMark::is_on(request) {
+            return Ok(None);
+        }
+        let mut spare = Box::new(Spare {
+            settings: self.settings.get(Host::of(request).as_str())?.clone(),
+            copy: copy_request(request, &self.copy),
+            applied: None,
+            queue: queue.clone(),
+        });
+        if !is_repeatable(request) {
+            let applied = spare.applied.insert(Applied::default());
+            request.extensions_mut().insert(applied.clone());
+        }
+        Ok(Some(spare))
+    }
 }
 
 impl<S, C, B> Service<Request<B>> for DeadLetter<S, C>
@@ -48,49 +74,16 @@ where
     }
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
-        let in_flow = || {
-            request
-                .extensions()
-                .get::<Lease>()
-                .is_some_and(|lease| lease.run.is_some())
+        let state = match self.keep_spare(&mut request) {
+            Ok(spare) => State::Called {
+                future: self.inner.call(request),
+                spare,
+            },
+            Err(error) => State::Failing {
+                error: Box::pin(async { error }),
+            },
         };
-        let Some(queue) = self
-            .queue
-            .clone()
-            .filter(|_| !in_flow() && !CanaryMark::is_on(&request))
-        else {
-            return ResponseFuture {
-                future: Some(self.inner.call(request)),
-                spare: None,
-                ending: None,
-            };
-        };
-        let settings = match self.settings.get(Host::of(&request).as_str()) {
-            Ok(settings) => settings.clone(),
-            Err(error) => {
-                return ResponseFuture {
-                    future: None,
-                    spare: None,
-                    ending: Some(Box::pin(async { error })),
-                };
-            }
-        };
-        let copy = copy_request(&request, &self.copy);
-        let answered = (!is_repeatable(&request)).then(Answered::default);
-        answered
-            .iter()
-            .for_each(|answered| _ = request.extensions_mut().insert(answered.clone()));
-        let spare = Some(Box::new(Spare {
-            copy,
-            answered,
-            settings,
-            queue,
-        }));
-        ResponseFuture {
-            future: Some(self.inner.call(request)),
-            spare,
-            ending: None,
-        }
+        ResponseFuture { state }
     }
 }
 
@@ -110,7 +103,7 @@ const LONGEST_ASKED: Duration = Duration::from_secs(24 * 3600);
 struct Spare<B> {
     copy: Option<Request<B>>,
     /// Present if the request is unsafe to repeat.
-    answered: Option<Answered>,
+    applied: Option<Applied>,
     settings: ParkingValues,
     queue: DeadLetterQueue,
 }
@@ -121,7 +114,7 @@ impl<B: Body<Error: Into<BoxError>>> Spare<B> {
         if let Err(cause) = &parked {
             tracing::error!(target: "tower_egress", event = "not_parked", cause, "a request was given up, and could not be parked");
         }
-        error.0.parked = Some(parked);
+        error.set_parked(parked);
         error
     }
 
@@ -139,8 +132,8 @@ impl<B: Body<Error: Into<BoxError>>> Spare<B> {
         let wait = self.settings.replay_after.max(asked.min(LONGEST_ASKED));
         let mut record = Record::new((&head, &body), error, wait, self.settings.sensitive_headers)?;
         record.applied = self
-            .answered
-            .is_some_and(|answered| answered.0.get() || error.verdict().may_have_been_applied());
+            .applied
+            .is_some_and(|applied| applied.is_set() || error.verdict().may_have_been_applied());
         self.queue.park(record).await
     }
 }
@@ -149,9 +142,17 @@ pin_project! {
     /// The future of [`DeadLetter`].
     pub struct ResponseFuture<F, B> {
         #[pin]
-        future: Option<F>,
-        spare: Option<Box<Spare<B>>>,
-        ending: Option<BoxFuture<Error>>,
+        state: State<F, B>,
+    }
+}
+
+pin_project! {
+    #[project = StateProj]
+    enum State<F, B> {
+        Called { #[pin] future: F, spare: Option<Box<Spare<B>>> },
+        // The error is returned once the request has been parked.
+        Failing { error: BoxFuture<Error> },
+        Done,
     }
 }
 
@@ -166,25 +167,24 @@ where
     type Output = Result<T, Error>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let mut this = self.project();
-        if let Some(future) = this.future.as_mut().as_pin_mut() {
-            let result = ready!(future.poll(cx)).map_err(Error::new);
-            this.future.set(None);
-            match (result, this.spare.take()) {
-                (Err(error), Some(spare)) if PARKED.contains(&error.kind()) => {
-                    *this.ending = Some(Box::pin(spare.park(error)));
+        let mut state = self.project().state;
+        let result = loop {
+            match state.as_mut().project() {
+                StateProj::Called { future, spare } => {
+                    let result = ready!(future.poll(cx)).map_err(Error::new);
+                    match (result, spare.take()) {
+                        (Err(error), Some(spare)) if PARKED.contains(&error.kind()) => {
+                            let error = Box::pin(spare.park(error));
+                            state.set(State::Failing { error });
+                        }
+                        (result, _) => break result,
+                    }
                 }
-                (result, _) => return Poll::Ready(result),
+                StateProj::Failing { error } => break Err(ready!(error.as_mut().poll(cx))),
+                StateProj::Done => break Err(polled_after_completion()),
             }
-        }
-        let error = ready!(
-            this.ending
-                .as_mut()
-                .ok_or_else(polled_after_completion)?
-                .as_mut()
-                .poll(cx)
-        );
-        *this.ending = None;
-        Poll::Ready(Err(error))
+        };
+        state.set(State::Done);
+        Poll::Ready(result)
     }
 }

@@ -7,7 +7,7 @@ use http::{HeaderValue, Request, Uri};
 use secrecy::{ExposeSecret, SecretString};
 use tokio::time::Instant;
 
-use crate::{Error, Lease, SessionId, attempt::trail::Tag, util::Handle};
+use crate::{Attempt, Error, Lease, SessionId, util::Handle};
 
 /// What to tell the gateway for one request.
 ///
@@ -30,6 +30,14 @@ pub(crate) struct Sticky {
     pub(crate) expires: Instant,
 }
 
+/// Holds a request's URI while the request has only a path, which no client can send.
+#[derive(Clone)]
+struct Sealed {
+    credentials: Credentials,
+    target: Uri,
+    attempt: Attempt,
+}
+
 impl Credentials {
     /// Takes the credentials that `GatewayAuthLayer` put on a request, and restores its URI.
     ///
@@ -38,11 +46,10 @@ impl Credentials {
     /// promises to send it through [`gateway`](Self::gateway), and to share connections only
     /// between requests with the same [`session`](Self::session) and username.
     pub fn take<B>(request: &mut Request<B>) -> Option<Self> {
-        let tag = request.extensions_mut().get_mut::<Tag>()?;
-        let (credentials, target) = tag.envelope.take()?;
-        tag.trail.claimed.set(true);
-        *request.uri_mut() = target;
-        Some(credentials)
+        let sealed = request.extensions_mut().remove::<Sealed>()?;
+        sealed.attempt.mark_credentials_taken();
+        *request.uri_mut() = sealed.target;
+        Some(sealed.credentials)
     }
 
     /// The gateway's scheme, host and port.
@@ -72,7 +79,8 @@ impl Credentials {
 
     pub(crate) fn new(
         gateway: Uri,
-        (username, password): (String, SecretString),
+        username: String,
+        password: SecretString,
         sticky: Option<Sticky>,
     ) -> Result<Self, Error> {
         if username.contains(|c: char| c == ':' || c.is_control()) {
@@ -99,12 +107,17 @@ impl Credentials {
         })))
     }
 
+    /// Whether the request has passed `GatewayAuthLayer`, and has yet to reach a transport.
+    pub(crate) fn are_on<B>(request: &Request<B>) -> bool {
+        request.extensions().get::<Sealed>().is_some()
+    }
+
     pub(crate) fn sticky(&self) -> Option<&Sticky> {
         self.0.sticky.as_ref()
     }
 
     /// The reverse of [`take`](Self::take).
-    pub(crate) fn seal<B>(self, request: &mut Request<B>) {
+    pub(crate) fn seal<B>(self, request: &mut Request<B>, attempt: &Attempt) {
         let path = request
             .uri()
             .path_and_query()
@@ -112,9 +125,11 @@ impl Credentials {
             .map(Uri::from)
             .unwrap_or_default();
         let target = std::mem::replace(request.uri_mut(), path);
-        if let Some(tag) = request.extensions_mut().get_mut::<Tag>() {
-            tag.envelope = Some((self, target));
-        }
+        request.extensions_mut().insert(Sealed {
+            credentials: self,
+            target,
+            attempt: attempt.clone(),
+        });
     }
 }
 

@@ -6,9 +6,12 @@ use std::{
     time::Duration,
 };
 
-use crate::identity::flow::Run;
+use super::flow_run::FlowRun;
 
-/// Which exit a request should leave from. It travels in the request's extensions.
+/// How long the gateway is asked to keep a sticky exit, unless the lease says otherwise.
+const DEFAULT_TTL: Duration = Duration::from_secs(600);
+
+/// Which exit a request should be sent from. It travels in the request's extensions.
 ///
 /// ```
 /// use tower_egress::Lease;
@@ -24,7 +27,7 @@ use crate::identity::flow::Run;
 #[must_use]
 pub struct Lease {
     options: Arc<Options>,
-    pub(crate) run: Option<Arc<Run>>,
+    pub(crate) run: Option<Arc<FlowRun>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -94,7 +97,7 @@ impl Lease {
     /// The session's ttl, if the lease is sticky.
     pub fn get_ttl(&self) -> Option<Duration> {
         self.get_session()
-            .map(|_| self.options.ttl.unwrap_or(Duration::from_secs(600)))
+            .map(|_| self.options.ttl.unwrap_or(DEFAULT_TTL))
     }
 
     /// The country, in lower case.

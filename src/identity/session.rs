@@ -1,109 +1,23 @@
-//! Sticky sessions: their ids, generations and strikes.
+//! The table of sticky sessions, and their generations.
 
 use std::{fmt, time::Duration};
 
-use siphasher::sip128::SipHasher24;
 use smol_str::SmolStr;
 use tokio::time::Instant;
 
+use super::strikes::{Retirement, Strikes};
 use crate::{
-    Credentials, Error, Lease, Verdict,
-    identity::credentials::Sticky,
+    Error, SessionId, Verdict,
     store::{Call, Entry, Fleet, Key, Retention, Script, Table},
-    util::Handle,
-    util::time::later,
+    util::{Handle, time::later},
 };
-
-/// What the gateway knows a session by: 24 lower-case hex digits.
-///
-/// It depends on the session's name and generation alone, so it is the same in every process and
-/// every release. Retiring a session raises its generation, which makes a new id and a new exit.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct SessionId([u8; 12]);
-
-impl SessionId {
-    /// The id of a session's `generation`, counted from 0.
-    ///
-    /// It is the first 12 bytes of SipHash-2-4-128 over the name, keyed with `(generation, 0)`.
-    pub fn new(name: &str, generation: u64) -> Self {
-        let hash = SipHasher24::new_with_keys(generation, 0)
-            .hash(name.as_bytes())
-            .as_bytes();
-        Self(std::array::from_fn(|at| hash[at]))
-    }
-
-    /// The id's first 16 digits as a number, for gateways that want a numeric id.
-    pub fn to_u64(self) -> u64 {
-        u64::from_be_bytes(std::array::from_fn(|at| self.0[at]))
-    }
-}
-
-/// A precision shortens the id: `{:.8}` gives eight characters.
-impl fmt::Display for SessionId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let number = self
-            .0
-            .iter()
-            .fold(0_u128, |number, byte| number << 8 | u128::from(*byte));
-        f.pad(&format!("{number:024x}"))
-    }
-}
-
-impl fmt::Debug for SessionId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "SessionId({self})")
-    }
-}
-
-pub(crate) struct Sessions {
-    table: Table<Session>,
-    pub(crate) fleet: Option<Fleet>,
-}
-
-struct Session {
-    generation: u64,
-    /// When the gateway lets go of the exit: one ttl after the first send.
-    expires: Instant,
-    /// One ttl after the last send.
-    forgotten: Instant,
-    blocks: u32,
-    failures: u32,
-    /// What its requests were last sent with, kept once it has had more than one.
-    credentials: Option<Credentials>,
-}
-
-impl Session {
-    fn new(generation: u64, now: Instant, forgotten: Instant) -> Self {
-        Self {
-            generation,
-            expires: now,
-            forgotten,
-            blocks: 0,
-            failures: 0,
-            credentials: None,
-        }
-    }
-}
-
-impl Entry for Session {
-    fn retention(&self, now: Instant) -> Retention {
-        match self.generation {
-            _ if now >= self.forgotten => Retention::Expired,
-            0 => Retention::Evictable {
-                troubled: self.blocks + self.failures > 0,
-                used: self.forgotten,
-            },
-            // Forgetting this would send the session back to an exit that is blocked.
-            _ => Retention::Pinned,
-        }
-    }
-}
 
 static GENERATION: Script = Script::new(&["generation"], include_str!("session.lua"));
 
-fn generation_call(name: &str, at_least: u64, ttl: Duration) -> Call {
-    let tag = format!("session:{}", SessionId::new(name, 0));
-    GENERATION.call(&tag).arg(at_least).arg(ttl.as_secs_f64())
+/// The sessions of one auth layer.
+pub(crate) struct Sessions {
+    table: Table<State>,
+    fleet: Option<Fleet>,
 }
 
 impl Sessions {
@@ -113,147 +27,169 @@ impl Sessions {
             fleet,
         }
     }
+}
 
-    fn with<R>(
-        &self,
-        name: &str,
-        ttl: Duration,
-        act: impl FnOnce(&mut Session, Instant) -> R,
-    ) -> R {
-        let now = Instant::now();
-        let fresh = || Session::new(0, now, now);
-        self.table.with(Key::new(name), now, fresh, |session| {
-            if now >= session.forgotten {
-                *session = fresh();
-            }
-            session.forgotten = session.forgotten.max(later(now, ttl));
-            act(session, now)
-        })
+struct State {
+    generation: Generation,
+    /// One ttl after the last send.
+    forget_at: Instant,
+    strikes: Strikes,
+}
+
+/// One exit of a session. Retiring the session starts the next.
+#[derive(Clone, Copy)]
+pub(crate) struct Generation {
+    pub(crate) number: u64,
+    /// When the gateway lets go of the exit: one ttl after the first send.
+    pub(crate) expires: Instant,
+}
+
+impl State {
+    /// A generation under which nothing has been sent yet.
+    fn unused(number: u64, now: Instant, forget_at: Instant) -> Self {
+        Self {
+            generation: Generation {
+                number,
+                expires: now,
+            },
+            forget_at,
+            strikes: Strikes::default(),
+        }
+    }
+}
+
+impl Entry for State {
+    fn retention(&self, now: Instant) -> Retention {
+        if now >= self.forget_at {
+            return Retention::Expired;
+        }
+        if self.generation.number > 0 {
+            // Forgetting this would send the session back to an exit that is blocked.
+            return Retention::Pinned;
+        }
+        Retention::Evictable {
+            troubled: !self.strikes.is_clean(),
+            used: self.forget_at,
+        }
+    }
+}
+
+/// A handle to one session.
+pub(crate) struct Session {
+    sessions: Handle<Sessions>,
+    name: SmolStr,
+    ttl: Duration,
+}
+
+impl Session {
+    pub(crate) fn new(sessions: &Handle<Sessions>, name: &str, ttl: Duration) -> Self {
+        Self {
+            sessions: sessions.clone(),
+            name: name.into(),
+            ttl,
+        }
     }
 
-    /// Brings a session up to date with the fleet, and the fleet with it.
-    pub(crate) async fn sync(&self, name: &str, ttl: Duration) -> Result<(), Error> {
-        let Some(fleet) = &self.fleet else {
+    /// Whether a fleet shares the session, so that [`sync`](Self::sync) must come before a send.
+    pub(crate) fn is_shared(&self) -> bool {
+        self.sessions.fleet.is_some()
+    }
+
+    /// Brings the session up to date with the fleet, and the fleet with it.
+    pub(crate) async fn sync(&self) -> Result<(), Error> {
+        let Some(fleet) = &self.sessions.fleet else {
             return Ok(());
         };
-        let ours = self.with(name, ttl, |session, _| session.generation);
-        let Some(reply) = fleet.run(generation_call(name, ours, ttl)).await else {
+        let ours = self.with(|state, _| state.generation.number);
+        let Some(reply) = fleet.run(self.raise_to(ours)).await else {
             return fleet.allow_fallback();
         };
-        self.with(name, ttl, |session, now| {
-            let theirs = reply.number(0) as u64;
-            if theirs > session.generation {
-                *session = Session::new(theirs, now, session.forgotten);
+        let theirs = reply.number(0) as u64;
+        self.with(|state, now| {
+            if theirs > state.generation.number {
+                *state = State::unused(theirs, now, state.forget_at);
             }
-            if theirs == session.generation {
-                session.expires = later(now, reply.span(1));
+            if theirs == state.generation.number {
+                state.generation.expires = later(now, reply.span(1));
             }
         });
         Ok(())
     }
-}
 
-/// The generation that a request was sent under.
-pub(crate) struct Stamp {
-    sessions: Handle<Sessions>,
-    name: SmolStr,
-    ttl: Duration,
-    pub(crate) generation: u64,
-    pub(crate) expires: Instant,
-    pub(crate) id: SessionId,
-    /// No request has used this exit before.
-    first: bool,
-    credentials: Option<Credentials>,
-}
+    pub(super) fn id(&self, generation: u64) -> SessionId {
+        SessionId::new(&self.name, generation)
+    }
 
-impl Stamp {
-    /// Reads the session's generation, for a request that is about to leave.
-    pub(crate) fn now(sessions: &Handle<Sessions>, name: &str, ttl: Duration) -> Self {
-        sessions.with(name, ttl, |session, now| {
-            let first = now >= session.expires;
-            if first {
-                session.expires = later(now, ttl);
+    /// The generation for a request that is about to be sent.
+    pub(super) fn current(&self) -> Generation {
+        self.with(|state, now| {
+            if now >= state.generation.expires {
+                state.generation.expires = later(now, self.ttl);
             }
-            Self {
-                sessions: sessions.clone(),
-                name: name.into(),
-                ttl,
-                generation: session.generation,
-                expires: session.expires,
-                id: SessionId::new(name, session.generation),
-                first,
-                credentials: session.credentials.clone(),
-            }
+            state.generation
         })
     }
 
-    /// The credentials that were kept, if they are still those of this exit, lease and password.
-    pub(crate) fn kept(&mut self, lease: &Lease, password: &str) -> Option<Credentials> {
-        self.credentials.take().filter(|kept| {
-            let same =
-                |old: &Sticky| (old.id, old.expires, &old.lease) == (self.id, self.expires, lease);
-            kept.sticky().is_some_and(same) && kept.expose_password() == password
-        })
-    }
-
-    pub(crate) fn keep(&self, credentials: &Credentials) {
-        // In a fleet, each request hears anew when the exit expires, so none would match.
-        if !self.first && self.sessions.fleet.is_none() {
-            let keep = |session: &mut Session| session.credentials = Some(credentials.clone());
-            self.sessions.table.get(Key::new(&self.name), keep);
-        }
-    }
-
-    pub(crate) fn blocked(&self, limit: u32, why: &Verdict) {
-        self.retire_if(why, |session| {
-            session.blocks = session.blocks.saturating_add(1);
-            session.blocks >= limit
+    pub(super) fn record(&self, generation: u64, verdict: &Verdict, retirement: Retirement) {
+        self.retire_if(generation, verdict, |strikes| {
+            strikes.record(verdict, retirement)
         });
     }
 
-    pub(crate) fn failed(&self, limit: u32, why: &Verdict) {
-        self.retire_if(why, |session| {
-            session.failures = session.failures.saturating_add(1);
-            session.failures >= limit
-        });
+    pub(super) fn retire(&self, generation: u64, why: &str) {
+        self.retire_if(generation, &why, |_| true);
     }
 
-    /// The exit carried an answer, which ends a run of failures. An `ok` one clears blocks too.
-    pub(crate) fn answered(&self, ok: bool) {
-        self.retire_if(&"", |session| {
-            session.failures = 0;
-            session.blocks *= u32::from(!ok);
-            false
-        });
-    }
-
-    pub(crate) fn retire(&self, why: &dyn fmt::Display) {
-        self.retire_if(why, |_| true);
-    }
-
-    /// Does nothing if the generation is no longer current, so a session is retired once however
-    /// many of its requests were blocked together.
-    fn retire_if(&self, why: &dyn fmt::Display, decide: impl FnOnce(&mut Session) -> bool) {
-        let next = self.generation.wrapping_add(1);
-        let retired = self.sessions.with(&self.name, self.ttl, |session, now| {
-            let retired = session.generation == self.generation && decide(session);
+    /// Does nothing if `generation` is no longer the current one.
+    fn retire_if(
+        &self,
+        generation: u64,
+        why: &dyn fmt::Display,
+        decide: impl FnOnce(&mut Strikes) -> bool,
+    ) {
+        let next = generation.wrapping_add(1);
+        let retired = self.with(|state, now| {
+            let retired = state.generation.number == generation && decide(&mut state.strikes);
             if retired {
-                *session = Session::new(next, now, session.forgotten);
+                *state = State::unused(next, now, state.forget_at);
             }
             retired
         });
-        if retired {
-            tracing::info!(
-                target: "tower_egress",
-                event = "session_retired",
-                session = %self.id,
-                generation = self.generation,
-                cause = %why,
-                "session retired"
-            );
-            if let Some(fleet) = &self.sessions.fleet {
-                fleet.post(generation_call(&self.name, next, self.ttl), None, |_| {});
-            }
+        if !retired {
+            return;
         }
+        tracing::info!(
+            target: "tower_egress",
+            event = "session_retired",
+            session = %self.id(generation),
+            generation,
+            cause = %why,
+            "session retired"
+        );
+        if let Some(fleet) = &self.sessions.fleet {
+            fleet.post(self.raise_to(next), None, drop);
+        }
+    }
+
+    fn with<R>(&self, act: impl FnOnce(&mut State, Instant) -> R) -> R {
+        let now = Instant::now();
+        let fresh = || State::unused(0, now, now);
+        let key = Key::new(&self.name);
+        self.sessions.table.with(key, now, fresh, |state| {
+            if now >= state.forget_at {
+                *state = fresh();
+            }
+            state.forget_at = state.forget_at.max(later(now, self.ttl));
+            act(state, now)
+        })
+    }
+
+    /// The call that raises the fleet's generation to at least this one.
+    fn raise_to(&self, generation: u64) -> Call {
+        let tag = format!("session:{}", self.id(0));
+        GENERATION
+            .call(&tag)
+            .arg(generation)
+            .arg(self.ttl.as_secs_f64())
     }
 }

@@ -25,7 +25,7 @@ pin_project! {
 opaque_debug!(ResponseBody<B>);
 
 /// A slot, and the task that takes it away from a body that nobody reads.
-pub(super) struct Hold {
+struct Hold {
     reading: Arc<Mutex<Reading>>,
     watchdog: Option<AbortHandle>,
 }
@@ -38,13 +38,15 @@ struct Reading {
 }
 
 impl<B> ResponseBody<B> {
-    pub(super) fn new(inner: B, hold: Option<Box<Hold>>) -> Self {
+    pub(super) fn new(inner: B, slot: Option<Slot>) -> Self {
+        let hold = slot.map(Hold::new);
         Self { inner, hold }
     }
 }
 
 impl Hold {
-    pub(super) fn new(slot: Slot, grace: Duration) -> Box<Self> {
+    fn new(slot: Slot) -> Box<Self> {
+        let grace = slot.grace();
         let reading = Arc::new(Mutex::new(Reading {
             slot: Some(slot),
             polled: false,
@@ -65,18 +67,24 @@ async fn watch(reading: Arc<Mutex<Reading>>, grace: Duration) {
         if !std::mem::take(&mut state.polled) {
             let slot = state.slot.take();
             drop(state);
-            return drop(slot);
+            tracing::debug!(target: "tower_egress", "a body that nobody reads loses its slot");
+            drop(slot);
+            return;
         }
         // A reader that waits for a slow site shows that it is still there by polling again.
         let reader = state.reader.take();
         drop(state);
-        reader.into_iter().for_each(Waker::wake);
+        if let Some(reader) = reader {
+            reader.wake();
+        }
     }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        self.watchdog.iter().for_each(AbortHandle::abort);
+        if let Some(watchdog) = &self.watchdog {
+            watchdog.abort();
+        }
         let slot = self.reading.lock().slot.take();
         drop(slot);
     }

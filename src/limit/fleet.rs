@@ -3,8 +3,6 @@
 //! Only the first in a worker's queue asks. If it must wait, it stands in a line of workers on
 //! Redis, and is woken when its turn may have come.
 
-use std::sync::Arc;
-
 use super::{
     gate::{Change, Outcome},
     hosts::{Hosts, MEMORY},
@@ -12,7 +10,7 @@ use super::{
     slot::announce,
 };
 use crate::{
-    attempt::trail::{OpenRoutes, Trail},
+    attempt::Observers,
     store::{Call, Fleet, Held, Script},
     util::Handle,
     util::host::Host,
@@ -46,12 +44,7 @@ struct Terms {
     ticket: (f64, f64),
 }
 
-pub(super) async fn ask(
-    hosts: Handle<Hosts>,
-    host: Host,
-    limit: LimitValues,
-    trail: Arc<Trail>,
-) -> Answer {
+pub(super) async fn ask(hosts: Handle<Hosts>, host: Host, limit: LimitValues) -> Answer {
     let Some(fleet) = hosts.fleet.clone() else {
         return Answer::Unavailable;
     };
@@ -71,14 +64,10 @@ pub(super) async fn ask(
             ("go", _) => {
                 grant.0.ticket = (reply.number(1), reply.number(2));
                 let countries = reply.0.get(3..).unwrap_or_default().to_vec();
-                trail
-                    .routes
-                    .set(Box::new(OpenRoutes {
-                        fleet: grant.0.fleet.id(),
-                        at: grant.0.ticket.1,
-                        countries,
-                    }))
-                    .ok();
+                grant
+                    .0
+                    .fleet
+                    .note_open_routes(&grant.0.host, grant.0.ticket.1, countries);
                 return Answer::Granted(grant);
             }
             ("wait", Some(held)) => {
@@ -117,7 +106,7 @@ impl Grant {
             .arg(MEMORY)
     }
 
-    pub(super) fn settle(&mut self, outcome: Outcome, over: bool, trail: &Arc<Trail>) {
+    pub(super) fn settle(&mut self, outcome: Outcome, over: bool, observers: Observers) {
         let (name, seconds, left) = match outcome {
             Outcome::Answered {
                 quota: Some((left, reset)),
@@ -134,7 +123,7 @@ impl Grant {
             .arg(self.0.ticket.1)
             .arg(seconds)
             .maybe(left);
-        let (host, trail) = (self.0.host.clone(), trail.clone());
+        let host = self.0.host.clone();
         self.0
             .fleet
             .post(call, self.0.held.take_if(|_| over), move |reply| {
@@ -143,7 +132,7 @@ impl Grant {
                     pause: positive(0),
                     slowed: positive(1).is_some(),
                 };
-                announce(&host, &change, positive(2), &trail);
+                announce(&host, &change, positive(2), &observers);
             });
     }
 }

@@ -1,6 +1,5 @@
 use std::{
     pin::Pin,
-    sync::Arc,
     task::{Context, Poll, ready},
 };
 
@@ -10,69 +9,42 @@ use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::{
-    ResponseBody,
-    body::Hold,
+    body::ResponseBody,
     hosts::Hosts,
-    waiter::{Arrival, arrive},
+    slot::Slot,
+    waiter::{Arrival, Waiter, arrive},
 };
 use crate::{
-    BoxError, Class, Error, Verdict,
-    attempt::trail::Trail,
-    util::host::Host,
-    util::{DeferredCall, Handle, opaque_debug, polled_after_completion},
+    Attempt, BoxError, Error,
+    attempt::{Phase, deferred::DeferredCall},
+    util::{Handle, opaque_debug, polled_after_completion, required},
 };
 
 pin_project! {
     /// The future of [`HostLimit`](super::HostLimit).
     pub struct ResponseFuture<S, B, F> {
-        // Declared first, so that the request is dropped before its slot is freed.
         #[pin]
-        pub(super) future: Option<F>,
-        pub(super) deferred: Option<Box<DeferredCall<S, B>>>,
-        // Why the inner service could not be made ready.
-        pub(super) unready: Option<Error>,
-        pub(super) stage: Stage,
-        pub(super) trail: Arc<Trail>,
-        pub(super) plain: bool,
+        pub(super) state: State<F>,
+        // There is one until the inner service has been called.
+        pub(super) call: Option<Box<DeferredCall<S, B>>>,
+        // Declared after the state, so that a request is dropped before its slot is freed.
+        pub(super) slot: Option<Slot>,
+        pub(super) attempt: Attempt,
     }
 }
 
 opaque_debug!(ResponseFuture<S, B, F>);
 
-pub(super) enum Stage {
-    /// Until its first poll, the future holds no slot and no place in the queue.
-    New(Handle<Hosts>, Host),
-    Arrived(Arrival),
-    Failed(Option<Error>),
-}
-
-impl Stage {
-    /// Leaves the stage at `Admitted`, or at `Failed`.
-    fn poll_admitted(
-        &mut self,
-        trail: &Arc<Trail>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<(), Error>> {
-        loop {
-            let arrival = match self {
-                Self::New(hosts, host) => arrive(hosts.clone(), host.clone(), trail),
-                Self::Arrived(Arrival::Queued(waiter)) => {
-                    ready!(waiter.poll(cx)).map(Arrival::Admitted)
-                }
-                Self::Arrived(Arrival::Admitted(_)) => return Poll::Ready(Ok(())),
-                Self::Failed(error) => {
-                    return Poll::Ready(Err(error.take().unwrap_or_else(polled_after_completion)));
-                }
-            };
-            *self = arrival.into();
-        }
-    }
-}
-
-impl From<Result<Arrival, Error>> for Stage {
-    #[inline]
-    fn from(arrival: Result<Arrival, Error>) -> Self {
-        arrival.map_or_else(|error| Self::Failed(Some(error)), Self::Arrived)
+pin_project! {
+    #[project = StateProj]
+    pub(super) enum State<F> {
+        // Until its first poll, the future holds no slot and no place in the queue.
+        New { hosts: Option<Handle<Hosts>> },
+        Queued { waiter: Box<Waiter> },
+        // It has a slot, and waits for the inner service.
+        Admitted,
+        Called { #[pin] future: F },
+        Done,
     }
 }
 
@@ -84,41 +56,74 @@ where
 {
     type Output = Result<Response<ResponseBody<ResBody>>, Error>;
 
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut result = ready!(self.as_mut().poll_send(cx));
         let mut this = self.project();
-        if let Some(deferred) = this.deferred {
-            ready!(this.stage.poll_admitted(this.trail, cx))?;
-            match ready!(deferred.poll_call(cx)) {
-                Ok(future) => this.future.set(Some(future)),
-                Err(error) => *this.unready = Some(error),
-            }
-            *this.deferred = None;
-        }
-        let result = match this.future.as_mut().as_pin_mut() {
-            Some(future) => ready!(future.poll(cx)).map_err(Error::new),
-            None => Err(this.unready.take().unwrap_or_else(polled_after_completion)),
-        };
-        this.future.set(None);
+        this.state.set(State::Done);
+        *this.call = None;
 
-        let Stage::Arrived(Arrival::Admitted(mut slot)) =
-            std::mem::replace(this.stage, Stage::Failed(None))
-        else {
-            return Poll::Ready(Err(polled_after_completion()));
-        };
-        let verdict = Verdict::of(&result, *this.plain);
-        if verdict.class != Class::Ok {
-            this.trail.charge_session(&verdict);
-        }
-        let (headers, over) = match &result {
-            Ok(response) => (
-                Some(response.headers()),
-                verdict.buffered || response.body().is_end_stream(),
-            ),
+        // This comes before the slot is freed, so that the next request in the queue cannot be
+        // sent through an exit that is about to be retired.
+        let verdict = this.attempt.conclude(&mut result);
+        let (headers, finished) = match &result {
+            Ok(response) => {
+                let finished = verdict.buffered || response.body().is_end_stream();
+                (Some(response.headers()), finished)
+            }
             Err(error) => (error.headers(), true),
         };
-        let hold = slot
-            .settle(&verdict, headers, this.trail, over)
-            .map(|grace| Hold::new(slot, grace));
-        Poll::Ready(result.map(|response| response.map(|body| ResponseBody::new(body, hold))))
+        let slot = this.slot.take();
+        let slot = slot.and_then(|slot| slot.settle(this.attempt, &verdict, headers, finished));
+        Poll::Ready(result.map(|response| response.map(|body| ResponseBody::new(body, slot))))
+    }
+}
+
+impl<S, B, F, ResBody> ResponseFuture<S, B, F>
+where
+    S: Service<Request<B>, Future = F, Error: Into<BoxError>>,
+    F: Future<Output = Result<Response<ResBody>, S::Error>>,
+{
+    fn poll_send(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Response<ResBody>, Error>> {
+        let mut this = self.project();
+        let attempt = &*this.attempt;
+        let admit = |slot: Slot, call: &mut DeferredCall<S, B>| {
+            attempt.set_pacer(slot.pacer());
+            call.set_check(attempt.send_check(Phase::Queued));
+            Some(slot)
+        };
+        loop {
+            let next = match this.state.as_mut().project() {
+                StateProj::New { hosts } => {
+                    attempt.set_phase(Phase::Queued);
+                    let hosts = required(hosts.take())?;
+                    let call = required(this.call.as_deref_mut())?;
+                    match arrive(hosts, call.request()?, attempt)? {
+                        Arrival::Admitted(slot) => {
+                            *this.slot = admit(slot, call);
+                            State::Admitted
+                        }
+                        Arrival::Queued(waiter) => State::Queued { waiter },
+                    }
+                }
+                StateProj::Queued { waiter } => {
+                    let slot = ready!(waiter.poll(cx))?;
+                    *this.slot = admit(slot, required(this.call.as_deref_mut())?);
+                    State::Admitted
+                }
+                StateProj::Admitted => {
+                    let call = required(this.call.as_deref_mut())?;
+                    ready!(call.poll_ready(attempt, cx))?;
+                    let future = call.call(attempt)?;
+                    *this.call = None;
+                    State::Called { future }
+                }
+                StateProj::Called { future } => return future.poll(cx).map_err(Error::new),
+                StateProj::Done => return Poll::Ready(Err(polled_after_completion())),
+            };
+            this.state.set(next);
+        }
     }
 }

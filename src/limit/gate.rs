@@ -252,11 +252,6 @@ impl Gate {
             .max(quota)
     }
 
-    /// Whether the exact time of a plain answer makes no difference.
-    pub(super) fn is_unpaced(&self, limit: &LimitValues) -> bool {
-        limit.rate.is_infinite() && !self.has_learned()
-    }
-
     pub(super) fn has_learned(&self) -> bool {
         self.pace.pace.is_some() || self.quota.is_some()
     }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, task::Waker};
 use parking_lot::{Mutex, RwLock};
 use tokio::time::Instant;
 
-use super::{Limit, gate::Gate, settings::LimitValues};
+use super::{Limit, checkpoints::Checkpoints, gate::Gate, settings::LimitValues};
 use crate::{
     Error,
     settings::{HostSettings, LayerConfig, PerHost},
@@ -28,6 +28,7 @@ pub(crate) struct Hosts {
 pub(super) struct HostState {
     pub(super) limit: LimitValues,
     pub(super) gate: Gate,
+    pub(super) checkpoints: Checkpoints,
     pub(super) open: usize,
     pub(super) queue: BTreeMap<Place, Waker>,
     pub(super) arrivals: u64,
@@ -72,6 +73,7 @@ impl Hosts {
                 limit,
                 gate,
                 queue,
+                checkpoints: Checkpoints::default(),
                 open: 0,
                 arrivals: 0,
                 epoch: now,
@@ -109,7 +111,8 @@ impl Hosts {
                     .gate
                     .adjust(&state.limit, limit, state.clock(Instant::now()));
                 state.limit = limit.clone();
-                firsts.extend(state.first());
+                state.checkpoints = Checkpoints::default();
+                firsts.extend(state.queue.values().cloned());
             }
         });
         firsts.into_iter().for_each(Waker::wake);

@@ -38,12 +38,14 @@
 //! exceeded.
 
 mod body;
+mod checkpoints;
 mod fleet;
 mod future;
 mod gate;
 mod hosts;
 mod layer;
 mod pace;
+mod permit;
 mod service;
 mod settings;
 mod slot;

@@ -1,20 +1,18 @@
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 
 use http::{Request, Response};
 use http_body::Body;
 use tower_service::Service;
 
 use super::{
-    ResponseBody, ResponseFuture,
-    future::Stage,
+    body::ResponseBody,
+    future::{ResponseFuture, State},
     hosts::Hosts,
-    waiter::{Arrival, arrive},
 };
 use crate::{
-    BoxError, Error,
-    attempt::trail::Trail,
-    util::host::is_plain,
-    util::{DeferredCall, Handle, inner_accessors, poll_ready},
+    Attempt, BoxError, Error,
+    attempt::{Stage, deferred::DeferredCall, pacer::SendCheck},
+    util::{Handle, inner_accessors},
 };
 
 /// Limits requests host by host. See the [module docs](crate::limit).
@@ -42,37 +40,13 @@ where
     }
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
-        let ((trail, host), plain) = (Trail::of(&mut request), is_plain(&request));
-        // The retry layer polls a future as soon as it has made it, so its request can arrive now.
-        let stage = match trail.attempt {
-            Some(_) => arrive(self.hosts.clone(), host, &trail).into(),
-            None => Stage::New(self.hosts.clone(), host),
-        };
-        let readiness = match stage {
-            Stage::Arrived(Arrival::Admitted(_)) => {
-                poll_ready(&mut self.inner, &mut Context::from_waker(Waker::noop()))
-            }
-            _ => Poll::Pending,
-        };
-        let (mut deferred, mut unready) = (None, None);
-        let future = match readiness {
-            Poll::Ready(Ok(())) => Some(self.inner.call(request)),
-            Poll::Ready(Err(error)) => {
-                (self.inner, unready) = (self.inner.clone(), Some(error));
-                None
-            }
-            Poll::Pending => {
-                deferred = Some(DeferredCall::unready(&mut self.inner, request));
-                None
-            }
-        };
         ResponseFuture {
-            future,
-            deferred,
-            unready,
-            stage,
-            trail,
-            plain,
+            attempt: Attempt::at(Stage::Limit, &mut request),
+            state: State::New {
+                hosts: Some(self.hosts.clone()),
+            },
+            call: Some(DeferredCall::new(&self.inner, request, SendCheck::none())),
+            slot: None,
         }
     }
 }

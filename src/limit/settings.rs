@@ -4,7 +4,7 @@ use crate::settings::{ensure, settings};
 
 settings! {
     /// How hard [`HostLimitLayer`](super::HostLimitLayer) pushes a host.
-    pub struct Limit => LimitValues {
+    pub struct Limit => #[derive(PartialEq)] LimitValues {
         /// How many requests may be open at once. The default is 8.
         concurrency: usize = 8,
         /// The most requests a second, evenly spaced. The default, `f64::INFINITY`, sets no rate.

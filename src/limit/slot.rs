@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use http::HeaderMap;
 use tokio::time::Instant;
 
+use super::permit::Permit;
 use super::{
     fleet::Grant,
     gate::{Change, Outcome},
@@ -12,7 +13,11 @@ use super::{
     pace::Ticket,
 };
 use crate::{
-    Party, Verdict, attempt::trail::Trail, util::Handle, util::host::Host, verdict::quota::Quota,
+    Attempt, Party, Verdict,
+    attempt::{Observer, Observers, Pace, pacer::Pacer},
+    util::Handle,
+    util::host::Host,
+    verdict::quota::Quota,
 };
 
 /// Dropping it frees the slot.
@@ -22,6 +27,7 @@ pub(super) struct Slot {
     ticket: Ticket,
     grant: Option<Grant>,
     held: bool,
+    grace: Duration,
 }
 
 impl Slot {
@@ -37,32 +43,46 @@ impl Slot {
             ticket,
             grant,
             held: true,
+            grace: Duration::ZERO,
         }
+    }
+
+    pub(super) fn pacer(&self) -> Arc<dyn Pacer> {
+        Arc::new(Permit {
+            hosts: self.hosts.clone(),
+            host: self.host.clone(),
+            ticket: self.ticket.number,
+        })
+    }
+
+    pub(super) fn grace(&self) -> Duration {
+        self.grace
     }
 
     /// Tells the host what came of the request, and frees the slot if the request is `over`.
     ///
     /// Gives the grace for the body, if the slot is still held.
     pub(super) fn settle(
-        &mut self,
+        mut self,
+        attempt: &Attempt,
         verdict: &Verdict,
         headers: Option<&HeaderMap>,
-        trail: &Arc<Trail>,
         over: bool,
-    ) -> Option<Duration> {
+    ) -> Option<Self> {
+        let observers = attempt.observers();
         let mut outcome = outcome(verdict, headers);
         let shared = self.grant.is_some();
         // The fleet hears of the slot before the next request here can ask for it.
         if let Some(grant) = &mut self.grant {
-            grant.settle(outcome, over, trail);
+            grant.settle(outcome, over, observers.clone());
         }
         let (change, pace, grace) = self.hosts.change(&self.host, |state| {
             if let Outcome::Answered { quota } = &mut outcome {
                 quota.take_if(|_| !state.limit.follow_quota);
             }
-            let ordinary = matches!(outcome, Outcome::Answered { quota: None });
-            if !(ordinary && state.gate.is_unpaced(&state.limit)) {
-                state.used = Instant::now();
+            state.used = Instant::now();
+            if matches!(outcome, Outcome::Unsent) {
+                state.checkpoints.refund(self.ticket.number);
             }
             let change =
                 state
@@ -73,9 +93,10 @@ impl Slot {
         })?;
         self.held = !over;
         if !shared {
-            announce(&self.host, &change, pace, trail);
+            announce(&self.host, &change, pace, &observers);
         }
-        self.held.then_some(grace)
+        self.grace = grace;
+        self.held.then_some(self)
     }
 }
 
@@ -102,10 +123,11 @@ fn outcome(verdict: &Verdict, headers: Option<&HeaderMap>) -> Outcome {
     }
 }
 
-pub(super) fn announce(host: &Host, change: &Change, pace: Option<f64>, trail: &Trail) {
-    if let Some(watch) = trail.watch.get() {
-        watch.pace(pace);
-    }
+pub(super) fn announce(host: &Host, change: &Change, pace: Option<f64>, observers: &Observers) {
+    observers.on_pace(&Pace {
+        rate: pace,
+        learned: None,
+    });
     if let Some(wait) = change.pause {
         let wait_ms = (wait * 1000.0) as u64;
         tracing::info!(target: "tower_egress", event = "host_paused", %host, wait_ms, "host paused");

@@ -1,7 +1,6 @@
 //! A request in a host's queue.
 
 use std::{
-    sync::Arc,
     task::{Context, Poll, Waker, ready},
     time::Duration,
 };
@@ -17,20 +16,20 @@ use super::{
     slot::Slot,
 };
 use crate::{
-    Error, ErrorKind,
-    attempt::trail::Trail,
+    Attempt, Error, ErrorKind,
     util::host::Host,
     util::time::{Timer, later, seconds},
     util::{BoxFuture, Handle},
 };
 
 /// The first thing that a request tries: to leave at once, or else to join the queue.
-pub(super) fn arrive(
+pub(super) fn arrive<B>(
     hosts: Handle<Hosts>,
-    host: Host,
-    trail: &Arc<Trail>,
+    request: &http::Request<B>,
+    attempt: &Attempt,
 ) -> Result<Arrival, Error> {
     let now = Instant::now();
+    let host = Host::of(request);
     let alone = hosts.fleet.is_none();
     let joined = hosts.with(&host, now, |state| {
         if state.is_stale(now) {
@@ -43,8 +42,7 @@ pub(super) fn arrive(
             state.open += 1;
             return Ok(Ok(state.gate.send(&state.limit, clock)));
         }
-        let attempt = trail.attempt.as_ref();
-        let new = !attempt.is_some_and(|attempt| attempt.resumed);
+        let new = !attempt.facts().resumed;
         // With a fleet, even a request that need not wait passes through the queue.
         let waits = match decision {
             Decision::Go => !state.queue.is_empty(),
@@ -55,7 +53,7 @@ pub(super) fn arrive(
             return Err(state.limit.max_queue);
         }
         state.arrivals += 1;
-        let arrival = Some(attempt.map_or(now, |attempt| attempt.arrival));
+        let arrival = Some(attempt.facts().arrival.unwrap_or(now));
         let place = Place {
             arrival,
             new,
@@ -66,20 +64,16 @@ pub(super) fn arrive(
     })?;
     match joined {
         Ok(Ok(ticket)) => Ok(Arrival::Admitted(Slot::new(hosts, host, ticket, None))),
-        Ok(Err((place, max_wait))) => {
-            trail.queued.set(true);
-            trail.waited.set(true);
-            Ok(Arrival::Queued(Box::new(Waiter {
-                hosts,
-                host,
-                trail: trail.clone(),
-                place: Some(place),
-                gives_up: (max_wait != Duration::MAX).then(|| later(now, max_wait)),
-                timer: Timer::default(),
-                asking: None,
-                answer: None,
-            })))
-        }
+        Ok(Err((place, max_wait))) => Ok(Arrival::Queued(Box::new(Waiter {
+            hosts,
+            host,
+            arrived: now,
+            place: Some(place),
+            gives_up: (max_wait != Duration::MAX).then(|| later(now, max_wait)),
+            timer: Timer::default(),
+            asking: None,
+            answer: None,
+        }))),
         Err(bound) => Err(overloaded(format!(
             "the queue for {host} is full, at {bound} requests"
         ))),
@@ -94,7 +88,7 @@ pub(super) enum Arrival {
 pub(super) struct Waiter {
     hosts: Handle<Hosts>,
     host: Host,
-    trail: Arc<Trail>,
+    arrived: Instant,
     /// `None` once it has left the queue.
     place: Option<Place>,
     gives_up: Option<Instant>,
@@ -122,21 +116,17 @@ impl Waiter {
                 None => match self.step(cx.waker())? {
                     Step::Leave(ticket, grant, next) => {
                         next.into_iter().for_each(Waker::wake);
-                        self.trail.queued.set(false);
                         let slot = Slot::new(self.hosts.clone(), self.host.clone(), ticket, grant);
                         return Poll::Ready(Ok(slot));
                     }
                     Step::Wait(turn) => turn,
                     Step::Ask(limit) => {
                         let (hosts, host) = (self.hosts.clone(), self.host.clone());
-                        self.asking =
-                            Some(Box::pin(fleet::ask(hosts, host, limit, self.trail.clone())));
+                        self.asking = Some(Box::pin(fleet::ask(hosts, host, limit)));
                         continue;
                     }
                     Step::Refused(wait) => {
-                        let why =
-                            format!("{} wants no requests for {} s", self.host, wait.as_secs());
-                        return Poll::Ready(Err(overloaded(why).come_back_in(wait)));
+                        return Poll::Ready(Err(refusal(&self.host, wait)));
                     }
                 },
             };
@@ -168,6 +158,8 @@ impl Waiter {
         }
         let place = &mut self.place;
         self.hosts.with(&self.host, now, |state| {
+            let max_wait = state.limit.max_wait;
+            self.gives_up = (max_wait != Duration::MAX).then(|| later(self.arrived, max_wait));
             step(state, place, waker, shared, &mut answer, now)
         })
     }
@@ -249,6 +241,11 @@ impl Drop for Waiter {
             next.wake();
         }
     }
+}
+
+pub(super) fn refusal(host: &Host, wait: Duration) -> Error {
+    let why = format!("{host} wants no requests for {} s", wait.as_secs());
+    overloaded(why).come_back_in(wait)
 }
 
 fn overloaded(why: String) -> Error {

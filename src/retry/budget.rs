@@ -103,7 +103,8 @@ impl Budgets {
     }
 
     /// Credits one first attempt.
-    pub(super) fn earn(&self, host: &Host, settings: &RetryValues, now: Instant) {
+    pub(super) fn earn(&self, host: &Host, settings: &RetryValues) {
+        let now = Instant::now();
         let batch = self.with(host, now, |budget| {
             let add = |account: &mut Account, share: f64| {
                 account.credit =

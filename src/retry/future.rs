@@ -1,79 +1,66 @@
 use std::{
     pin::Pin,
-    sync::Arc,
     task::{Context, Poll, ready},
-    time::Duration,
 };
 
-use bytes::{Buf, Bytes};
 use http::{Request, Response};
 use http_body::Body;
 use pin_project_lite::pin_project;
-use tokio::time::Instant;
 use tower_service::Service;
 
-use super::{budget::Budgets, policy::RetryState};
+use super::{budget::Budgets, excerpt::Excerpt, policy::Failure, progress::Progress};
 use crate::{
-    BoxError, Class, CopyBody, Error, ErrorKind, Party, Verdict,
+    Attempt, BoxError, CopyBody, Error,
     attempt::repeat::copy_request,
-    attempt::trail::Trail,
-    util::time::Timer,
-    util::{BoxFuture, Handle, opaque_debug, poll_ready, polled_after_completion},
+    util::{
+        BoxFuture, Handle, opaque_debug, poll_ready, polled_after_completion, required, time::Timer,
+    },
 };
-
-/// How much of a refused body an error keeps, and how long it waits for that.
-const EXCERPT: usize = 2048;
-const EXCERPT_WAIT: Duration = Duration::from_millis(250);
 
 pin_project! {
     /// The future of [`IdentityRetry`](super::IdentityRetry).
     pub struct ResponseFuture<S, C, B, F, ResBody> {
         #[pin]
-        future: Option<F>,
+        state: State<F, ResBody>,
         inner: S,
         copy: C,
         // The request for the next attempt. There is none if its body could not be copied.
         request: Option<Request<B>>,
-        // There is one while an attempt is under way.
-        journey: Option<RetryState>,
-        stage: Stage<ResBody>,
-        timer: Timer,
+        // There is none before the first poll, or while `State::Recovering` has it.
+        progress: Option<Progress>,
+        deadline: Timer,
     }
 }
 
 opaque_debug!(ResponseFuture<S, C, B, F, ResBody>);
 
-enum Stage<B> {
-    New(Handle<Budgets>),
-    /// The attempt has a trail once the inner service has been called.
-    Attempting(Option<Arc<Trail>>),
-    Reading(Box<Refused<B>>),
-    Recovering(BoxFuture<Result<RetryState, Error>>),
-    Done,
+pin_project! {
+    #[project = StateProj]
+    enum State<F, ResBody> {
+        // The request's time starts at the first poll.
+        New { budgets: Option<Handle<Budgets>> },
+        // Waiting for the inner service to be ready.
+        Readying,
+        Called { #[pin] future: F, attempt: Attempt },
+        // Reading the start of a refused response's body.
+        Reading { excerpt: Excerpt<ResBody>, failure: Option<Failure> },
+        // Deciding on a retry, and waiting for it.
+        Recovering { future: BoxFuture<Result<Progress, Error>> },
+        Done,
+    }
 }
-
-/// A failed attempt, with the body that it still has to read from.
-struct Refused<B> {
-    journey: RetryState,
-    error: Error,
-    rotates: bool,
-    body: Option<Excerpt<B>>,
-}
-
-/// A body, and until when to wait for its start.
-type Excerpt<B> = (Pin<Box<B>>, Instant);
 
 impl<S, C, B, F, ResBody> ResponseFuture<S, C, B, F, ResBody> {
-    #[inline]
     pub(super) fn new(budgets: Handle<Budgets>, copy: C, inner: S, request: Request<B>) -> Self {
         Self {
-            future: None,
+            state: State::New {
+                budgets: Some(budgets),
+            },
             inner,
             copy,
             request: Some(request),
-            journey: None,
-            stage: Stage::New(budgets),
-            timer: Timer::default(),
+            progress: None,
+            deadline: Timer::default(),
         }
     }
 }
@@ -87,162 +74,110 @@ where
 {
     type Output = Result<Response<ResBody>, Error>;
 
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let result = ready!(self.as_mut().poll_attempts(cx));
+        // This drops an attempt that was cut short, and frees its slot.
+        self.project().state.set(State::Done);
+        Poll::Ready(result)
+    }
+}
+
+impl<S, C, B, F, ResBody> ResponseFuture<S, C, B, F, ResBody>
+where
+    S: Service<Request<B>, Future = F, Error: Into<BoxError>>,
+    C: CopyBody<B>,
+    F: Future<Output = Result<Response<ResBody>, S::Error>>,
+    ResBody: Body,
+{
+    fn poll_attempts(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Response<ResBody>, Error>> {
         let mut this = self.project();
         loop {
-            let (Stage::Attempting(trail), Some(journey)) = (&mut *this.stage, &mut *this.journey)
-            else {
-                ready!(this.stage.poll_journey(
-                    this.journey,
-                    this.request.as_ref(),
-                    this.timer,
-                    cx
-                ))?;
-                continue;
-            };
-            // A service whose `poll_ready` has failed must not be used again.
-            if trail.is_none() && poll_ready(this.inner, cx)?.is_ready() {
-                let mut request = this.request.take().ok_or_else(polled_after_completion)?;
-                *this.request = copy_request(&request, this.copy);
-                *trail = Some(journey.start(&mut request)?);
-                this.future.set(Some(this.inner.call(request)));
-            }
-            let (Some(sent), Some(Poll::Ready(result))) = (
-                &*trail,
-                this.future
-                    .as_mut()
-                    .as_pin_mut()
-                    .map(|future| future.poll(cx)),
-            ) else {
-                let Some(deadline) = journey.deadline else {
-                    return Poll::Pending;
-                };
-                ready!(this.timer.poll_until(deadline, cx));
-                this.future.set(None);
-                let journey = this.journey.take().ok_or_else(polled_after_completion)?;
-                return Poll::Ready(Err(journey.out_of_time(trail.as_deref())));
-            };
-            this.future.set(None);
-            let (error, body) = match result {
-                Ok(mut response) => match judge(journey, sent, &mut response)? {
-                    Some(error) => refusal(error, response),
-                    None => {
-                        *this.journey = None;
-                        return Poll::Ready(Ok(response));
-                    }
-                },
-                Err(error) => {
-                    let mut error = Error::new(error);
-                    journey.note(sent, &mut error.0.verdict)?;
-                    (error, None)
-                }
-            };
-            *this.stage = Stage::Reading(Box::new(Refused {
-                journey: this.journey.take().ok_or_else(polled_after_completion)?,
-                error,
-                rotates: sent.rotates.get(),
-                body,
-            }));
-        }
-    }
-}
-
-impl<B: Body> Stage<B> {
-    /// Does what comes before an attempt, and puts its journey in `next`.
-    fn poll_journey<ReqBody>(
-        &mut self,
-        next: &mut Option<RetryState>,
-        request: Option<&Request<ReqBody>>,
-        timer: &mut Timer,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<(), Error>> {
-        while next.is_none() {
-            if let Self::Reading(refused) = self {
-                ready!(refused.poll_excerpt(timer, cx));
-            }
-            match std::mem::replace(self, Self::Done) {
-                Self::New(budgets) => {
-                    *next = Some(RetryState::new(
-                        budgets,
-                        request.ok_or_else(polled_after_completion)?,
+            let next = match this.state.as_mut().project() {
+                StateProj::New { budgets } => {
+                    *this.progress = Some(Progress::new(
+                        required(budgets.take())?,
+                        required(this.request.as_mut())?,
                     )?);
+                    State::Readying
                 }
-                // The body is dropped here, so no slot is held during the wait.
-                Self::Reading(refused) => {
-                    let Refused {
-                        journey,
-                        error,
-                        rotates,
-                        ..
-                    } = *refused;
-                    let recover = journey.recover(error, rotates, request.is_some());
-                    *self = Self::Recovering(Box::pin(recover));
-                }
-                Self::Recovering(mut recover) => match recover.as_mut().poll(cx)? {
-                    Poll::Ready(journey) => *next = Some(journey),
-                    Poll::Pending => {
-                        *self = Self::Recovering(recover);
-                        return Poll::Pending;
+                StateProj::Readying => {
+                    if poll_ready(this.inner, cx)?.is_pending() {
+                        return poll_deadline(this.progress, None, this.deadline, cx).map(Err);
                     }
-                },
-                Self::Attempting(_) | Self::Done => {
-                    return Poll::Ready(Err(polled_after_completion()));
+                    let mut request = required(this.request.take())?;
+                    *this.request = copy_request(&request, this.copy);
+                    let attempt = required(this.progress.as_mut())?.start(&mut request)?;
+                    let future = this.inner.call(request);
+                    State::Called { future, attempt }
                 }
-            }
+                StateProj::Called { future, attempt } => {
+                    let Poll::Ready(result) = future.poll(cx) else {
+                        let attempt = Some(&*attempt);
+                        return poll_deadline(this.progress, attempt, this.deadline, cx).map(Err);
+                    };
+                    let mut result = result.map_err(Error::new);
+                    let progress = required(this.progress.as_mut())?;
+                    let verdict = progress.record(attempt, &mut result)?;
+                    if result.is_ok() && progress.accepts(&verdict)? {
+                        return Poll::Ready(result);
+                    }
+                    let failure = |error| Failure {
+                        error,
+                        exit_can_change: attempt.exit().is_some(),
+                        has_copy: this.request.is_some(),
+                    };
+                    match result {
+                        Ok(response) => {
+                            let (head, body) = response.into_parts();
+                            let error = Error::judged(verdict).with_headers(head.headers);
+                            State::Reading {
+                                excerpt: Excerpt::new(body),
+                                failure: Some(failure(error)),
+                            }
+                        }
+                        Err(error) => State::Recovering {
+                            future: Box::pin(
+                                required(this.progress.take())?.recover(failure(error)),
+                            ),
+                        },
+                    }
+                }
+                StateProj::Reading { excerpt, failure } => {
+                    let body = ready!(excerpt.poll(cx));
+                    let mut failure = required(failure.take())?;
+                    failure.error.set_body(body);
+                    // The response is dropped here, so no slot is held during the wait.
+                    State::Recovering {
+                        future: Box::pin(required(this.progress.take())?.recover(failure)),
+                    }
+                }
+                StateProj::Recovering { future } => {
+                    *this.progress = Some(ready!(future.as_mut().poll(cx))?);
+                    State::Readying
+                }
+                StateProj::Done => return Poll::Ready(Err(polled_after_completion())),
+            };
+            this.state.set(next);
         }
-        *self = Self::Attempting(None);
-        Poll::Ready(Ok(()))
     }
 }
 
-/// Gives the error that a response stands for, unless the caller is to have the response.
-fn judge<B>(
-    journey: &mut RetryState,
-    trail: &Trail,
-    response: &mut Response<B>,
-) -> Result<Option<Error>, Error> {
-    let status = response.status();
-    let verdict = match response.extensions_mut().get_mut::<Verdict>() {
-        Some(verdict) => verdict,
-        None => {
-            let verdict = Verdict::of_head(status, response.headers(), journey.plain);
-            response.extensions_mut().get_or_insert(verdict)
-        }
+/// Returns the request's error once its deadline has passed.
+fn poll_deadline(
+    progress: &mut Option<Progress>,
+    attempt: Option<&Attempt>,
+    timer: &mut Timer,
+    cx: &mut Context<'_>,
+) -> Poll<Error> {
+    let Some(deadline) = progress.as_ref().and_then(|progress| progress.deadline) else {
+        return Poll::Pending;
     };
-    journey.note(trail, verdict)?;
-    if verdict.class == Class::Ok {
-        return Ok(None);
-    }
-    let error = Error::judged(verdict.clone());
-    // A 2xx that a validator refused is never handed over.
-    let plain_refusal = error.kind() == ErrorKind::Terminal
-        && verdict.party == Party::Site
-        && status.as_u16() >= 400;
-    Ok((!(plain_refusal && journey.settings()?.terminal_as_response)).then_some(error))
-}
-
-/// Moves a refused response's headers into its error, and gives its body if that is the site's.
-#[cold]
-fn refusal<B>(error: Error, response: Response<B>) -> (Error, Option<Excerpt<B>>) {
-    let (head, body) = response.into_parts();
-    let from_site = error.verdict().party == Party::Site;
-    let body = from_site.then(|| (Box::pin(body), Instant::now() + EXCERPT_WAIT));
-    (error.with_headers(head.headers), body)
-}
-
-impl<B: Body> Refused<B> {
-    /// Keeps the start of the body's first chunk, if it comes soon.
-    fn poll_excerpt(&mut self, timer: &mut Timer, cx: &mut Context<'_>) -> Poll<()> {
-        let Some((body, until)) = &mut self.body else {
-            return Poll::Ready(());
-        };
-        let Poll::Ready(frame) = body.as_mut().poll_frame(cx) else {
-            return timer.poll_until(*until, cx);
-        };
-        if let Some(data) = frame.and_then(|frame| frame.ok()?.into_data().ok()) {
-            let chunk = data.chunk();
-            self.error.0.body = Bytes::copy_from_slice(&chunk[..chunk.len().min(EXCERPT)]);
-        }
-        Poll::Ready(())
-    }
+    ready!(timer.poll_until(deadline, cx));
+    Poll::Ready(match required(progress.take()) {
+        Ok(progress) => progress.out_of_time(attempt),
+        Err(error) => error,
+    })
 }

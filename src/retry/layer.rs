@@ -37,7 +37,7 @@ impl<C> IdentityRetryLayer<C> {
 
     /// Copies request bodies with a function, for those that are not `Clone`.
     ///
-    /// If the function gives `None`, the request gets one attempt, which is still judged.
+    /// If the function returns `None`, the request gets one attempt, which is still judged.
     ///
     /// ```
     /// use bytes::Bytes;

@@ -1,10 +1,13 @@
 use std::time::Duration;
 
-use crate::settings::{ensure, settings};
+use crate::{
+    identity::strikes::Retirement,
+    settings::{ensure, settings},
+};
 
 settings! {
     /// How [`IdentityRetryLayer`](super::IdentityRetryLayer) retries a host's requests.
-    pub struct Retries => RetryValues {
+    pub struct Retries => #[derive(PartialEq)] RetryValues {
         /// How many attempts a request gets, the first included. The default is 4.
         max_attempts: u32 = 4,
         /// The base of the backoff. The wait before retry `n`, from 0, is uniform up to
@@ -32,9 +35,9 @@ settings! {
         /// How many of those come back each second. The default is 1.
         reserve_refill: f64 = 1.0,
         /// How many blocks, with no Ok between them, retire a session. The default is 1.
-        blocks_to_retire: u32 = 1,
+        blocks_to_retire: u32 = Retirement::DEFAULT.blocks,
         /// How many transport failures in a row retire a session. The default is 3.
-        failures_to_retire: u32 = 3,
+        failures_to_retire: u32 = Retirement::DEFAULT.failures,
         /// Says that the inner service gives each attempt a new exit by itself, so that blocks
         /// are retried without `GatewayAuthLayer`. Off by default.
         inner_rotates: bool = false,

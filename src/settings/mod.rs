@@ -20,13 +20,13 @@ pub(crate) trait Settings: Clone + Default {
     fn resolve(self) -> Result<Self::Values, String>;
 }
 
-/// Declares a public settings type with one setter a field, and its resolved twin.
+/// Declares a public settings type with one setter a field, and a private type for its values.
 ///
-/// The twin needs a `check` method. Fields under `manual` get no setter.
+/// The private type needs a `check` method. Fields under `manual` get no setter.
 macro_rules! settings {
     (
         $(#[$meta:meta])*
-        pub struct $name:ident => $values:ident {
+        pub struct $name:ident => $(#[$values_meta:meta])* $values:ident {
             $($(#[$doc:meta])* $field:ident: $type:ty = $default:expr,)*
         }
         $(manual { $($manual:ident: $manual_type:ty,)* })?
@@ -40,6 +40,7 @@ macro_rules! settings {
         }
 
         #[derive(Clone, Debug)]
+        $(#[$values_meta])*
         pub(crate) struct $values {
             $(pub(crate) $field: $type,)*
             $($(pub(crate) $manual: $manual_type,)*)?
@@ -120,9 +121,23 @@ impl<T: Settings> HostSettings<T> {
         found.chain([&self.defaults]).fold(T::default(), T::or)
     }
 
+    /// Whether every host has the same values under `self` as under `other`.
+    #[cfg(all(feature = "serde", feature = "tower-http"))]
+    fn means_the_same_as(&self, other: &Self) -> bool
+    where
+        T::Values: PartialEq,
+    {
+        let hosts = self.hosts.keys().chain(other.hosts.keys());
+        let mut keys = hosts.map(String::as_str).chain([""]);
+        self.bad_pattern == other.bad_pattern
+            && keys.all(|key| self.merged(key).resolve() == other.merged(key).resolve())
+    }
+
     pub(crate) fn resolve(&self) -> PerHost<T::Values> {
         let resolve = || {
-            self.bad_pattern.clone().map_or(Ok(()), Err)?;
+            if let Some(problem) = &self.bad_pattern {
+                return Err(problem.clone());
+            }
             let defaults = self.defaults.clone().resolve()?;
             let hosts = self.hosts.keys().map(|key| {
                 let star = if key.starts_with('.') { "*" } else { "" };
@@ -242,6 +257,17 @@ impl<T, State> LazyState<T, State> {
     {
         self.state
             .get_or_init(|| Handle::new(State::from(&self.config)))
+    }
+}
+
+#[cfg(all(feature = "serde", feature = "tower-http"))]
+impl<T: Settings<Values: PartialEq>, State> LazyState<HostSettings<T>, State> {
+    /// Takes the place of `edited`, unless the edit changed no value. The state then stays shared.
+    pub(crate) fn replace_if_changed(&mut self, edited: Self) {
+        let settings = &self.config.settings;
+        if !settings.means_the_same_as(&edited.config.settings) {
+            *self = edited;
+        }
     }
 }
 

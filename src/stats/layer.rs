@@ -8,7 +8,7 @@ use super::{
 };
 use crate::settings::LazyState;
 
-/// Applies [`Stats`], and gives its figures. See the [module docs](crate::stats).
+/// Applies [`Stats`], and returns its statistics. See the [module docs](crate::stats).
 ///
 /// All services made by a layer, or by its clones, count together.
 #[derive(Clone, Debug)]
@@ -18,7 +18,7 @@ pub struct StatsLayer {
 }
 
 impl StatsLayer {
-    /// Keeps figures for up to 500 routes.
+    /// Keeps statistics for up to 500 routes.
     pub fn new() -> Self {
         Self {
             setup: LazyState::new(Options {
@@ -37,14 +37,14 @@ impl StatsLayer {
         self
     }
 
-    /// How far back recent figures reach: at most this, and at least half of it.
+    /// How far back recent statistics reach: at most this, and at least half of it.
     /// The default is 60 s.
     pub fn window(mut self, window: Duration) -> Self {
         self.setup.edit().settings.window = window;
         self
     }
 
-    /// The figures at this moment.
+    /// The statistics at this moment.
     pub fn snapshot(&self) -> Snapshot {
         Snapshot::new(self.setup.state().rows())
     }

@@ -5,7 +5,7 @@ use std::{collections::HashSet, sync::OnceLock};
 use metrics::{Counter, Gauge, Histogram, Label, Unit, counter, gauge, histogram};
 use parking_lot::Mutex;
 
-use super::{figures::Sample, registry::OTHER};
+use super::{figures::Sample, snapshot::OTHER};
 use crate::{Class, RouteState};
 
 const ATTEMPTS: &str = "egress_attempts_total";

@@ -22,7 +22,7 @@
 //! Where `GatewayClient`'s tunnel carries the traffic, bytes are those on the gateway connection,
 //! both ways, as they are billed. Elsewhere they are estimated from the response's size.
 //!
-//! With the `metrics` feature the same figures go to the `metrics` facade. Install the recorder
+//! With the `metrics` feature the same statistics go to the `metrics` facade. Install the recorder
 //! before the first request.
 
 mod figures;

@@ -1,4 +1,4 @@
-//! The rows of figures, bounded in number.
+//! The rows of statistics, bounded in number.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -6,14 +6,16 @@ use parking_lot::{Mutex, RwLock};
 use tokio::time::Instant;
 
 use super::{
-    Figures, Row,
-    figures::Sample,
+    figures::{Figures, Sample},
     metrics::{Labels, Meters},
+    snapshot::{OTHER, Row},
 };
-use crate::{RouteState, attempt::trail::Watch, settings::LayerConfig, util::time::later};
-
-/// The host of the row that takes all routes past the bound. No real host has this name.
-pub(super) const OTHER: &str = "(other)";
+use crate::{
+    RouteState,
+    attempt::{Observer, Pace},
+    settings::LayerConfig,
+    util::time::later,
+};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Options {
@@ -34,7 +36,7 @@ struct Routes {
     next_sweep: Instant,
 }
 
-/// The figures of one route.
+/// The statistics of one route.
 pub(super) struct Tally {
     host: Box<str>,
     country: Box<str>,
@@ -51,7 +53,7 @@ struct Counts {
     turns_at: Instant,
     state: Option<RouteState>,
     /// The host's pace, and when that was heard.
-    pace: Option<(Instant, Option<f64>)>,
+    pace: Option<(Instant, Pace)>,
 }
 
 impl From<&LayerConfig<Options>> for Registry {
@@ -134,7 +136,8 @@ impl Registry {
     }
 
     pub(super) fn rows(&self) -> Vec<Row> {
-        let (routes, now) = (self.routes.read(), Instant::now());
+        let routes = self.routes.read();
+        let now = Instant::now();
         let tallies = routes.by_host.values().flatten().chain([&self.other]);
         tallies
             .map(|tally| tally.row(now))
@@ -146,12 +149,11 @@ impl Registry {
 impl Tally {
     fn new(host: &str, country: &str, options: Options, labels: &Labels) -> Arc<Self> {
         let half_window = options.window / 2;
-        let (older, previous, current) = Default::default();
         let turns_at = later(Instant::now(), half_window);
         let counts = Mutex::new(Counts {
-            older,
-            previous,
-            current,
+            older: Figures::default(),
+            previous: Figures::default(),
+            current: Figures::default(),
             turns_at,
             state: None,
             pace: None,
@@ -205,21 +207,26 @@ impl Tally {
     }
 }
 
-impl Watch for Tally {
-    fn route(&self, state: RouteState) {
-        if *self.host != *OTHER && self.counts.lock().state.replace(state) != Some(state) {
+impl Observer for Tally {
+    fn on_route_state(&self, state: RouteState) {
+        if *self.host == *OTHER {
+            return;
+        }
+        // The gauge is set under the lock, so that it cannot disagree with the snapshot.
+        let mut counts = self.counts.lock();
+        if counts.state.replace(state) != Some(state) {
             self.meters.route(state);
         }
     }
 
-    fn pace(&self, pace: Option<f64>) {
+    fn on_pace(&self, pace: &Pace) {
         if *self.host != *OTHER {
-            self.counts.lock().pace = Some((Instant::now(), pace));
-            self.meters.pace(pace);
+            self.counts.lock().pace = Some((Instant::now(), *pace));
+            self.meters.pace(pace.rate());
         }
     }
 
-    fn bytes(&self, count: u64) {
+    fn on_bytes(&self, count: u64) {
         let mut counts = self.counts(Instant::now());
         counts.current.bytes = counts.current.bytes.saturating_add(count);
         drop(counts);

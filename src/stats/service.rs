@@ -15,11 +15,13 @@ use super::{
     registry::{Registry, Tally},
 };
 use crate::{
-    BoxError, Class, Error, Lease, Verdict,
-    attempt::trail::{Trail, Watch},
-    util::host::is_plain,
-    util::{self, Handle, inner_accessors, opaque_debug},
+    Attempt, BoxError, Class, Error, Lease,
+    attempt::{Observer, Stage},
+    util::{self, Handle, host::Host, inner_accessors, opaque_debug},
 };
+
+/// The `: ` and the line break of a header line.
+const HEADER_PUNCTUATION: usize = 4;
 
 /// Counts each attempt. See the [module docs](crate::stats).
 #[derive(Clone, Debug)]
@@ -46,18 +48,17 @@ where
     }
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
-        let (started, plain) = (Instant::now(), is_plain(&request));
-        let (trail, host) = Trail::of(&mut request);
-        let tally = self
-            .registry
-            .tally(host.as_str(), Lease::country_of(&request), started);
-        trail.watch.set(tally.clone()).ok();
+        let started = Instant::now();
+        let host = Host::of(&request);
+        let country = Lease::country_of(&request);
+        let tally = self.registry.tally(host.as_str(), country, started);
+        let attempt = Attempt::at(Stage::Stats, &mut request);
+        attempt.observe(tally.clone());
         ResponseFuture {
             future: self.inner.call(request),
             tally,
-            trail,
+            attempt,
             started,
-            plain,
         }
     }
 }
@@ -68,9 +69,8 @@ pin_project! {
         #[pin]
         future: F,
         tally: Arc<Tally>,
-        trail: Arc<Trail>,
+        attempt: Attempt,
         started: Instant,
-        plain: bool,
     }
 }
 
@@ -86,34 +86,34 @@ where
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        let result = ready!(this.future.poll(cx)).map_err(Error::new);
-        let (verdict, now) = (Verdict::of(&result, *this.plain), Instant::now());
+        let mut result = ready!(this.future.poll(cx)).map_err(Error::new);
+        let verdict = this.attempt.conclude(&mut result);
+        let now = Instant::now();
         if !verdict.refused {
             let sample = Sample {
                 class: verdict.class,
                 page: verdict.class == Class::Ok && verdict.status.is_some_and(|s| s.is_success()),
-                retried: this
-                    .trail
-                    .attempt
-                    .as_ref()
-                    .and_then(|attempt| attempt.cause),
+                retried: this.attempt.facts().cause,
                 latency: now - *this.started,
             };
             this.tally.count(&sample, now);
         }
-        if let Some(response) = result.as_ref().ok().filter(|_| !this.trail.metered.get()) {
-            let head = response
-                .headers()
-                .iter()
-                .map(|(name, value)| name.as_str().len() + value.len() + 4);
-            this.tally.bytes(
-                response
-                    .body()
-                    .size_hint()
-                    .lower()
-                    .saturating_add(head.sum::<usize>() as u64),
-            );
+        if let Ok(response) = &result
+            && !this.attempt.is_metered()
+        {
+            this.tally.on_bytes(estimated_size(response));
         }
         Poll::Ready(result)
     }
+}
+
+/// The bytes of a response, for a transport that does not count them.
+fn estimated_size<B: Body>(response: &Response<B>) -> u64 {
+    let head: usize = response
+        .headers()
+        .iter()
+        .map(|(name, value)| name.as_str().len() + value.len() + HEADER_PUNCTUATION)
+        .sum();
+    let body = response.body().size_hint().lower();
+    body.saturating_add(head as u64)
 }

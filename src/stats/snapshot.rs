@@ -3,16 +3,28 @@ use std::{fmt, time::Duration};
 use tokio::time::Instant;
 
 use super::Figures;
-use crate::{Class, RouteState};
+use crate::{
+    Class, RouteState,
+    attempt::{LearnedLimit, Pace},
+};
 
-/// The figures of a [`StatsLayer`](super::StatsLayer) at one moment. It prints as a table.
+/// The host of the row that takes all routes past the bound. No real host has this name.
+pub(super) const OTHER: &str = "(other)";
+
+/// The columns of the printed table.
+const TITLES: [&str; 15] = [
+    "host", "from", "sent", "pages", "ok", "recent", "retries", "recent", "t/r/i", "p50", "p95",
+    "kB/req", "kB/page", "pace", "state",
+];
+
+/// The statistics of a [`StatsLayer`](super::StatsLayer) at one moment. It prints as a table.
 #[derive(Clone, Debug)]
 pub struct Snapshot {
     hosts: Vec<Row>,
     routes: Vec<Row>,
 }
 
-/// The figures of one host or route.
+/// The statistics of one host or route.
 #[derive(Clone, Debug)]
 pub struct Row {
     pub(super) host: String,
@@ -20,7 +32,7 @@ pub struct Row {
     pub(super) total: Figures,
     pub(super) recent: Figures,
     pub(super) state: Option<RouteState>,
-    pub(super) pace: Option<(Instant, Option<f64>)>,
+    pub(super) pace: Option<(Instant, Pace)>,
 }
 
 impl Snapshot {
@@ -31,7 +43,9 @@ impl Snapshot {
             let Some(mut host) = routes.iter().cloned().reduce(Row::merge) else {
                 continue;
             };
-            routes.iter_mut().for_each(|route| route.pace = host.pace);
+            for route in routes {
+                route.pace = host.pace;
+            }
             host.country = None;
             hosts.push(host);
         }
@@ -60,12 +74,12 @@ impl Row {
         self.country.as_deref()
     }
 
-    /// The figures since the start.
+    /// The statistics since the start.
     pub fn total(&self) -> &Figures {
         &self.total
     }
 
-    /// The figures of the last [`window`](super::StatsLayer::window).
+    /// The statistics of the last [`window`](super::StatsLayer::window).
     pub fn recent(&self) -> &Figures {
         &self.recent
     }
@@ -77,7 +91,12 @@ impl Row {
 
     /// The requests a second that the host is held to, if it is paced.
     pub fn pace(&self) -> Option<f64> {
-        self.pace?.1
+        self.pace?.1.rate()
+    }
+
+    /// The limit that the host was found to have, if any.
+    pub fn learned_limit(&self) -> Option<LearnedLimit> {
+        self.pace?.1.learned()
     }
 
     fn merge(mut self, other: Self) -> Self {
@@ -92,7 +111,7 @@ impl Row {
         self
     }
 
-    fn cells(&self, country: &str) -> [String; 15] {
+    fn cells(&self, country: &str) -> [String; TITLES.len()] {
         fn or_dash<T>(value: Option<T>, write: impl FnOnce(T) -> String) -> String {
             value.map_or_else(|| "-".to_owned(), write)
         }
@@ -126,14 +145,10 @@ impl Row {
 }
 
 /// One line a route, and one more for a host that has several. `t/r/i` splits the retry ratio, in
-/// percent, into Transient, Rate and Identity.
+/// percent, into Transient, Rate and Identity. A line for each learned limit follows the table.
 impl fmt::Display for Snapshot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let titles = [
-            "host", "from", "sent", "pages", "ok", "recent", "retries", "recent", "t/r/i", "p50",
-            "p95", "kB/req", "kB/page", "pace", "state",
-        ];
-        let mut lines = vec![titles.map(str::to_owned)];
+        let mut lines = vec![TITLES.map(str::to_owned)];
         for (host, routes) in self
             .hosts
             .iter()
@@ -153,14 +168,18 @@ impl fmt::Display for Snapshot {
                 .max()
                 .unwrap_or(0)
         };
-        let widths: [usize; 15] = std::array::from_fn(width);
+        let widths: [usize; TITLES.len()] = std::array::from_fn(width);
         for (number, line) in lines.iter().enumerate() {
             let newline = if number == 0 { "" } else { "\n" };
             write!(f, "{newline}{:<1$}", line[0], widths[0])?;
-            line.iter()
-                .zip(widths)
-                .skip(1)
-                .try_for_each(|(cell, width)| write!(f, "  {cell:>width$}"))?;
+            for (cell, width) in line.iter().zip(widths).skip(1) {
+                write!(f, "  {cell:>width$}")?;
+            }
+        }
+        for host in &self.hosts {
+            if let Some(limit) = host.learned_limit() {
+                write!(f, "\n{}: {limit}", host.host)?;
+            }
         }
         Ok(())
     }

@@ -11,7 +11,11 @@ use crate::Error;
 pub(crate) struct Fleet(Infallible);
 
 impl Fleet {
-    pub(crate) fn id(&self) -> usize {
+    pub(crate) fn note_open_routes(&self, _: &crate::util::host::Host, _: f64, _: Vec<String>) {
+        match self.0 {}
+    }
+
+    pub(crate) fn heard_closed(&self, _: &crate::util::host::Host, _: &str) -> Option<f64> {
         match self.0 {}
     }
 

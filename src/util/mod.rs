@@ -9,10 +9,9 @@ use std::{
     ops::Deref,
     pin::Pin,
     sync::Arc,
-    task::{Context, Poll, ready},
+    task::{Context, Poll},
 };
 
-use http::Request;
 use tower_service::Service;
 
 use crate::{BoxError, Error};
@@ -20,10 +19,15 @@ use crate::{BoxError, Error};
 /// A future for paths that wait on I/O anyway, where one allocation does not show.
 pub(crate) type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
-/// What a future of this crate gives when it is polled after it has ended.
+/// What a future of this crate returns when it is polled after it has ended.
 #[cold]
 pub(crate) fn polled_after_completion() -> Error {
     Error::config("a response future was polled after it ended")
+}
+
+/// Unwraps a part of a future's state, which is missing only once the future has ended.
+pub(crate) fn required<T>(part: Option<T>) -> Result<T, Error> {
+    part.ok_or_else(polled_after_completion)
 }
 
 /// `poll_ready`, with the inner error as this crate's.
@@ -36,37 +40,9 @@ where
         .map_err(|error| Error::new(error).unsent())
 }
 
-/// A request that waits for something, with a service that holds no readiness meanwhile.
-pub(crate) struct DeferredCall<S, B> {
-    inner: S,
-    request: Option<Request<B>>,
-}
-
-impl<S, B> DeferredCall<S, B> {
-    /// For a service that was made ready: gives back whatever it reserved.
-    pub(crate) fn unready(ready: &mut S, request: Request<B>) -> Box<Self>
-    where
-        S: Clone,
-    {
-        *ready = ready.clone();
-        Box::new(Self {
-            inner: ready.clone(),
-            request: Some(request),
-        })
-    }
-
-    pub(crate) fn request(&mut self) -> Result<&mut Request<B>, Error> {
-        self.request.as_mut().ok_or_else(polled_after_completion)
-    }
-
-    pub(crate) fn poll_call(&mut self, cx: &mut Context<'_>) -> Poll<Result<S::Future, Error>>
-    where
-        S: Service<Request<B>, Error: Into<BoxError>>,
-    {
-        ready!(poll_ready(&mut self.inner, cx))?;
-        let request = self.request.take().ok_or_else(polled_after_completion)?;
-        Poll::Ready(Ok(self.inner.call(request)))
-    }
+/// Frees whatever capacity `poll_ready` reserved, for a request that will not use it now.
+pub(crate) fn release_readiness<S: Clone>(ready: &mut S) {
+    *ready = ready.clone();
 }
 
 /// A layer's shared state.

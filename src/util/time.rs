@@ -1,7 +1,6 @@
 //! Time arithmetic that cannot overflow, and a timer that costs nothing until it is needed.
 
 use std::{
-    cell::LazyCell,
     pin::Pin,
     task::{Context, Poll},
     time::Duration,
@@ -12,16 +11,13 @@ use tokio::time::{Instant, Sleep};
 /// Longer than any process lives, and short enough to add to any clock.
 pub(crate) const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 3600);
 
-/// The time, which is read when it is first asked for. Most requests are decided without it.
-pub(crate) type Now = LazyCell<Instant>;
-
 /// `now + span`, for any span.
 #[inline]
 pub(crate) fn later(now: Instant, span: Duration) -> Instant {
     now + span.min(FOREVER)
 }
 
-/// A span from any number of seconds. Negative numbers and NaN give zero.
+/// A span from any number of seconds. Negative numbers and NaN become zero.
 pub(crate) fn seconds(value: f64) -> Duration {
     Duration::try_from_secs_f64(value.clamp(0.0, FOREVER.as_secs_f64())).unwrap_or_default()
 }

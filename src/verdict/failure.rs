@@ -4,9 +4,12 @@ use std::{error::Error as StdError, io};
 
 use http::{HeaderMap, StatusCode};
 
-use super::{Class, Party, Verdict};
+use super::{Class, Party, Scope, Verdict};
 
 type Cause = dyn StdError + 'static;
+
+/// How many causes are looked at, in case an error's sources form a loop.
+const MAX_CAUSES: usize = 32;
 
 /// The error and all of its causes, outermost first.
 pub(crate) fn chain(error: &Cause) -> impl Iterator<Item = &Cause> {
@@ -20,7 +23,7 @@ pub(crate) fn chain(error: &Cause) -> impl Iterator<Item = &Cause> {
             None => error.source(),
         }
     });
-    causes.take(32)
+    causes.take(MAX_CAUSES)
 }
 
 /// The innermost cause's message.
@@ -53,8 +56,10 @@ pub(crate) fn judge(error: &Cause) -> Verdict {
                 format!("bad request: {text}"),
             );
         }
-        // The system can give a dial's errors later too, as when the network changes.
-        connected |= is_from_connection(cause) || text == "client error (SendRequest)";
+        // The system can return a dial's errors later too, as when the network changes.
+        if is_from_connection(cause) || text == "client error (SendRequest)" {
+            connected = true;
+        }
         if !connected && is_out_of_sockets(cause) {
             return Verdict::new(Class::Transient, Party::Local, text);
         }
@@ -66,9 +71,33 @@ pub(crate) fn judge(error: &Cause) -> Verdict {
             };
         }
         let dialing = text == "client error (Connect)" || (!connected && is_refused(cause));
-        verdict.sent &= !dialing && !is_unprocessed_stream(cause);
+        if dialing || is_unprocessed_stream(cause) {
+            verdict.sent = false;
+        }
+    }
+    if verdict.sent && chain(error).any(is_broken_connection) {
+        verdict.scope = Scope::Connection;
     }
     verdict
+}
+
+/// Whether the other end closed or reset a connection that had been open.
+fn is_broken_connection(cause: &Cause) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
+
+    #[cfg(feature = "hyper")]
+    if let Some(error) = cause.downcast_ref::<hyper::Error>() {
+        return error.is_incomplete_message() || error.is_canceled() || error.is_closed();
+    }
+    #[cfg(feature = "hyper")]
+    if let Some(error) = cause.downcast_ref::<h2::Error>() {
+        return error.is_remote() || error.is_io();
+    }
+    let kind = cause.downcast_ref::<io::Error>().map(io::Error::kind);
+    matches!(
+        kind,
+        Some(BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof)
+    )
 }
 
 fn is_out_of_sockets(cause: &Cause) -> bool {
@@ -107,8 +136,8 @@ fn is_refused(cause: &Cause) -> bool {
 fn is_unprocessed_stream(_cause: &Cause) -> bool {
     #[cfg(feature = "hyper")]
     if let Some(error) = _cause.downcast_ref::<h2::Error>() {
-        // h2 gives the peer's GOAWAY to the streams above its last id. After a GOAWAY with an
-        // error code it may give it to the others too.
+        // h2 returns the peer's GOAWAY to the streams above its last id. After a GOAWAY with an
+        // error code it may return it to the others too.
         let above_last = error.is_go_away() && error.reason() == Some(h2::Reason::NO_ERROR);
         let refused = error.is_reset() && error.reason() == Some(h2::Reason::REFUSED_STREAM);
         return error.is_remote() && (above_last || refused);

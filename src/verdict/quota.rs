@@ -64,6 +64,11 @@ impl Quota {
         tightest
     }
 
+    /// The time until a spent quota resets.
+    pub(super) fn wait_after_refusal(headers: &HeaderMap) -> Option<Duration> {
+        Self::of(headers).filter(|quota| quota.is_spent())?.reset
+    }
+
     pub(crate) fn is_spent(self) -> bool {
         self.remaining == 0
     }

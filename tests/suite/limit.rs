@@ -234,10 +234,19 @@ async fn only_the_sites_rate_verdicts_pause_a_host() {
     let gateways = Reply::rate("60").header("x-squid-error", "1");
     for reply in [Reply::status(502).header("retry-after", "60"), gateways] {
         let site = Mock::script([reply]);
-        let client = limited(Limit::new().concurrency(1), &site);
+        let limit = HostLimitLayer::new().defaults(Limit::new().concurrency(1));
+        let client = limit.layer(auth().layer(site.clone()));
         join_all([0, 1].map(|_| fetch(&client, get("http://shop.test/")))).await;
         assert_eq!(site.gaps(), [0.0]);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn with_no_gateway_in_the_stack_every_answer_is_the_sites() {
+    let site = Mock::script([Reply::rate("60").header("x-error-message", "slow down")]);
+    let client = limited(Limit::new().concurrency(1), &site);
+    join_all([0, 1].map(|_| fetch(&client, get("http://shop.test/")))).await;
+    assert_eq!(site.gaps(), [60.0]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -10,6 +10,7 @@ mod canary;
 mod classify;
 mod client;
 mod config;
+mod contract;
 mod crawl;
 mod dead_letter;
 mod fleet;

@@ -117,6 +117,7 @@ impl RedisBuilder {
             next_id: Default::default(),
             claims: Default::default(),
             orphans: Default::default(),
+            notices: Default::default(),
             posted: watch::Sender::new(()),
         });
         match Connection::establish(&target, &inner).await {

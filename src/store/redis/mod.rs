@@ -17,14 +17,14 @@ use std::{
 };
 
 use parking_lot::{Mutex, RwLock};
-use tokio::{runtime::Handle, sync::watch};
+use tokio::{runtime::Handle, sync::watch, time::Instant};
 use tracing::Instrument;
 
 pub use self::builder::RedisBuilder;
 pub(crate) use self::held::Held;
 use self::{connection::Connection, held::Claim};
-use super::{Call, Reply};
-use crate::{Error, ErrorKind};
+use super::{Call, Entry, Reply, Retention, Table};
+use crate::{Error, ErrorKind, util::host::Host};
 
 /// The version of every key's name and content.
 const FORMAT: &str = "v1";
@@ -71,6 +71,25 @@ struct Inner {
     orphans: Mutex<Vec<Arc<Claim>>>,
     /// Each call in the background holds a receiver.
     posted: watch::Sender<()>,
+    notices: Table<Notice>,
+}
+
+const NOTICE_LIFETIME: Duration = Duration::from_millis(250);
+
+struct Notice {
+    heard: Instant,
+    at: f64,
+    countries: Vec<String>,
+}
+
+impl Entry for Notice {
+    fn retention(&self, now: Instant) -> Retention {
+        if now - self.heard < NOTICE_LIFETIME {
+            Retention::Pinned
+        } else {
+            Retention::Expired
+        }
+    }
 }
 
 impl Redis {
@@ -101,9 +120,29 @@ impl Redis {
         self.0.posted.closed().await;
     }
 
-    /// The same for a handle and its clones, and for no other.
-    pub(crate) fn id(&self) -> usize {
-        Arc::as_ptr(&self.0).addr()
+    /// Keeps the list of a host's open routes that came with a reply.
+    pub(crate) fn note_open_routes(&self, host: &Host, at: f64, countries: Vec<String>) {
+        let heard = Instant::now();
+        let notice = || Notice {
+            heard,
+            at,
+            countries: Vec::new(),
+        };
+        self.0.notices.with(host.key(), heard, notice, |notice| {
+            *notice = Notice {
+                heard,
+                at,
+                countries,
+            };
+        });
+    }
+
+    /// When a route was heard to be closed, on Redis's clock, if that was a moment ago.
+    pub(crate) fn heard_closed(&self, host: &Host, country: &str) -> Option<f64> {
+        self.0.notices.get(host.key(), |notice| {
+            let closed = !notice.countries.iter().any(|open| open == country);
+            (closed && notice.heard.elapsed() < NOTICE_LIFETIME).then_some(notice.at)
+        })?
     }
 
     /// Whether a layer may decide alone, now that Redis cannot.

@@ -1,125 +1,43 @@
 //! The one error type of every layer.
 
+mod kind;
+
 use std::{borrow::Cow, error::Error as StdError, fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 use tokio::{sync::Semaphore, time::Instant};
 
-use crate::{
-    BoxError, Class, Party, Verdict,
-    util::time::later,
-    verdict::{Blame, failure},
-};
+pub use self::kind::{ErrorKind, Reason};
+use crate::{BoxError, Class, Party, Scope, Verdict, util::time::later, verdict::failure};
 
-/// Why a request gave no validated response.
+/// The least time between two tries at an open route, however many requests wait for it.
+const TURN_INTERVAL: Duration = Duration::from_millis(50);
+
+/// Why a request returned no validated response.
 ///
 /// Match on [`kind`](Self::kind) to decide what to do. `Display` says what happened and names
 /// the rule that failed. Neither it nor `Debug` prints headers, bodies or credentials.
-pub struct Error(pub(crate) Box<Inner>);
+pub struct Error(Box<Inner>);
 
-pub(crate) struct Inner {
-    pub(crate) kind: ErrorKind,
-    pub(crate) reason: Option<Reason>,
-    pub(crate) verdict: Verdict,
-    pub(crate) attempts: Vec<Verdict>,
-    pub(crate) headers: Option<HeaderMap>,
-    pub(crate) body: Bytes,
-    pub(crate) retry_at: Option<Instant>,
-    /// Where requests that wait for an open route take turns. It closes when the route does.
-    pub(crate) turns: Option<Arc<Semaphore>>,
+struct Inner {
+    kind: ErrorKind,
+    reason: Option<Reason>,
+    verdict: Verdict,
+    attempts: Vec<Verdict>,
+    headers: Option<HeaderMap>,
+    body: Bytes,
+    retry_at: Option<Instant>,
+    /// Where refused requests take turns to try again. It closes when all of them may go.
+    turns: Option<Arc<Semaphore>>,
     /// Whether the request is in a dead-letter queue, or why it is not.
-    pub(crate) parked: Option<Result<(), String>>,
-    pub(crate) source: Option<BoxError>,
-}
-
-/// What kind of failure an [`Error`] is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum ErrorKind {
-    /// The request would fail again: a 404, a bad certificate, a redirect loop.
-    Terminal,
-    /// The gateway refused the credentials, its quota is spent, or there is no password to give
-    /// it. Stop the job.
-    Gateway,
-    /// Retries were given up. [`Error::reason`] says why.
-    Exhausted,
-    /// The route's circuit breaker is open.
-    RouteUnavailable,
-    /// The host's queue is full or too slow, the host asked for a long pause, or a store that
-    /// the layer must have is unavailable.
-    Overloaded,
-    /// The exit of a [`flow`](crate::flow()) was blocked, or its ttl lapsed.
-    SessionRetired,
-    /// One attempt failed in a way that may pass, and no layer retried it.
-    Transport,
-    /// A request or a set-up that cannot work.
-    Config,
-    /// A dead-letter queue could not be read or written.
-    Storage,
-}
-
-impl ErrorKind {
-    /// The name in snake case.
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Terminal => "terminal",
-            Self::Gateway => "gateway",
-            Self::Exhausted => "exhausted",
-            Self::RouteUnavailable => "route_unavailable",
-            Self::Overloaded => "overloaded",
-            Self::SessionRetired => "session_retired",
-            Self::Transport => "transport",
-            Self::Config => "config",
-            Self::Storage => "storage",
-        }
-    }
-}
-
-impl fmt::Display for ErrorKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.as_str())
-    }
-}
-
-/// Why retries were given up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Reason {
-    /// Every allowed attempt was made.
-    Attempts,
-    /// The host's retry budget is spent.
-    Budget,
-    /// The deadline passed, or would have during the next wait.
-    Deadline,
-    /// The site may have acted on a request that is not idempotent.
-    UnsafeToRepeat,
-    /// The answer asked for a longer wait than is allowed.
-    WaitTooLong,
-    /// The request's body could not be copied.
-    BodyNotCopied,
-    /// The request was blocked, and nothing below can change its identity.
-    FixedIdentity,
-}
-
-impl fmt::Display for Reason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Attempts => "no attempts are left",
-            Self::Budget => "the host's retry budget is spent",
-            Self::Deadline => "the deadline leaves no time",
-            Self::UnsafeToRepeat => "the request may have been applied, and is unsafe to repeat",
-            Self::WaitTooLong => "the wait asked for is too long",
-            Self::BodyNotCopied => "the request's body cannot be copied",
-            Self::FixedIdentity => "the identity cannot change without GatewayAuthLayer",
-        })
-    }
+    parked: Option<Result<(), String>>,
+    source: Option<BoxError>,
 }
 
 impl Error {
     /// Wraps and judges another error, as the layers do with those of an inner service.
     /// An `Error` comes back as it is.
-    #[cold]
     pub fn new(source: impl Into<BoxError>) -> Self {
         let source = match source.into().downcast::<Self>() {
             Ok(error) => return *error,
@@ -145,6 +63,38 @@ impl Error {
     /// The gateway's refusal of a CONNECT, for a custom transport to return.
     pub fn connect_refused(status: StatusCode, headers: HeaderMap) -> Self {
         Self::judged(Verdict::of_gateway(status, &headers, false)).with_headers(headers)
+    }
+
+    /// A refusal by a layer of your own, before anything was sent.
+    ///
+    /// It is no attempt, and counts against no host, route or session. `kind` says what the caller
+    /// should do: [`Terminal`](ErrorKind::Terminal) to drop the request, or
+    /// [`Overloaded`](ErrorKind::Overloaded) to park it for later.
+    ///
+    /// ```
+    /// use tower_egress::{Error, ErrorKind};
+    ///
+    /// let error = Error::refused(ErrorKind::Terminal, "robots.txt disallows /cart");
+    /// assert!(!error.verdict().may_have_been_sent());
+    /// assert_eq!(error.to_string(), "robots.txt disallows /cart");
+    /// ```
+    pub fn refused(kind: ErrorKind, why: impl Into<Cow<'static, str>>) -> Self {
+        Self::local(kind, why)
+    }
+
+    /// A failure to connect to the gateway, for a custom transport to return.
+    ///
+    /// The request was not sent, and the failure counts against no host, route or session.
+    pub fn gateway_unreachable(source: impl Into<BoxError>) -> Self {
+        let source = source.into();
+        let cause = failure::root_cause(&*source);
+        let verdict = Verdict::unreachable(format!("cannot connect to the gateway: {cause}"));
+        Self::judged(verdict).caused_by(source)
+    }
+
+    /// The error for a failed attempt that you have judged yourself.
+    pub fn from_verdict(verdict: Verdict) -> Self {
+        Self::judged(verdict)
     }
 
     /// What kind of failure this is.
@@ -195,7 +145,6 @@ impl Error {
     }
 
     /// The error that a failed attempt is, before any layer acts on it.
-    #[cold]
     pub(crate) fn judged(verdict: Verdict) -> Self {
         let fatal = verdict.party == Party::Gateway
             && verdict
@@ -221,7 +170,6 @@ impl Error {
     }
 
     /// A refusal by this process, before anything was sent.
-    #[cold]
     pub(crate) fn local(kind: ErrorKind, why: impl Into<Cow<'static, str>>) -> Self {
         let lasting = matches!(
             kind,
@@ -232,12 +180,11 @@ impl Error {
         } else {
             Class::Transient
         };
-        let mut error = Self::judged(Verdict {
+        let verdict = Verdict {
             refused: true,
             ..Verdict::new(class, Party::Local, why)
-        });
-        error.0.kind = kind;
-        error
+        };
+        Self::judged(verdict).with_kind(kind)
     }
 
     pub(crate) fn config(why: impl Into<Cow<'static, str>>) -> Self {
@@ -259,15 +206,73 @@ impl Error {
         self
     }
 
-    pub(crate) fn exhausted(mut self, reason: Reason) -> Self {
-        (self.0.kind, self.0.reason) = (ErrorKind::Exhausted, Some(reason));
+    /// Makes those who wait on [`Self::next_turn`] take turns, until `turns` is closed.
+    pub(crate) fn with_turns(mut self, turns: Arc<Semaphore>) -> Self {
+        self.0.turns = Some(turns);
         self
+    }
+
+    /// When the request is worth sending again, if the site or a layer said.
+    pub(crate) fn retry_at(&self) -> Option<Instant> {
+        self.0.retry_at
+    }
+
+    /// Waits until a request that was refused may try again.
+    pub(crate) async fn next_turn(&self) {
+        let _turn = match &self.0.turns {
+            Some(turns) => match turns.acquire().await {
+                Ok(turn) => Some(turn),
+                Err(_closed) => return,
+            },
+            None => None,
+        };
+        let soonest = Instant::now() + TURN_INTERVAL;
+        let at = self.0.retry_at.map_or(soonest, |at| at.max(soonest));
+        tokio::time::sleep_until(at).await;
+    }
+
+    pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
+        self.0.kind = kind;
+        self
+    }
+
+    pub(crate) fn exhausted(mut self, reason: Reason) -> Self {
+        self.0.reason = Some(reason);
+        self.with_kind(ErrorKind::Exhausted)
+    }
+
+    /// The same failure, with its source, under another verdict.
+    pub(crate) fn rejudged(self, verdict: Verdict) -> Self {
+        let mut error = Self::judged(verdict);
+        error.0.source = self.0.source;
+        error
+    }
+
+    pub(crate) fn verdict_mut(&mut self) -> &mut Verdict {
+        &mut self.0.verdict
+    }
+
+    pub(crate) fn set_attempts(&mut self, attempts: Vec<Verdict>) {
+        self.0.attempts = attempts;
+    }
+
+    pub(crate) fn set_body(&mut self, body: Bytes) {
+        self.0.body = body;
+    }
+
+    #[cfg(feature = "dead-letter")]
+    pub(crate) fn set_parked(&mut self, parked: Result<(), String>) {
+        self.0.parked = Some(parked);
     }
 
     /// Marks a failure that came before the request was handed over.
     pub(crate) fn unsent(mut self) -> Self {
         let verdict = &mut self.0.verdict;
-        (verdict.party, verdict.sent, verdict.blame) = (Party::Local, false, Blame::Nobody);
+        verdict.sent = false;
+        if verdict.party == Party::Site {
+            verdict.party = Party::Local;
+            verdict.scope = Scope::None;
+        }
         self
     }
 }

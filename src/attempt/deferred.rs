@@ -1,0 +1,85 @@
+//! A call of an inner service that has to wait.
+
+use std::task::{Context, Poll, ready};
+
+use http::Request;
+use tower_service::Service;
+
+use super::{pacer::SendCheck, phase::Phase, record::Attempt};
+use crate::{
+    BoxError, Error,
+    util::{poll_ready, release_readiness, required},
+};
+
+/// A request, and the service that it is for. The service holds no readiness while the request
+/// waits for anything else.
+pub(crate) struct DeferredCall<S, B> {
+    inner: S,
+    /// `S::clone`, since the futures that hold this do not require `S: Clone`.
+    clone: fn(&S) -> S,
+    request: Option<Request<B>>,
+    check: SendCheck,
+}
+
+impl<S, B> DeferredCall<S, B> {
+    pub(crate) fn new(inner: &S, request: Request<B>, check: SendCheck) -> Box<Self>
+    where
+        S: Clone,
+    {
+        Box::new(Self {
+            inner: inner.clone(),
+            clone: S::clone,
+            request: Some(request),
+            check,
+        })
+    }
+
+    /// As [`new`](Self::new), for a service that was made ready: frees whatever it reserved.
+    pub(crate) fn releasing(ready: &mut S, request: Request<B>, check: SendCheck) -> Box<Self>
+    where
+        S: Clone,
+    {
+        release_readiness(ready);
+        Self::new(ready, request, check)
+    }
+
+    pub(crate) fn request(&mut self) -> Result<&mut Request<B>, Error> {
+        required(self.request.as_mut())
+    }
+
+    pub(crate) fn set_check(&mut self, check: SendCheck) {
+        self.check = check;
+    }
+}
+
+impl<S, B> DeferredCall<S, B>
+where
+    S: Service<Request<B>, Error: Into<BoxError>>,
+{
+    /// Waits for a moment at which the service is ready and the host's rate and pause allow a send.
+    pub(crate) fn poll_ready(
+        &mut self,
+        attempt: &Attempt,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(), Error>> {
+        attempt.set_phase(Phase::Queued);
+        loop {
+            ready!(self.check.poll_wait(cx));
+            if poll_ready(&mut self.inner, cx)?.is_pending() {
+                self.check.forfeit();
+                return Poll::Pending;
+            }
+            if self.check.try_pass()? {
+                return Poll::Ready(Ok(()));
+            }
+            self.inner = (self.clone)(&self.inner);
+        }
+    }
+
+    /// Calls the service, once [`poll_ready`](Self::poll_ready) has succeeded.
+    pub(crate) fn call(&mut self, attempt: &Attempt) -> Result<S::Future, Error> {
+        let request = required(self.request.take())?;
+        attempt.set_phase(Phase::Sent);
+        Ok(self.inner.call(request))
+    }
+}

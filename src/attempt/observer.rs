@@ -1,0 +1,107 @@
+//! Listeners to an attempt.
+
+use std::{
+    any::TypeId,
+    sync::{Arc, Weak},
+};
+
+use super::report::{Pace, RouteState};
+
+/// Hears what only other layers know of an attempt. Add one with
+/// [`Attempt::observe`](crate::Attempt::observe).
+///
+/// A method can be called from any thread, and after the attempt has ended. It must not block.
+pub trait Observer: Send + Sync {
+    /// The connection to the gateway carried `count` more bytes, in either direction.
+    fn on_bytes(&self, count: u64) {
+        let _ = count;
+    }
+
+    /// The pace of the request's host, now that its result has been counted.
+    fn on_pace(&self, pace: &Pace) {
+        let _ = pace;
+    }
+
+    /// The state of the request's route.
+    fn on_route_state(&self, state: RouteState) {
+        let _ = state;
+    }
+}
+
+/// An attempt's observers, at most one of each type. Clones are cheap.
+#[derive(Clone, Default)]
+pub(crate) struct Observers(Option<Arc<[Entry]>>);
+
+type Entry = (TypeId, Arc<dyn Observer>);
+
+impl Observers {
+    pub(super) fn insert<O: Observer + 'static>(&mut self, observer: Arc<O>) {
+        self.insert_entry((TypeId::of::<O>(), observer));
+    }
+
+    /// Adds all of `others`, in place of any of the same type.
+    pub(super) fn extend(&mut self, others: &Self) {
+        for entry in others.entries() {
+            self.insert_entry(entry.clone());
+        }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakObservers {
+        let weak = |(kind, observer): &Entry| (*kind, Arc::downgrade(observer));
+        WeakObservers(self.entries().iter().map(weak).collect())
+    }
+
+    fn insert_entry(&mut self, entry: Entry) {
+        if self.is_empty() {
+            self.0 = Some(Arc::new([entry]));
+            return;
+        }
+        let kind = entry.0;
+        let others = self.entries().iter().filter(|other| other.0 != kind);
+        self.0 = Some(others.cloned().chain([entry]).collect());
+    }
+
+    fn entries(&self) -> &[Entry] {
+        self.0.as_deref().unwrap_or_default()
+    }
+}
+
+/// Observers that are remembered without being kept alive.
+#[derive(Default)]
+pub(crate) struct WeakObservers(Vec<(TypeId, Weak<dyn Observer>)>);
+
+impl WeakObservers {
+    pub(crate) fn upgrade(&self) -> Observers {
+        let mut observers = Observers::default();
+        for (kind, observer) in &self.0 {
+            if let Some(observer) = observer.upgrade() {
+                observers.insert_entry((*kind, observer));
+            }
+        }
+        observers
+    }
+}
+
+impl Observer for Observers {
+    fn on_bytes(&self, count: u64) {
+        for (_, observer) in self.entries() {
+            observer.on_bytes(count);
+        }
+    }
+
+    fn on_pace(&self, pace: &Pace) {
+        for (_, observer) in self.entries() {
+            observer.on_pace(pace);
+        }
+    }
+
+    fn on_route_state(&self, state: RouteState) {
+        for (_, observer) in self.entries() {
+            observer.on_route_state(state);
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! The last check of a host's rate and pause, for a request that was admitted earlier.
+
+use std::{
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use tokio::time::Instant;
+
+use super::phase::Phase;
+use crate::{Error, Verdict, util::time::Timer};
+
+/// What a limiter leaves on an attempt, for the layers below it.
+pub(crate) trait Pacer: Send + Sync {
+    /// Books the request's turn to pass `checkpoint`.
+    fn book(&self, checkpoint: Checkpoint) -> Result<Turn, Error>;
+
+    /// Checks a turn that has come against any pause that began since it was booked.
+    fn confirm(&self) -> Result<Turn, Error>;
+
+    /// Counts a failure. Returns whether it is put down to the host's pace.
+    fn claims(&self, verdict: &Verdict) -> bool;
+}
+
+/// When a request may go on.
+pub(crate) enum Turn {
+    Now,
+    Booked(Instant),
+    /// The host is paused. Nothing was booked.
+    PausedUntil(Instant),
+}
+
+/// A place on the way down at which requests are spaced.
+///
+/// Each checkpoint has its own schedule. With one for all, a request that is checked twice would
+/// take two turns, and halve the rate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Checkpoint(u8);
+
+impl Checkpoint {
+    /// Two each for the layers that queue, for the one that authorizes, and for the transport.
+    pub(crate) const COUNT: usize = 6;
+    pub(crate) const FIRST: Self = Self(0);
+
+    /// The first checkpoint of `phase` that does not come before the index `unpassed`.
+    pub(super) fn next(phase: Phase, unpassed: u8) -> Self {
+        let first = match phase {
+            Phase::Queued => 0,
+            Phase::Authorizing => 2,
+            Phase::Connecting | Phase::Tunneling | Phase::Sent => 4,
+        };
+        Self(unpassed.clamp(first, Self::COUNT as u8 - 1))
+    }
+
+    pub(crate) fn index(self) -> u8 {
+        self.0
+    }
+}
+
+/// One request's way past one checkpoint.
+pub(crate) struct SendCheck {
+    pacer: Option<Arc<dyn Pacer>>,
+    checkpoint: Checkpoint,
+    /// The pacer's latest answer.
+    turn: Option<Turn>,
+    timer: Timer,
+}
+
+impl SendCheck {
+    pub(super) fn new(pacer: Option<Arc<dyn Pacer>>, checkpoint: Checkpoint) -> Self {
+        Self {
+            pacer,
+            checkpoint,
+            turn: None,
+            timer: Timer::default(),
+        }
+    }
+
+    /// A check that always passes.
+    pub(crate) fn none() -> Self {
+        Self::new(None, Checkpoint::FIRST)
+    }
+
+    /// Returns whether the request may be sent now. If not, wait on [`Self::poll_wait`] and ask
+    /// again.
+    pub(crate) fn try_pass(&mut self) -> Result<bool, Error> {
+        let Some(pacer) = &self.pacer else {
+            return Ok(true);
+        };
+        let turn = match self.turn {
+            Some(Turn::Booked(_)) => pacer.confirm()?,
+            _ => pacer.book(self.checkpoint)?,
+        };
+        let passes = matches!(turn, Turn::Now);
+        self.turn = Some(turn);
+        Ok(passes)
+    }
+
+    /// Waits for the booked turn, or for the end of the pause.
+    pub(crate) fn poll_wait(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if let Some(Turn::Booked(at) | Turn::PausedUntil(at)) = self.turn {
+            ready!(self.timer.poll_until(at, cx));
+        }
+        Poll::Ready(())
+    }
+
+    /// Gives up a turn that has come and cannot be used at once.
+    pub(crate) fn forfeit(&mut self) {
+        self.turn = None;
+    }
+}

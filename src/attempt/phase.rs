@@ -1,0 +1,70 @@
+//! How far an attempt has got, and what a failure there means.
+
+use crate::{Class, Party, Verdict};
+
+/// How far an attempt has got. It decides who is blamed for a timeout, and whether the request is
+/// safe to send again.
+///
+/// Whoever holds the request reports the phase, and reports `Sent` before passing the request on.
+/// So a transport that reports nothing counts as `Sent` from the moment that it is called.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Phase {
+    /// The request waits for its turn. `ClassifyLayer`'s timeout does not run meanwhile.
+    Queued,
+    /// Its credentials are being prepared.
+    Authorizing,
+    /// The gateway is being dialled.
+    Connecting,
+    /// The gateway has picked up, and a tunnel to the site is being opened.
+    Tunneling,
+    /// The site may have received the request.
+    Sent,
+}
+
+impl Phase {
+    /// The phase with this discriminant.
+    pub(super) fn from_index(index: u8) -> Self {
+        match index {
+            0 => Self::Queued,
+            1 => Self::Authorizing,
+            2 => Self::Connecting,
+            3 => Self::Tunneling,
+            _ => Self::Sent,
+        }
+    }
+
+    /// Judges a timeout in this phase, or a failure that says nothing of its cause.
+    pub fn verdict(self, cause: &str) -> Verdict {
+        let local = |why: String| Verdict::new(Class::Transient, Party::Local, why);
+        match self {
+            Self::Queued => local(format!("{cause}, waiting for its turn")),
+            Self::Authorizing => local(format!("{cause}, waiting for credentials")),
+            Self::Connecting => Verdict::unreachable(format!("{cause}, connecting to the gateway")),
+            Self::Tunneling => Verdict::no_tunnel(format!("{cause}, opening a tunnel")),
+            Self::Sent => Verdict::transport(cause.to_owned()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Phase;
+    use crate::Scope;
+
+    #[test]
+    fn each_phase_blames_its_own_party() {
+        for (phase, scope) in [
+            (Phase::Queued, Scope::None),
+            (Phase::Authorizing, Scope::None),
+            (Phase::Connecting, Scope::Gateway),
+            (Phase::Tunneling, Scope::Exit),
+            (Phase::Sent, Scope::Exit),
+        ] {
+            let verdict = phase.verdict("timed out");
+            assert_eq!(verdict.scope(), scope);
+            assert_eq!(verdict.may_have_been_sent(), phase == Phase::Sent);
+            assert_eq!(Phase::from_index(phase as u8), phase);
+        }
+    }
+}

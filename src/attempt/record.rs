@@ -1,0 +1,363 @@
+//! The record of one attempt.
+//!
+//! hyper drops a request's extensions when it sends, and a timeout drops the inner future, so each
+//! layer keeps a handle to the record.
+
+use std::{
+    fmt,
+    future::poll_fn,
+    ops::Range,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, AtomicU8, Ordering::Relaxed},
+    },
+};
+
+use http::{Extensions, Request, Response};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::{
+    observer::{Observer, Observers},
+    pacer::{Checkpoint, Pacer, SendCheck},
+    phase::Phase,
+};
+use crate::{
+    Class, Error, Scope, Verdict,
+    identity::{exit::Exit, strikes::Retirement},
+};
+
+/// How many forks an attempt remembers. Only a request that is kept as a template has more.
+const MAX_FORKS: usize = 16;
+
+/// One try at sending a request. It is in the request's extensions, and clones share it.
+///
+/// `IdentityRetryLayer` starts a new one for each try. Without it, the first layer that needs one
+/// adds it. See the [module docs](crate::attempt).
+#[derive(Clone)]
+pub struct Attempt(Arc<Record>);
+
+struct Record {
+    facts: Facts,
+    phase: AtomicU8,
+    /// A bit for each [`Stage`] that has seen the request.
+    stages: AtomicU8,
+    /// The index of the first checkpoint that the request has not passed.
+    unpassed: AtomicU8,
+    credentials_taken: AtomicBool,
+    metered: AtomicBool,
+    exit: OnceLock<Exit>,
+    links: Mutex<Links>,
+}
+
+#[derive(Default)]
+struct Links {
+    pacer: Option<Arc<dyn Pacer>>,
+    observers: Observers,
+    /// Oldest first.
+    forks: Vec<Attempt>,
+}
+
+/// What is known of an attempt when it starts.
+#[derive(Clone, Default)]
+pub(crate) struct Facts {
+    /// How many attempts at this request came before.
+    pub(crate) retries: u32,
+    /// When the request, or its flow, first arrived.
+    pub(crate) arrival: Option<Instant>,
+    /// It is a retry or a flow's later step: work that was accepted before.
+    pub(crate) resumed: bool,
+    /// The class of the failure that this attempt retries.
+    #[cfg_attr(not(feature = "stats"), allow(dead_code))]
+    pub(crate) cause: Option<Class>,
+    /// From the request's start to its deadline, if it has one.
+    pub(crate) time_allowed: Option<Range<Instant>>,
+    /// When failures retire a session. With `None`, they never do.
+    pub(crate) retirement: Option<Retirement>,
+}
+
+/// A job that is done once for each attempt. A request that comes to the same stage again is a
+/// copy, sent by a layer above.
+#[derive(Clone, Copy)]
+pub(crate) enum Stage {
+    Limit,
+    Breaker,
+    #[cfg(feature = "stats")]
+    Stats,
+    Classify,
+    Auth,
+}
+
+impl Attempt {
+    /// Returns the request's attempt, which is added if it has none.
+    pub fn of<B>(request: &mut Request<B>) -> Self {
+        match request.extensions().get::<Self>() {
+            Some(attempt) => attempt.clone(),
+            None => Self::new(Facts::default(), Links::default()).attach(request),
+        }
+    }
+
+    /// Gives a copy of the request an attempt of its own, for a layer that sends twice.
+    ///
+    /// The fork has its own phase and exit. It keeps the number, deadline and observers, and obeys
+    /// the same host limits. This attempt counts as sent once either of them is.
+    pub fn fork<B>(&self, copy: &mut Request<B>) -> Self {
+        self.fork_with(self.0.facts.clone()).attach(copy)
+    }
+
+    /// Which attempt at its request this is, from 1.
+    pub fn number(&self) -> u32 {
+        self.0.facts.retries.saturating_add(1)
+    }
+
+    /// When the request's [deadline](crate::Retries::deadline) passes, if it has one.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.0.facts.time_allowed.as_ref().map(|span| span.end)
+    }
+
+    /// How far the attempt, or any fork of it, has got.
+    pub fn phase(&self) -> Phase {
+        let links = self.0.links.lock();
+        let forks = links.forks.iter().map(Self::phase);
+        forks.fold(self.own_phase(), Phase::max)
+    }
+
+    /// Reports how far the attempt has got. Report [`Phase::Sent`] before you pass the request on.
+    pub fn set_phase(&self, phase: Phase) {
+        self.0.phase.store(phase as u8, Relaxed);
+    }
+
+    /// The exit that `GatewayAuthLayer` chose, once it has. With forks, it is the latest one's.
+    pub fn exit(&self) -> Option<Exit> {
+        let links = self.0.links.lock();
+        let latest = links.forks.iter().rev().find_map(Self::exit);
+        latest.or_else(|| self.0.exit.get().cloned())
+    }
+
+    /// Waits until the host's set rate and pause allow the request to be sent.
+    ///
+    /// Call it after any wait of your own, just before you send the request or pass it on. With no
+    /// `HostLimitLayer` above, it returns at once.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Overloaded`](crate::ErrorKind::Overloaded) if the wait would be too long.
+    pub async fn ready_to_send(&self) -> Result<(), Error> {
+        let phase = self.own_phase();
+        let mut check = self.send_check(phase);
+        while !check.try_pass()? {
+            poll_fn(|cx| {
+                self.set_phase(Phase::Queued);
+                check.poll_wait(cx)
+            })
+            .await;
+        }
+        self.set_phase(phase);
+        Ok(())
+    }
+
+    /// Adds an observer, in place of any other of its type.
+    pub fn observe<O: Observer + 'static>(&self, observer: Arc<O>) {
+        self.0.links.lock().observers.insert(observer);
+    }
+
+    /// Reports bytes on the connection to the gateway, in either direction.
+    ///
+    /// Once a transport has called this, even with 0, the attempt's bytes are no longer estimated.
+    pub fn record_bytes(&self, count: u64) {
+        self.0.metered.store(true, Relaxed);
+        if count > 0 {
+            self.observers().on_bytes(count);
+        }
+    }
+
+    /// Returns the verdict on a result, and holds a failure against whatever caused it.
+    ///
+    /// The verdict is the one that a layer below gave, or else the one that the status and headers
+    /// imply. A result counts once, however many layers conclude it. The built-in layers conclude
+    /// each result that passes through them, so call this for one that your layer discards.
+    pub fn conclude<B>(&self, result: &mut Result<Response<B>, Error>) -> Verdict {
+        let response = match result {
+            Ok(response) => response,
+            Err(error) => {
+                self.conclude_error(error);
+                return error.verdict().clone();
+            }
+        };
+        let given = response.extensions().get::<Verdict>();
+        let mut verdict = match given {
+            Some(verdict) if verdict.concluded => return verdict.clone(),
+            Some(verdict) => verdict.clone(),
+            None => Verdict::of_head(response.status(), response.headers()),
+        };
+        let keep = given.is_some() || verdict.class != Class::Ok;
+        self.conclude_response(&mut verdict, response.extensions());
+        if keep {
+            response.extensions_mut().insert(verdict.clone());
+        }
+        verdict
+    }
+
+    pub(crate) fn conclude_error(&self, error: &mut Error) {
+        let verdict = error.verdict_mut();
+        if verdict.concluded {
+            return;
+        }
+        let phase = self.phase();
+        if verdict.is_unexplained() && phase != Phase::Sent {
+            *verdict = phase.verdict(&verdict.rule);
+        }
+        self.charge(verdict, self.exit().as_ref());
+    }
+
+    /// `extensions` are those of the response that the verdict is on.
+    pub(crate) fn conclude_response(&self, verdict: &mut Verdict, extensions: &Extensions) {
+        self.charge(verdict, self.exit_of(extensions));
+    }
+
+    /// The sticky exit that a response came through.
+    pub(crate) fn exit_of<'a>(&'a self, extensions: &'a Extensions) -> Option<&'a Exit> {
+        extensions.get().or_else(|| {
+            // A layer may have rebuilt the response. Without forks, there is only one exit.
+            let exit = self.0.exit.get().filter(|exit| exit.session().is_some())?;
+            self.0.links.lock().forks.is_empty().then_some(exit)
+        })
+    }
+
+    fn charge(&self, verdict: &mut Verdict, exit: Option<&Exit>) {
+        verdict.concluded = true;
+        verdict.attempt = self.number();
+        verdict.session = exit.and_then(Exit::session);
+        // A layer above may still reject a page, so only the retry layer reports a success.
+        if verdict.class == Class::Ok {
+            return;
+        }
+        if self.pacer().is_some_and(|pacer| pacer.claims(verdict)) {
+            verdict.scope = Scope::Pace;
+        }
+        if let Some(exit) = exit
+            && self.0.facts.retirement.is_some()
+        {
+            exit.report(verdict);
+        }
+    }
+
+    /// Gives the request a new attempt. One that it had before becomes the parent.
+    pub(crate) fn start<B>(request: &mut Request<B>, facts: Facts) -> Self {
+        let attempt = match request.extensions().get::<Self>() {
+            Some(parent) => parent.fork_with(facts),
+            None => Self::new(facts, Links::default()),
+        };
+        attempt.attach(request)
+    }
+
+    /// The request's attempt, or a fork of it if a copy of the request has been at `stage` already.
+    pub(crate) fn at<B>(stage: Stage, request: &mut Request<B>) -> Self {
+        let bit = 1 << stage as u8;
+        let attempt = Self::of(request);
+        if attempt.0.stages.fetch_or(bit, Relaxed) & bit == 0 {
+            return attempt;
+        }
+        tracing::trace!(target: "tower_egress", "a copy of a request gets its own attempt");
+        let fork = attempt.fork(request);
+        fork.0.stages.store(bit, Relaxed);
+        fork
+    }
+
+    pub(crate) fn facts(&self) -> &Facts {
+        &self.0.facts
+    }
+
+    pub(crate) fn set_pacer(&self, pacer: Arc<dyn Pacer>) {
+        self.0.links.lock().pacer = Some(pacer);
+    }
+
+    /// Starts the check that a holder of the request makes at the end of `phase`.
+    pub(crate) fn send_check(&self, phase: Phase) -> SendCheck {
+        let checkpoint = Checkpoint::next(phase, self.0.unpassed.load(Relaxed));
+        self.0.unpassed.store(checkpoint.index() + 1, Relaxed);
+        SendCheck::new(self.pacer(), checkpoint)
+    }
+
+    pub(crate) fn set_exit(&self, exit: Exit) {
+        // `Stage::Auth` forks an attempt before it could be given a second exit.
+        self.0.exit.set(exit).ok();
+    }
+
+    pub(crate) fn mark_credentials_taken(&self) {
+        self.0.credentials_taken.store(true, Relaxed);
+    }
+
+    pub(crate) fn were_credentials_taken(&self) -> bool {
+        self.0.credentials_taken.load(Relaxed)
+    }
+
+    /// Whether a transport counts the bytes of this attempt, or of a fork of it.
+    #[cfg(feature = "stats")]
+    pub(crate) fn is_metered(&self) -> bool {
+        self.0.metered.load(Relaxed) || self.0.links.lock().forks.iter().any(Self::is_metered)
+    }
+
+    /// The observers of this attempt and its forks.
+    pub(crate) fn observers(&self) -> Observers {
+        let links = self.0.links.lock();
+        let mut observers = links.observers.clone();
+        for fork in &links.forks {
+            observers.extend(&fork.observers());
+        }
+        observers
+    }
+
+    fn new(facts: Facts, links: Links) -> Self {
+        Self(Arc::new(Record {
+            facts,
+            phase: AtomicU8::new(Phase::Sent as u8),
+            stages: AtomicU8::new(0),
+            unpassed: AtomicU8::new(0),
+            credentials_taken: AtomicBool::new(false),
+            metered: AtomicBool::new(false),
+            exit: OnceLock::new(),
+            links: Mutex::new(links),
+        }))
+    }
+
+    fn attach<B>(self, request: &mut Request<B>) -> Self {
+        request.extensions_mut().insert(self.clone());
+        self
+    }
+
+    fn fork_with(&self, facts: Facts) -> Self {
+        let mut links = self.0.links.lock();
+        let inherited = Links {
+            pacer: links.pacer.clone(),
+            observers: links.observers.clone(),
+            forks: Vec::new(),
+        };
+        let fork = Self::new(facts, inherited);
+        if links.forks.len() == MAX_FORKS {
+            links.forks.remove(0);
+            // The fork that is forgotten may have been sent.
+            self.set_phase(Phase::Sent);
+        }
+        links.forks.push(fork.clone());
+        fork
+    }
+
+    fn own_phase(&self) -> Phase {
+        Phase::from_index(self.0.phase.load(Relaxed))
+    }
+
+    fn pacer(&self) -> Option<Arc<dyn Pacer>> {
+        self.0.links.lock().pacer.clone()
+    }
+}
+
+impl fmt::Debug for Attempt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Attempt")
+            .field("number", &self.number())
+            .field("phase", &self.phase())
+            .field("exit", &self.exit())
+            .finish_non_exhaustive()
+    }
+}

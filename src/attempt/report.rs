@@ -1,0 +1,113 @@
+//! What observers are told.
+
+use std::fmt;
+
+/// What a circuit breaker makes of a route.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum RouteState {
+    /// Requests pass, and enough of them succeed.
+    #[default]
+    Healthy,
+    /// Requests pass, but too many of them fail.
+    Degraded,
+    /// Only probes pass.
+    Open,
+}
+
+impl RouteState {
+    /// The name in snake case, as it appears in events.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Healthy => "healthy",
+            Self::Degraded => "degraded",
+            Self::Open => "open",
+        }
+    }
+}
+
+impl fmt::Display for RouteState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+/// How hard a host is being pushed.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Pace {
+    pub(crate) rate: Option<f64>,
+    pub(crate) learned: Option<LearnedLimit>,
+}
+
+impl Pace {
+    /// The requests a second that the host is held to, by a set rate or by the adaptive pace.
+    pub fn rate(&self) -> Option<f64> {
+        self.rate
+    }
+
+    /// The limit that the host was found to have, if any.
+    pub fn learned(&self) -> Option<LearnedLimit> {
+        self.learned
+    }
+}
+
+/// A limit that a site does not state, found from its refusals.
+///
+/// It prints as a conclusion, such as `limited to 20 a second; refuses with 503`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LearnedLimit {
+    pub(crate) rate: Option<f64>,
+    pub(crate) concurrency: Option<usize>,
+    pub(crate) refusal: Refusal,
+}
+
+impl LearnedLimit {
+    /// The requests a second that the site tolerates, if it limits their rate.
+    pub fn rate(&self) -> Option<f64> {
+        self.rate
+    }
+
+    /// The requests at once that the site tolerates, if it limits their number.
+    pub fn concurrency(&self) -> Option<usize> {
+        self.concurrency
+    }
+}
+
+impl fmt::Display for LearnedLimit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("limited to ")?;
+        match self.rate {
+            Some(rate) if rate < 10.0 => write!(f, "{rate:.1} a second")?,
+            Some(rate) => write!(f, "{rate:.0} a second")?,
+            None => {}
+        }
+        if let Some(concurrency) = self.concurrency {
+            let and = if self.rate.is_some() { " and " } else { "" };
+            write!(f, "{and}{concurrency} at once")?;
+        }
+        write!(f, "; refuses with {}", self.refusal)
+    }
+}
+
+/// How a site turned a request away.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Refusal {
+    /// A Rate verdict, with this status.
+    Rate(u16),
+    /// A 5xx.
+    ServerError(u16),
+    /// An Identity verdict, with this status.
+    Block(u16),
+    /// The connection broke after the request was sent.
+    Reset,
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Block(..400) => f.write_str("a block page"),
+            Self::Rate(status) | Self::ServerError(status) | Self::Block(status) => status.fmt(f),
+            Self::Reset => f.write_str("a reset"),
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! Chooses each request's exit, and writes its credentials.
+
+use std::sync::OnceLock;
+
+use http::{Request, header::PROXY_AUTHORIZATION, uri::Scheme};
+use secrecy::ExposeSecret;
+
+use crate::{
+    Attempt, Credentials, Error, ErrorKind, Gateway, Lease,
+    gateway::{login::Login, password::Secret},
+    identity::{
+        credentials::Sticky,
+        exit::Exit,
+        session::{Session, Sessions},
+        strikes::Retirement,
+    },
+    settings::LayerConfig,
+    util::{Handle, host::is_plain},
+};
+
+#[derive(Clone, Debug)]
+pub(crate) struct Options {
+    pub(super) gateway: Gateway,
+    pub(super) lease: Lease,
+    pub(super) absolute_form: bool,
+}
+
+/// The state that the services of one layer share.
+pub(crate) struct Authorizer {
+    pub(super) options: Options,
+    sessions: Handle<Sessions>,
+    /// The credentials of the default lease, when they can never change.
+    default_credentials: OnceLock<Credentials>,
+}
+
+/// An exit, and the credentials that ask the gateway for it.
+pub(super) struct Identity {
+    exit: Exit,
+    credentials: Credentials,
+    /// The password, if its source can change.
+    password: Option<Secret>,
+}
+
+/// What is remembered of a request, to read its result by.
+pub(super) struct Authorized {
+    pub(super) exit: Exit,
+    /// It is for an `http://` URL, so the gateway can answer in the site's place.
+    pub(super) plain: bool,
+    /// The password that was used, if its source can change.
+    pub(super) password: Option<Secret>,
+}
+
+impl From<&LayerConfig<Options>> for Authorizer {
+    fn from(config: &LayerConfig<Options>) -> Self {
+        Self {
+            options: config.settings.clone(),
+            sessions: Handle::new(Sessions::new(config.fleet.clone())),
+            default_credentials: OnceLock::new(),
+        }
+    }
+}
+
+impl Authorizer {
+    /// The request's session, if a fleet shares it.
+    pub(super) fn shared_session<B>(&self, request: &Request<B>) -> Option<Session> {
+        let lease = request.extensions().get().unwrap_or(&self.options.lease);
+        self.session(lease).filter(Session::is_shared)
+    }
+
+    /// Chooses the exit, under the generation that the request's session has now.
+    pub(super) fn identify<B>(
+        &self,
+        request: &Request<B>,
+        attempt: &Attempt,
+        password: &Secret,
+    ) -> Result<Identity, Error> {
+        check_url(request)?;
+        let own_lease = request.extensions().get::<Lease>();
+        if own_lease.is_none()
+            && let Some(credentials) = self.default_credentials.get()
+        {
+            return Ok(Identity {
+                exit: Exit::rotating(),
+                credentials: credentials.clone(),
+                password: None,
+            });
+        }
+
+        let gateway = &self.options.gateway;
+        let lease = own_lease.unwrap_or(&self.options.lease);
+        let login = Login::new(&gateway.account, password.expose_secret(), lease);
+        let login = login.map_err(Error::config)?;
+        let exit = self.choose_exit(lease, attempt)?;
+        let credentials = self.write_credentials(login, password, &exit)?;
+
+        let password_is_fixed = gateway.password.fixed().is_some();
+        // A grammar of the user's may return another username each time.
+        let constant = password_is_fixed && gateway.grammar.is_none() && exit.session().is_none();
+        if own_lease.is_none() && constant {
+            self.default_credentials.set(credentials.clone()).ok();
+        }
+        Ok(Identity {
+            exit,
+            credentials,
+            password: (!password_is_fixed).then(|| password.clone()),
+        })
+    }
+
+    /// Puts the credentials on a request that is about to be sent.
+    pub(super) fn authorize<B>(
+        &self,
+        request: &mut Request<B>,
+        attempt: &Attempt,
+        identity: Identity,
+    ) -> Result<Authorized, Error> {
+        let plain = is_plain(request);
+        if plain && self.options.absolute_form {
+            let header = identity.credentials.proxy_authorization().clone();
+            let inserted = request
+                .headers_mut()
+                .try_insert(PROXY_AUTHORIZATION, header);
+            inserted.map_err(|error| Error::new(error).unsent())?;
+            attempt.mark_credentials_taken();
+        } else {
+            request.headers_mut().remove(PROXY_AUTHORIZATION);
+            identity.credentials.seal(request, attempt);
+        }
+        tracing::trace!(target: "tower_egress", exit = ?identity.exit, "exit chosen");
+        attempt.set_exit(identity.exit.clone());
+        Ok(Authorized {
+            exit: identity.exit,
+            plain,
+            password: identity.password,
+        })
+    }
+
+    fn session(&self, lease: &Lease) -> Option<Session> {
+        let name = lease.get_session()?;
+        Some(Session::new(&self.sessions, name, lease.get_ttl()?))
+    }
+
+    fn choose_exit(&self, lease: &Lease, attempt: &Attempt) -> Result<Exit, Error> {
+        let Some(session) = self.session(lease) else {
+            return Ok(Exit::rotating());
+        };
+        let retirement = attempt.facts().retirement.unwrap_or(Retirement::DEFAULT);
+        let exit = Exit::sticky(session, retirement);
+        if let Some(run) = &lease.run {
+            run.check(&exit)?;
+        }
+        Ok(exit)
+    }
+
+    fn write_credentials(
+        &self,
+        mut login: Login<'_>,
+        password: &Secret,
+        exit: &Exit,
+    ) -> Result<Credentials, Error> {
+        let gateway = &self.options.gateway;
+        login.session = exit.session();
+        let (username, password) = match &gateway.grammar {
+            None => {
+                let username = login.shifter_username().map_err(Error::config)?;
+                (username, (**password).clone())
+            }
+            Some(grammar) => {
+                let refused = |why| Error::config(format!("the grammar refused the lease: {why}"));
+                let (username, password) = grammar(&login).map_err(refused)?;
+                (username, password.into())
+            }
+        };
+        let sticky = exit.session().zip(exit.expires()).map(|(id, expires)| {
+            let mut lease = login.lease().clone();
+            // The credentials may outlive the flow, in a transport's cache.
+            lease.run = None;
+            Sticky { lease, id, expires }
+        });
+        Credentials::new(gateway.address.clone(), username, password, sticky)
+    }
+}
+
+fn check_url<B>(request: &Request<B>) -> Result<(), Error> {
+    let uri = request.uri();
+    let is_http = uri.scheme() == Some(&Scheme::HTTPS) || is_plain(request);
+    let has_host = uri.host().is_some_and(|host| host.contains(|c| c != '.'));
+    if is_http && has_host {
+        return Ok(());
+    }
+    let why = "bad URL: it must be absolute, and start with http:// or https://";
+    Err(Error::local(ErrorKind::Terminal, why))
+}

@@ -1,0 +1,145 @@
+//! What the connections of one client have in common.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::{
+    attempt::{Observer, Observers},
+    util::opaque_debug,
+};
+
+#[derive(Default)]
+pub(super) struct Connections(Mutex<State>);
+
+opaque_debug!(Connections);
+
+#[derive(Default)]
+struct State {
+    open: usize,
+    /// The client has connected through its tunnel.
+    tunnel_used: bool,
+    /// Its tunnel was asked for the credentials.
+    credentials_read: bool,
+    /// A response came though the tunnel was never used.
+    tunnel_bypassed: bool,
+    /// The cache's count of open connections, while this client is in the cache.
+    open_in_cache: Option<Arc<AtomicUsize>>,
+    /// Those of the latest request. They are told of all bytes.
+    observers: Observers,
+    /// Held by the request that is opening the first connection.
+    opening: Option<Arc<Semaphore>>,
+}
+
+/// A request's part in opening a cold client's first connection.
+///
+/// hyper cannot know that a connection will be HTTP/2 until it is open, so requests that come
+/// together would each open their own. One goes ahead, and the others then share it if they can.
+pub(super) enum Role {
+    Leader(Lead),
+    Follower(Arc<Semaphore>),
+    /// There is no one to lead or to wait for.
+    Alone,
+}
+
+/// Dropping it lets the followers go.
+pub(super) struct Lead(OwnedSemaphorePermit);
+
+impl Drop for Lead {
+    fn drop(&mut self) {
+        self.0.semaphore().close();
+    }
+}
+
+impl Connections {
+    pub(super) fn counted_in(open_in_cache: Arc<AtomicUsize>) -> Self {
+        Self(Mutex::new(State {
+            open_in_cache: Some(open_in_cache),
+            ..State::default()
+        }))
+    }
+
+    pub(super) fn leave_cache(&self) {
+        let mut state = self.0.lock();
+        if let Some(count) = state.open_in_cache.take() {
+            count.fetch_sub(state.open, Relaxed);
+        }
+    }
+
+    pub(super) fn mark_credentials_read(&self) {
+        self.0.lock().credentials_read = true;
+    }
+
+    /// Whether the client that was just built has kept its tunnel, or read its credentials.
+    pub(super) fn will_use_gateway(self: &Arc<Self>) -> bool {
+        Arc::strong_count(self) > 1 || self.0.lock().credentials_read
+    }
+
+    pub(super) fn opened(&self) {
+        let mut state = self.0.lock();
+        state.open += 1;
+        state.tunnel_used = true;
+        if let Some(count) = &state.open_in_cache {
+            count.fetch_add(1, Relaxed);
+        }
+    }
+
+    pub(super) fn closed(&self) {
+        let mut state = self.0.lock();
+        state.open -= 1;
+        if let Some(count) = &state.open_in_cache {
+            count.fetch_sub(1, Relaxed);
+        }
+    }
+
+    /// Whether a request may be sent with no dial through the tunnel.
+    pub(super) fn is_warm(&self) -> bool {
+        self.0.lock().is_warm()
+    }
+
+    /// Notes that a request has ended. Returns whether the client connects through its tunnel,
+    /// which one such as reqwest does not.
+    pub(super) fn request_ended(&self, answered: bool) -> bool {
+        let mut state = self.0.lock();
+        if answered && !state.tunnel_used {
+            state.tunnel_bypassed = true;
+        }
+        state.tunnel_used
+    }
+
+    pub(super) fn report_bytes_to(&self, observers: Observers) {
+        self.0.lock().observers = observers;
+    }
+
+    /// Reports bytes that a connection has carried, and returns their count.
+    pub(super) fn carried(&self, count: usize) -> usize {
+        let observers = self.0.lock().observers.clone();
+        observers.on_bytes(count as u64);
+        count
+    }
+
+    pub(super) fn role(&self) -> Role {
+        let mut state = self.0.lock();
+        if let Some(opening) = &state.opening
+            && !opening.is_closed()
+        {
+            return Role::Follower(opening.clone());
+        }
+        if state.is_warm() {
+            return Role::Alone;
+        }
+        let opening = state.opening.insert(Arc::new(Semaphore::new(1))).clone();
+        let permit = opening.try_acquire_owned();
+        permit.map_or(Role::Alone, |permit| Role::Leader(Lead(permit)))
+    }
+}
+
+impl State {
+    fn is_warm(&self) -> bool {
+        self.open > 0 || self.tunnel_bypassed
+    }
+}

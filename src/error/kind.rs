@@ -1,0 +1,86 @@
+//! The kinds of failure, and the reasons for giving up.
+
+use std::fmt;
+
+/// What kind of failure an [`Error`](crate::Error) is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The request would fail again: a 404, a bad certificate, a redirect loop.
+    Terminal,
+    /// The gateway refused the credentials, its quota is spent, or there is no password to give
+    /// it. Stop the job.
+    Gateway,
+    /// Retries were given up. [`Error::reason`](crate::Error::reason) says why.
+    Exhausted,
+    /// The route's circuit breaker is open.
+    RouteUnavailable,
+    /// The host's queue is full or too slow, the host asked for a long pause, or a store that
+    /// the layer must have is unavailable.
+    Overloaded,
+    /// The exit of a [`flow`](crate::flow()) was blocked, or its ttl expired.
+    SessionRetired,
+    /// One attempt failed in a way that may pass, and no layer retried it.
+    Transport,
+    /// A request or a set-up that cannot work.
+    Config,
+    /// A dead-letter queue could not be read or written.
+    Storage,
+}
+
+impl ErrorKind {
+    /// The name in snake case.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Terminal => "terminal",
+            Self::Gateway => "gateway",
+            Self::Exhausted => "exhausted",
+            Self::RouteUnavailable => "route_unavailable",
+            Self::Overloaded => "overloaded",
+            Self::SessionRetired => "session_retired",
+            Self::Transport => "transport",
+            Self::Config => "config",
+            Self::Storage => "storage",
+        }
+    }
+}
+
+impl fmt::Display for ErrorKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+/// Why retries were given up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Reason {
+    /// Every allowed attempt was made.
+    Attempts,
+    /// The host's retry budget is spent.
+    Budget,
+    /// The deadline passed, or would have during the next wait.
+    Deadline,
+    /// The site may have acted on a request that is not idempotent.
+    UnsafeToRepeat,
+    /// The answer asked for a longer wait than is allowed.
+    WaitTooLong,
+    /// The request's body could not be copied.
+    BodyNotCopied,
+    /// The request was blocked, and nothing below can change its identity.
+    FixedIdentity,
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Attempts => "no attempts are left",
+            Self::Budget => "the host's retry budget is spent",
+            Self::Deadline => "the deadline leaves no time",
+            Self::UnsafeToRepeat => "the request may have been applied, and is unsafe to repeat",
+            Self::WaitTooLong => "the wait asked for is too long",
+            Self::BodyNotCopied => "the request's body cannot be copied",
+            Self::FixedIdentity => "the identity cannot change without GatewayAuthLayer",
+        })
+    }
+}

@@ -1,0 +1,122 @@
+//! The state that the steps of a flow share.
+
+use std::{
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::{exit::Exit, session::Generation};
+use crate::{
+    Error, ErrorKind, Reason,
+    util::{opaque_debug, time::later},
+};
+
+/// What all runs of a flow share.
+#[derive(Default)]
+pub(crate) struct Flow {
+    /// When its first step arrived.
+    pub(crate) arrival: OnceLock<Instant>,
+    /// The retries of all steps, and the restarts.
+    pub(crate) retries: AtomicU32,
+    /// Steps that are unsafe to repeat, and are under way or may have been applied.
+    pub(crate) unsafe_steps: AtomicU32,
+}
+
+impl Flow {
+    fn is_safe_to_restart(&self) -> bool {
+        self.unsafe_steps.load(Relaxed) == 0
+    }
+}
+
+/// One call of a flow's closure.
+pub(crate) struct FlowRun {
+    pub(crate) flow: Arc<Flow>,
+    /// The generation that the first step was sent under.
+    pinned: OnceLock<Generation>,
+    ending: Mutex<Ending>,
+}
+
+opaque_debug!(FlowRun);
+
+#[derive(Clone, Copy)]
+enum Ending {
+    Undecided,
+    RestartAt(Instant),
+    GivenUp(Reason),
+}
+
+/// The answer to a step that asks for its flow to restart.
+pub(crate) enum Restart {
+    /// This step is the first to ask. The flow restarts after this wait.
+    Scheduled(Duration),
+    AlreadyScheduled,
+    Refused(Reason),
+}
+
+impl FlowRun {
+    pub(super) fn new(flow: Arc<Flow>) -> Self {
+        Self {
+            flow,
+            pinned: OnceLock::new(),
+            ending: Mutex::new(Ending::Undecided),
+        }
+    }
+
+    /// Fails if a step sent through `exit` would not come from the first step's address.
+    pub(crate) fn check(&self, exit: &Exit) -> Result<(), Error> {
+        let Some(current) = exit.session_generation() else {
+            return Ok(());
+        };
+        let pinned = self.pinned.get_or_init(|| current);
+        let expired = Instant::now() >= pinned.expires;
+        let retired = current.number != pinned.number;
+        if !expired && !retired {
+            return Ok(());
+        }
+        let why = if expired {
+            "the flow's ttl lapsed"
+        } else {
+            "the flow's session was retired"
+        };
+        if !retired {
+            exit.retire(why);
+        }
+        Err(Error::local(ErrorKind::SessionRetired, why))
+    }
+
+    /// Asks for a restart. Of the steps that fail together, only the first calls `backoff`.
+    pub(crate) fn restart(&self, backoff: impl FnOnce() -> Result<Duration, Reason>) -> Restart {
+        let mut ending = self.ending.lock();
+        let wait = match *ending {
+            Ending::RestartAt(_) => return Restart::AlreadyScheduled,
+            Ending::GivenUp(reason) => Err(reason),
+            Ending::Undecided if self.flow.is_safe_to_restart() => backoff(),
+            Ending::Undecided => Err(Reason::UnsafeToRepeat),
+        };
+        match wait {
+            Ok(wait) => {
+                *ending = Ending::RestartAt(later(Instant::now(), wait));
+                Restart::Scheduled(wait)
+            }
+            Err(reason) => Restart::Refused(reason),
+        }
+    }
+
+    pub(crate) fn give_up(&self, reason: Reason) {
+        *self.ending.lock() = Ending::GivenUp(reason);
+    }
+
+    /// When the flow is to start again, if it is.
+    pub(super) fn restart_at(&self) -> Option<Instant> {
+        match *self.ending.lock() {
+            Ending::RestartAt(at) if self.flow.is_safe_to_restart() => Some(at),
+            _ => None,
+        }
+    }
+}

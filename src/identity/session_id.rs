@@ -1,0 +1,46 @@
+//! The id of one generation of a session.
+
+use std::fmt;
+
+use siphasher::sip128::SipHasher24;
+
+/// What the gateway knows a session by: 24 lower-case hex digits.
+///
+/// It depends on the session's name and generation alone, so it is the same in every process and
+/// every release. Retiring a session raises its generation, which makes a new id and a new exit.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct SessionId([u8; 12]);
+
+impl SessionId {
+    /// The id of a session's `generation`, counted from 0.
+    ///
+    /// It is the first 12 bytes of SipHash-2-4-128 over the name, keyed with `(generation, 0)`.
+    pub fn new(name: &str, generation: u64) -> Self {
+        let hash = SipHasher24::new_with_keys(generation, 0)
+            .hash(name.as_bytes())
+            .as_bytes();
+        Self(std::array::from_fn(|at| hash[at]))
+    }
+
+    /// The id's first 16 digits as a number, for gateways that want a numeric id.
+    pub fn to_u64(self) -> u64 {
+        u64::from_be_bytes(std::array::from_fn(|at| self.0[at]))
+    }
+}
+
+/// A precision shortens the id: `{:.8}` prints eight characters.
+impl fmt::Display for SessionId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let number = self
+            .0
+            .iter()
+            .fold(0_u128, |number, byte| number << 8 | u128::from(*byte));
+        f.pad(&format!("{number:024x}"))
+    }
+}
+
+impl fmt::Debug for SessionId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "SessionId({self})")
+    }
+}

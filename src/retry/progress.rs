@@ -1,0 +1,182 @@
+//! One request's way through its attempts.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use http::{Request, Response};
+use tokio::time::Instant;
+
+use super::{budget::Budgets, settings::RetryValues};
+use crate::{
+    Attempt, Class, Credentials, Error, ErrorKind, Lease, Party, Reason, Verdict,
+    attempt::{
+        Exit, Facts, Phase,
+        marks::{Applied, CanaryMark},
+        repeat::{is_idempotent, is_repeatable},
+    },
+    identity::{flow_run::FlowRun, strikes::Retirement},
+    util::{Handle, host::Host, time::later},
+};
+
+pub(super) struct Progress {
+    pub(super) budgets: Handle<Budgets>,
+    pub(super) host: Host,
+    pub(super) repeatable: bool,
+    /// A restart makes the request anew, perhaps with another `Idempotency-Key`, so a key alone
+    /// does not make this true.
+    restartable: bool,
+    pub(super) canary: bool,
+    /// It is a later hop of a request that the site has acted on.
+    applied: bool,
+    pub(super) run: Option<Arc<FlowRun>>,
+    began: Instant,
+    pub(super) deadline: Option<Instant>,
+    /// When it stops waiting for an open route. Set at the first refusal.
+    pub(super) route_wait_ends: Option<Instant>,
+    /// The verdict of each attempt that has failed.
+    pub(super) failures: Vec<Verdict>,
+}
+
+impl Progress {
+    pub(super) fn new<B>(budgets: Handle<Budgets>, request: &Request<B>) -> Result<Self, Error> {
+        if Credentials::are_on(request) {
+            return Err(Error::config(
+                "GatewayAuthLayer must be directly above the transport: below it, \
+                 IdentityRetryLayer could not change a request's exit",
+            ));
+        }
+        let host = Host::of(request);
+        let began = Instant::now();
+        let deadline = budgets.settings.get(host.as_str())?.deadline;
+        let extensions = request.extensions();
+        Ok(Self {
+            budgets,
+            host,
+            repeatable: is_repeatable(request),
+            restartable: is_idempotent(request),
+            canary: CanaryMark::is_on(request),
+            applied: extensions.get().is_some_and(Applied::is_set),
+            run: (extensions.get::<Lease>()).and_then(|lease| lease.run.clone()),
+            began,
+            deadline: (deadline != Duration::MAX).then(|| later(began, deadline)),
+            route_wait_ends: None,
+            failures: Vec::new(),
+        })
+    }
+
+    pub(super) fn settings(&self) -> Result<&RetryValues, Error> {
+        self.budgets.settings.get(self.host.as_str())
+    }
+
+    /// Makes `request` the next attempt.
+    pub(super) fn start<B>(&self, request: &mut Request<B>) -> Result<Attempt, Error> {
+        let settings = self.settings()?;
+        let mut retirement = Retirement {
+            blocks: settings.blocks_to_retire,
+            failures: settings.failures_to_retire,
+        };
+        let mut arrival = self.began;
+        let mut resumed = !self.failures.is_empty() || self.route_wait_ends.is_some();
+        if let Some(run) = &self.run {
+            resumed = resumed || run.flow.arrival.get().is_some();
+            arrival = *run.flow.arrival.get_or_init(|| self.began);
+            // Any block restarts a flow, and that needs a new exit.
+            retirement.blocks = 1;
+            if !self.restartable {
+                run.flow.unsafe_steps.fetch_add(1, Relaxed);
+            }
+        }
+        let facts = Facts {
+            retries: self.failures.len() as u32,
+            arrival: Some(arrival),
+            resumed,
+            cause: self.failures.last().map(Verdict::class),
+            time_allowed: self.deadline.map(|end| self.began..end),
+            retirement: Some(retirement),
+        };
+        Ok(Attempt::start(request, facts))
+    }
+
+    /// Takes note of how an attempt ended, and returns its verdict.
+    pub(super) fn record<B>(
+        &mut self,
+        attempt: &Attempt,
+        result: &mut Result<Response<B>, Error>,
+    ) -> Result<Verdict, Error> {
+        let verdict = attempt.conclude(result);
+        if let Ok(response) = result {
+            if let Some(exit) = attempt.exit_of(response.extensions()) {
+                exit.report(&verdict);
+            }
+            let extensions = response.extensions_mut();
+            extensions.get_or_insert_with(|| verdict.clone());
+        }
+        if let Some(run) = &self.run
+            && !self.restartable
+            && !verdict.may_have_been_applied()
+        {
+            run.flow.unsafe_steps.fetch_sub(1, Relaxed);
+        }
+        // A layer's refusal is no attempt; a failure to open a socket is one.
+        if verdict.refused {
+            return Ok(verdict);
+        }
+        if self.failures.is_empty() {
+            self.budgets.earn(&self.host, self.settings()?);
+        }
+        if verdict.class != Class::Ok {
+            self.failures.push(verdict.clone());
+        }
+        Ok(verdict)
+    }
+
+    /// Whether a response with this verdict is returned to the caller as a response.
+    pub(super) fn accepts(&self, verdict: &Verdict) -> Result<bool, Error> {
+        if verdict.class == Class::Ok {
+            return Ok(true);
+        }
+        // A 2xx that a validator refused is never returned.
+        let terminal_status = verdict.class == Class::Terminal
+            && verdict.party == Party::Site
+            && verdict.status.is_some_and(|status| status.as_u16() >= 400);
+        Ok(terminal_status && self.settings()?.terminal_as_response)
+    }
+
+    /// The error that ends the request. With a reason, its kind becomes `Exhausted`.
+    pub(super) fn give_up(self, mut error: Error, reason: Option<Reason>) -> Error {
+        error.set_attempts(self.failures);
+        if self.applied {
+            error.verdict_mut().sent = true;
+        }
+        let kind = reason.map_or(error.kind(), |_| ErrorKind::Exhausted);
+        tracing::debug!(target: "tower_egress", host = %self.host, %kind, ?reason, "giving up");
+        match reason {
+            Some(reason) => error.exhausted(reason),
+            None => error,
+        }
+    }
+
+    /// The error for a deadline that passes during an attempt, or before it could start.
+    pub(super) fn out_of_time(mut self, attempt: Option<&Attempt>) -> Error {
+        let sent = attempt.is_some_and(|attempt| attempt.phase() == Phase::Sent);
+        let why = if sent {
+            "the attempt was cut short"
+        } else {
+            "the request had not left yet"
+        };
+        let exit = attempt.and_then(Attempt::exit);
+        let verdict = Verdict {
+            sent,
+            attempt: self.failures.len() as u32 + 1,
+            session: exit.as_ref().and_then(Exit::session),
+            concluded: true,
+            ..Verdict::new(Class::Transient, Party::Local, why)
+        };
+        if sent {
+            self.failures.push(verdict.clone());
+        }
+        self.give_up(Error::judged(verdict), Some(Reason::Deadline))
+    }
+}

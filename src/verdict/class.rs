@@ -1,0 +1,81 @@
+//! The words that a verdict is made of.
+
+use std::fmt;
+
+/// The five things that an attempt can mean.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Class {
+    /// A real answer.
+    Ok,
+    /// A failure that may pass. It is retried under the same identity.
+    Transient,
+    /// A request to slow down. It is waited out under the same identity.
+    Rate,
+    /// A block of this exit. It is retried under a new identity.
+    Identity,
+    /// A failure that would happen again. It is never retried.
+    Terminal,
+}
+
+impl Class {
+    /// In the order of their discriminants.
+    #[cfg(any(feature = "serde", feature = "stats"))]
+    pub(crate) const ALL: [Self; 5] = [
+        Self::Ok,
+        Self::Transient,
+        Self::Rate,
+        Self::Identity,
+        Self::Terminal,
+    ];
+
+    /// The name in snake case, as it appears in events and metrics.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::Transient => "transient",
+            Self::Rate => "rate",
+            Self::Identity => "identity",
+            Self::Terminal => "terminal",
+        }
+    }
+}
+
+impl fmt::Display for Class {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+/// Who answered, or failed to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Party {
+    /// The site, or the path from the exit to it.
+    Site,
+    /// The gateway.
+    Gateway,
+    /// This process.
+    Local,
+}
+
+/// What a verdict is held against. Only that one pays for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Scope {
+    /// This request alone, as for a 404.
+    Request,
+    /// The connection, which broke. Requests that were on it together count once against the route.
+    /// It counts against a sticky session too.
+    Connection,
+    /// The exit. It counts against a sticky session, and once for each exit against the route.
+    Exit,
+    /// The host's pace. Its retry spends no budget, and it counts against no session or route.
+    Pace,
+    /// The route: the site itself failed.
+    Route,
+    /// The gateway. It counts against no host, session or route.
+    Gateway,
+    /// Nothing: a success, or a failure in this process.
+    None,
+}

@@ -1,0 +1,275 @@
+//! The verdict on one attempt, and what a status means.
+
+use std::{borrow::Cow, fmt, time::Duration};
+
+use http::{HeaderMap, StatusCode, header::RETRY_AFTER};
+
+use super::{
+    class::{Class, Party, Scope},
+    quota::Quota,
+    wait,
+};
+use crate::SessionId;
+
+/// The rule of a verdict that the status decided.
+const BY_STATUS: &str = "status";
+
+/// The judgement of one attempt. It is in the response's extensions, or in the
+/// [`Error`](crate::Error).
+///
+/// A layer of your own can overrule the layers below it, by putting a new verdict in their place:
+///
+/// ```
+/// use tower_egress::{Class, Party, Verdict};
+///
+/// let mut response = http::Response::new("Please sign in");
+/// let verdict = Verdict::new(Class::Identity, Party::Site, "sign-in wall");
+/// let verdict = verdict.with_status(response.status());
+/// response.extensions_mut().insert(verdict);
+/// ```
+#[derive(Clone, Debug)]
+pub struct Verdict {
+    pub(crate) class: Class,
+    pub(crate) party: Party,
+    pub(crate) scope: Scope,
+    pub(crate) rule: Cow<'static, str>,
+    pub(crate) status: Option<StatusCode>,
+    pub(crate) wait: Option<Duration>,
+    pub(crate) sent: bool,
+    /// A layer turned the request away, so there was no attempt.
+    pub(crate) refused: bool,
+    /// The cause is gone, as when the password has changed. The retry needs no backoff or budget.
+    pub(crate) cured: bool,
+    pub(crate) partial: bool,
+    /// The whole body is in memory, so the site is no longer serving it.
+    pub(crate) buffered: bool,
+    /// It has been held against its scope. See `Attempt::conclude`.
+    pub(crate) concluded: bool,
+    pub(crate) attempt: u32,
+    pub(crate) session: Option<SessionId>,
+}
+
+impl Verdict {
+    /// A verdict by `rule`, with the [`Scope`] that is usual for its class and party.
+    ///
+    /// The request counts as sent if the party is the site.
+    pub fn new(class: Class, party: Party, rule: impl Into<Cow<'static, str>>) -> Self {
+        Self {
+            class,
+            party,
+            scope: usual_scope(class, party),
+            rule: rule.into(),
+            status: None,
+            wait: None,
+            sent: party == Party::Site,
+            refused: false,
+            cured: false,
+            partial: false,
+            buffered: false,
+            concluded: false,
+            attempt: 1,
+            session: None,
+        }
+    }
+
+    /// Holds the verdict against something else.
+    #[must_use]
+    pub fn with_scope(mut self, scope: Scope) -> Self {
+        self.scope = scope;
+        self
+    }
+
+    /// Sets the status of the answer.
+    #[must_use]
+    pub fn with_status(mut self, status: StatusCode) -> Self {
+        self.status = Some(status);
+        self
+    }
+
+    /// Sets the wait that the answer asked for.
+    #[must_use]
+    pub fn with_wait(mut self, wait: Duration) -> Self {
+        self.wait = Some(wait);
+        self
+    }
+
+    /// What the verdict is held against.
+    pub fn scope(&self) -> Scope {
+        self.scope
+    }
+
+    /// What the attempt means.
+    pub fn class(&self) -> Class {
+        self.class
+    }
+
+    /// The rule that decided: `status`, a signature's name, a user's rule, or a failure's cause.
+    pub fn rule(&self) -> &str {
+        &self.rule
+    }
+
+    /// Who answered.
+    pub fn party(&self) -> Party {
+        self.party
+    }
+
+    /// The status of the answer, if one came.
+    pub fn status(&self) -> Option<StatusCode> {
+        self.status
+    }
+
+    /// The wait that the answer asked for.
+    pub fn wait(&self) -> Option<Duration> {
+        self.wait
+    }
+
+    /// Whether the site may have received the request.
+    pub fn may_have_been_sent(&self) -> bool {
+        self.sent
+    }
+
+    /// Whether only the start of the body was judged.
+    pub fn is_partial(&self) -> bool {
+        self.partial
+    }
+
+    /// Which attempt this was, from 1. On a response, that is how many attempts it took.
+    pub fn attempt(&self) -> u32 {
+        self.attempt
+    }
+
+    /// The session that the attempt was sent under, if its lease was sticky.
+    pub fn session(&self) -> Option<SessionId> {
+        self.session
+    }
+
+    /// A failure on the way to or from the site.
+    pub(crate) fn transport(rule: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(Class::Transient, Party::Site, rule).with_scope(Scope::Exit)
+    }
+
+    /// A failure to reach the gateway.
+    pub(crate) fn unreachable(rule: String) -> Self {
+        Self::new(Class::Transient, Party::Gateway, rule)
+    }
+
+    /// The gateway was reached, but opened no tunnel. That may be the exit's doing.
+    pub(crate) fn no_tunnel(rule: String) -> Self {
+        Self::new(Class::Transient, Party::Gateway, rule).with_scope(Scope::Exit)
+    }
+
+    /// Judges the site's answer by its status and headers.
+    pub(crate) fn of_head(status: StatusCode, headers: &HeaderMap) -> Self {
+        let mut verdict = Self::new(Class::Ok, Party::Site, BY_STATUS).with_status(status);
+        if status.as_u16() >= 400 {
+            verdict.reclass(class_of_refusal(status, headers), BY_STATUS, headers);
+        }
+        verdict
+    }
+
+    /// Puts the site's answer in another class, by `rule`.
+    pub(crate) fn reclass(
+        &mut self,
+        class: Class,
+        rule: impl Into<Cow<'static, str>>,
+        headers: &HeaderMap,
+    ) {
+        self.class = class;
+        self.rule = rule.into();
+        self.scope = usual_scope(class, self.party);
+        self.wait = match class {
+            Class::Transient => wait::retry_after(headers),
+            Class::Rate => {
+                wait::retry_after(headers).or_else(|| Quota::wait_after_refusal(headers))
+            }
+            Class::Ok | Class::Identity | Class::Terminal => None,
+        };
+    }
+
+    /// Judges the gateway's own answer: to a CONNECT, or to a request that it was to `forward`.
+    pub(crate) fn of_gateway(status: StatusCode, headers: &HeaderMap, forward: bool) -> Self {
+        let (class, scope) = match status.as_u16() {
+            429 => (Class::Rate, Scope::Gateway),
+            509 => (Class::Terminal, Scope::Gateway),
+            408 | 500..=599 => (Class::Transient, Scope::Exit),
+            _ => (Class::Terminal, Scope::Gateway),
+        };
+        Self {
+            status: Some(status),
+            wait: wait::retry_after(headers),
+            // A gateway that fails while forwarding may have passed the request on first.
+            sent: forward && class == Class::Transient,
+            scope,
+            ..Self::new(class, Party::Gateway, BY_STATUS)
+        }
+    }
+
+    /// Whether the site may have acted on the request.
+    pub(crate) fn may_have_been_applied(&self) -> bool {
+        let turned_away = matches!(
+            self.status,
+            Some(StatusCode::MISDIRECTED_REQUEST | StatusCode::TOO_MANY_REQUESTS)
+        );
+        self.sent && !turned_away
+    }
+
+    /// Whether the site itself asked to slow down.
+    pub(crate) fn is_site_rate(&self) -> bool {
+        self.class == Class::Rate && self.party == Party::Site
+    }
+
+    /// Whether the request stopped in this process, so that it cost nothing.
+    pub(crate) fn is_local_refusal(&self) -> bool {
+        self.party == Party::Local && !self.sent
+    }
+
+    /// Whether this is a failure with no answer, which was put down to the site for want of a
+    /// better cause.
+    pub(crate) fn is_unexplained(&self) -> bool {
+        self.class == Class::Transient && self.party == Party::Site && self.status.is_none()
+    }
+}
+
+fn usual_scope(class: Class, party: Party) -> Scope {
+    match (party, class) {
+        (Party::Local, _) | (_, Class::Ok) => Scope::None,
+        (Party::Gateway, _) => Scope::Gateway,
+        (Party::Site, Class::Transient) => Scope::Route,
+        (Party::Site, Class::Rate) => Scope::Pace,
+        (Party::Site, Class::Identity) => Scope::Exit,
+        (Party::Site, Class::Terminal) => Scope::Request,
+    }
+}
+
+/// The class of a site's status of 400 or more.
+fn class_of_refusal(status: StatusCode, headers: &HeaderMap) -> Class {
+    let asks_to_wait =
+        || headers.contains_key(RETRY_AFTER) || Quota::of(headers).is_some_and(Quota::is_spent);
+    match status.as_u16() {
+        429 => Class::Rate,
+        403 | 413 | 503 if asks_to_wait() => Class::Rate,
+        // LinkedIn blocks with 999.
+        403 | 999 => Class::Identity,
+        501 | 505 => Class::Terminal,
+        408 | 421 | 425 | 500..=599 => Class::Transient,
+        _ => Class::Terminal,
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(status) = self.status else {
+            return f.write_str(&self.rule);
+        };
+        let who = if self.party == Party::Gateway {
+            "gateway"
+        } else {
+            "site"
+        };
+        write!(f, "the {who} answered {}", status.as_u16())?;
+        if self.rule != BY_STATUS {
+            write!(f, " ({})", self.rule)?;
+        }
+        Ok(())
+    }
+}

@@ -1,7 +1,15 @@
 //! A client whose request body is not `Clone`.
-
-#[path = "../tests/support/mod.rs"]
-mod support;
+//!
+//! ```toml
+//! [dependencies]
+//! bytes = "1"
+//! http = "1"
+//! http-body = "1"
+//! http-body-util = "0.1"
+//! tokio = { version = "1", features = ["full"] }
+//! tower = { version = "0.5", features = ["util"] }
+//! tower-egress = { version = "0.1.1", features = ["test-util"] }
+//! ```
 
 use std::{convert::Infallible, sync::Arc};
 
@@ -9,9 +17,12 @@ use bytes::Bytes;
 use http::Request;
 use http_body::Body as _;
 use http_body_util::{BodyExt, Full, combinators::BoxBody};
-use support::{Reply, TestGateway, tls};
 use tower::{Layer, ServiceExt};
-use tower_egress::{BoxError, CopyFn, Egress, EgressLayer, GatewayClient, client::RustlsClient};
+use tower_egress::{
+    BoxError, CopyFn, Egress, EgressLayer, GatewayClient,
+    client::RustlsClient,
+    test_util::{Reply, TestGateway},
+};
 
 type Body = BoxBody<Bytes, Infallible>;
 
@@ -27,21 +38,23 @@ async fn main() -> Result<(), BoxError> {
         } else {
             Reply::page()
         }
-    });
+    })?;
 
-    // A `BoxBody` can be read once, so only an empty one can be made again.
-    // A request with any other gets one attempt, which is still judged.
-    let layer = EgressLayer::new(server.login())
+    // A `BoxBody` can be read once, so only an empty one can be copied.
+    // A request with any other body gets one attempt, which is still judged.
+    let layer = EgressLayer::new(server.login()?)
         .copy_body(|body: &Body| body.is_end_stream().then(Body::default));
     let api = Arc::new(Api {
-        client: layer.layer(GatewayClient::rustls_with(tls::client())),
+        client: layer.layer(server.transport()),
     });
 
     let download = Request::get("https://shop.test/").body(Body::default())?;
     let upload = Request::put("https://shop.test/").body(Full::from("a stream").boxed())?;
     for request in [download, upload] {
-        let (api, method) = (api.clone(), request.method().clone());
-        match tokio::spawn(async move { api.client.clone().oneshot(request).await }).await? {
+        let api = api.clone();
+        let method = request.method().clone();
+        let task = tokio::spawn(async move { api.client.clone().oneshot(request).await });
+        match task.await? {
             Ok(response) => println!("{method}: {}", response.status()),
             Err(error) => println!("{method}: {error}"),
         }

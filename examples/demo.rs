@@ -1,118 +1,156 @@
 //! Crawls a few misbehaving sites on loopback twice: with a plain retry loop, and with this stack.
+//!
+//! ```toml
+//! [dependencies]
+//! bytes = "1"
+//! futures-util = "0.3"
+//! http = "1"
+//! http-body-util = "0.1"
+//! tokio = { version = "1", features = ["full"] }
+//! tower = { version = "0.5", features = ["util"] }
+//! tower-egress = { version = "0.1.1", features = ["test-util"] }
+//! ```
 
-#[path = "../tests/support/mod.rs"]
-mod support;
+use std::{collections::HashMap, time::Duration};
 
-use std::time::Duration;
-
+use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use support::{Fault, Hit, PAGE, Reply, TestGateway, fetch, get};
+use http::Request;
+use http_body_util::{BodyExt, Empty};
 use tokio::time::Instant;
-use tower::Layer;
-use tower_egress::{ClassifyLayer, EgressLayer, GatewayAuthLayer, Rules};
+use tower::{Layer, ServiceExt};
+use tower_egress::{
+    BoxError, ClassifyLayer, EgressLayer, GatewayAuthLayer, Rules,
+    test_util::{Hit, PAGE, Reply, TestGateway},
+};
 
 const HOSTS: [&str; 4] = ["challenge", "flaky", "throttled", "walled"];
-const PAGES_EACH: usize = 100;
+const PAGES_PER_HOST: usize = 100;
+const CONCURRENCY: usize = 100;
+/// How many times the plain retry loop tries a URL.
+const PLAIN_ATTEMPTS: u32 = 4;
+
+/// The throttled site's rate limit, which it does not state.
+struct TokenBucket {
+    tokens: f64,
+    refilled: Instant,
+}
+
+impl TokenBucket {
+    const PER_SECOND: f64 = 25.0;
+    const BURST: f64 = 10.0;
+
+    fn try_take(&mut self, now: Instant) -> bool {
+        let earned = (now - self.refilled).as_secs_f64() * Self::PER_SECOND;
+        self.tokens = Self::BURST.min(self.tokens + earned);
+        self.refilled = now;
+        if self.tokens < 1.0 {
+            return false;
+        }
+        self.tokens -= 1.0;
+        true
+    }
+}
 
 fn sites() -> impl FnMut(&Hit) -> Reply + Send {
-    let (mut tokens, mut last) = (10.0, Instant::now());
-    let mut counts = std::collections::HashMap::new();
+    let mut bucket = TokenBucket {
+        tokens: TokenBucket::BURST,
+        refilled: Instant::now(),
+    };
+    let mut counts = HashMap::new();
     move |hit| {
         let count: &mut usize = counts.entry(hit.host.clone()).or_default();
         *count += 1;
         let reply = match hit.host.split('.').next() {
             // A vendor's challenge, with status 200.
-            Some("challenge") if count.is_multiple_of(6) => {
-                Reply::ok("<html><script>window._cf_chl_opt={}</script>One moment</html>")
-            }
+            Some("challenge") if count.is_multiple_of(6) => Reply::challenge(),
             Some("flaky") if count.is_multiple_of(9) => Reply::status(503),
-            Some("flaky") if count.is_multiple_of(14) => Reply::ok(&PAGE[..20]).fault(Fault::Cut),
-            // The site's own wall, which only a rule can know.
+            Some("flaky") if count.is_multiple_of(14) => Reply::cut(),
+            // The site's own block page, which only a rule can detect.
             Some("walled") if count.is_multiple_of(8) => {
                 Reply::ok("<html>Please sign in to go on.</html>")
             }
-            // 25 requests a second, which it does not state.
-            Some("throttled") => {
-                (tokens, last) = (
-                    f64::min(10.0, tokens + (hit.at - last).as_secs_f64() * 25.0),
-                    hit.at,
-                );
-                if tokens < 1.0 {
-                    return Reply::status(429);
-                }
-                tokens -= 1.0;
-                Reply::page()
-            }
+            Some("throttled") if !bucket.try_take(hit.at) => return Reply::status(429),
             _ => Reply::page(),
         };
         reply.after(0.02)
     }
 }
 
-/// Gives the true pages, the false ones, the lost ones, and the requests that the sites saw.
+#[derive(Default)]
+struct Totals {
+    real_pages: usize,
+    block_pages: usize,
+    given_up: usize,
+    requests: usize,
+}
+
 async fn crawl(
     server: &TestGateway,
-    page: impl AsyncFn(String) -> Option<bytes::Bytes>,
-) -> [usize; 4] {
-    let urls =
-        (0..PAGES_EACH).flat_map(|n| HOSTS.map(|host| format!("https://{host}.sites.test/{n}")));
-    let pages: Vec<_> = stream::iter(urls)
-        .map(|url| page(url))
-        .buffer_unordered(100)
-        .collect()
-        .await;
-    let (delivered, real) = (
-        pages.iter().flatten().count(),
-        pages.iter().flatten().filter(|body| *body == PAGE).count(),
-    );
-    [
-        real,
-        delivered - real,
-        pages.len() - delivered,
-        server.count(),
-    ]
+    fetch: impl AsyncFn(&str) -> Result<Bytes, BoxError>,
+) -> Totals {
+    let urls = (0..PAGES_PER_HOST)
+        .flat_map(|page| HOSTS.map(|host| format!("https://{host}.sites.test/{page}")));
+    let mut results = stream::iter(urls)
+        .map(async |url| fetch(&url).await)
+        .buffer_unordered(CONCURRENCY);
+
+    let mut totals = Totals::default();
+    while let Some(result) = results.next().await {
+        match result {
+            Ok(body) if body == PAGE => totals.real_pages += 1,
+            Ok(_) => totals.block_pages += 1,
+            Err(_) => totals.given_up += 1,
+        }
+    }
+    totals.requests = server.count();
+    totals
 }
 
 #[tokio::main]
-async fn main() {
-    let server = TestGateway::start(sites());
-    let client = GatewayAuthLayer::new(server.login()).layer(server.transport());
+async fn main() -> Result<(), BoxError> {
+    let server = TestGateway::start(sites())?;
+    let client = GatewayAuthLayer::new(server.login()?).layer(server.transport());
     let plain = crawl(&server, async |url| {
-        for attempt in 0..4 {
-            match fetch(&client, get(&url)).await {
-                Ok(response) if response.status().is_success() => {
-                    return Some(response.into_body());
-                }
-                _ => tokio::time::sleep(Duration::from_millis(100 << attempt)).await,
+        for attempt in 0..PLAIN_ATTEMPTS {
+            let request = Request::get(url).body(Empty::<Bytes>::new())?;
+            if let Ok(response) = client.clone().oneshot(request).await
+                && response.status().is_success()
+                && let Ok(body) = response.collect().await
+            {
+                return Ok(body.to_bytes());
             }
+            tokio::time::sleep(Duration::from_millis(100 << attempt)).await;
         }
-        None
+        Err("no attempts are left".into())
     })
     .await;
 
-    let server = TestGateway::start(sites());
+    let server = TestGateway::start(sites())?;
     let rules = ClassifyLayer::new().host("walled.sites.test", Rules::new().require("<article"));
-    let egress = EgressLayer::new(server.login()).classify(rules);
+    let egress = EgressLayer::new(server.login()?).classify(rules);
     let client = egress.layer(server.transport());
-    let ours = crawl(&server, async |url| {
-        Some(fetch(&client, get(&url)).await.ok()?.into_body())
+    let layered = crawl(&server, async |url| {
+        let request = Request::get(url).body(Empty::<Bytes>::new())?;
+        let response = client.clone().oneshot(request).await?;
+        Ok(response.collect().await?.to_bytes())
     })
     .await;
 
-    println!(
-        "{:28}{:>12}{:>14}",
-        format!("{} URLs", HOSTS.len() * PAGES_EACH),
-        "retry loop",
-        "tower-egress"
-    );
-    let names = [
-        "true pages",
-        "block pages taken for data",
-        "pages given up",
-        "requests sent",
-    ];
-    for ((name, plain), ours) in names.iter().zip(plain).zip(ours) {
-        println!("{name:28}{plain:>12}{ours:>14}");
+    let title = format!("{} URLs", HOSTS.len() * PAGES_PER_HOST);
+    println!("{title:28}{:>12}{:>14}", "retry loop", "tower-egress");
+    for (name, plain, layered) in [
+        ("true pages", plain.real_pages, layered.real_pages),
+        (
+            "block pages taken for data",
+            plain.block_pages,
+            layered.block_pages,
+        ),
+        ("pages given up", plain.given_up, layered.given_up),
+        ("requests sent", plain.requests, layered.requests),
+    ] {
+        println!("{name:28}{plain:>12}{layered:>14}");
     }
     println!("\n{}", egress.snapshot());
+    Ok(())
 }

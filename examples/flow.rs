@@ -1,13 +1,23 @@
 //! Pages through a listing with a cookie. A block on page 2 starts it again on a new exit.
+//!
+//! ```toml
+//! [dependencies]
+//! bytes = "1"
+//! http = "1"
+//! http-body-util = "0.1"
+//! tokio = { version = "1", features = ["full"] }
+//! tower = { version = "0.5", features = ["util"] }
+//! tower-egress = { version = "0.1.1", features = ["test-util"] }
+//! ```
 
-#[path = "../tests/support/mod.rs"]
-mod support;
-
+use bytes::Bytes;
 use http::{Request, header};
-use http_body_util::{BodyExt, Full};
-use support::{Reply, TestGateway};
+use http_body_util::{BodyExt, Empty};
 use tower::{Layer, ServiceExt};
-use tower_egress::{BoxError, EgressLayer, Lease, flow};
+use tower_egress::{
+    BoxError, EgressLayer, Lease, flow,
+    test_util::{Reply, TestGateway},
+};
 
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
@@ -25,27 +35,24 @@ async fn main() -> Result<(), BoxError> {
         } else {
             page
         }
-    });
-    let client = &EgressLayer::new(server.login()).layer(server.transport());
+    })?;
+    let client = &EgressLayer::new(server.login()?).layer(server.transport());
 
     let pages = flow(Lease::sticky("listing").country("de"), |lease| async move {
         // All state lives in here, so a restart begins with none.
-        let (mut cookie, mut pages) = (None, Vec::new());
+        let mut cookie = None;
+        let mut pages = Vec::new();
         for page in 1..=3 {
             let mut request = Request::get(format!("https://shop.test/list?page={page}"))
                 .extension(lease.clone());
             if let Some(cookie) = &cookie {
                 request = request.header(header::COOKIE, cookie);
             }
-            let response = client
-                .clone()
-                .oneshot(request.body(Full::default())?)
-                .await?;
-            cookie = response
-                .headers()
-                .get(header::SET_COOKIE)
-                .cloned()
-                .or(cookie);
+            let request = request.body(Empty::<Bytes>::new())?;
+            let response = client.clone().oneshot(request).await?;
+            if let Some(value) = response.headers().get(header::SET_COOKIE) {
+                cookie = Some(value.clone());
+            }
             pages.push(response.collect().await?.to_bytes());
         }
         Ok::<_, BoxError>(pages)

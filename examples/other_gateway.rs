@@ -1,18 +1,33 @@
-//! A second gateway's grammar: `customer-U[-cc-US][-city-los_angeles][-sessid-ID-sesstime-MINUTES]`.
-
-#[path = "../tests/support/mod.rs"]
-mod support;
+//! Another gateway's username format:
+//! `customer-U[-cc-US][-city-los_angeles][-sessid-ID-sesstime-MINUTES]`.
+//!
+//! ```toml
+//! [dependencies]
+//! bytes = "1"
+//! http = "1"
+//! http-body-util = "0.1"
+//! tokio = { version = "1", features = ["full"] }
+//! tower = { version = "0.5", features = ["util"] }
+//! tower-egress = { version = "0.1.1", features = ["test-util"] }
+//! ```
 
 use std::fmt::Write;
 
-use support::{Reply, TestGateway, fetch, leased};
-use tower::Layer;
-use tower_egress::{BoxError, GatewayAuthLayer, Lease, auth::Login};
+use bytes::Bytes;
+use http::Request;
+use http_body_util::{BodyExt, Empty};
+use tower::{Layer, ServiceExt};
+use tower_egress::{
+    BoxError, GatewayAuthLayer, Lease,
+    auth::Login,
+    test_util::{Reply, TestGateway},
+};
 
 fn grammar(login: &Login<'_>) -> Result<(String, String), BoxError> {
-    let (lease, mut username) = (login.lease(), format!("customer-{}", login.account()));
+    let lease = login.lease();
+    let mut username = format!("customer-{}", login.account());
     if lease.get_asn().is_some() || lease.get_region().is_some() {
-        // Leaving it out would send the request from somewhere that was not asked for.
+        // Ignoring it would send the request from somewhere that was not asked for.
         return Err("this grammar has no ASN or region".into());
     }
     if let Some(country) = lease.get_country() {
@@ -32,17 +47,24 @@ fn grammar(login: &Login<'_>) -> Result<(String, String), BoxError> {
 }
 
 #[tokio::main]
-async fn main() {
-    let server = TestGateway::start(|hit| Reply::ok(hit.username.clone()));
-    let client = GatewayAuthLayer::new(server.login().grammar(grammar)).layer(server.transport());
+async fn main() -> Result<(), BoxError> {
+    let server = TestGateway::start(|hit| Reply::ok(hit.username.clone()))?;
+    let client = GatewayAuthLayer::new(server.login()?.grammar(grammar)).layer(server.transport());
 
     for lease in [
         Lease::sticky("job-42").country("us").city("Los Angeles"),
         Lease::rotating().asn(7922),
     ] {
-        match fetch(&client, leased("https://shop.test/", lease)).await {
-            Ok(response) => println!("the gateway saw {:?}", response.body()),
+        let request = Request::get("https://shop.test/")
+            .extension(lease)
+            .body(Empty::<Bytes>::new())?;
+        match client.clone().oneshot(request).await {
+            Ok(response) => {
+                let username = response.collect().await?.to_bytes();
+                println!("the gateway saw {username:?}");
+            }
             Err(error) => println!("{error}"),
         }
     }
+    Ok(())
 }

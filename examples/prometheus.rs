@@ -1,24 +1,37 @@
-//! Serves the figures of a small crawl to Prometheus.
+//! Serves the metrics of a small crawl to Prometheus.
 //!
 //! With an address, such as `127.0.0.1:9000`, it keeps crawling and serving. With none, it scrapes
 //! itself once and prints what it got.
+//!
+//! ```toml
+//! [dependencies]
+//! bytes = "1"
+//! http = "1"
+//! http-body-util = "0.1"
+//! hyper = { version = "1", features = ["http1", "server"] }
+//! hyper-util = { version = "0.1", features = ["client-legacy", "http1", "tokio"] }
+//! metrics-exporter-prometheus = { version = "0.19", default-features = false }
+//! tokio = { version = "1", features = ["full"] }
+//! tower = { version = "0.5", features = ["util"] }
+//! tower-egress = { version = "0.1.1", features = ["metrics", "test-util"] }
+//! ```
 
-#[path = "../tests/support/mod.rs"]
-mod support;
+use std::{convert::Infallible, time::Duration};
 
-use std::convert::Infallible;
-
-use http::Response;
-use http_body_util::BodyExt;
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body_util::{BodyExt, Empty};
 use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::{
     client::legacy::Client,
     rt::{TokioExecutor, TokioIo},
 };
 use metrics_exporter_prometheus::PrometheusBuilder;
-use support::{Reply, TestGateway, fetch, get, leased, secs};
-use tower::Layer;
-use tower_egress::{BoxError, EgressLayer, Lease};
+use tower::{Layer, ServiceExt};
+use tower_egress::{
+    BoxError, EgressLayer, Lease,
+    test_util::{Reply, TestGateway},
+};
 
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
@@ -47,25 +60,21 @@ async fn main() -> Result<(), BoxError> {
         } else {
             Reply::page()
         }
-    })
+    })?
     .without_log();
-    let client = EgressLayer::new(server.login()).layer(server.transport());
-    for _ in 0..if address.is_some() { u64::MAX } else { 10 } {
-        fetch(
-            &client,
-            leased("https://shop.test/", Lease::rotating().country("de")),
-        )
-        .await?;
-        tokio::time::sleep(secs(0.1)).await;
+    let client = EgressLayer::new(server.login()?).layer(server.transport());
+    let pages = if address.is_some() { u64::MAX } else { 10 };
+    for _ in 0..pages {
+        let request = Request::get("https://shop.test/")
+            .extension(Lease::rotating().country("de"))
+            .body(Empty::<Bytes>::new())?;
+        client.clone().oneshot(request).await?.collect().await?;
+        tokio::time::sleep(Duration::from_millis(100)).await;
     }
 
-    let scraped = Client::builder(TokioExecutor::new())
-        .build_http()
-        .request(get(&url))
-        .await?;
-    print!(
-        "{}",
-        String::from_utf8_lossy(&scraped.collect().await?.to_bytes())
-    );
+    let scraper = Client::builder(TokioExecutor::new()).build_http::<Empty<Bytes>>();
+    let response = scraper.get(url.parse()?).await?;
+    let metrics = response.collect().await?.to_bytes();
+    print!("{}", String::from_utf8_lossy(&metrics));
     Ok(())
 }

@@ -1,14 +1,26 @@
 //! reqwest as the transport.
-
-#[path = "../tests/support/mod.rs"]
-mod support;
+//!
+//! ```toml
+//! [dependencies]
+//! bytes = "1"
+//! http = "1"
+//! http-body-util = "0.1"
+//! reqwest = { version = "0.13", default-features = false, features = ["rustls-no-provider"] }
+//! rustls = { version = "0.23", default-features = false }
+//! tokio = { version = "1", features = ["full"] }
+//! tower = { version = "0.5", features = ["util"] }
+//! tower-egress = { version = "0.1.1", features = ["test-util"] }
+//! ```
 
 use bytes::Bytes;
 use http::{Request, Response};
 use http_body_util::BodyExt;
-use support::{Reply, TestGateway, script, tls};
 use tower::{ServiceBuilder, ServiceExt};
-use tower_egress::*;
+use tower_egress::{
+    BoxError, ClassifyLayer, Credentials, GatewayAuthLayer, GatewayClient, HostLimitLayer,
+    IdentityRetryLayer, Lease,
+    test_util::{Reply, TestGateway, script},
+};
 
 /// A ready rustls config makes this cheap enough to do for every rotating request.
 fn build(
@@ -29,35 +41,33 @@ fn build(
 
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
-    let (server, tls) = (
-        TestGateway::start(script([Reply::status(403)])),
-        tls::client(),
-    );
+    let server = TestGateway::start(script([Reply::status(403)]))?;
+    let tls = server.certificate().client_config();
 
     let transport = GatewayClient::from_fn(move |tunnel| {
         let client = build(tunnel.credentials(), tls.clone()).map_err(|error| error.to_string());
         tower::service_fn(move |request: Request<Bytes>| {
             let client = client.clone();
-            async move { Ok::<_, BoxError>(Response::from(client?.execute(request.try_into()?).await?)) }
+            async move {
+                let response = client?.execute(request.try_into()?).await?;
+                Ok::<_, BoxError>(Response::from(response))
+            }
         })
     });
     let client = ServiceBuilder::new()
         .layer(IdentityRetryLayer::new())
         .layer(HostLimitLayer::new())
         .layer(ClassifyLayer::new())
-        .layer(GatewayAuthLayer::new(server.login()))
+        .layer(GatewayAuthLayer::new(server.login()?))
         .service(transport);
 
     let request = Request::get("https://shop.test/")
         .extension(Lease::sticky("job-42"))
         .body(Bytes::new())?;
-    println!(
-        "{:?}",
-        client.oneshot(request).await?.collect().await?.to_bytes()
-    );
-    server
-        .hits()
-        .iter()
-        .for_each(|hit| println!("the gateway saw {}", hit.username));
+    let page = client.oneshot(request).await?.collect().await?.to_bytes();
+    println!("{page:?}");
+    for hit in server.hits() {
+        println!("the gateway saw {}", hit.username);
+    }
     Ok(())
 }

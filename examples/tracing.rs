@@ -1,13 +1,33 @@
 //! The layers by hand, with tower-http's tracing, redirects and decompression.
 //!
 //! Each retry, retirement, pause and breaker change is an event inside the request's span.
+//!
+//! ```toml
+//! [dependencies]
+//! bytes = "1"
+//! http = "1"
+//! http-body-util = "0.1"
+//! tokio = { version = "1", features = ["full"] }
+//! tower = { version = "0.5", features = ["util"] }
+//! tower-egress = { version = "0.1.1", features = ["test-util"] }
+//! tower-http = { version = "0.7", features = ["decompression-full"] }
+//! tracing = "0.1"
+//! tracing-subscriber = "0.3"
+//! zstd = "0.14"
+//! ```
 
-#[path = "../tests/support/mod.rs"]
-mod support;
+use std::time::Duration;
 
-use support::{PAGE, Reply, TestGateway, leased, script};
+use bytes::Bytes;
+use http::Request;
+use http_body_util::Empty;
 use tower::{ServiceBuilder, ServiceExt};
-use tower_egress::*;
+use tower_egress::{
+    BoxError, Breaker, CircuitBreakerLayer, ClassifyLayer, GatewayAuthLayer, HostLimitLayer,
+    IdentityRetryLayer, Lease, Retries, Rules, Verdict, redirect,
+    test_util::{PAGE, Reply, TestGateway, script},
+    trace,
+};
 use tower_http::decompression::DecompressionLayer;
 use tracing::Level;
 
@@ -23,32 +43,29 @@ async fn main() -> Result<(), BoxError> {
         Reply::status(302).header("location", "https://www.shop.test/"),
         Reply::ok("<html>Are you a person?</html>"),
         Reply::ok(zstd::encode_all(PAGE.as_bytes(), 0)?).header("content-encoding", "zstd"),
-    ]));
+    ]))?;
 
-    // A breaker this nervous is only for show.
+    // This breaker opens on one failure, only to show its events.
     let breaker = Breaker::new()
         .failures_in_a_row(1)
         .probes(1)
-        .cooldown(support::secs(1.0));
+        .cooldown(Duration::from_secs(1));
+    let retries = Retries::new().wait_when_open(Duration::from_secs(5));
     let client = ServiceBuilder::new()
         .layer(trace::layer())
         .layer(redirect::layer())
-        .layer(
-            IdentityRetryLayer::new().defaults(Retries::new().wait_when_open(support::secs(5.0))),
-        )
+        .layer(IdentityRetryLayer::new().defaults(retries))
         .layer(HostLimitLayer::new())
         .layer(CircuitBreakerLayer::new().defaults(breaker))
         .layer(ClassifyLayer::new().defaults(Rules::new().require("<article")))
         .layer(DecompressionLayer::new())
-        .layer(GatewayAuthLayer::new(server.login()))
+        .layer(GatewayAuthLayer::new(server.login()?))
         .service(server.transport());
 
-    let response = client
-        .oneshot(leased(
-            "https://shop.test/",
-            Lease::sticky("job-42").country("de"),
-        ))
-        .await?;
+    let request = Request::get("https://shop.test/")
+        .extension(Lease::sticky("job-42").country("de"))
+        .body(Empty::<Bytes>::new())?;
+    let response = client.oneshot(request).await?;
     let verdict: &Verdict = response.extensions().get().ok_or("no verdict")?;
     println!(
         "{verdict} on attempt {}, under {:?}",

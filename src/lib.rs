@@ -52,6 +52,7 @@
 //! | `serde` | | `Config`, from TOML |
 //! | `dead-letter` | | `DeadLetterLayer` and its queues |
 //! | `redis` | | `Redis`, which makes the layers' state fleet-wide |
+//! | `test-util` | | `test_util`: mock sites, a gateway on loopback, and ready-made verdicts and errors |
 
 #![forbid(unsafe_code)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
@@ -76,6 +77,8 @@ pub mod retry;
 pub mod stack;
 #[cfg(feature = "stats")]
 pub mod stats;
+#[cfg(feature = "test-util")]
+pub mod test_util;
 
 mod adapters;
 mod attempt;
@@ -133,4 +136,5 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 #[doc = include_str!("../docs/fleets.md")]
 #[doc = include_str!("../docs/layers.md")]
 #[doc = include_str!("../docs/operating.md")]
+#[doc = include_str!("../docs/testing.md")]
 mod manual {}

@@ -4,6 +4,26 @@
 //! export EGRESS_GATEWAY=http://gateway.example:8000 EGRESS_USERNAME=acme EGRESS_PASSWORD=...
 //! cargo run --release --example crawl -- --jobs urls.txt --out pages.jsonl
 //! ```
+//!
+//! To copy it, take `jobs.rs` too.
+//!
+//! ```toml
+//! [dependencies]
+//! bytes = "1"
+//! clap = { version = "4", features = ["derive"] }
+//! futures-util = "0.3"
+//! http = "1"
+//! http-body-util = "0.1"
+//! indicatif = "0.18"
+//! rustls = { version = "0.23", default-features = false }
+//! serde = { version = "1", features = ["derive"] }
+//! serde_json = "1"
+//! tokio = { version = "1", features = ["full"] }
+//! tower = { version = "0.5", features = ["util"] }
+//! tower-egress = { version = "0.1.1", features = ["dead-letter", "redis", "serde"] }
+//! tracing = "0.1"
+//! tracing-subscriber = "0.3"
+//! ```
 
 mod jobs;
 

@@ -1,12 +1,9 @@
-//! A gateway and sites on loopback, and their stand-ins in memory, for tests, benches and examples.
+//! Helpers for tests and benches: `test_util` without its `Result`s, servers, events and usage.
 #![allow(dead_code, unused_imports, reason = "each user takes a part")]
 
 pub mod events;
-mod gateway;
-mod mock;
+mod loopback;
 pub mod servers;
-mod site;
-pub mod tls;
 pub mod usage;
 
 use bytes::Bytes;
@@ -14,13 +11,10 @@ use http::{Request, Response};
 use http_body::Body;
 use http_body_util::{BodyExt, Full};
 use tower::{Service, ServiceExt};
+pub use tower_egress::test_util::{CHALLENGE, Fault, Hit, Mock, PAGE, Reply, ReplyBody, script};
 use tower_egress::{Error, Lease, Verdict};
 
-pub use self::{
-    gateway::{ACCOUNT, PASSWORD, TestGateway},
-    mock::Mock,
-    site::{Fault, Hit, PAGE, Reply, ReplyBody, script},
-};
+pub use self::loopback::{ACCOUNT, Listen, PASSWORD, TestGateway, tls};
 
 pub type Req = Request<Full<Bytes>>;
 

@@ -1,4 +1,4 @@
-//! A keyed table that keeps itself small.
+//! A sharded hash table that evicts entries to bound its size.
 
 use std::{convert::Infallible, hash::BuildHasher, sync::LazyLock};
 
@@ -8,19 +8,24 @@ use parking_lot::Mutex;
 use smol_str::SmolStr;
 use tokio::time::Instant;
 
+/// Many more than there are cores, so that two threads rarely contend for one lock.
 const SHARDS: usize = 128;
-/// How many entries that are worth something a shard keeps at a sweep. It grows to twice what a
-/// sweep leaves, so a table holds 8,192 to 16,384 such entries.
+/// How many evictable entries a shard keeps at a sweep. It then grows to twice that, so a table
+/// holds 8,192 to 16,384 of them.
 const KEPT: usize = 64;
+/// A shard smaller than this is not worth sweeping.
+const MIN_SWEEP_AT: usize = 16;
+/// A shard frees memory when its capacity is this many times what it needs until the next sweep.
+const SHRINK_FACTOR: usize = 4;
 
-/// What would be lost if an entry were forgotten.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+/// How much an entry is worth keeping, from least to most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Retention {
     /// It equals a fresh entry.
     Expired,
-    /// History. In a full table it goes: untroubled entries first, then the least recently used.
+    /// It holds history. A full table evicts untroubled entries first, then the least recently used.
     Evictable { troubled: bool, used: Instant },
-    /// Something in use or in force. It is never forgotten.
+    /// It is in use or in force, and is never evicted.
     Pinned,
 }
 
@@ -65,12 +70,13 @@ pub(crate) struct Table<V> {
     shards: Box<[Shard<V>]>,
 }
 
-/// Each on a cache line of its own.
+/// Aligned to a cache line, to avoid false sharing.
 #[repr(align(128))]
 struct Shard<V>(Mutex<Rows<V>>);
 
 struct Rows<V> {
     rows: HashTable<Box<Row<V>>>,
+    /// The length at which the next insertion sweeps first.
     sweep_at: usize,
 }
 
@@ -82,7 +88,7 @@ struct Row<V> {
 }
 
 impl<V> Row<V> {
-    fn is(&self, key: Key<'_>) -> bool {
+    fn matches(&self, key: Key<'_>) -> bool {
         self.name == key.name && self.qualifier.bytes().eq(key.qualifier.bytes())
     }
 }
@@ -103,11 +109,11 @@ impl<V> Default for Table<V> {
 
 impl<V: Entry> Table<V> {
     fn shard(&self, key: Key<'_>) -> &Mutex<Rows<V>> {
-        // hashbrown goes by the lowest and the highest bits.
+        // Use the middle bits: hashbrown uses the lowest and the highest.
         &self.shards[(key.hash >> 32) as usize % SHARDS].0
     }
 
-    /// Acts on an entry, which is made if it is missing.
+    /// Calls `act` on an entry, creating it if it is missing.
     pub(crate) fn with<R>(
         &self,
         key: Key<'_>,
@@ -119,6 +125,7 @@ impl<V: Entry> Table<V> {
         result
     }
 
+    /// Like [`with`](Self::with), where creating the entry can fail.
     pub(crate) fn try_with<R, E>(
         &self,
         key: Key<'_>,
@@ -127,40 +134,42 @@ impl<V: Entry> Table<V> {
         act: impl FnOnce(&mut V) -> R,
     ) -> Result<R, E> {
         let mut shard = self.shard(key).lock();
-        let value = match shard.rows.find_mut(key.hash, |row| row.is(key)) {
-            Some(row) => &mut row.value,
-            None => shard.insert(key, make()?, now),
-        };
-        Ok(act(value))
+        if let Some(row) = shard.rows.find_mut(key.hash, |row| row.matches(key)) {
+            return Ok(act(&mut row.value));
+        }
+
+        let value = make()?;
+        let evicted = shard.sweep_if_due(now);
+        let result = act(shard.insert(key, value));
+        // A subscriber is user code, so it must not run under the lock.
+        drop(shard);
+        if evicted > 0 {
+            tracing::trace!(target: "tower_egress", evicted, "evicted idle entries from a table");
+        }
+        Ok(result)
     }
 
-    /// Acts on an entry if it is there.
+    /// Calls `act` on an entry, if it exists.
     pub(crate) fn get<R>(&self, key: Key<'_>, act: impl FnOnce(&mut V) -> R) -> Option<R> {
         self.shard(key)
             .lock()
             .rows
-            .find_mut(key.hash, |row| row.is(key))
+            .find_mut(key.hash, |row| row.matches(key))
             .map(|row| act(&mut row.value))
     }
 
     pub(crate) fn for_each(&self, mut act: impl FnMut(&str, &mut V)) {
         for shard in &self.shards {
-            shard
-                .0
-                .lock()
-                .rows
-                .iter_mut()
-                .for_each(|row| act(&row.name, &mut row.value));
+            for row in shard.0.lock().rows.iter_mut() {
+                act(&row.name, &mut row.value);
+            }
         }
     }
 }
 
 impl<V: Entry> Rows<V> {
     #[cold]
-    fn insert(&mut self, key: Key<'_>, value: V, now: Instant) -> &mut V {
-        if self.rows.len() >= self.sweep_at {
-            self.sweep(now);
-        }
+    fn insert(&mut self, key: Key<'_>, value: V) -> &mut V {
         let row = Box::new(Row {
             hash: key.hash,
             name: key.name.into(),
@@ -171,30 +180,122 @@ impl<V: Entry> Rows<V> {
         &mut row.into_mut().value
     }
 
-    /// Runs each time the shard has doubled, so its cost is constant for each insertion.
+    /// Sweeps each time the shard has doubled, for a constant amortized cost per insertion.
+    ///
+    /// Returns how many entries were removed.
+    #[cold]
+    fn sweep_if_due(&mut self, now: Instant) -> usize {
+        let before = self.rows.len();
+        if before >= self.sweep_at {
+            self.sweep(now);
+        }
+        before - self.rows.len()
+    }
+
+    /// Removes the expired entries, and all but the `KEPT` most valuable evictable ones.
     fn sweep(&mut self, now: Instant) {
-        let worths = self.rows.iter().map(|row| row.value.retention(now));
-        let mut history: Vec<_> = worths
-            .filter(|w| matches!(w, Retention::Evictable { .. }))
+        let mut evictable: Vec<_> = self
+            .rows
+            .iter()
+            .map(|row| row.value.retention(now))
+            .filter(|retention| matches!(retention, Retention::Evictable { .. }))
             .collect();
-        let mut surplus = history.len().saturating_sub(KEPT);
-        let bar = match surplus.checked_sub(1) {
-            Some(last) => *history.select_nth_unstable(last).1,
+        let surplus = evictable.len().saturating_sub(KEPT);
+        // The highest retention that is evicted.
+        let cutoff = match surplus.checked_sub(1) {
+            Some(index) => *evictable.select_nth_unstable(index).1,
             None => Retention::Expired,
         };
-        // Entries can tie at the bar; only as many of those go as must.
-        surplus -= history.iter().filter(|worth| **worth < bar).count();
+        // Entries can tie at the cutoff. Evict only as many of those as needed.
+        let below_cutoff = evictable
+            .iter()
+            .filter(|retention| **retention < cutoff)
+            .count();
+        let mut ties_to_evict = surplus - below_cutoff;
         self.rows.retain(|row| match row.value.retention(now) {
             Retention::Expired => false,
-            worth if worth == bar && surplus > 0 => {
-                surplus -= 1;
+            retention if retention == cutoff && ties_to_evict > 0 => {
+                ties_to_evict -= 1;
                 false
             }
-            worth => worth >= bar,
+            retention => retention >= cutoff,
         });
-        self.sweep_at = (2 * self.rows.len()).max(16);
-        if self.rows.capacity() > 4 * self.sweep_at {
+
+        self.sweep_at = (2 * self.rows.len()).max(MIN_SWEEP_AT);
+        if self.rows.capacity() > SHRINK_FACTOR * self.sweep_at {
             self.rows.shrink_to(self.sweep_at, |row| row.hash);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{iter::repeat_n, time::Duration};
+
+    use super::*;
+
+    impl Entry for Retention {
+        fn retention(&self, _: Instant) -> Retention {
+            *self
+        }
+    }
+
+    /// Sweeps a shard with these entries, and returns the survivors in order.
+    fn sweep(entries: impl IntoIterator<Item = Retention>) -> Vec<Retention> {
+        let mut shard = Rows {
+            rows: HashTable::new(),
+            sweep_at: 0,
+        };
+        for (number, entry) in entries.into_iter().enumerate() {
+            shard.insert(Key::new(&number.to_string()), entry);
+        }
+        shard.sweep(Instant::now());
+        let mut kept: Vec<_> = shard.rows.iter().map(|row| row.value).collect();
+        kept.sort();
+        kept
+    }
+
+    fn evictable(troubled: bool, used: Instant) -> Retention {
+        Retention::Evictable { troubled, used }
+    }
+
+    #[test]
+    fn expired_entries_are_removed_and_pinned_ones_never_are() {
+        let kept = sweep(repeat_n(Retention::Pinned, 3 * KEPT).chain([Retention::Expired]));
+        assert_eq!(kept, [Retention::Pinned; 3 * KEPT]);
+    }
+
+    #[test]
+    fn the_least_recently_used_untroubled_entries_are_evicted_first() {
+        let start = Instant::now();
+        let troubled = evictable(true, start);
+        let untroubled: Vec<_> = (1..=2 * KEPT as u64)
+            .map(|seconds| evictable(false, start + Duration::from_secs(seconds)))
+            .collect();
+        let kept = sweep(untroubled.iter().copied().chain([troubled]));
+        assert_eq!(kept, [&untroubled[KEPT + 1..], &[troubled]].concat());
+    }
+
+    #[test]
+    fn a_tie_evicts_only_the_surplus() {
+        let entry = evictable(false, Instant::now());
+        assert_eq!(sweep(repeat_n(entry, 3 * KEPT)).len(), KEPT);
+    }
+
+    #[test]
+    fn a_table_stays_bounded() {
+        let table = Table::default();
+        let now = Instant::now();
+        for number in 0..4 * SHARDS * KEPT {
+            table.with(
+                Key::new(&number.to_string()),
+                now,
+                || evictable(false, now),
+                |_| {},
+            );
+        }
+        let mut length = 0;
+        table.for_each(|_, _| length += 1);
+        assert!((SHARDS * KEPT..=2 * SHARDS * KEPT).contains(&length));
     }
 }

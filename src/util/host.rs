@@ -7,6 +7,9 @@ use smol_str::SmolStr;
 
 use crate::store::Key;
 
+const HTTP_PORT: u16 = 80;
+const HTTPS_PORT: u16 = 443;
+
 /// A request's host: lower case, with no user, trailing dot or default port.
 ///
 /// Requests that name no host share the empty one.
@@ -26,9 +29,15 @@ impl Host {
     }
 
     pub(crate) fn of<B>(request: &Request<B>) -> Self {
-        let default_port = || if is_plain(request) { 80 } else { 443 };
+        let default_port = || {
+            if is_plain(request) {
+                HTTP_PORT
+            } else {
+                HTTPS_PORT
+            }
+        };
         match request.uri().authority() {
-            Some(authority) if is_normal(authority.as_str()) => Self::new(authority.as_str()),
+            Some(authority) if is_normalized(authority.as_str()) => Self::new(authority.as_str()),
             Some(authority) => Self::normalize(authority, &[default_port()]),
             None => request
                 .headers()
@@ -38,11 +47,15 @@ impl Host {
         }
     }
 
-    /// Reads `name` or `name:port`. With no scheme to go by, both 80 and 443 are default ports.
+    /// Parses `name` or `name:port`. There is no scheme, so both 80 and 443 are default ports.
     pub(crate) fn parse(text: &str) -> Option<Self> {
         let authority: Authority = text.parse().ok()?;
-        let whole = authority.port_u16().is_some() || authority.host() == text;
-        Some(Self::normalize(&authority, &[80, 443])).filter(|host| whole && !host.name.is_empty())
+        // `Authority` reports an unparsable port as no port.
+        if authority.port_u16().is_none() && authority.host() != text {
+            return None;
+        }
+        let host = Self::normalize(&authority, &[HTTP_PORT, HTTPS_PORT]);
+        (!host.name.is_empty()).then_some(host)
     }
 
     fn normalize(authority: &Authority, default_ports: &[u16]) -> Self {
@@ -76,11 +89,10 @@ impl fmt::Display for Host {
     }
 }
 
-fn is_normal(name: &str) -> bool {
-    let odd = |byte: u8| byte.is_ascii_uppercase() | (byte == b':') | (byte == b'@');
-    !name
-        .bytes()
-        .fold(name.ends_with('.'), |found, byte| found | odd(byte))
+/// Whether an authority is already a normalized host, as most are.
+fn is_normalized(name: &str) -> bool {
+    let needs_change = |byte: u8| matches!(byte, b'A'..=b'Z' | b':' | b'@');
+    !name.ends_with('.') && !name.bytes().any(needs_change)
 }
 
 /// Whether the request is for an `http://` URL, where a proxy can answer in the site's place.

@@ -1,11 +1,19 @@
-//! Text files as people save them.
+//! Text encodings and byte order marks (BOMs).
 
-/// The text of a UTF-8 file without its BOM. The error names the line, and quotes nothing.
+/// The BOM that some editors put at the start of a UTF-8 file.
+pub(crate) const UTF8_BOM: &[u8] = b"\xef\xbb\xbf";
+
+/// Whether `bytes` start with a UTF-16 BOM, in either byte order.
+pub(crate) fn has_utf16_bom(bytes: &[u8]) -> bool {
+    matches!(bytes, [0xff, 0xfe, ..] | [0xfe, 0xff, ..])
+}
+
+/// Returns the text of a UTF-8 file, without its BOM.
+///
+/// The error names the line but does not quote it, since the file may hold a password.
 pub(crate) fn decode(bytes: &[u8]) -> Result<&str, String> {
-    if matches!(
-        bytes,
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [0, ..] | [_, 0, ..]
-    ) {
+    // Without a BOM, UTF-16 shows as a zero byte in the first ASCII character.
+    if has_utf16_bom(bytes) || matches!(bytes, [0, ..] | [_, 0, ..]) {
         return Err("the file is UTF-16; save it as UTF-8".to_owned());
     }
     match str::from_utf8(bytes) {

@@ -12,9 +12,13 @@ use tokio::sync::oneshot;
 
 use super::journal::Journal;
 
-/// Does its work on the journal, and gives back how to answer once that has been synced.
-type Job = Box<dyn FnOnce(Result<&mut Journal, &io::Error>) -> Answer + Send>;
-type Answer = Box<dyn FnOnce(Result<(), &io::Error>)>;
+/// The most jobs that join the first in one sync, so that a steady stream cannot delay it forever.
+const MAX_BATCH: usize = 4096;
+
+/// Does its work on the journal, and returns the callback that reports the result.
+type Job = Box<dyn FnOnce(Result<&mut Journal, &io::Error>) -> Completion + Send>;
+/// Called with the result of the sync that follows a job.
+type Completion = Box<dyn FnOnce(Result<(), &io::Error>)>;
 
 pub(super) struct FileQueue {
     path: PathBuf,
@@ -34,20 +38,22 @@ impl FileQueue {
         };
         let journal = queue.journal.clone();
         let run = move || {
-            let keep = |(open, flaws)| {
+            let result = Journal::open(&path).map(|(open, bad_lines)| {
                 *journal.lock() = Some(open);
-                flaws
-            };
-            opened.send(Journal::open(&path).map(keep)).ok();
+                bad_lines
+            });
+            opened.send(result).ok();
             serve(&journal, &inbox);
         };
         thread::Builder::new()
             .name("dead-letters".into())
             .spawn(run)
-            .map_err(|error| queue.blame(&error))?;
-        for flaw in queue.answer(opening).await? {
-            flaw.report(&queue.path);
+            .map_err(|error| queue.describe(&error))?;
+        // Reported here, so that the events are in the caller's span.
+        for bad_line in queue.receive(opening).await? {
+            bad_line.report(&queue.path);
         }
+        tracing::debug!(target: "tower_egress", path = %queue.path.display(), "opened a dead-letter file");
         Ok(queue)
     }
 
@@ -65,49 +71,49 @@ impl FileQueue {
             })
         });
         self.jobs.send(job).ok();
-        self.answer(answer).await
+        self.receive(answer).await
     }
 
-    async fn answer<T>(&self, answer: oneshot::Receiver<io::Result<T>>) -> Result<T, String> {
+    async fn receive<T>(&self, answer: oneshot::Receiver<io::Result<T>>) -> Result<T, String> {
         answer
             .await
-            .map_err(|_| self.blame(&"its thread has ended"))?
-            .map_err(|error| self.blame(&error))
+            .map_err(|_| self.describe(&"its thread has ended"))?
+            .map_err(|error| self.describe(&error))
     }
 
-    fn blame(&self, cause: &dyn std::fmt::Display) -> String {
+    fn describe(&self, cause: &dyn std::fmt::Display) -> String {
         format!("dead-letter file {}: {cause}", self.path.display())
     }
 }
 
 impl Drop for FileQueue {
     fn drop(&mut self) {
-        // If the thread is at work, it closes the file when it is done.
+        // If the thread is busy, it closes the file when it is done.
         if let Some(mut journal) = self.journal.try_lock() {
             *journal = None;
         }
     }
 }
 
-/// All jobs that came during one sync share the next.
+/// Runs jobs with group commit: all that arrive during one sync share the next.
 fn serve(journal: &Mutex<Option<Journal>>, inbox: &mpsc::Receiver<Job>) {
     while let Ok(first) = inbox.recv() {
         let mut guard = journal.lock();
         let Some(journal) = guard.as_mut() else {
             return;
         };
-        let batch = std::iter::once(first).chain(inbox.try_iter().take(4096));
-        let fresh = journal.refresh();
-        let answers: Vec<_> = batch
-            .map(|job| job(fresh.as_ref().map(|()| &mut *journal)))
+        let batch = std::iter::once(first).chain(inbox.try_iter().take(MAX_BATCH));
+        let refreshed = journal.refresh();
+        let completions: Vec<_> = batch
+            .map(|job| job(refreshed.as_ref().map(|()| &mut *journal)))
             .collect();
-        let synced = fresh.and_then(|()| journal.sync());
+        let synced = refreshed.and_then(|()| journal.sync());
         if synced.is_ok() {
-            journal.tidy();
+            journal.compact_if_due();
         }
         drop(guard);
-        answers
-            .into_iter()
-            .for_each(|answer| answer(synced.as_ref().copied()));
+        for complete in completions {
+            complete(synced.as_ref().copied());
+        }
     }
 }

@@ -11,13 +11,15 @@ use std::{
 };
 
 use super::{
-    Letter,
     ledger::{Cursor, Ledger},
-    record::{Line, Record},
+    letter::Letter,
+    record::{Record, StoredLine},
 };
+use crate::util::text::{UTF8_BOM, has_utf16_bom};
 
-/// Dead lines that are tolerated beyond the number of live ones.
-const SLACK: usize = 1000;
+/// How many more obsolete lines than live ones are tolerated, so that a small file is not
+/// rewritten on every acknowledgement.
+const COMPACTION_SLACK: usize = 1000;
 
 /// Where a line's JSON is in the file.
 #[derive(Clone, Copy)]
@@ -27,8 +29,10 @@ struct Span {
 }
 
 /// A line that could not be read when the file was opened.
-pub(super) enum Flaw {
+pub(super) enum BadLine {
+    /// The last line, cut short by a crash.
     Torn { line: u64 },
+    /// Any other line. It stays in the file.
     Damaged { line: u64, cause: String },
 }
 
@@ -38,31 +42,39 @@ pub(super) struct Journal {
     /// The file itself is replaced by compaction, so the lock is on another.
     lock: File,
     ledger: Ledger<Span>,
-    /// Lines that cannot be read. They are kept for a person to mend.
+    /// Lines that cannot be read. They are kept for a person to fix.
     damaged: Vec<Span>,
+    /// Readable lines in the file, live or obsolete.
     lines: usize,
-    /// The length of the file's good part.
+    /// The length of the file's valid prefix.
     length: u64,
-    /// The good part does not end with a line break, or a failed write has left bytes after it.
-    ragged: bool,
+    /// The valid prefix does not end with a line break, or a failed write has left bytes after it.
+    needs_repair: bool,
     unsynced: bool,
-    /// The file as this journal last left it.
-    left: Option<Look>,
+    /// The file as it was after this journal's last write.
+    fingerprint: Option<Fingerprint>,
 }
 
-/// Enough of a file's metadata to tell that something else has changed or replaced it.
-type Look = (u64, Option<SystemTime>, Option<SystemTime>);
-
-fn look(metadata: io::Result<fs::Metadata>) -> Option<Look> {
-    let metadata = metadata.ok()?;
-    Some((
-        metadata.len(),
-        metadata.modified().ok(),
-        metadata.created().ok(),
-    ))
+/// Enough of a file's metadata to detect that something else has changed or replaced it.
+#[derive(PartialEq)]
+struct Fingerprint {
+    length: u64,
+    modified: Option<SystemTime>,
+    created: Option<SystemTime>,
 }
 
-impl Flaw {
+impl Fingerprint {
+    fn of(metadata: io::Result<fs::Metadata>) -> Option<Self> {
+        let metadata = metadata.ok()?;
+        Some(Self {
+            length: metadata.len(),
+            modified: metadata.modified().ok(),
+            created: metadata.created().ok(),
+        })
+    }
+}
+
+impl BadLine {
     pub(super) fn report(self, path: &Path) {
         let path = path.display();
         match self {
@@ -86,11 +98,11 @@ impl Flaw {
 }
 
 impl Journal {
-    pub(super) fn open(path: &Path) -> io::Result<(Self, Vec<Flaw>)> {
-        let file = private().append(true).open(path)?;
-        // Two names for one file must meet at one lock, and compaction must not replace a link.
+    pub(super) fn open(path: &Path) -> io::Result<(Self, Vec<BadLine>)> {
+        let file = owner_only().append(true).open(path)?;
+        // Two names for one file must share one lock, and compaction must not replace a link.
         let path = fs::canonicalize(path)?;
-        let lock = private().open(beside(&path, ".lock"))?;
+        let lock = owner_only().open(with_suffix(&path, ".lock"))?;
         lock.try_lock().map_err(|error| match error {
             TryLockError::WouldBlock => {
                 io::Error::other("it is already open, in this or another process")
@@ -99,51 +111,64 @@ impl Journal {
         })?;
         // The lock's last holder may have compacted in between.
         drop(file);
-        let file = private().append(true).open(&path)?;
-        sync_folder(&path)?;
-        let (ledger, damaged) = Default::default();
+        let file = owner_only().append(true).open(&path)?;
+        sync_directory(&path)?;
         let mut journal = Self {
             path,
             file,
             lock,
-            ledger,
-            damaged,
+            ledger: Ledger::default(),
+            damaged: Vec::new(),
             lines: 0,
             length: 0,
-            ragged: false,
+            needs_repair: false,
             unsynced: false,
-            left: None,
+            fingerprint: None,
         };
-        let flaws = journal.read()?;
+        let bad_lines = journal.read()?;
         journal.compact_if(0);
-        journal.left = look(journal.file.metadata());
-        Ok((journal, flaws))
+        journal.fingerprint = Fingerprint::of(journal.file.metadata());
+        Ok((journal, bad_lines))
     }
 
     /// Reads the file again if a person has edited, replaced or moved it. Otherwise new letters
     /// would go to a file that no longer has a name.
     pub(super) fn refresh(&mut self) -> io::Result<()> {
-        if self.left.is_some() && self.left == look(fs::metadata(&self.path)) {
+        if self.fingerprint.is_some()
+            && self.fingerprint == Fingerprint::of(fs::metadata(&self.path))
+        {
             return Ok(());
         }
-        self.left = None;
-        self.file = private().append(true).open(&self.path)?;
-        sync_folder(&self.path)?;
+        tracing::debug!(target: "tower_egress", path = %self.path.display(), "reloading a dead-letter file that has changed");
+        self.fingerprint = None;
+        self.file = owner_only().append(true).open(&self.path)?;
+        sync_directory(&self.path)?;
         let old = self.ledger.restart();
-        (self.damaged, self.lines, self.length, self.ragged) = Default::default();
-        let flaws = self.read();
-        match flaws {
-            Ok(_) => self.ledger.inherit(&old),
-            Err(_) => self.ledger = old,
+        self.damaged.clear();
+        self.lines = 0;
+        self.length = 0;
+        self.needs_repair = false;
+        match self.read() {
+            Ok(bad_lines) => {
+                self.ledger.inherit(&old);
+                for bad_line in bad_lines {
+                    bad_line.report(&self.path);
+                }
+                Ok(())
+            }
+            Err(error) => {
+                self.ledger = old;
+                Err(error)
+            }
         }
-        flaws?.into_iter().for_each(|flaw| flaw.report(&self.path));
-        Ok(())
     }
 
-    fn read(&mut self) -> io::Result<Vec<Flaw>> {
-        let mut flaws = Vec::new();
-        let (mut reader, mut line) = (BufReader::new(File::open(&self.path)?), Vec::new());
-        if matches!(reader.fill_buf()?, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) {
+    /// Loads the whole file into the ledger, and returns the lines that cannot be read.
+    fn read(&mut self) -> io::Result<Vec<BadLine>> {
+        let mut bad_lines = Vec::new();
+        let mut reader = BufReader::new(File::open(&self.path)?);
+        let mut line = Vec::new();
+        if has_utf16_bom(reader.fill_buf()?) {
             return Err(io::Error::other("it is UTF-16; save it as UTF-8"));
         }
         for number in 1_u64.. {
@@ -152,7 +177,7 @@ impl Journal {
                 break;
             }
             let mut json = line.trim_ascii_start();
-            while let Some(rest) = json.strip_prefix(b"\xef\xbb\xbf") {
+            while let Some(rest) = json.strip_prefix(UTF8_BOM) {
                 json = rest.trim_ascii_start();
             }
             let start = self.length + (line.len() - json.len()) as u64;
@@ -161,16 +186,16 @@ impl Journal {
                 start,
                 length: json.len(),
             };
-            self.ragged = !line.ends_with(b"\n");
-            match Line::parse(json) {
+            self.needs_repair = !line.ends_with(b"\n");
+            match StoredLine::parse(json) {
                 _ if json.is_empty() => {}
                 Ok(parsed) => self.apply(&parsed, span),
-                Err(_) if self.ragged && is_torn(json) => {
-                    flaws.push(Flaw::Torn { line: number });
+                Err(_) if self.needs_repair && is_torn(json) => {
+                    bad_lines.push(BadLine::Torn { line: number });
                     break;
                 }
                 Err(cause) => {
-                    flaws.push(Flaw::Damaged {
+                    bad_lines.push(BadLine::Damaged {
                         line: number,
                         cause,
                     });
@@ -179,58 +204,67 @@ impl Journal {
             }
             self.length += line.len() as u64;
         }
-        Ok(flaws)
+        Ok(bad_lines)
     }
 
-    fn apply(&mut self, line: &Line, span: Span) {
+    fn apply(&mut self, line: &StoredLine, span: Span) {
         self.lines += 1;
         match line {
-            Line::Letter(record) => self.ledger.put(record, span),
-            Line::Ack { key, count } => self.ledger.ack(key, *count),
+            StoredLine::Letter(record) => self.ledger.put(record, span),
+            StoredLine::Ack { key, count } => self.ledger.ack(key, *count),
         }
     }
 
-    fn append(&mut self, line: &Line) -> io::Result<()> {
+    fn append(&mut self, line: &StoredLine) -> io::Result<()> {
         let json = line.to_json().map_err(io::Error::other)?;
-        if self.ragged {
-            self.file.set_len(self.length)?;
-            if self.length > 0
-                && self.bytes(Span {
-                    start: self.length - 1,
-                    length: 1,
-                })? != b"\n"
-            {
-                self.file.write_all(b"\n")?;
-                self.length += 1;
-            }
+        if self.needs_repair {
+            self.repair_tail()?;
         }
-        (self.ragged, self.unsynced) = (true, true);
+        // If the write fails partway, the next append removes what it wrote.
+        self.needs_repair = true;
+        self.unsynced = true;
         self.file.write_all(format!("{json}\n").as_bytes())?;
-        self.apply(
-            line,
-            Span {
-                start: self.length,
-                length: json.len(),
-            },
-        );
-        (self.ragged, self.length) = (false, self.length + json.len() as u64 + 1);
+        self.needs_repair = false;
+
+        let span = Span {
+            start: self.length,
+            length: json.len(),
+        };
+        self.apply(line, span);
+        self.length += json.len() as u64 + 1;
+        Ok(())
+    }
+
+    /// Truncates the file to its valid prefix, and ends that with a line break.
+    fn repair_tail(&mut self) -> io::Result<()> {
+        tracing::debug!(target: "tower_egress", length = self.length, "repairing the end of a dead-letter file");
+        self.file.set_len(self.length)?;
+        let Some(start) = self.length.checked_sub(1) else {
+            return Ok(());
+        };
+        if self.bytes(Span { start, length: 1 })? != b"\n" {
+            self.file.write_all(b"\n")?;
+            self.length += 1;
+        }
         Ok(())
     }
 
     fn bytes(&self, span: Span) -> io::Result<Vec<u8>> {
-        let (mut file, mut bytes) = (&self.file, vec![0; span.length]);
+        let mut file = &self.file;
+        let mut bytes = vec![0; span.length];
         file.seek(SeekFrom::Start(span.start))?;
-        file.read_exact(&mut bytes).map(|()| bytes)
+        file.read_exact(&mut bytes)?;
+        Ok(bytes)
     }
 
     pub(super) fn park(&mut self, mut record: Record) -> io::Result<()> {
-        self.ledger.succeed(&mut record);
-        self.append(&Line::Letter(Box::new(record)))
+        self.ledger.carry_over(&mut record);
+        self.append(&StoredLine::Letter(Box::new(record)))
     }
 
     pub(super) fn ack(&mut self, key: String, count: u32) -> io::Result<()> {
-        if self.ledger.holds(&key, count) {
-            self.append(&Line::Ack { key, count })
+        if self.ledger.is_current(&key, count) {
+            self.append(&StoredLine::Ack { key, count })
         } else {
             Ok(())
         }
@@ -240,17 +274,22 @@ impl Journal {
         let Some((&span, claim)) = self.ledger.claim(cursor) else {
             return Ok(None);
         };
-        match Line::parse(&self.bytes(span)?) {
-            Ok(Line::Letter(record)) => Letter::new(*record, claim)
+        match StoredLine::parse(&self.bytes(span)?) {
+            Ok(StoredLine::Letter(record)) => Letter::new(*record, claim)
                 .map(Some)
                 .map_err(io::Error::other),
             _ => Err(io::Error::other("it was changed while it was open")),
         }
     }
 
-    /// How many letters and how many damaged lines there are.
-    pub(super) fn counts(&self) -> (usize, usize) {
-        (self.ledger.len(), self.damaged.len())
+    /// Returns the number of letters.
+    pub(super) fn len(&self) -> usize {
+        self.ledger.len()
+    }
+
+    /// Returns the number of lines that cannot be read.
+    pub(super) fn damaged(&self) -> usize {
+        self.damaged.len()
     }
 
     /// Makes all that was appended durable.
@@ -262,36 +301,50 @@ impl Journal {
         Ok(())
     }
 
-    /// Compacts when most lines are dead, or all are.
-    pub(super) fn tidy(&mut self) {
+    /// Compacts when most lines are obsolete, or all are.
+    pub(super) fn compact_if_due(&mut self) {
         let live = self.ledger.len();
-        self.compact_if(if live == 0 { 0 } else { live + SLACK });
-        self.left = look(self.file.metadata());
+        let tolerated = if live == 0 {
+            0
+        } else {
+            live + COMPACTION_SLACK
+        };
+        self.compact_if(tolerated);
+        self.fingerprint = Fingerprint::of(self.file.metadata());
     }
 
+    /// Compacts if more than `tolerated` lines are obsolete.
+    ///
     /// A failure here loses nothing, so it is only reported.
     fn compact_if(&mut self, tolerated: usize) {
-        if self.lines - self.ledger.len() <= tolerated {
+        let obsolete = self.lines - self.ledger.len();
+        if obsolete <= tolerated {
             return;
         }
-        let temporary = beside(&self.path, ".tmp");
+        tracing::debug!(target: "tower_egress", obsolete, live = self.ledger.len(), "compacting a dead-letter file");
+        let temporary = with_suffix(&self.path, ".tmp");
         if let Err(error) = self.compact(&temporary) {
-            let (event, path) = ("dead_letter_compaction_failed", self.path.display());
-            tracing::warn!(target: "tower_egress", event, %path, %error, "could not compact");
+            tracing::warn!(
+                target: "tower_egress",
+                event = "dead_letter_compaction_failed",
+                path = %self.path.display(),
+                %error,
+                "could not compact"
+            );
             fs::remove_file(temporary).ok();
         }
         self.lines = self.ledger.len();
     }
 
     fn compact(&mut self, temporary: &Path) -> io::Result<()> {
-        let file = private().append(true).open(temporary)?;
+        let file = owner_only().append(true).open(temporary)?;
         file.set_len(0)?;
         file.set_permissions(self.file.metadata()?.permissions())?;
         let live: Vec<_> = self.ledger.stored_mut().map(|span| *span).collect();
         let mut writer = BufWriter::new(&file);
-        // At the very start of the file, a damaged line could be taken for UTF-16's mark.
-        let lead: &[u8] = if self.damaged.is_empty() { b"" } else { b"\n" };
-        writer.write_all(lead)?;
+        // At the very start of the file, a damaged line could be mistaken for a UTF-16 BOM.
+        let prefix: &[u8] = if self.damaged.is_empty() { b"" } else { b"\n" };
+        writer.write_all(prefix)?;
         for span in self.damaged.iter().chain(&live) {
             writer.write_all(&self.bytes(*span)?)?;
             writer.write_all(b"\n")?;
@@ -299,12 +352,14 @@ impl Journal {
         writer.into_inner()?.sync_all()?;
         fs::rename(temporary, &self.path)?;
 
-        (self.file, self.length, self.ragged) = (file, lead.len() as u64, false);
+        self.file = file;
+        self.length = prefix.len() as u64;
+        self.needs_repair = false;
         for span in self.damaged.iter_mut().chain(self.ledger.stored_mut()) {
             span.start = self.length;
             self.length += span.length as u64 + 1;
         }
-        sync_folder(&self.path)
+        sync_directory(&self.path)
     }
 }
 
@@ -322,7 +377,7 @@ fn is_torn(json: &[u8]) -> bool {
 }
 
 /// Letters hold URLs and bodies, so a new file is for its owner alone.
-fn private() -> OpenOptions {
+fn owner_only() -> OpenOptions {
     let mut options = OpenOptions::new();
     options.read(true).write(true).create(true);
     #[cfg(unix)]
@@ -330,16 +385,16 @@ fn private() -> OpenOptions {
     options
 }
 
-fn beside(path: &Path, suffix: &str) -> PathBuf {
+fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     let mut name = path.as_os_str().to_owned();
     name.push(suffix);
     name.into()
 }
 
-/// Makes a file's name durable, where a folder can be synced.
-fn sync_folder(path: &Path) -> io::Result<()> {
+/// Makes a file's name durable, where a directory can be synced.
+fn sync_directory(path: &Path) -> io::Result<()> {
     match path.parent() {
-        Some(folder) if cfg!(unix) => File::open(folder)?.sync_all(),
+        Some(directory) if cfg!(unix) => File::open(directory)?.sync_all(),
         _ => Ok(()),
     }
 }

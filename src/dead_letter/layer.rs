@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use tower_layer::Layer;
 
-use super::{DeadLetter, DeadLetterQueue};
+use super::{queue::DeadLetterQueue, service::DeadLetter};
 use crate::{
     CloneBody, CopyFn,
     settings::{HostSettings, LayerConfig, LazyState, PerHost, per_host_methods, settings},
@@ -16,7 +16,7 @@ settings! {
         replay_after: Duration = Duration::from_secs(3600),
         /// Whether sensitive headers, and a login in the URL, are stored. Off by default.
         ///
-        /// A header is sensitive if it is marked so, or its name holds `auth`, `cookie`, `token`,
+        /// A header is sensitive if it is marked so, or its name contains `auth`, `cookie`, `token`,
         /// `secret`, `password`, `session` or `api-key`. `Proxy-Authorization` is never stored.
         sensitive_headers: bool = false,
         /// The longest request body that is parked, in bytes. The default is 16 MiB.
@@ -47,7 +47,7 @@ pub struct DeadLetterLayer<C = CloneBody> {
 }
 
 impl DeadLetterLayer {
-    /// Parks in `queue`.
+    /// Creates a layer that parks failed requests in `queue`.
     pub fn new(queue: &DeadLetterQueue) -> Self {
         Self {
             queue: Some(queue.clone()),
@@ -88,11 +88,10 @@ impl<S, C: Clone> Layer<S> for DeadLetterLayer<C> {
     type Service = DeadLetter<S, C>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        let (settings, queue) = (self.setup.state().clone(), self.queue.clone());
         DeadLetter {
             inner,
-            settings,
-            queue,
+            settings: self.setup.state().clone(),
+            queue: self.queue.clone(),
             copy: self.copy.clone(),
         }
     }

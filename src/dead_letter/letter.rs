@@ -25,51 +25,52 @@ impl Letter {
         })
     }
 
-    /// The request, with its lease. If it fails again, it is parked as this same letter.
+    /// Returns the request, with its lease. If it fails again, it is parked as this same letter.
     ///
     /// `B` can be `Full<Bytes>`. For another body, take `Bytes` and use [`Request::map`].
     pub fn request<B: From<Bytes>>(&self) -> Request<B> {
         self.request.clone().map(B::from)
     }
 
-    /// The request's URL.
+    /// Returns the request's URL.
     pub fn uri(&self) -> &Uri {
         self.request.uri()
     }
 
-    /// What identifies the letter: a hash of its request and lease.
+    /// Returns the letter's key: a hash of its request and lease.
     pub fn key(&self) -> &str {
         &self.record.key
     }
 
-    /// The kind of error with which it was last given up, unless this release parks no such kind.
+    /// Returns the kind of the error that last parked it, or `None` if this release does not park
+    /// that kind.
     pub fn kind(&self) -> Option<ErrorKind> {
         PARKED
             .into_iter()
             .find(|kind| kind.as_str() == self.record.kind)
     }
 
-    /// That error's message.
+    /// Returns the message of the error that last parked it.
     pub fn error(&self) -> &str {
         &self.record.error
     }
 
-    /// How many attempts were made before that.
+    /// Returns how many attempts were made before it was last parked.
     pub fn attempts(&self) -> u32 {
         self.record.attempts
     }
 
-    /// How many times it has been parked.
+    /// Returns how many times it has been parked.
     pub fn count(&self) -> u32 {
         self.record.count
     }
 
-    /// When it is due.
+    /// Returns when it is due for replay.
     pub fn due(&self) -> SystemTime {
         self.record.due
     }
 
-    /// Whether the request is unsafe to repeat, and the site may have acted on it.
+    /// Returns whether the request is unsafe to repeat, and the site may have acted on it.
     pub fn may_have_been_applied(&self) -> bool {
         self.record.applied
     }

@@ -35,8 +35,8 @@
 //! still returns the error. The letter is durable by then; [`Error::is_parked`](crate::Error::is_parked)
 //! says so, and if it could not be parked, the error says why.
 //!
-//! Replay is at least once: a letter leaves only when it is acknowledged. Parking the same request
-//! twice keeps one letter, with a count and the later due time.
+//! Replay is at least once: a letter is removed only when it is acknowledged. Parking the same
+//! request twice keeps one letter, with a count and the later due time.
 //!
 //! A letter keeps the method, URL, headers, body, [`Lease`](crate::Lease) and
 //! [`Repeatable`](crate::Repeatable) mark. It keeps no other extension, and no sensitive header

@@ -9,20 +9,27 @@ use siphasher::sip128::SipHasher24;
 
 use crate::{Error, Lease, Repeatable, util::time::FOREVER};
 
+/// The format version that is written, and the only one that is read.
 const VERSION: u32 = 1;
 
+/// A header whose name contains one of these probably carries a credential.
+const SENSITIVE_WORDS: [&str; 9] = [
+    "auth", "cookie", "token", "secret", "password", "api-key", "apikey", "api_key", "session",
+];
+
 /// One line of a dead-letter file.
-pub(crate) enum Line {
+pub(crate) enum StoredLine {
     Letter(Box<Record>),
     Ack { key: String, count: u32 },
 }
 
+/// A parked request, with why and when it was parked.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Record {
     v: u32,
     pub(super) key: String,
     #[serde(flatten)]
-    work: Work,
+    request: StoredRequest,
     pub(super) kind: String,
     pub(super) error: String,
     pub(super) attempts: u32,
@@ -36,30 +43,30 @@ pub(crate) struct Record {
 
 /// The request. The key is a hash of this.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-struct Work {
+struct StoredRequest {
     method: String,
     url: String,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    headers: Vec<(String, Octets)>,
+    headers: Vec<(String, StoredBytes)>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    body: Option<Octets>,
+    body: Option<StoredBytes>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    lease: Option<Terms>,
+    lease: Option<StoredLease>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     repeatable: bool,
 }
 
-/// Text where it can be, so that the file can be searched.
+/// Bytes, stored as text if they are UTF-8, so that the file can be searched.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(untagged)]
-enum Octets {
+enum StoredBytes {
     Text(String),
     Binary { base64: String },
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-struct Terms {
+struct StoredLease {
     #[serde(skip_serializing_if = "Option::is_none")]
     session: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -87,18 +94,18 @@ struct Ack {
 #[derive(Clone)]
 pub(super) struct Replayed(String);
 
-impl Line {
+impl StoredLine {
     /// Only a letter that can be made into a request is accepted. No error quotes the line.
     pub(crate) fn parse(bytes: &[u8]) -> Result<Self, String> {
         #[derive(Deserialize)]
-        struct Head {
+        struct CommonFields {
             v: u32,
             ack: Option<String>,
             count: u32,
         }
         let unreadable =
             |error: serde_json::Error| format!("it is not a letter (at column {})", error.column());
-        let head: Head = serde_json::from_slice(bytes).map_err(unreadable)?;
+        let head: CommonFields = serde_json::from_slice(bytes).map_err(unreadable)?;
         if head.v != VERSION {
             return Err(format!(
                 "it has format version {}, and this release reads {VERSION}",
@@ -148,8 +155,8 @@ impl Record {
             .filter(kept)
             .map(|(name, value)| (name.to_string(), value.as_bytes().into()))
             .collect();
-        headers.sort_by(|(a, _), (b, _): &(String, Octets)| a.cmp(b));
-        let work = Work {
+        headers.sort_by(|(a, _), (b, _): &(String, StoredBytes)| a.cmp(b));
+        let request = StoredRequest {
             method: head.method.to_string(),
             url: if keep_sensitive {
                 head.uri.to_string()
@@ -158,21 +165,23 @@ impl Record {
             },
             headers,
             body: (!body.is_empty()).then(|| body.into()),
-            lease: head.extensions.get::<Lease>().map(Terms::from),
+            lease: head.extensions.get::<Lease>().map(StoredLease::from),
             repeatable: head.extensions.get::<Repeatable>().is_some(),
         };
         let key = match head.extensions.get() {
             Some(Replayed(key)) => key.clone(),
             None => format!(
                 "{:032x}",
-                SipHasher24::new().hash(json(&work)?.as_bytes()).as_u128()
+                SipHasher24::new()
+                    .hash(json(&request)?.as_bytes())
+                    .as_u128()
             ),
         };
         let parked = SystemTime::now();
         Ok(Self {
             v: VERSION,
             key,
-            work,
+            request,
             kind: error.kind().to_string(),
             error: error.to_string(),
             attempts: error.attempts().len() as u32,
@@ -188,14 +197,14 @@ impl Record {
     }
 
     pub(super) fn request(&self) -> Result<Request<Vec<u8>>, String> {
-        let Work {
+        let StoredRequest {
             method,
             url,
             headers,
             body,
             lease,
             repeatable,
-        } = &self.work;
+        } = &self.request;
         let mut request = Request::builder()
             .method(&**method)
             .uri(url)
@@ -203,13 +212,13 @@ impl Record {
         for (name, value) in headers {
             request = request.header(name, value.decode()?);
         }
-        if let Some(terms) = lease {
-            request = request.extension(Lease::from(terms));
+        if let Some(lease) = lease {
+            request = request.extension(Lease::from(lease));
         }
         if *repeatable {
             request = request.extension(Repeatable);
         }
-        let body = body.as_ref().map(Octets::decode).transpose()?;
+        let body = body.as_ref().map(StoredBytes::decode).transpose()?;
         request
             .body(body.unwrap_or_default())
             .map_err(|error| format!("its request is unusable: {error}"))
@@ -217,10 +226,10 @@ impl Record {
 }
 
 fn is_sensitive(name: &HeaderName, value: &HeaderValue) -> bool {
-    let words = [
-        "auth", "cookie", "token", "secret", "password", "api-key", "apikey", "api_key", "session",
-    ];
-    value.is_sensitive() || words.iter().any(|word| name.as_str().contains(word))
+    value.is_sensitive()
+        || SENSITIVE_WORDS
+            .iter()
+            .any(|word| name.as_str().contains(word))
 }
 
 fn without_login(uri: &Uri) -> String {
@@ -233,7 +242,7 @@ fn without_login(uri: &Uri) -> String {
     }
 }
 
-impl From<&[u8]> for Octets {
+impl From<&[u8]> for StoredBytes {
     fn from(bytes: &[u8]) -> Self {
         match str::from_utf8(bytes) {
             Ok(text) => Self::Text(text.to_owned()),
@@ -244,7 +253,7 @@ impl From<&[u8]> for Octets {
     }
 }
 
-impl Octets {
+impl StoredBytes {
     fn decode(&self) -> Result<Vec<u8>, String> {
         match self {
             Self::Text(text) => Ok(text.clone().into_bytes()),
@@ -255,11 +264,15 @@ impl Octets {
     }
 }
 
-impl From<&Lease> for Terms {
+impl From<&Lease> for StoredLease {
     fn from(lease: &Lease) -> Self {
+        // Round up, so that a ttl under a second does not become zero.
         let whole_seconds = |ttl: Duration| {
-            ttl.as_secs()
-                .saturating_add((ttl.subsec_nanos() > 0).into())
+            if ttl.subsec_nanos() == 0 {
+                ttl.as_secs()
+            } else {
+                ttl.as_secs().saturating_add(1)
+            }
         };
         Self {
             session: lease.get_session().map(str::to_owned),
@@ -273,25 +286,28 @@ impl From<&Lease> for Terms {
     }
 }
 
-impl From<&Terms> for Lease {
-    fn from(terms: &Terms) -> Self {
-        let mut lease = terms
-            .session
-            .as_ref()
-            .map_or_else(Self::rotating, Self::sticky);
-        lease = terms
-            .ttl
-            .map(Duration::from_secs)
-            .into_iter()
-            .fold(lease, Self::ttl);
-        lease = terms.country.iter().fold(lease, Self::country);
-        lease = terms.region.iter().fold(lease, Self::region);
-        lease = terms.city.iter().fold(lease, Self::city);
-        terms
-            .asn
-            .into_iter()
-            .fold(lease, Self::asn)
-            .strict(terms.strict)
+impl From<&StoredLease> for Lease {
+    fn from(stored: &StoredLease) -> Self {
+        let mut lease = match &stored.session {
+            Some(session) => Self::sticky(session),
+            None => Self::rotating(),
+        };
+        if let Some(ttl) = stored.ttl {
+            lease = lease.ttl(Duration::from_secs(ttl));
+        }
+        if let Some(country) = &stored.country {
+            lease = lease.country(country);
+        }
+        if let Some(region) = &stored.region {
+            lease = lease.region(region);
+        }
+        if let Some(city) = &stored.city {
+            lease = lease.city(city);
+        }
+        if let Some(asn) = stored.asn {
+            lease = lease.asn(asn);
+        }
+        lease.strict(stored.strict)
     }
 }
 

@@ -7,7 +7,7 @@ use tokio::sync::Semaphore;
 use super::{
     Letter,
     ledger::Cursor,
-    record::{Line, Record},
+    record::{Record, StoredLine},
 };
 use crate::{
     Redis,
@@ -98,8 +98,8 @@ impl RedisQueue {
                 .arg(cursor.include_early);
             let reply = self.run(call).await?;
             cursor.ids = (reply.text(1).to_owned(), reply.text(2).to_owned());
-            match (reply.text(0), Line::parse(reply.text(6).as_bytes())) {
-                ("letter", Ok(Line::Letter(mut record))) => {
+            match (reply.text(0), StoredLine::parse(reply.text(6).as_bytes())) {
+                ("letter", Ok(StoredLine::Letter(mut record))) => {
                     // The entry's own fields are kept by Redis, on Redis's clock.
                     (record.count, record.applied) =
                         (reply.number(3) as u32, reply.text(4) == "true");

@@ -10,7 +10,7 @@ use serde::{
 use super::value::Value;
 use crate::{Breaker, Limit, Retries, Rules, settings::Settings};
 
-/// One table, sorted by the layer that each key is for.
+/// One table, grouped by the layer that each key is for.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Section {
     pub(crate) limit: Limit,
@@ -21,6 +21,8 @@ pub(crate) struct Section {
     pub(crate) parking: crate::dead_letter::Parking,
 }
 
+/// Defines `KEYS` and `Section::set`. Each key calls the setter of the same name, and the result
+/// is validated at once, so that an error can point at the key's line.
 macro_rules! keys {
     ($($(#[$gate:meta])* $part:ident { $($key:ident)* })*) => {
         const KEYS: &[&str] = &["require", "reject", "block_redirect", "status", $($(stringify!($key),)*)*];
@@ -74,7 +76,7 @@ impl Section {
                 .statuses()?
                 .into_iter()
                 .fold(rules, |rules, (status, class)| rules.status(status, class)),
-            // A dead-letter key, in a build that parks nothing.
+            // A dead-letter key, in a build without that feature.
             _ => rules,
         };
         self.rules.clone().resolve().map(drop)
@@ -96,7 +98,7 @@ impl<'de> Visitor<'de> for Section {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
         while let Some(Key(key)) = map.next_key()? {
-            map.next_value_seed(Entry {
+            map.next_value_seed(ValueSeed {
                 section: &mut self,
                 key: &key,
             })?;
@@ -114,28 +116,30 @@ impl TryFrom<String> for Key {
     type Error = String;
 
     fn try_from(key: String) -> Result<Self, String> {
-        KEYS.iter().find(|known| **known == key).map(|_| Self(key.clone())).ok_or_else(|| {
-            format!(
-                "unknown key `{key}`. A host's name needs quotes, as in [hosts.\"shop.example\"], \
-                 and the keys are: {}",
-                KEYS.join(", ")
-            )
-        })
+        if KEYS.contains(&key.as_str()) {
+            return Ok(Self(key));
+        }
+        Err(format!(
+            "unknown key `{key}`. A host's name needs quotes, as in [hosts.\"shop.example\"], \
+             and the keys are: {}",
+            KEYS.join(", ")
+        ))
     }
 }
 
-struct Entry<'a> {
+/// Reads the value of `key` into `section`.
+struct ValueSeed<'a> {
     section: &'a mut Section,
     key: &'a str,
 }
 
-impl<'de> DeserializeSeed<'de> for Entry<'_> {
+impl<'de> DeserializeSeed<'de> for ValueSeed<'_> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
         let Self { section, key } = self;
         let result = Value::deserialize(deserializer).map_err(|_| "it cannot be read".to_owned());
-        let named = |why: String| {
+        let with_key = |why: String| {
             if why.starts_with('`') {
                 why
             } else {
@@ -144,7 +148,7 @@ impl<'de> DeserializeSeed<'de> for Entry<'_> {
         };
         result
             .and_then(|value| section.set(key, value))
-            .map_err(named)
+            .map_err(with_key)
             .map_err(de::Error::custom)
     }
 }

@@ -3,7 +3,7 @@
 mod keys;
 mod value;
 
-use std::{fs, path::Path};
+use std::{collections::HashSet, fmt, fs, path::Path};
 
 use serde::{
     Deserialize, Deserializer,
@@ -13,7 +13,7 @@ use serde::{
 use self::keys::Section;
 use crate::{
     CircuitBreakerLayer, ClassifyLayer, Error, HostLimitLayer, IdentityRetryLayer,
-    settings::pattern_key,
+    settings::pattern_key, util::text,
 };
 
 /// The settings of the layers, from TOML or any other self-describing serde format.
@@ -43,7 +43,7 @@ pub struct Config {
     pub(crate) hosts: Vec<(String, Section)>,
 }
 
-/// Sets a layer's part of each section on it.
+/// Applies one field of every section to a layer, as its defaults and per-host settings.
 macro_rules! configured {
     ($config:ident, $layer:expr, $part:ident) => {
         $config.hosts.iter().fold(
@@ -71,12 +71,16 @@ impl Config {
     ///
     /// [`ErrorKind::Config`](crate::ErrorKind::Config), with the file, the line and the cause.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, Error> {
-        let read = || {
-            Self::parse(crate::util::text::decode(
-                &fs::read(&path).map_err(|error| error.to_string())?,
-            )?)
-        };
-        read().map_err(|why| Error::config(format!("{}: {why}", path.as_ref().display())))
+        let path = path.as_ref();
+        let config =
+            Self::read(path).map_err(|why| Error::config(format!("{}: {why}", path.display())))?;
+        tracing::debug!(target: "tower_egress", path = %path.display(), hosts = config.hosts.len(), "read a config file");
+        Ok(config)
+    }
+
+    fn read(path: &Path) -> Result<Self, String> {
+        let bytes = fs::read(path).map_err(|error| error.to_string())?;
+        Self::parse(text::decode(&bytes)?)
     }
 
     fn parse(text: &str) -> Result<Self, String> {
@@ -84,27 +88,27 @@ impl Config {
         toml::from_str(text).map_err(|error| error.to_string().trim_end().to_owned())
     }
 
-    /// A [`ClassifyLayer`] with these settings.
+    /// Returns a [`ClassifyLayer`] with these settings.
     pub fn classify_layer(&self) -> ClassifyLayer {
         configured!(self, ClassifyLayer::new(), rules)
     }
 
-    /// An [`IdentityRetryLayer`] with these settings.
+    /// Returns an [`IdentityRetryLayer`] with these settings.
     pub fn retry_layer(&self) -> IdentityRetryLayer {
         configured!(self, IdentityRetryLayer::new(), retries)
     }
 
-    /// A [`HostLimitLayer`] with these settings.
+    /// Returns a [`HostLimitLayer`] with these settings.
     pub fn limit_layer(&self) -> HostLimitLayer {
         configured!(self, HostLimitLayer::new(), limit)
     }
 
-    /// A [`CircuitBreakerLayer`] with these settings.
+    /// Returns a [`CircuitBreakerLayer`] with these settings.
     pub fn breaker_layer(&self) -> CircuitBreakerLayer {
         configured!(self, CircuitBreakerLayer::new(), breaker)
     }
 
-    /// A [`DeadLetterLayer`](crate::DeadLetterLayer) with these settings.
+    /// Returns a [`DeadLetterLayer`](crate::DeadLetterLayer) with these settings.
     #[cfg(feature = "dead-letter")]
     pub fn dead_letter_layer(&self, queue: &crate::DeadLetterQueue) -> crate::DeadLetterLayer {
         configured!(self, crate::DeadLetterLayer::new(queue), parking)
@@ -133,16 +137,21 @@ impl<'de> Deserialize<'de> for Config {
 #[derive(Default)]
 struct Hosts(Vec<(String, Section)>);
 
-/// A host pattern as it was written, and as it compares.
 #[derive(Deserialize)]
 #[serde(try_from = "String")]
-struct Pattern(String, String);
+struct Pattern {
+    /// As written in the file.
+    pattern: String,
+    /// Normalized, to detect two spellings of one host.
+    key: String,
+}
 
 impl TryFrom<String> for Pattern {
     type Error = String;
 
     fn try_from(pattern: String) -> Result<Self, String> {
-        pattern_key(&pattern).map(|key| Self(pattern, key))
+        let key = pattern_key(&pattern)?;
+        Ok(Self { pattern, key })
     }
 }
 
@@ -155,13 +164,13 @@ impl<'de> Deserialize<'de> for Hosts {
 impl<'de> Visitor<'de> for Hosts {
     type Value = Self;
 
-    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a table for each host, as in [hosts.\"shop.example\"]")
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        let mut seen = std::collections::HashSet::new();
-        while let Some(Pattern(pattern, key)) = map.next_key()? {
+        let mut seen = HashSet::new();
+        while let Some(Pattern { pattern, key }) = map.next_key()? {
             if !seen.insert(key) {
                 return Err(de::Error::custom(format!(
                     "the host {pattern:?} has two tables"

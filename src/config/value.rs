@@ -10,11 +10,11 @@ use crate::Class;
 #[derive(Deserialize)]
 #[serde(untagged)]
 pub(super) enum Value {
-    Flag(bool),
-    Whole(i64),
-    Number(f64),
+    Bool(bool),
+    Integer(i64),
+    Float(f64),
     Text(String),
-    Texts(Vec<String>),
+    List(Vec<String>),
     Table(BTreeMap<String, String>),
 }
 
@@ -22,7 +22,7 @@ impl Value {
     pub(super) fn texts(self) -> Result<Vec<String>, String> {
         match self {
             Self::Text(text) => Ok(vec![text]),
-            Self::Texts(texts) => Ok(texts),
+            Self::List(texts) => Ok(texts),
             _ => Err("expected a list of text, such as [\"<article\"]".to_owned()),
         }
     }
@@ -33,30 +33,25 @@ impl Value {
         let Self::Table(table) = self else {
             return Err(expected());
         };
-        let pair = |(status, name): (String, String)| {
-            Some((
-                status.parse().ok()?,
-                Class::ALL
-                    .into_iter()
-                    .find(|class| class.as_str() == name)?,
-            ))
-        };
-        table
-            .into_iter()
-            .map(pair)
-            .collect::<Option<_>>()
-            .ok_or_else(expected)
+        let mut statuses = Vec::new();
+        for (status, name) in table {
+            let status = status.parse().map_err(|_| expected())?;
+            let class = Class::ALL
+                .into_iter()
+                .find(|class| class.as_str() == name)
+                .ok_or_else(expected)?;
+            statuses.push((status, class));
+        }
+        Ok(statuses)
     }
 
-    fn whole<T: TryFrom<i64>>(self) -> Result<T, String> {
-        let whole = if let Self::Whole(whole) = self {
-            T::try_from(whole).ok()
-        } else {
-            None
-        };
-        whole.ok_or_else(|| {
-            "expected a whole number that is not negative or huge, without quotes".to_owned()
-        })
+    fn integer<T: TryFrom<i64>>(self) -> Result<T, String> {
+        if let Self::Integer(integer) = self
+            && let Ok(integer) = T::try_from(integer)
+        {
+            return Ok(integer);
+        }
+        Err("expected a whole number that is not negative or huge, without quotes".to_owned())
     }
 }
 
@@ -64,7 +59,7 @@ impl TryFrom<Value> for bool {
     type Error = String;
 
     fn try_from(value: Value) -> Result<Self, String> {
-        if let Value::Flag(flag) = value {
+        if let Value::Bool(flag) = value {
             Ok(flag)
         } else {
             Err("expected true or false".to_owned())
@@ -76,7 +71,7 @@ impl TryFrom<Value> for u32 {
     type Error = String;
 
     fn try_from(value: Value) -> Result<Self, String> {
-        value.whole()
+        value.integer()
     }
 }
 
@@ -84,7 +79,7 @@ impl TryFrom<Value> for usize {
     type Error = String;
 
     fn try_from(value: Value) -> Result<Self, String> {
-        value.whole()
+        value.integer()
     }
 }
 
@@ -93,8 +88,8 @@ impl TryFrom<Value> for f64 {
 
     fn try_from(value: Value) -> Result<Self, String> {
         match value {
-            Value::Whole(whole) => Ok(whole as f64),
-            Value::Number(number) => Ok(number),
+            Value::Integer(integer) => Ok(integer as f64),
+            Value::Float(number) => Ok(number),
             _ => Err("expected a number, without quotes".to_owned()),
         }
     }
@@ -108,7 +103,7 @@ impl TryFrom<Value> for Duration {
             "expected a duration with its unit, such as \"30s\", \"500ms\" or \"1h 30m\"";
         match value {
             Value::Text(text) if text == "never" => Ok(Self::MAX),
-            // To humantime this is months, which no one who writes "5M" here means.
+            // humantime reads "5M" as five months, but minutes were almost certainly meant.
             Value::Text(text) if text.trim_end().ends_with('M') => Err(expected.to_owned()),
             Value::Text(text) => {
                 humantime::parse_duration(text.trim()).map_err(|why| format!("{expected} ({why})"))

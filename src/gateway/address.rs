@@ -1,6 +1,6 @@
 //! Where the gateway is, and how to log in to it.
 
-use std::{env, fmt, sync::Arc};
+use std::{env, fmt, str::Utf8Error, sync::Arc};
 
 use http::{HeaderName, Uri};
 use percent_encoding::percent_decode_str;
@@ -8,6 +8,7 @@ use percent_encoding::percent_decode_str;
 use super::{login::Login, password::Password};
 use crate::{BoxError, Error};
 
+/// Builds the proxy username and password for a lease.
 type Grammar = dyn Fn(&Login<'_>) -> Result<(String, String), BoxError> + Send + Sync;
 
 /// A gateway's address and account.
@@ -29,7 +30,7 @@ impl Gateway {
     /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the URL or the account cannot work.
     pub fn new(url: &str, account: &str, password: impl Into<Password>) -> Result<Self, Error> {
         match parse_url(url)? {
-            (address, None) => Self::at(address, account, password.into()),
+            (address, None) => Self::from_parts(address, account, password.into()),
             _ => Err(Error::config(
                 "the gateway URL holds a login: use `Gateway::from_url`",
             )),
@@ -44,13 +45,19 @@ impl Gateway {
     /// repeat the URL.
     pub fn from_url(url: &str) -> Result<Self, Error> {
         match parse_url(url)? {
-            (address, Some((account, Some(password)))) => Self::at(address, &account, password),
+            (
+                address,
+                Some(UrlLogin {
+                    account,
+                    password: Some(password),
+                }),
+            ) => Self::from_parts(address, &account, password),
             _ => Err(Error::config("the gateway URL has no `account:password@`")),
         }
     }
 
     /// A gateway from `EGRESS_GATEWAY`, `EGRESS_USERNAME`, and either `EGRESS_PASSWORD` or
-    /// `EGRESS_PASSWORD_FILE`. A login inside the URL stands in for those that are not set.
+    /// `EGRESS_PASSWORD_FILE`. A login inside the URL is used for those that are not set.
     ///
     /// # Errors
     ///
@@ -64,9 +71,8 @@ impl Gateway {
         let url = var("EGRESS_GATEWAY")?.ok_or_else(|| missing("EGRESS_GATEWAY"))?;
         let (address, login) =
             parse_url(&url).map_err(|error| Error::config(format!("EGRESS_GATEWAY: {error}")))?;
-        let (account, password) = login.unzip();
         let account = var("EGRESS_USERNAME")?
-            .or(account)
+            .or_else(|| login.as_ref().map(|login| login.account.clone()))
             .ok_or_else(|| missing("EGRESS_USERNAME"))?;
         let password = match (var("EGRESS_PASSWORD")?, var("EGRESS_PASSWORD_FILE")?) {
             (Some(_), Some(_)) => {
@@ -76,14 +82,14 @@ impl Gateway {
             }
             (Some(value), None) => value.into(),
             (None, Some(path)) => Password::file(path),
-            (None, None) => password
-                .flatten()
+            (None, None) => login
+                .and_then(|login| login.password)
                 .ok_or_else(|| missing("EGRESS_PASSWORD"))?,
         };
-        Self::at(address, &account, password)
+        Self::from_parts(address, &account, password)
     }
 
-    fn at(address: Uri, account: &str, password: Password) -> Result<Self, Error> {
+    fn from_parts(address: Uri, account: &str, password: Password) -> Result<Self, Error> {
         let account = account.trim().to_owned();
         if account.is_empty() || account.contains(|c: char| c == ':' || c.is_control()) {
             return Err(Error::config(
@@ -99,7 +105,8 @@ impl Gateway {
         })
     }
 
-    /// Writes the username and password for a gateway with another grammar.
+    /// Sets the function that builds the proxy username and password, for a gateway with another
+    /// username format.
     ///
     /// ```
     /// # use tower_egress::Gateway;
@@ -144,7 +151,11 @@ impl fmt::Debug for Gateway {
     }
 }
 
-type UrlLogin = (String, Option<Password>);
+/// The `account:password@` part of a URL, percent-decoded.
+struct UrlLogin {
+    account: String,
+    password: Option<Password>,
+}
 
 /// No error quotes the text: any part of a malformed URL may be the password.
 fn parse_url(url: &str) -> Result<(Uri, Option<UrlLogin>), Error> {
@@ -156,31 +167,46 @@ fn parse_url(url: &str) -> Result<(Uri, Option<UrlLogin>), Error> {
         _ => return Err(malformed("must start with http:// or https://")),
     };
     // The last `@` ends the login, so a password with an unescaped `@`, `/` or `#` still works.
-    let (login, place) = rest
-        .rsplit_once('@')
-        .map_or((None, rest), |(l, place)| (Some(l), place));
-    let place = place.strip_suffix('/').unwrap_or(place);
-    let address = Uri::builder()
+    let (login, authority) = match rest.rsplit_once('@') {
+        Some((login, authority)) => (Some(login), authority),
+        None => (None, rest),
+    };
+    let address =
+        parse_address(scheme, authority).ok_or_else(|| malformed("must end with host:port"))?;
+    let login = login
+        .map(parse_login)
+        .transpose()
+        .map_err(|_| malformed("has a login that is not UTF-8"))?;
+    Ok((address, login))
+}
+
+fn parse_address(scheme: &str, authority: &str) -> Option<Uri> {
+    let authority = authority.strip_suffix('/').unwrap_or(authority);
+    let uri = Uri::builder()
         .scheme(scheme)
-        .authority(place)
+        .authority(authority)
         .path_and_query("/")
         .build()
-        .ok();
-    let address = address
-        .filter(|uri| uri.host().is_some_and(|host| !host.is_empty()))
-        .filter(|uri| {
-            uri.port_u16()
-                .map_or(uri.host() == Some(place), |port| port != 0)
-        })
-        .ok_or_else(|| malformed("must end with host:port"))?;
-    let decode = |text| match percent_decode_str(text).decode_utf8() {
-        Ok(text) => Ok(text.into_owned()),
-        Err(_) => Err(malformed("has a login that is not UTF-8")),
+        .ok()?;
+    let host = uri.host().filter(|host| !host.is_empty())?;
+    let valid = match uri.port_u16() {
+        Some(port) => port != 0,
+        // `Uri` reports an unparsable port as no port.
+        None => host == authority,
     };
-    let login = match login.map(|login| login.split_once(':').ok_or(login)) {
-        Some(Ok((account, password))) => Some((decode(account)?, Some(decode(password)?.into()))),
-        Some(Err(account)) => Some((decode(account)?, None)),
-        None => None,
-    };
-    Ok((address, login))
+    valid.then_some(uri)
+}
+
+fn parse_login(login: &str) -> Result<UrlLogin, Utf8Error> {
+    let decode = |text| percent_decode_str(text).decode_utf8().map(String::from);
+    Ok(match login.split_once(':') {
+        Some((account, password)) => UrlLogin {
+            account: decode(account)?,
+            password: Some(decode(password)?.into()),
+        },
+        None => UrlLogin {
+            account: decode(login)?,
+            password: None,
+        },
+    })
 }

@@ -1,6 +1,9 @@
-//! A checked lease, and Shifter's way of writing it into a username.
+//! A validated lease, and Shifter's username format.
 
-use std::fmt::{self, Write};
+use std::{
+    fmt::{self, Write},
+    ops::RangeInclusive,
+};
 
 use unicode_normalization::{UnicodeNormalization, char::is_combining_mark};
 
@@ -18,7 +21,16 @@ const COUNTRIES: &str = "\
     th tj tk tl tm tn to tr tt tv tw tz ua ug um us uy uz va vc ve vg vi vn vu wf ws xk ye yt za \
     zm zw";
 
-/// What a [grammar](crate::Gateway::grammar) writes a username and password from.
+/// Enough for a username with every flag, so that building one allocates once.
+const USERNAME_CAPACITY: usize = 128;
+
+const NANOS_PER_SECOND: u128 = 1_000_000_000;
+
+/// Unicode's spacing modifier letters, such as the ʻokina. They count as alphabetic, but are
+/// written as apostrophes.
+const MODIFIER_LETTERS: RangeInclusive<char> = '\u{2b0}'..='\u{2ff}';
+
+/// The input from which a [grammar](crate::Gateway::grammar) builds a username and password.
 ///
 /// The lease has been checked: its country is a real code, and its places have slugs.
 pub struct Login<'a> {
@@ -64,32 +76,32 @@ impl<'a> Login<'a> {
         })
     }
 
-    /// The account's name.
+    /// Returns the account's name.
     pub fn account(&self) -> &str {
         self.account
     }
 
-    /// The current password. Keep it out of logs and errors.
+    /// Returns the current password. Keep it out of logs and errors.
     pub fn expose_password(&self) -> &str {
         self.password
     }
 
-    /// The lease to write.
+    /// Returns the request's lease.
     pub fn lease(&self) -> &Lease {
         self.lease
     }
 
-    /// The lease's region in lower-case ASCII, with `_` between words: `ile_de_france`.
+    /// Returns the lease's region in lower-case ASCII, with `_` between words: `ile_de_france`.
     pub fn region_slug(&self) -> Option<&str> {
         self.region.as_deref()
     }
 
-    /// The lease's city in lower-case ASCII, with `_` between words: `sao_paulo`.
+    /// Returns the lease's city in lower-case ASCII, with `_` between words: `sao_paulo`.
     pub fn city_slug(&self) -> Option<&str> {
         self.city.as_deref()
     }
 
-    /// The id of the session's current generation, if the lease is sticky.
+    /// Returns the id of the session's current generation, if the lease is sticky.
     pub fn session(&self) -> Option<SessionId> {
         self.session
     }
@@ -105,19 +117,19 @@ impl<'a> Login<'a> {
                 "the account holds the flag `-{flag}`: ask for that with a Lease"
             ));
         }
-        let mut username = String::with_capacity(128);
+        let mut username = String::with_capacity(USERNAME_CAPACITY);
         username.extend(["customer-", account]);
         let ttl = self
             .lease
             .get_ttl()
-            .map(|ttl| ttl.as_nanos().div_ceil(1_000_000_000));
-        flag(&mut username, "country", self.lease.get_country());
-        flag(&mut username, "region", self.region_slug());
-        flag(&mut username, "city", self.city_slug());
-        flag(&mut username, "asn", self.lease.get_asn());
-        flag(&mut username, "sid", self.session);
-        flag(&mut username, "ttl", ttl);
-        flag(
+            .map(|ttl| ttl.as_nanos().div_ceil(NANOS_PER_SECOND));
+        push_flag(&mut username, "country", self.lease.get_country());
+        push_flag(&mut username, "region", self.region_slug());
+        push_flag(&mut username, "city", self.city_slug());
+        push_flag(&mut username, "asn", self.lease.get_asn());
+        push_flag(&mut username, "sid", self.session);
+        push_flag(&mut username, "ttl", ttl);
+        push_flag(
             &mut username,
             "strict",
             self.lease.is_strict().then_some(true),
@@ -135,7 +147,7 @@ impl fmt::Debug for Login<'_> {
     }
 }
 
-fn flag(username: &mut String, name: &str, value: Option<impl fmt::Display>) {
+fn push_flag(username: &mut String, name: &str, value: Option<impl fmt::Display>) {
     if let Some(value) = value {
         write!(username, "-{name}-{value}").ok();
     }
@@ -145,12 +157,13 @@ fn is_country(code: &str) -> bool {
     code.len() == 2 && !code.contains(' ') && COUNTRIES.contains(code)
 }
 
+/// Converts a place name to lower-case ASCII words joined by `_`.
+///
 /// A letter with no ASCII form is an error: dropping it would ask for some other place.
 fn slug(field: &str, name: &str) -> Result<String, String> {
-    // The ʻokina and its kin count as letters, but are written as apostrophes.
-    let is_letter = |c: char| c.is_alphanumeric() && !('\u{2b0}'..='\u{2ff}').contains(&c);
-    let bare: String = name.nfd().filter(|c| !is_combining_mark(*c)).collect();
-    let words: Vec<_> = bare
+    let is_letter = |c: char| c.is_alphanumeric() && !MODIFIER_LETTERS.contains(&c);
+    let unaccented: String = name.nfd().filter(|c| !is_combining_mark(*c)).collect();
+    let words: Vec<_> = unaccented
         .split(|c| !is_letter(c))
         .filter(|word| !word.is_empty())
         .collect();

@@ -20,8 +20,10 @@ use crate::{
     util::{BoxFuture, opaque_debug},
 };
 
+/// The least time between reads, so that a burst of 407s does not flood a secret manager.
 const READ_INTERVAL: Duration = Duration::from_secs(1);
-const LONGEST_FILE: u64 = 64 * 1024;
+/// Far longer than any password. It stops a wrong path from being read into memory whole.
+const MAX_FILE_SIZE: u64 = 64 * 1024;
 
 /// The gateway's password: a value, made with `From`, or a source that can change.
 ///
@@ -44,18 +46,19 @@ struct Source {
     read: Box<dyn Fn() -> BoxFuture<Result<String, BoxError>> + Send + Sync>,
     current: RwLock<Option<Secret>>,
     reads_begun: AtomicU64,
+    /// Locked during a read, so that concurrent callers share it.
     last: tokio::sync::Mutex<Option<LastRead>>,
 }
 
 struct LastRead {
     number: u64,
     began: Instant,
-    /// Empty if the read was dropped half way.
+    /// `None` if the read was cancelled.
     outcome: Option<Result<Secret, String>>,
 }
 
 impl Password {
-    /// The value of an environment variable.
+    /// Reads the password from an environment variable.
     pub fn env(name: impl Into<String>) -> Self {
         let name = name.into();
         Self::from_fn(move || {
@@ -64,7 +67,8 @@ impl Password {
         })
     }
 
-    /// The one line of a file, such as a mounted secret, without a BOM or white space at its ends.
+    /// Reads the password from a one-line file, such as a mounted secret. A BOM and surrounding
+    /// whitespace are ignored.
     pub fn file(path: impl Into<PathBuf>) -> Self {
         let path: Arc<Path> = path.into().into();
         Self::from_fn(move || {
@@ -74,7 +78,7 @@ impl Password {
         })
     }
 
-    /// What an async function gives, as from a secret manager.
+    /// Reads the password with an async function, for example from a secret manager.
     pub fn from_fn<F, Fut, E>(read: F) -> Self
     where
         F: Fn() -> Fut + Send + Sync + 'static,
@@ -99,7 +103,7 @@ impl Password {
         }
     }
 
-    /// The password, if it can be had without waiting.
+    /// Returns the password, if it is available without waiting.
     pub(crate) fn known(&self) -> Option<Secret> {
         match &self.0 {
             Kind::Fixed(secret) => Some(secret.clone()),
@@ -107,7 +111,7 @@ impl Password {
         }
     }
 
-    /// The password, read from the source if none is known or the known one was `refused`.
+    /// Returns the password, reading the source if none is known or the known one was `refused`.
     pub(crate) async fn load(&self, refused: Option<&Secret>) -> Result<Secret, Error> {
         let outcome = match &self.0 {
             Kind::Fixed(secret) => Ok(secret.clone()),
@@ -127,22 +131,24 @@ impl Source {
         let begun_before = self.reads_begun.load(SeqCst);
         let mut last = self.last.lock().await;
         let current = self.current.read().clone();
-        if let Some(current) = current.filter(|now| !refused.is_some_and(|old| same(old, now))) {
+        if let Some(current) = current
+            && !refused.is_some_and(|refused| same(refused, &current))
+        {
             return Ok(current);
         }
-        if let Some(LastRead {
-            number,
-            began,
-            outcome,
-        }) = &*last
-        {
-            // Only a read that began after the refusal can say that the password has not changed.
-            let recent = refused.is_none() && began.elapsed() < READ_INTERVAL;
-            if let Some(outcome) = outcome.clone().filter(|_| *number > begun_before || recent) {
-                return outcome;
+        if let Some(last) = &*last {
+            // Only a read that began after the refusal can show that the password has not changed.
+            let began_since = last.number > begun_before;
+            let recent = refused.is_none() && last.began.elapsed() < READ_INTERVAL;
+            if let Some(outcome) = &last.outcome
+                && (began_since || recent)
+            {
+                tracing::trace!(target: "tower_egress", "reusing the last read of the gateway password");
+                return outcome.clone();
             }
-            tokio::time::sleep_until(*began + READ_INTERVAL).await;
+            tokio::time::sleep_until(last.began + READ_INTERVAL).await;
         }
+        tracing::debug!(target: "tower_egress", after_refusal = refused.is_some(), "reading the gateway password");
         let number = self.reads_begun.fetch_add(1, SeqCst) + 1;
         let read = last.insert(LastRead {
             number,
@@ -153,10 +159,15 @@ impl Source {
             Ok(text) if text.contains(char::is_control) => {
                 Err("it holds a line break or control character".to_owned())
             }
-            Ok(text) => Ok(self.current.write().insert(Arc::new(text.into())).clone()),
+            Ok(text) => {
+                let secret: Secret = Arc::new(text.into());
+                *self.current.write() = Some(secret.clone());
+                Ok(secret)
+            }
             Err(error) => Err(error.to_string()),
         };
-        read.outcome.insert(outcome).clone()
+        read.outcome = Some(outcome.clone());
+        outcome
     }
 }
 
@@ -167,9 +178,9 @@ pub(crate) fn same(a: &Secret, b: &Secret) -> bool {
 fn read_file(path: &Path) -> Result<String, BoxError> {
     let mut bytes = Vec::new();
     fs::File::open(path)?
-        .take(LONGEST_FILE + 1)
+        .take(MAX_FILE_SIZE + 1)
         .read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > LONGEST_FILE {
+    if bytes.len() as u64 > MAX_FILE_SIZE {
         return Err("the file is too long to be a password".into());
     }
     let text = crate::util::text::decode(&bytes)?;

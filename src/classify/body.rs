@@ -1,4 +1,7 @@
+//! Buffers a response body so that it can be judged, and then replays it.
+
 use std::{
+    mem,
     pin::Pin,
     task::{Context, Poll, ready},
     time::Duration,
@@ -15,6 +18,13 @@ use crate::{
     util::time::{Timer, later},
 };
 
+/// How many frames are read before yielding, so that a body that is always ready cannot starve the
+/// task's timeout.
+const FRAMES_PER_POLL: usize = 256;
+
+/// The most memory reserved ahead for a declared length, which may be false.
+const MAX_RESERVE: u64 = 256 << 10;
+
 /// The body of a judged response: what was read to judge it, and then the rest.
 pub struct ResponseBody<B> {
     read: Bytes,
@@ -23,9 +33,10 @@ pub struct ResponseBody<B> {
 
 opaque_debug!(ResponseBody<B>);
 
+/// The part of a body that is still to be streamed, and its stall timeout.
 struct Unread<B> {
     reader: Reader<B>,
-    longest_stall: Duration,
+    stall_timeout: Duration,
     stalled_since: Option<Instant>,
     timer: Timer,
 }
@@ -57,15 +68,15 @@ impl<B> Reader<B> {
     }
 
     #[inline]
-    pub(super) fn into_body(mut self, longest_stall: Duration) -> ResponseBody<B> {
-        let read = match std::mem::replace(&mut self.read, Buffer::One(Bytes::new())) {
+    pub(super) fn into_body(mut self, stall_timeout: Duration) -> ResponseBody<B> {
+        let read = match mem::replace(&mut self.read, Buffer::One(Bytes::new())) {
             Buffer::One(bytes) => bytes,
             Buffer::Joined(bytes) => bytes.freeze(),
         };
         let unread = (self.rest.is_some() || self.trailers.is_some()).then(|| {
             Box::new(Unread {
                 reader: self,
-                longest_stall,
+                stall_timeout,
                 stalled_since: None,
                 timer: Timer::default(),
             })
@@ -102,25 +113,22 @@ impl<B: Body<Error: Into<BoxError>>> Reader<B> {
         limit: usize,
         cx: &mut Context<'_>,
     ) -> Poll<Result<(), Error>> {
-        // A body that is always ready must not keep the task, or its timeout, from running.
-        for _ in 0..256 {
+        for _ in 0..FRAMES_PER_POLL {
             if self.is_whole() || self.buffered().len() > limit {
                 return Poll::Ready(Ok(()));
             }
-            match ready!(self.poll_rest(cx))
-                .transpose()?
-                .map(Frame::into_data)
-            {
-                Some(Ok(chunk)) => {
-                    // A stated length is only a claim, so it reserves at most 256 KiB.
-                    let stated = self
+            let Some(frame) = ready!(self.poll_rest(cx)).transpose()? else {
+                continue;
+            };
+            match frame.into_data() {
+                Ok(chunk) => {
+                    let declared = self
                         .rest
                         .as_ref()
                         .map_or(0, |rest| rest.size_hint().lower());
-                    self.push(chunk, stated.min(256 << 10) as usize);
+                    self.push(chunk, declared.min(MAX_RESERVE) as usize);
                 }
-                Some(Err(frame)) => self.trailers = frame.into_trailers().ok().map(Box::new),
-                None => {}
+                Err(frame) => self.trailers = frame.into_trailers().ok().map(Box::new),
             }
         }
         cx.waker().wake_by_ref();
@@ -151,9 +159,10 @@ impl<B: Body<Error: Into<BoxError>>> Unread<B> {
             return Poll::Ready(frame);
         }
         let since = *self.stalled_since.get_or_insert_with(Instant::now);
-        ready!(self.timer.poll_until(later(since, self.longest_stall), cx));
+        ready!(self.timer.poll_until(later(since, self.stall_timeout), cx));
         self.reader.rest = None;
-        let why = format!("the body stalled for {:?}", self.longest_stall);
+        tracing::debug!(target: "tower_egress", timeout = ?self.stall_timeout, "a streamed body stalled");
+        let why = format!("the body stalled for {:?}", self.stall_timeout);
         Poll::Ready(Some(Err(Error::judged(Verdict::transport(why)))))
     }
 }
@@ -168,8 +177,10 @@ impl<B: Body<Error: Into<BoxError>>> Body for ResponseBody<B> {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
         let Self { read, unread } = self.get_mut();
+        if !read.is_empty() {
+            return Poll::Ready(Some(Ok(Frame::data(mem::take(read)))));
+        }
         match unread {
-            _ if !read.is_empty() => Poll::Ready(Some(Ok(Frame::data(std::mem::take(read))))),
             Some(unread) => unread.poll_frame(cx),
             None => Poll::Ready(None),
         }

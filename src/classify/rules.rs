@@ -21,6 +21,14 @@ use crate::{
     util::opaque_debug,
 };
 
+/// A rule that fails under this many identities and never passes is reported as suspect. So many
+/// exits are unlikely to be blocked all at once.
+const SUSPECT_AFTER: usize = 10;
+
+/// How much of a body's end is searched first for `require` text. Quoted that proves a page complete
+/// is usually there.
+const TAIL: usize = 1024;
+
 settings! {
     /// How [`ClassifyLayer`](super::ClassifyLayer) judges a host's responses.
     ///
@@ -66,7 +74,7 @@ impl Rules {
         }
     }
 
-    /// Adds text that every real page holds. A page without it is a block.
+    /// Adds text that every real page contains. A page without it is a block.
     pub fn require(mut self, text: impl AsRef<[u8]>) -> Self {
         let finder = Finder::new(text.as_ref()).into_owned();
         self.require.get_or_insert_default().push(Rule::new(finder));
@@ -95,7 +103,7 @@ impl Rules {
         self
     }
 
-    /// Gives one of the site's statuses another class, as for a site that blocks with 404.
+    /// Assigns another class to one of the site's statuses, as for a site that blocks with 404.
     pub fn status(mut self, status: StatusCode, class: Class) -> Self {
         self.status
             .get_or_insert_default()
@@ -108,7 +116,7 @@ impl Rules {
     /// ```
     /// use tower_egress::{Rejection, Rules};
     ///
-    /// // This API gives an exit that it distrusts a well-formed reply with nothing in it.
+    /// // This API sends a well-formed but empty reply to an exit that it distrusts.
     /// let rules = Rules::new().validate(|_head, body| {
     ///     let reply: serde_json::Value = serde_json::from_slice(body).map_err(Rejection::retry)?;
     ///     match reply["results"].as_array() {
@@ -141,22 +149,26 @@ impl Rules {
         self
     }
 
+    /// Resolves a request's own rules against its host's.
     pub(super) fn replacing(&self, host: &RuleValues) -> Result<RuleValues, String> {
         let mut inherited = Self::new()
             .timeout(host.timeout)
             .body_limit(host.body_limit)
             .head_only(host.head_only)
             .signatures(host.signatures);
-        let texts =
-            self.require.is_some() || self.reject.is_some() || self.block_redirect.is_some();
-        if !(texts || self.min_length.is_some() || self.status.is_some() || self.validate.is_some())
-        {
-            let host = host.clone();
-            (inherited.require, inherited.reject) = (Some(host.require), Some(host.reject));
-            (inherited.block_redirect, inherited.status) =
-                (Some(host.block_redirect), Some(host.status));
-            (inherited.min_length, inherited.validate) =
-                (Some(host.min_length), Some(host.validate));
+        let has_own_rules = self.require.is_some()
+            || self.reject.is_some()
+            || self.block_redirect.is_some()
+            || self.min_length.is_some()
+            || self.status.is_some()
+            || self.validate.is_some();
+        if !has_own_rules {
+            inherited.require = Some(host.require.clone());
+            inherited.reject = Some(host.reject.clone());
+            inherited.block_redirect = Some(host.block_redirect.clone());
+            inherited.status = Some(host.status.clone());
+            inherited.min_length = Some(host.min_length.clone());
+            inherited.validate = Some(host.validate.clone());
         }
         self.clone().or(&inherited).resolve()
     }
@@ -177,12 +189,12 @@ pub struct Rejection {
 }
 
 impl Rejection {
-    /// The class that the verdict will have.
+    /// Returns the class that the verdict will have.
     pub fn class(&self) -> Class {
         self.class
     }
 
-    /// The reason, as the verdict will give it.
+    /// Returns the reason, which becomes the verdict's rule.
     pub fn rule(&self) -> &str {
         &self.rule
     }
@@ -221,6 +233,7 @@ opaque_debug!(Validator);
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Rejects {
     texts: Vec<Arc<Rule<Vec<u8>>>>,
+    /// Built on first use, and shared by clones.
     needles: Arc<OnceLock<Needles>>,
 }
 
@@ -228,7 +241,7 @@ pub(crate) struct Rejects {
 #[derive(Debug)]
 pub(crate) struct Rule<T> {
     test: T,
-    /// It has passed, or has been warned of.
+    /// The rule has passed once, or the warning was logged, so no more history is needed.
     settled: AtomicBool,
     failed_under: Mutex<Vec<Option<SessionId>>>,
 }
@@ -248,7 +261,8 @@ impl<T> Rule<T> {
         })
     }
 
-    fn note(&self, origin: &Origin<'_>, outcome: Result<(), Rejection>) -> Result<(), Rejection> {
+    /// Records an outcome and returns it. Warns once if the rule never passes.
+    fn record(&self, origin: &Origin<'_>, outcome: Result<(), Rejection>) -> Result<(), Rejection> {
         if self.settled.load(Relaxed) {
             return outcome;
         }
@@ -260,7 +274,7 @@ impl<T> Rule<T> {
         if origin.session.is_none() || !identities.contains(&origin.session) {
             identities.push(origin.session);
         }
-        if identities.len() >= 10 && !self.settled.swap(true, Relaxed) {
+        if identities.len() >= SUSPECT_AFTER && !self.settled.swap(true, Relaxed) {
             drop(identities);
             tracing::warn!(
                 target: "tower_egress",
@@ -296,56 +310,69 @@ impl RuleValues {
             || self.validate.is_some()
     }
 
+    /// Applies the body rules in order, and returns the first rejection.
     pub(super) fn judge_body(
         &self,
         head: &Parts,
         body: &[u8],
         origin: &Origin<'_>,
     ) -> Result<(), Rejection> {
-        let passes = |holds: bool, name: &str, what: &dyn fmt::Debug| match holds {
-            true => Ok(()),
-            false => Err(Rejection::blocked(format_args!("{name} {what:?}"))),
-        };
         if let Some(rule) = &self.min_length {
             let long_enough = body.len() >= rule.test || body.len() > self.body_limit;
-            rule.note(origin, passes(long_enough, "min_length", &rule.test))?;
+            rule.record(origin, block_unless(long_enough, "min_length", &rule.test))?;
         }
         for rule in &self.require {
-            // Text that shows a page to be complete is at its end.
-            let end = &body[body.len().saturating_sub(1024)..];
-            let found = rule
-                .test
-                .find(end)
-                .or_else(|| rule.test.find(body))
-                .is_some();
-            rule.note(origin, passes(found, "require", &Text(rule.test.needle())))?;
+            let tail = &body[body.len().saturating_sub(TAIL)..];
+            let found = rule.test.find(tail).is_some() || rule.test.find(body).is_some();
+            let text = Quoted(rule.test.needle());
+            rule.record(origin, block_unless(found, "require", &text))?;
         }
-        let Rejects { texts, needles } = &self.reject;
-        if !texts.is_empty() {
-            let needles =
-                needles.get_or_init(|| Needles::new(texts.iter().map(|rule| &rule.test[..])));
-            let found = needles.first_in(body);
-            for (at, rule) in texts
-                .iter()
-                .enumerate()
-                .filter(|(at, _)| found.is_none_or(|f| f == *at))
-            {
-                rule.note(
-                    origin,
-                    passes(found != Some(at), "reject", &Text(&rule.test)),
-                )?;
-            }
+        self.reject.judge(body, origin)?;
+        if let Some(rule) = &self.validate {
+            let Validator(validate) = &rule.test;
+            rule.record(origin, validate(head, body))?;
         }
-        self.validate
-            .as_ref()
-            .map_or(Ok(()), |rule| rule.note(origin, rule.test.0(head, body)))
+        Ok(())
     }
 }
 
-/// Bytes, printed as a quoted string.
-struct Text<'a>(&'a [u8]);
+impl Rejects {
+    fn judge(&self, body: &[u8], origin: &Origin<'_>) -> Result<(), Rejection> {
+        if self.texts.is_empty() {
+            return Ok(());
+        }
+        let needles = self
+            .needles
+            .get_or_init(|| Needles::new(self.texts.iter().map(|rule| &rule.test[..])));
+        if let Some(index) = needles.first_in(body) {
+            // The search stops at one match, so nothing is known about the other texts.
+            let rule = &self.texts[index];
+            return rule.record(origin, Err(block("reject", &Quoted(&rule.test))));
+        }
+        for rule in &self.texts {
+            rule.record(origin, Ok(()))?;
+        }
+        Ok(())
+    }
+}
 
-impl fmt::Debug for Text<'_> {
+fn block_unless(passed: bool, name: &str, argument: &dyn fmt::Debug) -> Result<(), Rejection> {
+    if passed {
+        Ok(())
+    } else {
+        Err(block(name, argument))
+    }
+}
+
+fn block(name: &str, argument: &dyn fmt::Debug) -> Rejection {
+    tracing::debug!(target: "tower_egress", rule = name, "a body failed a rule");
+    Rejection::blocked(format_args!("{name} {argument:?}"))
+}
+
+/// Bytes, printed as a quoted string.
+struct Quoted<'a>(&'a [u8]);
+
+impl fmt::Debug for Quoted<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         String::from_utf8_lossy(self.0).fmt(f)
     }

@@ -1,20 +1,24 @@
-//! The marks by which challenge pages are known.
+//! Signatures that recognize challenge pages.
 
 use std::borrow::Cow;
 
 use http::{
-    HeaderName, StatusCode,
+    HeaderName, HeaderValue, StatusCode,
     header::{CONTENT_TYPE, LOCATION},
     response::Parts,
 };
 use memchr::memmem;
 
 use super::{
-    html::{Place, document, walk_if_terse},
+    html::{Place, document, walk_small_page},
     needles::Needles,
 };
 
-/// A named way to know a challenge page. A match is [`Class::Identity`](crate::Class::Identity),
+/// Above this size a page is walked before it is searched. Either step can rule out a real page,
+/// but the walk stops early, while the search reads every byte.
+const WALK_FIRST_ABOVE: usize = 32 << 10;
+
+/// A named pattern for a challenge page. A match is [`Class::Identity`](crate::Class::Identity),
 /// unless the response is a rate limit, and the verdict's rule is the signature's name.
 ///
 /// Any one mark is enough. Marks in the body count only in an HTML page with at most 1,500 bytes
@@ -51,7 +55,7 @@ pub(super) fn built_in() -> Vec<Signature> {
         // Cloudflare's ordinary 5xx pages have this mark too.
         named("cloudflare-block")
             .markup("cf-error-details")
-            .only(&[200, 403]),
+            .with_statuses(&[200, 403]),
         named("aws-waf").header("x-amzn-waf-action", ""),
         named("vercel").header("x-vercel-mitigated", ""),
         named("datadome").markup("captcha-delivery.com"),
@@ -65,7 +69,7 @@ pub(super) fn built_in() -> Vec<Signature> {
         named("amazon").markup("/errors/validateCaptcha"),
         named("anubis").markup("id=\"anubis_challenge\""),
         named("google").location("/sorry/index"),
-        named("linkedin").only(&[999]),
+        named("linkedin").with_statuses(&[999]),
     ]
 }
 
@@ -82,7 +86,7 @@ impl Signature {
         }
     }
 
-    /// Adds a mark: a header whose value holds `text`, which may be empty.
+    /// Adds a mark: a header whose value contains `text`, which may be empty.
     pub fn header(mut self, name: &str, text: &str) -> Self {
         self.headers
             .push((name.to_ascii_lowercase(), text.to_owned()));
@@ -112,10 +116,10 @@ impl Signature {
 
     /// Adds a status to which the signature is limited. With no marks, the status is the mark.
     pub fn status(self, status: StatusCode) -> Self {
-        self.only(&[status.as_u16()])
+        self.with_statuses(&[status.as_u16()])
     }
 
-    fn only(mut self, statuses: &[u16]) -> Self {
+    fn with_statuses(mut self, statuses: &[u16]) -> Self {
         self.statuses.extend(statuses);
         self
     }
@@ -129,16 +133,35 @@ impl Signature {
         self.statuses.is_empty() || self.statuses.contains(&status.as_u16())
     }
 
-    fn is_bare(&self) -> bool {
+    fn matches_head(&self, head: &Parts, location: Option<&HeaderValue>) -> bool {
+        let has_header = |(name, text): &(String, String)| {
+            let mut values = head.headers.get_all(name).iter();
+            values.any(|value| holds(value.as_bytes(), text))
+        };
+        let redirects_to = |text: &String| location.is_some_and(|to| holds(to.as_bytes(), text));
+        self.is_status_only()
+            || self.headers.iter().any(has_header)
+            || self.locations.iter().any(redirects_to)
+    }
+
+    fn matches_piece(&self, place: Place, piece: &[u8]) -> bool {
+        let mut marks = self.marks.iter().filter(|(wanted, _)| *wanted == place);
+        marks.any(|(_, text)| match place {
+            Place::Title => piece == text.as_bytes(),
+            Place::Markup | Place::Text => holds(piece, text),
+        })
+    }
+
+    fn is_status_only(&self) -> bool {
         self.headers.is_empty() && self.locations.is_empty() && self.marks.is_empty()
     }
 
-    fn is_usable(&self) -> bool {
+    fn is_valid(&self) -> bool {
         let mut texts = self
             .locations
             .iter()
             .chain(self.marks.iter().map(|(_, text)| text));
-        !(self.is_bare() && self.statuses.is_empty())
+        !(self.is_status_only() && self.statuses.is_empty())
             && texts.all(|text| !text.is_empty())
             && self
                 .headers
@@ -147,6 +170,7 @@ impl Signature {
     }
 }
 
+/// A set of signatures, indexed so that most responses are ruled out cheaply.
 pub(super) struct Signatures {
     all: Vec<Signature>,
     /// The headers that marks name.
@@ -158,7 +182,7 @@ pub(super) struct Signatures {
 
 impl Signatures {
     pub(super) fn new(all: Vec<Signature>) -> Result<Self, String> {
-        if let Some(Signature { name, .. }) = all.iter().find(|signature| !signature.is_usable()) {
+        if let Some(Signature { name, .. }) = all.iter().find(|signature| !signature.is_valid()) {
             return Err(format!(
                 "signature {name:?} has no mark, an empty one or a bad header name"
             ));
@@ -170,76 +194,68 @@ impl Signatures {
         );
         let names = all.iter().flat_map(|signature| &signature.headers);
         let headers = names.filter_map(|(name, _)| name.parse().ok()).collect();
-        let bare = all.iter().filter(|signature| signature.is_bare());
+        let status_only = all.iter().filter(|signature| signature.is_status_only());
         Ok(Self {
-            statuses: bare.flat_map(|s| &s.statuses).copied().collect(),
+            statuses: status_only.flat_map(|s| &s.statuses).copied().collect(),
             all,
             headers,
             marks,
         })
     }
 
+    /// Returns the first signature that matches the status and headers.
     pub(super) fn in_head(&self, head: &Parts) -> Option<&Signature> {
-        let any_suspect = head.headers.keys().any(|name| self.headers.contains(name));
-        let location = head
-            .status
-            .is_redirection()
-            .then(|| head.headers.get(LOCATION))
-            .flatten();
-        if !any_suspect && location.is_none() && !self.statuses.contains(&head.status.as_u16()) {
+        let has_known_header = head.headers.keys().any(|name| self.headers.contains(name));
+        let location = if head.status.is_redirection() {
+            head.headers.get(LOCATION)
+        } else {
+            None
+        };
+        if !has_known_header && location.is_none() && !self.statuses.contains(&head.status.as_u16())
+        {
             return None;
         }
-        self.all
-            .iter()
-            .filter(|signature| signature.allows(head.status))
-            .find(|signature| {
-                let has_header = |(name, text): &(String, String)| {
-                    head.headers
-                        .get_all(name)
-                        .iter()
-                        .any(|value| holds(value.as_bytes(), text))
-                };
-                signature.is_bare()
-                    || (any_suspect && signature.headers.iter().any(has_header))
-                    || location.is_some_and(|to| {
-                        signature.locations.iter().any(|t| holds(to.as_bytes(), t))
-                    })
-            })
+        self.find(head.status, |signature| {
+            signature.matches_head(head, location)
+        })
     }
 
+    /// Returns the first signature that matches the body, if that is a small HTML page.
     pub(super) fn in_body(&self, head: &Parts, body: &[u8]) -> Option<&Signature> {
         let body = document(body)?;
-        // Either test clears a real page. A search is faster for a short one, and a walk for a long.
-        if body.len() > 32 << 10 && !walk_if_terse(body, |_, _| {}) {
+        if body.len() > WALK_FIRST_ABOVE && !walk_small_page(body, |_, _| {}) {
             return None;
         }
         self.marks.first_in(body)?;
-        let kind = head
-            .headers
-            .get(CONTENT_TYPE)
-            .map(|kind| kind.as_bytes().to_ascii_lowercase());
-        if kind.is_some_and(|kind| !holds(&kind, "html")) {
+        if let Some(content_type) = head.headers.get(CONTENT_TYPE)
+            && !holds(&content_type.as_bytes().to_ascii_lowercase(), "html")
+        {
+            tracing::trace!(target: "tower_egress", "ignoring a challenge mark outside HTML");
             return None;
         }
         let mut pieces = Vec::new();
-        walk_if_terse(body, |place, piece| pieces.push((place, piece))).then_some(())?;
-        self.all
+        if !walk_small_page(body, |place, piece| pieces.push((place, piece))) {
+            tracing::trace!(target: "tower_egress", "ignoring a challenge mark in a large page");
+            return None;
+        }
+        self.find(head.status, |signature| {
+            pieces
+                .iter()
+                .any(|(place, piece)| signature.matches_piece(*place, piece))
+        })
+    }
+
+    fn find(&self, status: StatusCode, matches: impl Fn(&Signature) -> bool) -> Option<&Signature> {
+        let signature = self
+            .all
             .iter()
-            .filter(|signature| signature.allows(head.status))
-            .find(|signature| {
-                signature.marks.iter().any(|(place, text)| {
-                    pieces
-                        .iter()
-                        .filter(|(at, _)| at == place)
-                        .any(|(_, piece)| match place {
-                            Place::Title => *piece == text.as_bytes(),
-                            Place::Markup | Place::Text => holds(piece, text),
-                        })
-                })
-            })
+            .find(|signature| signature.allows(status) && matches(signature))?;
+        tracing::debug!(target: "tower_egress", signature = %signature.name, "a challenge signature matched");
+        Some(signature)
     }
 }
 
+/// Returns whether `haystack` contains `text`.
 pub(super) fn holds(haystack: &[u8], text: &str) -> bool {
     memmem::find(haystack, text.as_bytes()).is_some()
 }

@@ -10,8 +10,8 @@ use tower_egress::{BoxError, DeadLetterQueue, Lease, dead_letter::Letter};
 
 pub struct Job {
     pub url: String,
-    /// Its file and line, or its letter.
-    pub place: String,
+    /// Its file and line, or its letter's key, for error messages.
+    pub source: String,
     /// The request, or what is wrong with the job's line.
     pub request: Result<Request<Bytes>, String>,
     pub letter: Option<Letter>,
@@ -29,9 +29,10 @@ struct Fields {
     body: Option<String>,
 }
 
-/// Blank lines and `#` comments are skipped. A bad line costs only that job.
+/// Blank lines and `#` comments are skipped. An invalid line fails only its own job.
 pub fn read(path: &Path) -> Result<Vec<Job>, BoxError> {
     let bytes = fs::read(path)?;
+    // A UTF-16 byte order mark, or the zero byte of an ASCII character in UTF-16.
     if matches!(
         bytes[..],
         [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [0, ..] | [_, 0, ..]
@@ -46,13 +47,14 @@ pub fn read(path: &Path) -> Result<Vec<Job>, BoxError> {
         if text.is_empty() || text.starts_with('#') {
             continue;
         }
-        let request = str::from_utf8(line)
-            .map_err(|_| "the line is not UTF-8".into())
-            .and_then(|_| parse(text));
+        let request = match str::from_utf8(line) {
+            Ok(_) => parse(text),
+            Err(_) => Err("the line is not UTF-8".into()),
+        };
         let json = serde_json::from_str::<serde_json::Value>(text).unwrap_or_default();
         jobs.push(Job {
             url: json["url"].as_str().unwrap_or(text).to_owned(),
-            place: format!("{}, line {number}", path.display()),
+            source: format!("{}, line {number}", path.display()),
             request: request.map_err(|why| why.to_string()),
             letter: None,
         });
@@ -61,29 +63,29 @@ pub fn read(path: &Path) -> Result<Vec<Job>, BoxError> {
 }
 
 fn parse(line: &str) -> Result<Request<Bytes>, BoxError> {
-    let job = match line.starts_with('{') {
-        true => {
-            serde_json::from_str(line).map_err(|error| error.to_string().replace(" line 1", ""))?
-        }
-        false => Fields {
+    let job = if line.starts_with('{') {
+        // serde_json sees one line at a time, so its line number would mislead.
+        serde_json::from_str(line).map_err(|error| error.to_string().replace(" line 1", ""))?
+    } else {
+        Fields {
             url: line.to_owned(),
             ..Fields::default()
-        },
+        }
     };
     let mut lease = job.session.map_or_else(Lease::rotating, Lease::sticky);
-    lease = job
-        .country
-        .as_deref()
-        .map(str::trim)
-        .into_iter()
-        .fold(lease, Lease::country);
-    lease = job.city.iter().fold(lease, Lease::city);
+    if let Some(country) = &job.country {
+        lease = lease.country(country.trim());
+    }
+    if let Some(city) = &job.city {
+        lease = lease.city(city);
+    }
+    let method = job.method.as_deref().unwrap_or("GET").trim().to_uppercase();
     let url = job.url.trim().parse::<Uri>().ok();
     let url = url.filter(|url| matches!(url.scheme_str(), Some("http" | "https"))).ok_or(
         "expected a URL that starts with http:// or https:// and has no spaces, or a JSON object",
     )?;
     Ok(Request::builder()
-        .method(&*job.method.as_deref().unwrap_or("GET").trim().to_uppercase())
+        .method(method.as_str())
         .uri(url)
         .extension(lease)
         .body(job.body.unwrap_or_default().into())?)
@@ -93,7 +95,7 @@ pub fn replay(queue: &DeadLetterQueue) -> impl Stream<Item = Result<Job, BoxErro
     stream::try_unfold(queue.replay(), async |mut replay| {
         let job = |letter: Letter| Job {
             url: letter.uri().to_string(),
-            place: format!("letter {}", letter.key()),
+            source: format!("letter {}", letter.key()),
             request: Ok(letter.request()),
             letter: Some(letter),
         };

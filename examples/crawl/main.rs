@@ -52,8 +52,9 @@ use tower_egress::{
 use self::jobs::Job;
 
 /// The layers do the limiting. This only bounds memory.
-const UNDER_WAY: usize = 1000;
-const LONGEST_PAGE: usize = 64 << 20;
+const MAX_IN_FLIGHT: usize = 1000;
+/// A longer body fails its job, so that one endless download cannot exhaust memory.
+const MAX_PAGE_SIZE: usize = 64 << 20;
 
 type Transport = GatewayClient<RustlsClient<Full<Bytes>>>;
 type Fetched = Result<http::Response<Bytes>, Error>;
@@ -104,23 +105,25 @@ async fn main() -> ExitCode {
 }
 
 async fn run(args: Args) -> Result<(), BoxError> {
-    let config = args
-        .config
-        .as_ref()
-        .map(Config::from_file)
-        .transpose()?
-        .unwrap_or_default();
+    let config = match &args.config {
+        Some(path) => Config::from_file(path)?,
+        None => Config::default(),
+    };
     let mut egress = EgressLayer::new(Gateway::from_env()?).config(&config);
-    let (mut queue, mut redis) = (None, None);
+    let mut queue = None;
     if let Some(path) = &args.dead_letters {
-        let opened = queue.insert(DeadLetterQueue::file(path).await?);
-        egress = egress.dead_letter(DeadLetterLayer::new(opened));
+        let opened = DeadLetterQueue::file(path).await?;
+        egress = egress.dead_letter(DeadLetterLayer::new(&opened));
+        queue = Some(opened);
     }
+    let mut redis = None;
     if let Some(url) = &args.redis {
-        egress = egress.share(redis.insert(Redis::connect(url).await?));
+        let connected = Redis::connect(url).await?;
+        egress = egress.share(&connected);
+        redis = Some(connected);
     }
     let client = egress.layer(match &args.ca {
-        Some(path) => trusting(path).map_err(in_file(path))?,
+        Some(path) => transport_trusting(path).map_err(in_file(path))?,
         None => GatewayClient::rustls()?,
     });
 
@@ -152,21 +155,25 @@ async fn run(args: Args) -> Result<(), BoxError> {
             let task = unless_stopped(stop.clone(), fetch(client.clone(), job));
             Ok::<_, BoxError>(tokio::spawn(task).await?)
         };
-        let mut results = jobs.map_ok(spawn).try_buffer_unordered(UNDER_WAY);
+        let mut results = jobs.map_ok(spawn).try_buffer_unordered(MAX_IN_FLIGHT);
         while let Some((job, result)) = results.try_next().await? {
-            let line = line(&job, &result);
+            let line = result_line(&job, &result);
             out.write_all(format!("{line}\n").as_bytes())?;
-            if let (Some("config"), Some(why)) = (line["outcome"].as_str(), line["error"].as_str())
+            if line["outcome"] == "config"
+                && let Some(why) = line["error"].as_str()
             {
-                progress.suspend(|| eprintln!("crawl: {}: {why}", job.place));
+                progress.suspend(|| eprintln!("crawl: {}: {why}", job.source));
             }
             progress.inc(1);
             // The result is written first, so that a crash here repeats work and loses none.
-            let settled = result
+            let finished = result
                 .as_ref()
                 .err()
                 .is_none_or(|error| error.kind() == ErrorKind::Terminal);
-            if let (Some(queue), Some(letter), true) = (&queue, &job.letter, settled) {
+            if finished
+                && let Some(queue) = &queue
+                && let Some(letter) = &job.letter
+            {
                 queue.ack(letter).await?;
             }
             if ends_the_run(&result) {
@@ -188,8 +195,10 @@ fn ends_the_run(result: &Fetched) -> bool {
     matches!(result, Err(error) if error.kind() == ErrorKind::Gateway)
 }
 
-/// The job that the gateway refuses halts the others itself. They would go on trying the login for
-/// as long as the output takes to reach its line.
+/// Runs a job, unless the gateway has refused another.
+///
+/// The refused job stops the others itself. Otherwise they would keep trying the login until the
+/// output loop reached its result.
 async fn unless_stopped(
     stop: watch::Sender<bool>,
     job: impl Future<Output = (Job, Fetched)>,
@@ -209,7 +218,7 @@ async fn unless_stopped(
 async fn fetch(client: Egress<Transport>, job: Job) -> (Job, Fetched) {
     let page = async |request: Request<Bytes>| {
         let (head, body) = client.oneshot(request.map(Full::new)).await?.into_parts();
-        let body = Limited::new(body, LONGEST_PAGE)
+        let body = Limited::new(body, MAX_PAGE_SIZE)
             .collect()
             .await
             .map_err(Error::new)?;
@@ -222,7 +231,7 @@ async fn fetch(client: Egress<Transport>, job: Job) -> (Job, Fetched) {
     (job, result)
 }
 
-fn line(job: &Job, result: &Fetched) -> Value {
+fn result_line(job: &Job, result: &Fetched) -> Value {
     match (result, &job.request) {
         (_, Err(why)) => json!({"url": job.url, "outcome": "config", "error": why}),
         (Err(error), _) => json!({
@@ -242,7 +251,7 @@ fn line(job: &Job, result: &Fetched) -> Value {
     }
 }
 
-fn trusting(pem: &Path) -> Result<Transport, BoxError> {
+fn transport_trusting(pem: &Path) -> Result<Transport, BoxError> {
     let mut roots = rustls::RootCertStore::empty();
     for certificate in CertificateDer::pem_file_iter(pem)? {
         roots.add(certificate?)?;

@@ -5,9 +5,9 @@
 //! use tower_egress::{ClassifyLayer, IdentityRetryLayer, trace};
 //!
 //! let layers = ServiceBuilder::new()
-//!     .layer(trace::layer()) // one span a request
+//!     .layer(trace::layer()) // one span per request
 //!     .layer(IdentityRetryLayer::new())
-//!     .layer(trace::layer()) // one span an attempt
+//!     .layer(trace::layer()) // one span per attempt
 //!     .layer(ClassifyLayer::new());
 //! ```
 //!
@@ -25,16 +25,17 @@ use tracing::Level;
 
 use crate::{Class, Error, ErrorKind, Verdict};
 
-/// The service that [`layer`] makes.
+/// The service that [`layer`] produces.
 pub type Trace<S> = tower_http::trace::Trace<S, SharedClassifier<VerdictClassifier>>;
 
-/// A `TraceLayer` that goes by verdicts. Its spans are at INFO, as this crate's events are.
+/// Returns a `TraceLayer` that classifies by verdict. Its spans are at INFO, so that they enclose
+/// this crate's INFO events.
 pub fn layer() -> TraceLayer<SharedClassifier<VerdictClassifier>> {
     TraceLayer::new(SharedClassifier::new(VerdictClassifier))
         .make_span_with(DefaultMakeSpan::new().level(Level::INFO))
 }
 
-/// A classifier for tower-http under which all but an Ok [`Verdict`] is a [`Failure`].
+/// A classifier for tower-http that reports every [`Verdict`] other than Ok as a [`Failure`].
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct VerdictClassifier;
@@ -47,7 +48,7 @@ impl ClassifyResponse for VerdictClassifier {
         self,
         response: &Response<B>,
     ) -> ClassifiedResponse<Failure, Self::ClassifyEos> {
-        let judge = |verdict: &Verdict| match verdict.class {
+        let judge = |verdict: &Verdict| match verdict.class() {
             Class::Ok => Ok(()),
             class => Err(Failure {
                 class,
@@ -67,7 +68,7 @@ impl ClassifyResponse for VerdictClassifier {
 
     fn classify_error<E: fmt::Display + 'static>(self, error: &E) -> Failure {
         let ours = (error as &dyn Any).downcast_ref::<Error>();
-        let class = ours.map_or(Class::Transient, |error| error.verdict().class);
+        let class = ours.map_or(Class::Transient, |error| error.verdict().class());
         Failure {
             class,
             kind: ours.map(Error::kind),
@@ -76,7 +77,7 @@ impl ClassifyResponse for VerdictClassifier {
     }
 }
 
-/// What `TraceLayer`'s `on_failure` is given.
+/// The failure that is passed to `TraceLayer`'s `on_failure`.
 #[derive(Clone, Debug)]
 pub struct Failure {
     class: Class,
@@ -85,12 +86,12 @@ pub struct Failure {
 }
 
 impl Failure {
-    /// The class of the verdict.
+    /// Returns the class of the verdict.
     pub fn class(&self) -> Class {
         self.class
     }
 
-    /// The kind of the error, if the failure was one of this crate's errors.
+    /// Returns the kind of the error, if the failure was one of this crate's errors.
     pub fn kind(&self) -> Option<ErrorKind> {
         self.kind
     }
@@ -98,11 +99,7 @@ impl Failure {
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{}: {}",
-            self.kind.map_or(self.class.as_str(), ErrorKind::as_str),
-            self.message
-        )
+        let label = self.kind.map_or(self.class.as_str(), ErrorKind::as_str);
+        write!(f, "{label}: {}", self.message)
     }
 }

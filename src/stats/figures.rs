@@ -1,45 +1,50 @@
+//! Counters and a latency histogram for a span of time.
+
 use std::time::Duration;
 
 use hdrhistogram::Histogram;
 
 use crate::Class;
 
-/// Latencies are kept in these units, up to an hour.
+/// The unit of the latency histogram.
 const TICK: Duration = Duration::from_micros(100);
-const LONGEST: u64 = 36_000_000;
+/// Longer latencies are recorded as this, which bounds the histogram's size.
+const MAX_LATENCY: Duration = Duration::from_secs(3600);
+/// The histogram's precision: two digits keep quantiles within 1%.
+const SIGNIFICANT_DIGITS: u8 = 2;
 
 /// One attempt, as it is counted.
 pub(super) struct Sample {
     pub(super) class: Class,
-    /// It gave a validated 2xx.
+    /// It returned a validated 2xx.
     pub(super) page: bool,
     /// The class of the failure that it retried.
     pub(super) retried: Option<Class>,
     pub(super) latency: Duration,
 }
 
-/// The attempts of some span of time. A ratio is `None` while it has nothing to divide by.
+/// Metrics for the attempts in a span of time. A ratio is `None` while its denominator is zero.
 #[derive(Clone, Debug, Default)]
 pub struct Figures {
-    attempts: [u64; 5],
-    retries: [u64; 5],
+    attempts: [u64; Class::ALL.len()],
+    retries: [u64; Class::ALL.len()],
     pages: u64,
     pub(super) bytes: u64,
     latency: Option<Histogram<u64>>,
 }
 
 impl Figures {
-    /// How many attempts were made, retries included.
+    /// Returns how many attempts were made, retries included.
     pub fn attempts(&self) -> u64 {
         self.attempts.iter().sum()
     }
 
-    /// How many of them got a verdict of this class.
+    /// Returns how many of them got a verdict of this class.
     pub fn attempts_of(&self, class: Class) -> u64 {
         self.attempts[class as usize]
     }
 
-    /// How many gave a validated 2xx. A redirect is a success, but not a page.
+    /// Returns how many returned a validated 2xx. A redirect is a success, but not a page.
     pub fn pages(&self) -> u64 {
         self.pages
     }
@@ -54,7 +59,7 @@ impl Figures {
         ratio(self.attempts_of(Class::Ok), self.attempts())
     }
 
-    /// Retries for each first attempt. A rise here is the earliest sign of trouble.
+    /// Retries per first attempt. A rise here is the earliest sign of trouble.
     pub fn retry_ratio(&self) -> Option<f64> {
         ratio(self.retries.iter().sum(), self.first_attempts())
     }
@@ -69,17 +74,17 @@ impl Figures {
         self.quantile(0.5)
     }
 
-    /// The 95th percentile of the same.
+    /// The 95th percentile of the time from an attempt's start to its verdict.
     pub fn p95(&self) -> Option<Duration> {
         self.quantile(0.95)
     }
 
-    /// Bytes for each attempt.
+    /// Bytes per attempt.
     pub fn bytes_per_request(&self) -> Option<f64> {
         ratio(self.bytes, self.attempts())
     }
 
-    /// Bytes for each validated page: what a page costs, failures included.
+    /// Bytes per validated page: what a page costs, failures included.
     pub fn bytes_per_page(&self) -> Option<f64> {
         ratio(self.bytes, self.pages)
     }
@@ -89,23 +94,29 @@ impl Figures {
     }
 
     fn quantile(&self, quantile: f64) -> Option<Duration> {
-        Some(TICK * u32::try_from(self.latency.as_ref()?.value_at_quantile(quantile)).ok()?)
+        let ticks = self.latency.as_ref()?.value_at_quantile(quantile);
+        Some(TICK * u32::try_from(ticks).ok()?)
     }
 
     fn histogram(&mut self) -> Option<&mut Histogram<u64>> {
-        self.latency = self.latency.take().or_else(|| Histogram::new(2).ok());
+        if self.latency.is_none() {
+            self.latency = Histogram::new(SIGNIFICANT_DIGITS).ok();
+        }
         self.latency.as_mut()
     }
 
     pub(super) fn count(&mut self, sample: &Sample) {
         self.attempts[sample.class as usize] += 1;
-        self.pages += u64::from(sample.page);
+        if sample.page {
+            self.pages += 1;
+        }
         if let Some(class) = sample.retried {
             self.retries[class as usize] += 1;
         }
-        let ticks = (sample.latency.as_micros() / TICK.as_micros()).min(LONGEST.into());
-        self.histogram()
-            .and_then(|histogram| histogram.record(ticks as u64).ok());
+        let ticks = sample.latency.min(MAX_LATENCY).as_micros() / TICK.as_micros();
+        if let Some(histogram) = self.histogram() {
+            histogram.record(ticks as u64).ok();
+        }
     }
 
     pub(super) fn add(&mut self, other: &Self) {
@@ -115,9 +126,10 @@ impl Figures {
         }
         self.pages += other.pages;
         self.bytes = self.bytes.saturating_add(other.bytes);
-        if let Some(theirs) = &other.latency {
-            self.histogram()
-                .and_then(|histogram| histogram.add(theirs).ok());
+        if let Some(theirs) = &other.latency
+            && let Some(histogram) = self.histogram()
+        {
+            histogram.add(theirs).ok();
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The figures as series of the `metrics` facade.
+//! Exports the statistics through the `metrics` facade.
 
 use std::{collections::HashSet, sync::OnceLock};
 
@@ -16,40 +16,56 @@ const DURATION: &str = "egress_attempt_duration_seconds";
 const STATE: &str = "egress_route_state";
 const PACE: &str = "egress_host_pace_per_second";
 
-/// The routes that have labels of their own. A series cannot be taken back, so none is forgotten.
+/// The routes that have labels of their own. A series cannot be unregistered, so none is evicted.
 pub(super) struct Labels {
-    most: usize,
-    given: Mutex<HashSet<(String, String)>>,
+    max_routes: usize,
+    routes: Mutex<HashSet<(String, String)>>,
 }
 
 impl Labels {
-    pub(super) fn new(most: usize) -> Self {
+    pub(super) fn new(max_routes: usize) -> Self {
         Self {
-            most,
-            given: Mutex::default(),
+            max_routes,
+            routes: Mutex::default(),
         }
     }
 
     pub(super) fn meters(&self, host: &str, country: &str) -> Meters {
-        let (mut given, route) = (self.given.lock(), (host.to_owned(), country.to_owned()));
-        let own = host != OTHER && (given.len() < self.most || given.contains(&route));
-        if own {
-            given.insert(route.clone());
-        }
-        let (host, country) = if own {
-            route
+        let own = host != OTHER && self.admit(host, country);
+        let labels = if own {
+            route_labels(host, country)
         } else {
-            (OTHER.to_owned(), String::new())
+            route_labels(OTHER, "")
         };
         Meters {
             own,
-            labels: [Label::new("host", host), Label::new("country", country)],
+            labels,
             series: OnceLock::new(),
         }
     }
+
+    /// Returns whether a route has, or can still get, labels of its own.
+    fn admit(&self, host: &str, country: &str) -> bool {
+        let route = (host.to_owned(), country.to_owned());
+        let mut routes = self.routes.lock();
+        if routes.len() < self.max_routes {
+            routes.insert(route);
+            return true;
+        }
+        routes.contains(&route)
+    }
 }
 
+fn route_labels(host: &str, country: &str) -> [Label; 2] {
+    [
+        Label::new("host", host.to_owned()),
+        Label::new("country", country.to_owned()),
+    ]
+}
+
+/// The series of one route.
 pub(super) struct Meters {
+    /// Whether the labels name this route. Gauges are not set on the shared `other` series.
     own: bool,
     labels: [Label; 2],
     /// Registered on first use, by when the recorder is installed.
@@ -57,8 +73,8 @@ pub(super) struct Meters {
 }
 
 struct Series {
-    attempts: [Counter; 5],
-    retries: [Counter; 5],
+    attempts: [Counter; Class::ALL.len()],
+    retries: [Counter; Class::ALL.len()],
     pages: Counter,
     bytes: Counter,
     duration: Histogram,
@@ -95,11 +111,12 @@ impl Meters {
     pub(super) fn count(&self, sample: &Sample) {
         let series = self.series();
         series.attempts[sample.class as usize].increment(1);
-        sample
-            .retried
-            .iter()
-            .for_each(|class| series.retries[*class as usize].increment(1));
-        series.pages.increment(sample.page.into());
+        if let Some(class) = sample.retried {
+            series.retries[class as usize].increment(1);
+        }
+        if sample.page {
+            series.pages.increment(1);
+        }
         series.duration.record(sample.latency);
     }
 
@@ -114,10 +131,12 @@ impl Meters {
 
     pub(super) fn pace(&self, pace: Option<f64>) {
         if self.own {
+            // The pace belongs to the host, whatever the country.
+            let [host, _country] = &self.labels;
             let gauge = self
                 .series()
                 .pace
-                .get_or_init(|| gauge!(PACE, self.labels[..1].to_vec()));
+                .get_or_init(|| gauge!(PACE, vec![host.clone()]));
             gauge.set(pace.unwrap_or(0.0));
         }
     }

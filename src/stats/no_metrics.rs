@@ -1,4 +1,4 @@
-//! Stands in for the exporter without the `metrics` feature.
+//! A no-op exporter, for builds without the `metrics` feature.
 
 use super::figures::Sample;
 use crate::RouteState;

@@ -246,7 +246,8 @@ fn class_of_refusal(status: StatusCode, headers: &HeaderMap) -> Class {
     let asks_to_wait =
         || headers.contains_key(RETRY_AFTER) || Quota::of(headers).is_some_and(Quota::is_spent);
     match status.as_u16() {
-        429 => Class::Rate,
+        // 420, 430 and 529 are some sites' own spellings of 429.
+        420 | 429 | 430 | 529 => Class::Rate,
         403 | 413 | 503 if asks_to_wait() => Class::Rate,
         // LinkedIn blocks with 999.
         403 | 999 => Class::Identity,

@@ -25,7 +25,7 @@ pub fn verdict(class: Class) -> Verdict {
         Class::Identity => StatusCode::FORBIDDEN,
         Class::Terminal => StatusCode::NOT_FOUND,
     };
-    Verdict::of_head(status, &headers, false)
+    Verdict::of_head(status, &headers)
 }
 
 /// Returns a typical error of this kind.
@@ -43,7 +43,7 @@ pub fn error(kind: ErrorKind) -> Error {
         ErrorKind::Terminal => Error::judged(verdict(Class::Terminal)),
         ErrorKind::Gateway => {
             let status = StatusCode::PROXY_AUTHENTICATION_REQUIRED;
-            Error::judged(Verdict::of_head(status, &HeaderMap::new(), true))
+            Error::judged(Verdict::of_gateway(status, &HeaderMap::new(), false))
         }
         ErrorKind::Transport => Error::judged(Verdict::new(
             Class::Transient,

@@ -13,6 +13,11 @@ redis = {}
 ---@return any
 function redis.call(command, ...) end
 
+---@param command string
+---@param ... string|number
+---@return any
+function redis.pcall(command, ...) end
+
 cmsgpack = {}
 
 ---@param value any

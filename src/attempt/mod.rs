@@ -44,5 +44,6 @@ pub use self::{
 pub(crate) use self::{
     observer::{Observers, WeakObservers},
     record::{Facts, Stage},
+    report::Refusal,
 };
 pub use crate::identity::exit::Exit;

@@ -91,6 +91,7 @@ impl fmt::Display for LearnedLimit {
 
 /// How a site turned a request away.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Refusal {
     /// A Rate verdict, with this status.
     Rate(u16),

@@ -1,201 +1,350 @@
-//! A route's health, as a pure function of results and time. `health.lua` is its twin for a fleet.
+//! A route's health, as a pure function of events and of time in seconds.
+//!
+//! The field names are those of the `health` key on Redis, which workers of 0.1.0 use too.
 
-use std::{borrow::Cow, collections::VecDeque, time::Duration};
+use std::collections::VecDeque;
 
-use tokio::time::Instant;
+use super::{
+    evidence::{Evidence, Failure},
+    settings::BreakerValues,
+    window::{Window, commonest_cause},
+};
+use crate::{RouteState, store::replica::Machine};
 
-use super::settings::BreakerValues;
-use crate::{Class, Party, RouteState, Scope, SessionId, Verdict, util::time::later};
+/// Allows for rounding between seconds and instants.
+const ROUNDING: f64 = 1e-6;
+const ONLY_RATE: &str = "nothing but rate limits";
 
-/// While a probe is out, others are told to come back after this, or the cooldown if it is shorter.
-pub(super) const PROBE_WAIT: Duration = Duration::from_secs(1);
-pub(super) const ONLY_RATE: &str = "nothing but rate limits";
-
-/// What a result says of its route.
-#[derive(Clone)]
-pub(super) enum Sign {
-    Success,
-    Failure(Failure),
-    Rate,
-    /// Some other answer from the site.
-    Answer,
-    Nothing,
-}
-
-#[derive(Clone)]
-pub(super) struct Failure {
-    pub(super) cause: Cow<'static, str>,
-    /// The session, if this was a block.
-    pub(super) blocked: Option<SessionId>,
-}
-
-impl Sign {
-    #[inline]
-    pub(super) fn of(verdict: &Verdict, session: Option<SessionId>) -> Self {
-        match (verdict.class, verdict.scope) {
-            (Class::Ok, _) => Self::Success,
-            (class, Scope::Route | Scope::Exit | Scope::Connection) => Self::Failure(Failure {
-                cause: verdict.to_string().into(),
-                blocked: session.filter(|_| class == Class::Identity),
-            }),
-            _ if verdict.is_site_rate() => Self::Rate,
-            _ if verdict.party == Party::Site => Self::Answer,
-            _ => Self::Nothing,
-        }
-    }
-}
-
-#[derive(Default)]
+#[derive(Debug, Default)]
+#[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "redis", serde(default))]
 pub(super) struct Health {
-    /// One bit a result, the latest lowest; set for a failure.
-    window: u128,
-    results: u32,
+    window: Window,
     /// The failures in the window, oldest first.
     failures: VecDeque<Failure>,
+    /// Failures since the last success.
     streak: u32,
-    pub(super) degraded: bool,
-    only_rate_since: Option<Instant>,
-    pub(super) open: Option<Open>,
-    /// Rises with each change of state and each probe. A result counts only in its own epoch.
-    pub(super) epoch: u64,
+    /// When the latest of them came.
+    failed_at: f64,
+    degraded: bool,
+    /// Since when the results have called for the route to open.
+    failing_since: Option<f64>,
+    /// 0 if the last answer was not Rate.
+    only_rate_since: f64,
+    open: bool,
+    open_until: f64,
+    cause: String,
+    /// How many probes have succeeded.
+    successes: u32,
+    /// The id of the probe that is out, or nothing, and when it loses its place.
+    probe: String,
+    probe_until: f64,
+    /// When the route last opened or closed. A request from before then changes nothing.
+    changed: f64,
 }
 
-pub(super) struct Open {
-    pub(super) until: Instant,
-    pub(super) cause: Cow<'static, str>,
-    successes: u32,
-    /// When the probe that is out loses its place.
-    probe: Option<Instant>,
+pub(super) enum Event {
+    Result(Outcome),
+    /// The requests that were under way have not cleared a route that is failing.
+    Open {
+        at: f64,
+    },
+    Probe {
+        id: String,
+        at: f64,
+    },
+}
+
+pub(super) struct Outcome {
+    pub(super) evidence: Evidence,
+    pub(super) admitted: f64,
+    pub(super) at: f64,
+    /// The request's id as a probe, if it was one.
+    pub(super) probe: Option<String>,
+}
+
+/// What a route does with a request.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Status {
+    Closed,
+    /// It opens, unless the requests that are under way clear it.
+    Failing {
+        since: f64,
+    },
+    CoolingDown {
+        until: f64,
+    },
+    /// Half-open, with a probe out.
+    Probing,
+    /// Half-open, with none.
+    AwaitingProbe,
 }
 
 impl Health {
     pub(super) fn state(&self) -> RouteState {
-        match (&self.open, self.degraded) {
-            (Some(_), _) => RouteState::Open,
-            (None, true) => RouteState::Degraded,
-            (None, false) => RouteState::Healthy,
+        match (self.open, self.degraded) {
+            (true, _) => RouteState::Open,
+            (false, true) => RouteState::Degraded,
+            (false, false) => RouteState::Healthy,
         }
+    }
+
+    pub(super) fn status(&self, now: f64) -> Status {
+        if !self.open {
+            let failing = self.failing_since.map(|since| Status::Failing { since });
+            return failing.unwrap_or(Status::Closed);
+        }
+        if now + ROUNDING < self.open_until {
+            let until = self.open_until;
+            return Status::CoolingDown { until };
+        }
+        if !self.probe.is_empty() && now < self.probe_until {
+            return Status::Probing;
+        }
+        Status::AwaitingProbe
+    }
+
+    /// When its cooldown ends, or ended, if it is open.
+    pub(super) fn open_until(&self) -> Option<f64> {
+        self.open.then_some(self.open_until)
+    }
+
+    /// Why it is open, if it is.
+    pub(super) fn cause(&self) -> Option<&str> {
+        self.open.then_some(&self.cause)
     }
 
     pub(super) fn has_failures(&self) -> bool {
-        self.window != 0 || self.only_rate_since.is_some()
+        self.window.failures() > 0 || self.only_rate_since > 0.0
     }
 
-    /// The epoch in which a request may go, or when to come back.
-    pub(super) fn admit(&mut self, rules: &BreakerValues, now: Instant) -> Result<u64, Instant> {
-        match &mut self.open {
-            None => {}
-            Some(open) if now < open.until => return Err(open.until),
-            Some(open) if open.probe.is_some_and(|lapses| now < lapses) => {
-                return Err(later(now, rules.cooldown.min(PROBE_WAIT)));
-            }
-            Some(open) => {
-                open.probe = Some(later(now, rules.probe_timeout));
-                self.epoch += 1;
-            }
-        }
-        Ok(self.epoch)
+    /// Whether it is failing by a run of failures, and not only by their share.
+    pub(super) fn has_long_run(&self, rules: &BreakerValues) -> bool {
+        self.streak >= rules.failures_in_a_row
     }
 
-    pub(super) fn record(&mut self, rules: &BreakerValues, epoch: u64, sign: Sign, now: Instant) {
-        if epoch != self.epoch {
-            return;
-        }
-        if let Some(open) = &mut self.open {
-            open.probe = None;
-        }
-        match sign {
-            Sign::Nothing => return,
-            Sign::Rate => {
-                if now
-                    >= later(
-                        *self.only_rate_since.get_or_insert(now),
-                        rules.rate_patience,
-                    )
-                {
-                    self.trip(later(now, rules.cooldown), ONLY_RATE.into());
-                }
-                return;
-            }
-            _ => self.only_rate_since = None,
-        }
-        match (&mut self.open, sign) {
-            (Some(open), Sign::Success) => {
-                open.successes += 1;
-                if open.successes >= rules.probes {
-                    self.close();
-                }
-            }
-            (Some(open), Sign::Failure(_)) => {
-                let cause = std::mem::take(&mut open.cause);
-                self.trip(later(now, rules.cooldown), cause);
-            }
-            (None, Sign::Success) => self.count(rules, None, now),
-            (None, Sign::Failure(failure)) => {
-                let counted =
-                    |old: &Failure| old.blocked.is_some() && old.blocked == failure.blocked;
-                if !self.failures.iter().any(counted) {
-                    self.count(rules, Some(failure), now);
-                }
-            }
-            _ => {}
+    pub(super) fn has_worked(&self) -> bool {
+        self.window.has_success()
+    }
+
+    /// Whether the limiter has put any of its failures down to the pace.
+    pub(super) fn may_be_limited(&self) -> bool {
+        self.failures.iter().any(|failure| failure.is_pace)
+    }
+
+    /// Takes the failures that 0.1.0 kept in a list of their own, oldest first.
+    pub(super) fn import(&mut self, failures: impl Iterator<Item = Failure>) {
+        if self.failures.is_empty() {
+            self.failures = failures.collect();
+            self.forget_old_failures();
         }
     }
 
-    fn count(&mut self, rules: &BreakerValues, failure: Option<Failure>, now: Instant) {
-        if self.window == 0 && failure.is_none() {
-            self.results = (self.results + 1).min(rules.health_window);
-            self.degraded = false;
-            return;
-        }
-        if self.window >> (rules.health_window - 1) & 1 == 1 {
-            self.failures.pop_front();
-        }
-        self.window = (self.window << 1 | u128::from(failure.is_some()))
-            & u128::MAX >> (128 - rules.health_window);
-        self.results = (self.results + 1).min(rules.health_window);
-        self.streak = if failure.is_some() {
-            self.streak.saturating_add(1)
+    fn record(&mut self, outcome: &Outcome, rules: &BreakerValues) {
+        let is_the_probe = outcome.probe.as_deref() == Some(&self.probe);
+        let counts = if self.open {
+            is_the_probe
         } else {
-            0
+            outcome.probe.is_none() && outcome.admitted >= self.changed
         };
-        self.failures.extend(failure);
+        if !counts {
+            return;
+        }
+        self.probe.clear();
+        let now = outcome.at;
+        match &outcome.evidence {
+            Evidence::Nothing => return,
+            Evidence::Rate => return self.count_rate(rules, now),
+            Evidence::Neutral => {}
+            Evidence::Success if self.open => self.count_good_probe(rules, now),
+            Evidence::Success => self.count_success(outcome.admitted, rules),
+            Evidence::Failure(_) if self.open => self.trip(self.cause.clone(), rules, now),
+            Evidence::Failure(failure) => self.count_failure(failure, outcome, rules),
+        }
+        self.only_rate_since = 0.0;
+    }
 
-        let share = f64::from(self.results - self.window.count_ones()) / f64::from(self.results);
-        let under =
-            |bar: f64, least: u32| self.results >= least.min(rules.health_window) && share < bar;
-        self.degraded = under(rules.degraded_below, rules.degraded_min_results);
-        if self.streak >= rules.failures_in_a_row
-            || under(rules.open_below, rules.open_min_results)
-            || (self.degraded && rules.open_when_degraded)
-        {
-            let times = |cause: &str| self.failures.iter().filter(|f| f.cause == cause).count();
-            let commonest = self
-                .failures
-                .iter()
-                .map(|f| &f.cause)
-                .max_by_key(|cause| times(cause));
-            self.trip(
-                later(now, rules.cooldown),
-                commonest.cloned().unwrap_or_default(),
-            );
+    fn count_rate(&mut self, rules: &BreakerValues, now: f64) {
+        if self.only_rate_since == 0.0 {
+            self.only_rate_since = now;
+        }
+        if now - self.only_rate_since >= rules.rate_patience.as_secs_f64() {
+            self.trip(ONLY_RATE.to_owned(), rules, now);
         }
     }
 
-    pub(super) fn trip(&mut self, until: Instant, cause: Cow<'static, str>) {
-        self.open = Some(Open {
-            until,
-            cause,
-            successes: 0,
-            probe: None,
-        });
-        self.epoch += 1;
+    fn count_good_probe(&mut self, rules: &BreakerValues, now: f64) {
+        self.successes = self.successes.saturating_add(1);
+        if self.successes >= rules.probes {
+            *self = Self {
+                changed: now,
+                ..Self::default()
+            };
+        }
     }
 
-    pub(super) fn close(&mut self) {
-        *self = Self {
-            epoch: self.epoch + 1,
-            ..Self::default()
-        };
+    fn count_success(&mut self, admitted: f64, rules: &BreakerValues) {
+        // A short window has few successes to weigh against a run that overtook this one.
+        let was_overtaken = admitted < self.failed_at
+            && self.streak >= rules.failures_in_a_row / 2
+            && self.window.len() < rules.health_window;
+        if was_overtaken || self.streak >= rules.failures_in_a_row {
+            self.count_run_once();
+        }
+        self.streak = 0;
+        self.window.push(false, rules.health_window);
+        self.review(rules, None);
+    }
+
+    fn count_failure(&mut self, failure: &Failure, outcome: &Outcome, rules: &BreakerValues) {
+        // The pace excuses only a route that has worked.
+        if failure.is_pace && self.window.has_success() {
+            self.count_run_once();
+            return self.review(rules, None);
+        }
+        let mut latest_first = self.failures.iter().rev().zip(0..);
+        let is_repeat = latest_first
+            .any(|(earlier, age)| failure.repeats(earlier, outcome.admitted, age >= self.streak));
+        if is_repeat {
+            return;
+        }
+        self.streak = self.streak.saturating_add(1);
+        self.failed_at = outcome.at;
+        self.failures.push_back(failure.clone());
+        self.window.push(true, rules.health_window);
+        self.review(rules, Some(outcome.at));
+    }
+
+    /// The run of failures had one cause that is not the route, such as a section or a limit.
+    fn count_run_once(&mut self) {
+        for _ in 1..self.streak.min(self.window.len()) {
+            self.window.pop();
+            self.failures.pop_back();
+        }
+        self.streak = self.streak.min(1);
+    }
+
+    /// Applies the rules to the window. Only a failure, at `failed_at`, can start a route failing.
+    fn review(&mut self, rules: &BreakerValues, failed_at: Option<f64>) {
+        self.forget_old_failures();
+        let results = self.window.len();
+        let share = f64::from(results - self.window.failures()) / f64::from(results.max(1));
+        let is_under =
+            |bar: f64, least: u32| results >= least.min(rules.health_window) && share < bar;
+        self.degraded = is_under(rules.degraded_below, rules.degraded_min_results);
+        let is_failing = self.streak >= rules.failures_in_a_row
+            || is_under(rules.open_below, rules.open_min_results)
+            || (self.degraded && rules.open_when_degraded);
+        self.failing_since = self.failing_since.or(failed_at).filter(|_| is_failing);
+    }
+
+    fn forget_old_failures(&mut self) {
+        if self.failures.is_empty() {
+            return;
+        }
+        let kept = self.window.failures() as usize;
+        self.failures
+            .drain(..self.failures.len().saturating_sub(kept));
+    }
+
+    fn trip(&mut self, cause: String, rules: &BreakerValues, now: f64) {
+        self.open = true;
+        self.open_until = now + rules.cooldown.as_secs_f64();
+        self.cause = cause;
+        self.failing_since = None;
+        self.successes = 0;
+        self.changed = now;
+    }
+}
+
+impl Machine for Health {
+    type Event = Event;
+    type Settings = BreakerValues;
+    type Effect = ();
+
+    fn apply(&mut self, event: &Event, rules: &BreakerValues) {
+        match event {
+            Event::Result(outcome) => self.record(outcome, rules),
+            Event::Open { at } if !self.open && self.failing_since.is_some() => {
+                self.trip(commonest_cause(&self.failures), rules, *at);
+            }
+            Event::Probe { id, at } if self.status(*at) == Status::AwaitingProbe => {
+                self.probe.clone_from(id);
+                self.probe_until = at + rules.probe_timeout.as_secs_f64();
+            }
+            // Another worker has changed the route first.
+            Event::Open { .. } | Event::Probe { .. } => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Breaker, settings::Settings};
+
+    /// Records results of requests that were all under way together.
+    fn record(health: &mut Health, evidence: impl IntoIterator<Item = Evidence>) -> Status {
+        let rules = Breaker::new().resolve().unwrap();
+        for evidence in evidence {
+            let outcome = Outcome {
+                evidence,
+                admitted: 1.0,
+                at: 2.0,
+                probe: None,
+            };
+            health.apply(&Event::Result(outcome), &rules);
+        }
+        health.status(2.0)
+    }
+
+    fn failures(count: u32, change: impl Fn(&mut Failure)) -> impl Iterator<Item = Evidence> {
+        (0..count).map(move |url| {
+            let mut failure = Failure {
+                url,
+                ..Failure::default()
+            };
+            change(&mut failure);
+            Evidence::Failure(Box::new(failure))
+        })
+    }
+
+    const FAILING: Status = Status::Failing { since: 2.0 };
+
+    #[test]
+    fn the_failures_of_one_exit_connection_or_url_count_once() {
+        let changes: [fn(&mut Failure); 3] = [
+            |failure| failure.exit = Some(7),
+            |failure| failure.broke_at = Some(2.0),
+            |failure| {
+                failure.url = 7;
+                failure.is_retry = true;
+            },
+        ];
+        for change in changes {
+            let mut health = Health::default();
+            assert_eq!(record(&mut health, failures(30, change)), Status::Closed);
+            assert_eq!(health.window.failures(), 1);
+        }
+        assert_eq!(
+            record(&mut Health::default(), failures(10, |_| {})),
+            FAILING
+        );
+    }
+
+    #[test]
+    fn a_success_that_a_run_of_failures_overtook_clears_the_route() {
+        let mut health = Health::default();
+        assert_eq!(record(&mut health, failures(30, |_| {})), FAILING);
+        assert_eq!(record(&mut health, [Evidence::Success]), Status::Closed);
+        assert_eq!(health.state(), RouteState::Healthy);
+    }
+
+    #[test]
+    fn the_pace_excuses_only_a_route_that_has_worked() {
+        let paced = || failures(10, |failure| failure.is_pace = true);
+        assert_eq!(record(&mut Health::default(), paced()), FAILING);
+        let worked = [Evidence::Success].into_iter().chain(paced());
+        assert_eq!(record(&mut Health::default(), worked), Status::Closed);
     }
 }

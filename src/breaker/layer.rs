@@ -1,6 +1,6 @@
 use tower_layer::Layer;
 
-use super::{Breaker, CircuitBreaker, routes::Routes};
+use super::{routes::Routes, service::CircuitBreaker, settings::Breaker};
 use crate::settings::{HostSettings, LazyState};
 
 /// Applies [`CircuitBreaker`]. See the [module docs](crate::breaker).

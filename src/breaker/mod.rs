@@ -18,9 +18,10 @@
 //! ```
 //!
 //! A route is a host and the country of the request's [`Lease`](crate::Lease). Its health is its
-//! last 50 results. Ok is a success. Transient and Identity are failures, and the blocks of one
-//! session generation count once. Rate, Terminal, and failures to reach the gateway count for
-//! nothing.
+//! last 50 results. Ok is a success, and so is a Terminal status such as 404. Transient and
+//! Identity are failures, but those of one sticky exit, one connection or one URL count once.
+//! Rate, an unreadable reply and a failure of the gateway count for nothing. Nor does a refusal
+//! that is put down to the host's pace, on a route that has worked.
 //!
 //! | state | when | requests |
 //! | --- | --- | --- |
@@ -28,17 +29,23 @@
 //! | open | 10 failures in a row, under 50% of at least 20, or only Rate for 5 minutes | fail at once |
 //! | probing | 30 s after opening | one at a time; 2 successes close the route, a failure reopens it |
 //!
+//! Refusals come back sooner than pages. So before a route opens, new requests wait for up to 5 s
+//! while those under way are heard from. A success among them makes a run of failures count once.
+//!
 //! A result from before the last change of state changes nothing. [`Breaker`] sets each number.
 
 mod admission;
-mod fleet;
+mod entry;
+mod evidence;
 mod future;
 mod health;
 mod layer;
 mod permit;
 mod routes;
+mod scripts;
 mod service;
 mod settings;
+mod window;
 
 pub use self::{
     future::ResponseFuture, layer::CircuitBreakerLayer, service::CircuitBreaker, settings::Breaker,

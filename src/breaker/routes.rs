@@ -1,31 +1,35 @@
-//! The table of routes, and a request's permit to use one.
+//! The table of routes, and a handle to one of them.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
+use smol_str::SmolStr;
 use tokio::{sync::Semaphore, time::Instant};
 
 use super::{
-    Breaker,
-    fleet::{self, Pass},
-    health::{Health, Sign},
-    settings::BreakerValues,
+    entry::{MEMORY, Moment, RouteEntry},
+    health::Health,
+    scripts,
+    settings::{Breaker, BreakerValues},
 };
 use crate::{
-    Attempt, Error, ErrorKind, Lease, RouteState, Verdict,
-    attempt::{Observer, Observers, WeakObservers},
+    Error, ErrorKind, RouteState,
+    attempt::{Observer, Observers},
     settings::{HostSettings, LayerConfig, PerHost},
-    store::{Entry, Fleet, Key, Retention, Table},
-    util::Handle,
-    util::host::Host,
-    util::time::later,
+    store::{
+        Call, Fleet, Key, Reply, Table,
+        replica::{self, Replica, Shared, Urgency},
+    },
+    util::{
+        Handle,
+        host::Host,
+        time::{Clock, later, seconds},
+    },
 };
-
-/// How long a route is remembered after its last use, or after its cooldown if it is open.
-pub(super) const MEMORY: Duration = Duration::from_secs(600);
 
 pub(crate) struct Routes {
     pub(super) rules: PerHost<BreakerValues>,
     table: Table<RouteEntry>,
+    clock: Clock,
     pub(super) fleet: Option<Fleet>,
 }
 
@@ -34,206 +38,190 @@ impl From<&LayerConfig<HostSettings<Breaker>>> for Routes {
         Self {
             rules: config.settings.resolve(),
             table: Table::default(),
+            clock: Clock::starting_at(Instant::now()),
             fleet: config.fleet.clone(),
         }
     }
 }
 
-struct RouteEntry {
-    health: Health,
-    used: Instant,
-    /// Handed to refused requests, so that those which wait can take turns.
-    turns: Option<Arc<Semaphore>>,
-    observers: WeakObservers,
-}
-
-impl Entry for RouteEntry {
-    fn retention(&self, now: Instant) -> Retention {
-        let open = self.health.open.as_ref();
-        let idle_since = open.map_or(self.used, |open| open.until.max(self.used));
-        match open {
-            _ if now >= later(idle_since, MEMORY) => Retention::Expired,
-            Some(_) => Retention::Pinned,
-            None => Retention::Evictable {
-                troubled: self.health.has_failures(),
-                used: self.used,
-            },
-        }
-    }
-}
-
-/// One route of a layer.
 #[derive(Clone)]
 pub(super) struct Route {
     pub(super) routes: Handle<Routes>,
     pub(super) host: Host,
-    /// The lease, if its country is part of the route.
-    pub(super) lease: Option<Lease>,
+    /// Empty if the route is the whole host.
+    pub(super) country: SmolStr,
+}
+
+/// What must be done once an entry's lock is released.
+#[derive(Default)]
+struct Aftermath {
+    state: RouteState,
+    /// The state before, if it has changed, and why the route is open.
+    change: Option<(RouteState, Option<String>)>,
+    observers: Observers,
+    to_close: [Option<Arc<Semaphore>>; 2],
+    opened: bool,
 }
 
 impl Route {
-    pub(super) fn country(&self) -> &str {
-        self.lease
-            .as_ref()
-            .and_then(Lease::get_country)
-            .unwrap_or_default()
-    }
-
-    fn key(&self) -> Key<'_> {
-        self.host.key().qualified(self.country())
-    }
-
     pub(super) fn rules(&self) -> Result<&BreakerValues, Error> {
         self.routes.rules.get(self.host.as_str())
     }
 
-    /// Acts on the route's health, and makes any change of state known.
+    /// Acts on the route's entry, and makes any change of state known. `observers` are told of the
+    /// state in any case.
     pub(super) fn with<R>(
         &self,
         observers: Option<Observers>,
-        act: impl FnOnce(&mut Health, Instant) -> R,
-    ) -> R {
-        let now = Instant::now();
-        let make = || RouteEntry {
-            health: Health::default(),
-            used: now,
-            turns: None,
-            observers: WeakObservers::default(),
+        act: impl FnOnce(&mut RouteEntry, Moment<'_>) -> R,
+    ) -> Result<R, Error> {
+        let instant = Instant::now();
+        let fleet = self.routes.fleet.as_ref();
+        let moment = Moment {
+            rules: self.rules()?,
+            fleet: fleet.filter(|fleet| fleet.is_connected()),
+            now: fleet.map_or_else(|| self.routes.clock.read(instant), Fleet::now),
         };
-        let key = self.key();
-        let (result, mut state, change, observers) =
-            self.routes.table.with(key, now, make, |entry| {
-                let before = entry.health.state();
-                if entry.retention(now) == Retention::Expired {
-                    entry.health.close();
-                }
-                entry.used = now;
-                let result = act(&mut entry.health, now);
-                let state = entry.health.state();
-                let observers = match observers {
-                    Some(observers) => {
-                        if state != RouteState::Healthy {
-                            entry.observers = observers.downgrade();
-                        }
-                        observers
-                    }
-                    None if state != before => entry.observers.upgrade(),
-                    None => Observers::default(),
-                };
-                let change = (state != before).then(|| {
-                    let cause = entry.health.open.as_ref().map(|open| open.cause.clone());
-                    (before, cause, entry.turns.take())
-                });
-                (result, state, change, observers)
-            });
-        if let Some((before, cause, turns)) = change {
-            if let Some(turns) = turns {
-                turns.close();
+        let make = || RouteEntry::new(instant);
+        let (result, aftermath) = self.routes.table.with(self.key(), instant, make, |entry| {
+            if instant.saturating_duration_since(entry.needed_until) >= MEMORY {
+                entry.health.reset();
             }
+            let opened_before = entry.open_if_heard(moment);
+            let result = act(entry, moment);
+            let opened = entry.open_if_heard(moment) || opened_before;
+            let mut aftermath = conclude(entry, observers, moment.now, instant);
+            aftermath.opened = opened;
+            (result, aftermath)
+        });
+        self.follow_up(aftermath);
+        Ok(result)
+    }
+
+    /// The error for a request that may come back in `wait` seconds.
+    pub(super) fn refusal(&self, wait: f64) -> Error {
+        let found = self.routes.table.get(self.key(), |entry| {
+            let cause = entry.health.state().cause()?.to_owned();
+            let turns = (entry.turns).get_or_insert_with(|| Arc::new(Semaphore::new(1)));
+            Some((cause, turns.clone()))
+        });
+        let (cause, turns) = found.flatten().unzip();
+        let Self { host, country, .. } = self;
+        let from = if country.is_empty() { "" } else { " from " };
+        let why = format!(
+            "the route to {host}{from}{country} is open; its commonest failure: {}",
+            cause.unwrap_or_default()
+        );
+        tracing::trace!(target: "tower_egress", wait, "{why}");
+        let error = Error::local(ErrorKind::RouteUnavailable, why).come_back_in(seconds(wait));
+        match turns {
+            Some(turns) => error.with_turns(turns),
+            None => error,
+        }
+    }
+
+    fn key(&self) -> Key<'_> {
+        self.host.key().qualified(&self.country)
+    }
+
+    fn follow_up(&self, aftermath: Aftermath) {
+        for semaphore in aftermath.to_close.into_iter().flatten() {
+            semaphore.close();
+        }
+        if aftermath.opened {
+            replica::share(self, Urgency::Now);
+        }
+        let mut state = aftermath.state;
+        if let Some((before, cause)) = aftermath.change {
             self.announce(before, state, cause.as_deref());
         }
-        while !observers.is_empty() {
-            observers.on_route_state(state);
-            match self.routes.table.get(key, |entry| entry.health.state()) {
+        if aftermath.observers.is_empty() {
+            return;
+        }
+        // Another thread may have told them of a newer state first, so check after each telling.
+        loop {
+            aftermath.observers.on_route_state(state);
+            match self.routes.table.get(self.key(), |entry| entry.announced) {
                 Some(current) if current != state => state = current,
-                _ => break,
+                _ => return,
             }
         }
-        result
     }
 
     fn announce(&self, from: RouteState, state: RouteState, cause: Option<&str>) {
-        let (event, host, country) = ("route_changed", &self.host, self.country());
+        let event = "route_changed";
+        let host = &self.host;
+        let country = self.country.as_str();
         if state == RouteState::Healthy {
             tracing::info!(target: "tower_egress", event, %host, country, %from, %state, "route healthy");
         } else {
             tracing::warn!(target: "tower_egress", event, %host, country, %from, %state, cause, "route {state}");
         }
     }
-
-    pub(super) fn refusal(&self, come_back: Instant) -> Error {
-        let (cause, turns) = self
-            .routes
-            .table
-            .get(self.key(), |entry| {
-                let cause = entry.health.open.as_ref()?.cause.clone();
-                Some((
-                    cause,
-                    entry
-                        .turns
-                        .get_or_insert_with(|| Arc::new(Semaphore::new(1)))
-                        .clone(),
-                ))
-            })
-            .flatten()
-            .unzip();
-        let from = if self.country().is_empty() {
-            ""
-        } else {
-            " from "
-        };
-        let why = format!(
-            "the route to {}{from}{} is open; its commonest failure: {}",
-            self.host,
-            self.country(),
-            cause.unwrap_or_default()
-        );
-        let error = Error::local(ErrorKind::RouteUnavailable, why);
-        let error = error.come_back_in(come_back - Instant::now());
-        turns.into_iter().fold(error, Error::with_turns)
-    }
-
-    /// Decides by what this process knows.
-    pub(super) fn admit(self) -> Result<Permit, Error> {
-        let rules = self.rules()?;
-        let epoch = self.with(None, |health, now| health.admit(rules, now));
-        let ticket = Ticket::Local(epoch.map_err(|come_back| self.refusal(come_back))?);
-        Ok(Permit {
-            route: self,
-            ticket: Some(ticket),
-        })
-    }
 }
 
-/// Leave to send one request. If it is dropped with no result, a probe's place is freed.
-pub(super) struct Permit {
-    pub(super) route: Route,
-    pub(super) ticket: Option<Ticket>,
-}
-
-pub(super) enum Ticket {
-    Local(u64),
-    Fleet(Box<Pass>),
-}
-
-impl Permit {
-    pub(super) fn record(mut self, verdict: &Verdict, attempt: &Attempt) {
-        self.end(
-            Sign::of(verdict, verdict.session),
-            Some(attempt.observers()),
-        );
+/// Brings an entry up to date with its health, and says what is left to do.
+fn conclude(
+    entry: &mut RouteEntry,
+    observers: Option<Observers>,
+    now: f64,
+    instant: Instant,
+) -> Aftermath {
+    let health = entry.health.state();
+    let state = health.state();
+    entry.needed_until = match health.open_until() {
+        Some(until) => later(instant, seconds(until - now)),
+        None => instant,
+    };
+    let mut aftermath = Aftermath {
+        state,
+        ..Aftermath::default()
+    };
+    let before = std::mem::replace(&mut entry.announced, state);
+    if state != before {
+        aftermath.change = Some((before, health.cause().map(str::to_owned)));
     }
-
-    fn end(&mut self, sign: Sign, observers: Option<Observers>) {
-        let Some(ticket) = self.ticket.take() else {
-            return;
-        };
-        let Ok(rules) = self.route.rules() else {
-            return;
-        };
-        match ticket {
-            Ticket::Local(epoch) => {
-                self.route.with(observers, |health, now| {
-                    health.record(rules, epoch, sign, now)
-                });
-            }
-            Ticket::Fleet(pass) => fleet::record(&self.route, rules, observers, *pass, sign),
+    // The state of a troubled or shared route can change when none of its requests is at hand.
+    let may_change_unseen = health.has_failures() || entry.health.is_shared();
+    aftermath.observers = match observers {
+        Some(observers) if may_change_unseen => {
+            entry.observers = observers.downgrade();
+            observers
         }
-    }
+        Some(observers) => observers,
+        None if state != before => entry.observers.upgrade(),
+        None => Observers::default(),
+    };
+    let turns = entry.turns.take_if(|_| state != before);
+    aftermath.to_close = [turns, entry.end_hearing(now)];
+    aftermath
 }
 
-impl Drop for Permit {
-    fn drop(&mut self) {
-        self.end(Sign::Nothing, None);
+impl Shared for Route {
+    type Machine = Health;
+
+    fn fleet(&self) -> Option<&Fleet> {
+        self.routes.fleet.as_ref()
+    }
+
+    fn with_replica<R>(
+        &self,
+        act: impl FnOnce(&mut Replica<Health>, &BreakerValues) -> R,
+    ) -> Option<R> {
+        let rules = self.rules().ok()?;
+        let table = &self.routes.table;
+        table.get(self.key(), |entry| act(&mut entry.health, rules))
+    }
+
+    fn offer(&self, health: &Health, fleet: &Fleet) -> Call {
+        scripts::offer(&self.host, &self.country, health, fleet.now())
+    }
+
+    fn import(&self, health: &mut Health, reply: &Reply) {
+        health.import(scripts::old_failures(reply));
+    }
+
+    fn synced(&self) {
+        self.with(None, |_, _| {}).ok();
     }
 }

@@ -40,7 +40,7 @@ where
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let attempt = Attempt::at(Stage::Breaker, &mut request);
         let mut permit = None;
-        let state = match admit(&self.routes, &request, &attempt) {
+        let state = match admit(&self.routes, &request) {
             Ok(Admission::Granted(granted)) => {
                 permit = granted;
                 State::Called {

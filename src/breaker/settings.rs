@@ -11,11 +11,11 @@ settings! {
         health_window: u32 = 50,
         /// The share of successes under which a route is degraded. The default is 0.7.
         degraded_below: f64 = 0.7,
-        /// How many results that takes. The default is 10.
+        /// How many results a route needs before it can be degraded. The default is 10.
         degraded_min_results: u32 = 10,
         /// The share of successes under which a route opens. The default is 0.5.
         open_below: f64 = 0.5,
-        /// How many results that takes. The default is 20.
+        /// How many results a route needs before `open_below` applies. The default is 20.
         open_min_results: u32 = 20,
         /// How many failures in a row open a route. The default is 10.
         failures_in_a_row: u32 = 10,

@@ -14,8 +14,9 @@ use super::{
     timeout::Timeout,
 };
 use crate::{
-    BoxError, Class, Error, Verdict,
+    BoxError, Class, Error, Scope, Verdict,
     util::{opaque_debug, polled_after_completion, required},
+    verdict::failure::is_undecodable,
 };
 
 pin_project! {
@@ -154,7 +155,11 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
             return error.rejudged(self.verdict.clone());
         }
         let cause = format!("the body failed: {}", error.verdict().rule());
-        error.rejudged(Verdict::transport(cause).with_status(self.head.status))
+        let mut verdict = Verdict::transport(cause).with_status(self.head.status);
+        if is_undecodable(&error) {
+            verdict.scope = Scope::Request;
+        }
+        error.rejudged(verdict)
     }
 
     fn conclude(

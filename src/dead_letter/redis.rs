@@ -11,16 +11,26 @@ use super::{
 };
 use crate::{
     Redis,
-    store::{Call, Reply, Script},
+    store::{Call, KeyType, Reply, Script},
 };
 
 static QUEUE: Script = Script::new(
-    &["claims", "stream", "index", "holders"],
+    &[
+        ("claims", KeyType::SortedSet),
+        ("stream", KeyType::Durable),
+        ("index", KeyType::Durable),
+        ("holders", KeyType::Durable),
+    ],
     include_str!("queue.lua"),
 );
 
 /// Ten thousand calls at once would time each other out.
 const AT_ONCE: usize = 32;
+/// A letter counts as one more call for each this many bytes, which bounds the bytes that the
+/// layers' calls wait behind.
+const BYTES_PER_TURN: usize = 32 << 10;
+/// In seconds since 1970. A later due time might not fit the system's clock.
+const LATEST_DUE: f64 = 1e11;
 /// Bytes a second that any link is trusted to carry. Letters share the layers' connection, so one
 /// that outlasted the timeout would be taken for an outage, each time that it was sent or read.
 const THROUGHPUT: f64 = (2 << 20) as f64;
@@ -41,7 +51,7 @@ impl RedisQueue {
     }
 
     fn call(&self, operation: &str) -> Call {
-        QUEUE.call(&self.tag).arg(operation)
+        QUEUE.call(&self.tag).arg("operation", operation)
     }
 
     async fn run(&self, call: Call) -> Result<Reply, String> {
@@ -53,9 +63,9 @@ impl RedisQueue {
         let wait = record.due.duration_since(record.parked).unwrap_or_default();
         let call = self
             .call("park")
-            .arg(&record.key)
-            .arg(record.applied)
-            .arg(wait.as_secs_f64());
+            .arg("key", &record.key)
+            .flag("applied", record.applied)
+            .arg("wait", wait.as_secs_f64());
         let json = record.to_json()?;
         let largest = (self.redis.timeout().as_secs_f64() * THROUGHPUT) as usize;
         if json.len() > largest {
@@ -64,26 +74,23 @@ impl RedisQueue {
                 json.len()
             ));
         }
-        // A large letter takes several turns, which bounds the bytes that other calls wait behind.
-        let _turns = self
-            .calls
-            .acquire_many((1 + json.len() / (32 << 10)).min(AT_ONCE) as u32)
-            .await;
+        let turns = (1 + json.len() / BYTES_PER_TURN).min(AT_ONCE);
+        let _turns = self.calls.acquire_many(turns as u32).await;
         self.redis
-            .try_run(call.arg(json))
+            .try_run(call.arg("letter", json))
             .await
             .map(drop)
             .map_err(unavailable)
     }
 
     pub(super) async fn ack(&self, key: &str, count: u32) -> Result<(), String> {
-        self.run(self.call("ack").arg(key).arg(count))
+        self.run(self.call("ack").arg("key", key).arg("count", count))
             .await
             .map(drop)
     }
 
     pub(super) async fn len(&self) -> Result<usize, String> {
-        Ok(self.run(self.call("len")).await?.number(0) as usize)
+        Ok(self.run(self.call("len")).await?.number("len") as usize)
     }
 
     pub(super) async fn claim(&self, cursor: &mut Cursor) -> Result<Option<Letter>, String> {
@@ -91,27 +98,21 @@ impl RedisQueue {
             let call = self.call("claim");
             let held = self.redis.hold(&call);
             let call = call
-                .arg(held.id())
-                .arg(&cursor.ids.0)
-                .arg(&cursor.ids.1)
-                .arg(cursor.include_applied)
-                .arg(cursor.include_early);
+                .arg("holder", held.id())
+                .arg("after", &cursor.ids.0)
+                .arg("last", &cursor.ids.1)
+                .flag("include_applied", cursor.include_applied)
+                .flag("include_early", cursor.include_early);
             let reply = self.run(call).await?;
-            cursor.ids = (reply.text(1).to_owned(), reply.text(2).to_owned());
-            match (reply.text(0), StoredLine::parse(reply.text(6).as_bytes())) {
-                ("letter", Ok(StoredLine::Letter(mut record))) => {
-                    // The entry's own fields are kept by Redis, on Redis's clock.
-                    (record.count, record.applied) =
-                        (reply.number(3) as u32, reply.text(4) == "true");
-                    record.due = UNIX_EPOCH
-                        + Duration::from_millis((reply.number(5).min(1e11) * 1000.0) as u64);
-                    return Letter::new(*record, held).map(Some);
+            cursor.ids.0 = reply.text("after").to_owned();
+            cursor.ids.1 = reply.text("last").to_owned();
+            match reply.text("status") {
+                "letter" => {
+                    if let Some(record) = read(&reply) {
+                        return Letter::new(record, held).map(Some);
+                    }
                 }
-                ("letter", unreadable) => {
-                    let (event, cause) = ("dead_letter_damaged", unreadable.err());
-                    tracing::error!(target: "tower_egress", event, entry = reply.text(1), cause, "kept an entry that cannot be read");
-                }
-                ("more", _) => held.forget(),
+                "more" => held.forget(),
                 _ => {
                     held.forget();
                     return Ok(None);
@@ -119,6 +120,29 @@ impl RedisQueue {
             }
         }
     }
+}
+
+/// The record in a claim's reply, unless it is damaged.
+fn read(reply: &Reply) -> Option<Record> {
+    let mut record = match StoredLine::parse(reply.bytes("letter").unwrap_or_default()) {
+        Ok(StoredLine::Letter(record)) => *record,
+        unreadable => {
+            tracing::error!(
+                target: "tower_egress",
+                event = "dead_letter_damaged",
+                entry = reply.text("after"),
+                cause = unreadable.err(),
+                "kept an entry that cannot be read"
+            );
+            return None;
+        }
+    };
+    // The entry's own fields are kept by Redis, on Redis's clock.
+    record.count = reply.number("count") as u32;
+    record.applied = reply.text("applied") == "true";
+    let due_ms = reply.number("due").min(LATEST_DUE) * 1000.0;
+    record.due = UNIX_EPOCH + Duration::from_millis(due_ms as u64);
+    Some(record)
 }
 
 fn unavailable(cause: String) -> String {

@@ -1,12 +1,12 @@
 -- Raises a session's generation to at least the caller's, and marks the session as used.
 -- Replies with the generation and the seconds until the gateway lets go of its exit.
 
-local at_least, ttl = number(1), number(2)
+local at_least, ttl = number('at_least'), number('ttl')
 
 ---@class Session
 ---@field generation number
----@field lapses number
----@field forgotten number
+---@field lapses number When the gateway lets go of the exit.
+---@field forgotten number When the key expires.
 local session = load_state(KEYS[1], { generation = 0, lapses = 0, forgotten = 0 })
 
 if at_least > session.generation then
@@ -17,4 +17,6 @@ if NOW >= session.lapses then
 end
 session.forgotten = math.max(session.forgotten, NOW + ttl)
 save_state(KEYS[1], session, session.forgotten - NOW)
-return reply(session.generation, session.lapses - NOW)
+reply('generation', session.generation)
+reply('expires_in', session.lapses - NOW)
+return REPLY

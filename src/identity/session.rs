@@ -8,11 +8,14 @@ use tokio::time::Instant;
 use super::strikes::{Retirement, Strikes};
 use crate::{
     Error, SessionId, Verdict,
-    store::{Call, Entry, Fleet, Key, Retention, Script, Table},
+    store::{Call, Entry, Fleet, Key, KeyType, Retention, Script, Table},
     util::{Handle, time::later},
 };
 
-static GENERATION: Script = Script::new(&["generation"], include_str!("session.lua"));
+static GENERATION: Script = Script::new(
+    &[("generation", KeyType::State)],
+    include_str!("session.lua"),
+);
 
 /// The sessions of one auth layer.
 pub(crate) struct Sessions {
@@ -104,13 +107,13 @@ impl Session {
         let Some(reply) = fleet.run(self.raise_to(ours)).await else {
             return fleet.allow_fallback();
         };
-        let theirs = reply.number(0) as u64;
+        let theirs = reply.number("generation") as u64;
         self.with(|state, now| {
             if theirs > state.generation.number {
                 *state = State::unused(theirs, now, state.forget_at);
             }
             if theirs == state.generation.number {
-                state.generation.expires = later(now, reply.span(1));
+                state.generation.expires = later(now, reply.span("expires_in"));
             }
         });
         Ok(())
@@ -189,7 +192,7 @@ impl Session {
         let tag = format!("session:{}", self.id(0));
         GENERATION
             .call(&tag)
-            .arg(generation)
-            .arg(self.ttl.as_secs_f64())
+            .arg("at_least", generation)
+            .arg("ttl", self.ttl.as_secs_f64())
     }
 }

@@ -1,30 +1,41 @@
-//! When a host's next request may leave: the rate, the pace, pauses and stated quotas.
+//! Enforces when a host's next request may be sent: slots, spacing, pauses and the quota.
 //!
-//! This is a pure function of events and of time in seconds. `gate.lua` is its twin for a fleet.
+//! This is a pure function of events and of time in seconds, and decides nothing of the pace.
+//! `fleet/gate.lua` enforces the same on Redis, and a property test compares the two.
 
 use super::{
-    pace::{Pace, Ticket},
     settings::LimitValues,
+    ticket::{Allowance, Ticket},
 };
 
 /// Timers fire a little late. A send this soon after its time keeps the schedule, or every one
 /// would add its delay to the interval.
 const LATENESS: f64 = 0.005;
-/// How long a host that has answered nothing but Rate is refused.
-const HOPELESS_FOR: f64 = 30.0;
+/// Allows for rounding between seconds and instants.
+const ROUNDING: f64 = 1e-6;
 
 #[derive(Debug, Default)]
 pub(super) struct Gate {
-    pub(super) pace: Pace,
-    /// When the next request is due under the set rate, and under the adaptive pace.
-    due: (f64, f64),
+    allowance: Allowance,
+    /// How many tickets it has given out.
+    sent: u64,
+    due: Due,
     /// The same before the latest send, which can be taken back.
-    due_before: (f64, f64),
-    pub(super) paused_until: f64,
+    due_before: Due,
+    /// The interval of the set rate that `due` was worked out under.
+    interval: f64,
+    paused_until: f64,
     refused_until: f64,
+    /// When a request that is refused should come back.
     come_back: f64,
-    only_rate_since: Option<f64>,
     quota: Option<Quota>,
+}
+
+/// When the next request is due, on each of two GCRA schedules.
+#[derive(Clone, Copy, Debug, Default)]
+struct Due {
+    set_rate: f64,
+    allowance: f64,
 }
 
 /// What the site last said of its quota.
@@ -38,235 +49,255 @@ struct Quota {
     heard_at: u64,
 }
 
-/// What came of a request.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Outcome {
-    /// The site answered, perhaps with how many requests remain, and for how many seconds.
-    Answered {
-        quota: Option<(u32, f64)>,
-    },
-    /// The site asked to slow down, and perhaps to wait.
-    Rate {
+/// What the gate needs to know of a result.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Report {
+    /// The site answered, and perhaps stated its quota.
+    Answered(Option<StatedQuota>),
+    /// The host is to be paused for `wait` seconds, and its requests refused for `refuse_for`.
+    Pause {
         wait: f64,
+        refuse_for: f64,
     },
-    /// A layer below refused it.
+    /// A layer below refused the request.
     Unsent,
-    Unknown,
+    Nothing,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct StatedQuota {
+    pub(super) left: u32,
+    /// Seconds until it resets.
+    pub(super) reset: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Decision {
     Go,
     WaitUntil(f64),
     WaitForSlot,
+    PausedUntil(f64),
     Refuse { come_back: f64 },
 }
 
-/// What an outcome changed.
-#[derive(Debug, Default)]
-pub(super) struct Change {
-    /// A pause of so many seconds began.
-    pub(super) pause: Option<f64>,
-    pub(super) slowed: bool,
-}
-
 impl Gate {
-    pub(super) fn refusal(&self, now: f64) -> Option<f64> {
-        (now < self.refused_until).then_some(self.come_back)
+    /// What a pause or a refusal makes of any request, if one is in force.
+    pub(super) fn stop(&self, now: f64) -> Option<Decision> {
+        if now + ROUNDING < self.refused_until {
+            let come_back = self.come_back;
+            return Some(Decision::Refuse { come_back });
+        }
+        (now + ROUNDING < self.paused_until).then_some(Decision::PausedUntil(self.paused_until))
     }
 
-    /// `open` requests are under way. In a fleet, Redis keeps the schedule, so it is not `paced`.
-    pub(super) fn decide(
-        &self,
-        limit: &LimitValues,
-        open: usize,
-        paced: bool,
-        now: f64,
-    ) -> Decision {
-        if let Some(come_back) = self.refusal(now) {
-            return Decision::Refuse { come_back };
+    /// Whether a request may be sent, beside `open` others.
+    pub(super) fn decide(&mut self, limit: &LimitValues, open: usize, now: f64) -> Decision {
+        self.adjust(limit, now);
+        if let Some(stop) = self.stop(now) {
+            return stop;
         }
-        if open >= limit.concurrency {
+        let slots = self.allowance.slots.unwrap_or(usize::MAX);
+        if open >= limit.concurrency.min(slots) {
             return Decision::WaitForSlot;
         }
-        let mut due = self.paused_until;
-        if paced {
-            due = due
-                .max(self.due.0 - f64::from(limit.burst - 1) / limit.rate)
-                .max(self.due.1);
-            match &self.quota {
-                Some(quota) if now < quota.resets && open >= quota.left as usize => {
-                    due = due.max(quota.resets);
-                }
-                Some(quota) if open >= quota.size as usize => return Decision::WaitForSlot,
-                _ => {}
+        let burst = f64::from(limit.burst - 1) * self.interval;
+        let mut due = (self.due.set_rate - burst).max(self.due.allowance);
+        if let Some(quota) = &self.quota {
+            if now < quota.resets && open >= quota.left as usize {
+                due = due.max(quota.resets);
+            } else if open >= quota.size as usize {
+                return Decision::WaitForSlot;
             }
         }
-        // The margin is for rounding between seconds and instants.
-        if due > now + 1e-6 {
+        if due > now + ROUNDING {
             Decision::WaitUntil(due)
         } else {
             Decision::Go
         }
     }
 
-    pub(super) fn send(&mut self, limit: &LimitValues, now: f64) -> Ticket {
-        let next = |due: f64, rate: f64| match rate.is_finite() {
-            true if now - due <= LATENESS => due + 1.0 / rate,
-            true => now + 1.0 / rate,
-            false => 0.0,
+    /// Counts a request that is sent at the time `at`, beside `open` others.
+    pub(super) fn send(&mut self, open: usize, at: f64) -> Ticket {
+        let next = |due: f64, interval: f64| {
+            if interval == 0.0 {
+                return 0.0;
+            }
+            let from = if at - due <= LATENESS { due } else { at };
+            from + interval
         };
         self.due_before = self.due;
-        self.due = (
-            next(self.due.0, limit.rate),
-            next(self.due.1, self.pace.pace.unwrap_or(f64::INFINITY)),
-        );
-        self.pace.send(now)
+        self.due = Due {
+            set_rate: next(self.due.set_rate, self.interval),
+            allowance: next(self.due.allowance, interval_of(self.allowance)),
+        };
+        self.sent += 1;
+        Ticket {
+            number: self.sent,
+            at,
+            beside: open,
+            allowance: self.allowance,
+        }
     }
 
-    /// A request left under the fleet's schedule, which leaves this one no debt to run up.
-    pub(super) fn send_unpaced(&mut self, limit: &LimitValues, now: f64) -> Ticket {
-        self.due = (f64::MIN, f64::MIN);
-        self.send(limit, now)
+    /// Takes the pace controller's word, and moves the next send to suit it.
+    pub(super) fn allow(&mut self, allowance: Allowance, now: f64) {
+        let old = interval_of(self.allowance);
+        let new = interval_of(allowance);
+        self.allowance = allowance;
+        let moved = self.due.allowance + new - old;
+        self.due.allowance = if new == 0.0 {
+            0.0
+        } else if new > old {
+            moved.max(now + new)
+        } else {
+            moved
+        };
     }
 
+    /// Counts the result of the request with this ticket number. If that starts a pause, and does
+    /// not just lengthen one, returns its seconds.
     pub(super) fn settle(
         &mut self,
         limit: &LimitValues,
-        ticket: Ticket,
-        outcome: Outcome,
+        number: u64,
+        report: Report,
         now: f64,
-    ) -> Change {
-        match outcome {
-            Outcome::Answered { quota } => {
-                self.only_rate_since = None;
-                let before = self.pace.pace;
-                self.pace.accept(ticket, now);
-                self.repace(before);
-                Change {
-                    pause: self.hear(limit, ticket, quota, now),
-                    slowed: false,
+    ) -> Option<f64> {
+        match report {
+            Report::Answered(Some(stated)) => {
+                self.hear_quota(limit, number, stated, now);
+                let wait = if stated.left == 0 { stated.reset } else { 0.0 };
+                return self.pause(limit, wait, now);
+            }
+            Report::Answered(None) => {
+                self.quota.take_if(|quota| now >= quota.resets);
+                if let Some(quota) = &mut self.quota {
+                    quota.left = quota.left.saturating_sub(1);
                 }
             }
-            Outcome::Rate { wait } => {
-                let longest = limit.max_pause.as_secs_f64();
-                let slowed = limit.adaptive && self.pace.refuse(ticket, wait.min(longest), now);
-                if let Some(pace) = self.pace.pace.filter(|_| slowed) {
-                    self.due.1 = now + 1.0 / pace;
+            Report::Pause { wait, refuse_for } => {
+                if refuse_for > 0.0 {
+                    self.refuse(refuse_for, wait.max(refuse_for), now);
                 }
-                if now - *self.only_rate_since.get_or_insert(now) >= 2.0 * longest {
-                    self.refuse(now + HOPELESS_FOR, now + wait.max(HOPELESS_FOR));
-                }
-                let wait = if wait == 0.0 && !limit.adaptive {
-                    longest.min(1.0)
-                } else {
-                    wait
-                };
-                Change {
-                    pause: self.pause(limit, wait, now),
-                    slowed,
-                }
+                return self.pause(limit, wait, now);
             }
-            Outcome::Unsent if ticket.number == self.pace.sent => {
+            // Only the latest send can be taken back.
+            Report::Unsent if number == self.sent => {
                 self.due = self.due_before;
-                self.pace.unsend();
-                Change::default()
+                self.sent = self.sent.saturating_sub(1);
             }
-            Outcome::Unsent | Outcome::Unknown => Change::default(),
+            Report::Unsent | Report::Nothing => {}
         }
+        None
     }
 
-    /// Moves the next send by as much as the pace's interval has changed.
-    fn repace(&mut self, before: Option<f64>) {
-        if let Some(before) = before {
-            self.due.1 += self.pace.pace.map_or(0.0, f64::recip) - before.recip();
-        }
-    }
-
-    /// Gives the wait back if it starts a pause, and does not just lengthen one.
+    /// A wait that is longer than `max_pause` refuses requests for that long instead.
     pub(super) fn pause(&mut self, limit: &LimitValues, wait: f64, now: f64) -> Option<f64> {
         let longest = limit.max_pause.as_secs_f64();
         let starts = wait > 0.0 && now >= self.paused_until.max(self.refused_until);
         if wait > longest {
-            self.refuse(now + longest, now + wait);
-        } else if now + wait > self.paused_until {
-            self.pace.paused(now + wait - self.paused_until.max(now));
-            self.paused_until = now + wait;
+            self.refuse(longest, wait, now);
+        } else {
+            self.paused_until = self.paused_until.max(now + wait);
         }
         starts.then_some(wait)
     }
 
-    pub(super) fn refuse(&mut self, until: f64, come_back: f64) {
-        self.refused_until = self.refused_until.max(until);
-        self.come_back = self.come_back.max(come_back);
+    /// Refuses requests for `lasts` seconds, and tells them to come back in `wait`.
+    pub(super) fn refuse(&mut self, lasts: f64, wait: f64, now: f64) {
+        if now >= self.refused_until {
+            // What an earlier refusal asked for ended with it.
+            self.come_back = 0.0;
+        }
+        self.refused_until = self.refused_until.max(now + lasts);
+        self.come_back = self.come_back.max(now + wait);
     }
 
-    fn hear(
-        &mut self,
-        limit: &LimitValues,
-        ticket: Ticket,
-        stated: Option<(u32, f64)>,
-        now: f64,
-    ) -> Option<f64> {
-        let Some((left, reset)) = stated else {
-            self.quota.take_if(|quota| now >= quota.resets);
-            self.quota
-                .iter_mut()
-                .for_each(|quota| quota.left = quota.left.saturating_sub(1));
-            return None;
-        };
-        let resets = now + reset.min(limit.max_pause.as_secs_f64());
-        let size = self
-            .quota
-            .as_ref()
-            .map_or(0, |quota| quota.size)
-            .max(left.saturating_add(1));
+    /// Until when forgetting this state would let a request be sent too early.
+    pub(super) fn binds_until(&self) -> f64 {
+        let stopped_until = self.paused_until.max(self.refused_until);
+        stopped_until.max(self.due.set_rate).max(self.due.allowance)
+    }
+
+    pub(super) fn has_quota(&self) -> bool {
+        self.quota.is_some()
+    }
+
+    fn hear_quota(&mut self, limit: &LimitValues, number: u64, stated: StatedQuota, now: f64) {
+        let size_before = self.quota.as_ref().map_or(0, |quota| quota.size);
+        let size = size_before.max(stated.left.saturating_add(1));
         match &mut self.quota {
             // Answers overtake each other, so of those under way together the lowest count holds.
-            Some(quota) if ticket.number <= quota.heard_at && now < quota.resets => {
-                (quota.left, quota.size) = (quota.left.min(left), size);
+            Some(quota) if number <= quota.heard_at && now < quota.resets => {
+                quota.left = quota.left.min(stated.left);
+                quota.size = size;
             }
             quota => {
                 *quota = Some(Quota {
-                    left,
-                    resets,
+                    left: stated.left,
+                    resets: now + stated.reset.min(limit.max_pause.as_secs_f64()),
                     size,
-                    heard_at: self.pace.sent,
-                })
+                    heard_at: self.sent,
+                });
             }
         }
-        self.pause(limit, if left == 0 { reset } else { 0.0 }, now)
     }
 
-    /// Until when forgetting this state would let a request leave too early.
-    pub(super) fn binds_until(&self) -> f64 {
-        let quota = self
-            .quota
-            .as_ref()
-            .filter(|quota| quota.left == 0)
-            .map_or(0.0, |q| q.resets);
-        self.paused_until
-            .max(self.refused_until)
-            .max(self.due.0)
-            .max(self.due.1)
-            .max(quota)
-    }
-
-    pub(super) fn has_learned(&self) -> bool {
-        self.pace.pace.is_some() || self.quota.is_some()
-    }
-
-    /// Drops what `limit` no longer asks for.
-    pub(super) fn adjust(&mut self, old: &LimitValues, limit: &LimitValues, now: f64) {
-        let debt = self.due.0 - now;
-        self.due.0 += limit.rate.recip() - old.rate.recip();
-        if debt > 0.0 && limit.rate > old.rate {
+    /// Follows a change of `limit`.
+    fn adjust(&mut self, limit: &LimitValues, now: f64) {
+        let debt = self.due.set_rate - now;
+        let old = self.interval;
+        self.interval = limit.rate.recip();
+        if old > 0.0 {
+            self.due.set_rate += self.interval - old;
+        }
+        if debt > 0.0 && self.interval < old {
             // A burst is paid off at the new rate.
-            self.due.0 = self.due.0.min(now + debt * old.rate / limit.rate);
+            self.due.set_rate = self.due.set_rate.min(now + debt * self.interval / old);
         }
         if !limit.adaptive {
-            (self.pace.pace, self.due.1) = (None, 0.0);
+            self.allow(Allowance::default(), now);
         }
-        self.quota.take_if(|_| !limit.follow_quota);
+        if !limit.follow_quota {
+            self.quota = None;
+        }
+    }
+}
+
+/// Seconds between requests, or 0 for no limit.
+fn interval_of(allowance: Allowance) -> f64 {
+    allowance.rate.map_or(0.0, f64::recip)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Limit, settings::Settings};
+
+    #[test]
+    fn the_stricter_of_the_set_rate_and_the_allowance_holds() {
+        let limit = Limit::new().rate(1.0).resolve().unwrap();
+        let mut gate = Gate::default();
+        assert_eq!(gate.decide(&limit, 0, 1.0), Decision::Go);
+        gate.send(0, 1.0);
+        assert_eq!(gate.decide(&limit, 1, 1.0), Decision::WaitUntil(2.0));
+
+        let allowance = Allowance {
+            rate: Some(0.25),
+            slots: Some(2),
+        };
+        gate.allow(allowance, 1.0);
+        assert_eq!(gate.decide(&limit, 1, 1.0), Decision::WaitUntil(5.0));
+        assert_eq!(gate.decide(&limit, 2, 5.0), Decision::WaitForSlot);
+    }
+
+    #[test]
+    fn a_refusal_that_has_ended_does_not_lengthen_the_next() {
+        let limit = Limit::new().resolve().unwrap();
+        let mut gate = Gate::default();
+        gate.pause(&limit, 86_400.0, 1.0);
+        gate.pause(&limit, 301.0, 4000.0);
+        let come_back = 4301.0;
+        assert_eq!(gate.stop(4000.0), Some(Decision::Refuse { come_back }));
     }
 }

@@ -1,6 +1,6 @@
 use tower_layer::Layer;
 
-use super::{HostLimit, Limit, hosts::Hosts};
+use super::{hosts::Hosts, service::HostLimit, settings::Limit};
 use crate::{
     Error,
     settings::{HostSettings, LazyState},

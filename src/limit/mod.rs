@@ -20,7 +20,9 @@
 //!
 //! The host is unknown in `poll_ready`, so the service is always ready and requests wait in their
 //! futures, holding none of the inner service's capacity. Each host has its own queue, first come
-//! first served. A retry, or a flow's next step, keeps its first place.
+//! first served. A retry, or a flow's next step, keeps its first place. After five failures in a
+//! row, requests are taken from the back until the front works again, since one section of a site
+//! can be broken.
 //!
 //! A slot is held until the response's body ends, fails or is dropped. A body that nobody reads
 //! stops counting after [`Limit::grace`], so collecting many responses first does not hang.
@@ -33,22 +35,34 @@
 //!
 //! A Rate verdict pauses the whole host for the wait that it asks for. It also slows the host:
 //! the layer measures how many requests were accepted between two bursts of refusals, stays just
-//! under that, and then probes upward. A quota that the site states in `RateLimit` or
-//! `X-RateLimit-*` headers is followed before any refusal comes. A set [`Limit::rate`] is never
-//! exceeded.
+//! under that, and then probes upward.
+//!
+//! Many sites refuse with a 5xx, a block or a reset instead. When those become common, the layer
+//! slows down as an experiment. It keeps the lower rate or concurrency if the refusals stop, and
+//! restores it if they go on. Meanwhile their verdicts have [`Scope::Pace`](crate::Scope::Pace).
+//!
+//! A quota that the site states in `RateLimit` or `X-RateLimit-*` headers is followed before any
+//! refusal comes. A set [`Limit::rate`] or [`Limit::concurrency`] is never exceeded.
 
 mod body;
 mod checkpoints;
+mod detour;
+mod failing_routes;
 mod fleet;
 mod future;
 mod gate;
+mod host;
 mod hosts;
 mod layer;
+mod news;
+mod outcome;
 mod pace;
 mod permit;
+mod queue;
 mod service;
 mod settings;
 mod slot;
+mod ticket;
 mod waiter;
 
 pub use self::{

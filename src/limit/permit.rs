@@ -1,34 +1,160 @@
-//! What the layers below may ask of the limiter about a request that it has admitted.
+//! A request that the limiter has admitted, as the layers below it can reach it.
 
+use std::{sync::OnceLock, time::Duration};
+
+use smol_str::SmolStr;
 use tokio::time::Instant;
 
-use super::{hosts::Hosts, waiter::refusal};
+use super::{
+    detour::Pick,
+    fleet::SharedPace,
+    gate::Decision,
+    host::HostState,
+    hosts::Hosts,
+    outcome,
+    pace::{Effect, Observation, Outcome},
+    ticket::Ticket,
+};
 use crate::{
-    Error, Verdict,
+    Error, ErrorKind, Verdict,
     attempt::pacer::{Checkpoint, Pacer, Turn},
+    store::{
+        Mailbox,
+        replica::{self, Urgency},
+    },
     util::{Handle, host::Host, time::seconds},
 };
 
-pub(super) struct Permit {
+/// What the limiter knows of a request from its arrival.
+pub(super) struct Applicant {
     pub(super) hosts: Handle<Hosts>,
     pub(super) host: Host,
-    pub(super) ticket: u64,
+    pub(super) country: SmolStr,
+    /// How many attempts at the same request have failed.
+    pub(super) retries: u32,
+}
+
+pub(super) struct Permit {
+    pub(super) applicant: Applicant,
+    pub(super) ticket: Ticket,
+    pub(super) pick: Pick,
+    /// There is one if Redis admitted the request. Other workers' pauses arrive in it.
+    mailbox: Option<Mailbox>,
+    /// What the result did. Only the first result counts, if a layer below sends twice.
+    effect: OnceLock<Effect>,
 }
 
 impl Permit {
+    pub(super) fn new(
+        applicant: Applicant,
+        ticket: Ticket,
+        pick: Pick,
+        mailbox: Option<Mailbox>,
+    ) -> Self {
+        Self {
+            applicant,
+            ticket,
+            pick,
+            mailbox,
+            effect: OnceLock::new(),
+        }
+    }
+
+    /// Counts the request's result, once. Call [`share`](Self::share) after the lock is released.
+    pub(super) fn observe(
+        &self,
+        state: &mut HostState,
+        verdict: &Verdict,
+        now: Instant,
+    ) -> (Effect, Option<Urgency>) {
+        if let Some(effect) = self.effect.get() {
+            let told = Effect {
+                slowed_for: None,
+                ..*effect
+            };
+            return (told, None);
+        }
+        let outcome = outcome::for_controller(verdict);
+        let outcome = outcome.filter(|outcome| self.concerns_host(state, *outcome));
+        let Some(outcome) = outcome else {
+            return (Effect::default(), None);
+        };
+        let fleet = self.applicant.hosts.fleet.as_ref();
+        let fleet = fleet.filter(|_| self.mailbox.is_some());
+        let seen = Observation {
+            ticket: self.ticket,
+            now: fleet.map_or_else(|| state.clock.read(now), |fleet| fleet.now()),
+            outcome,
+            under_way: state.open.saturating_sub(1),
+            retries: self.applicant.retries,
+            session: verdict.session.map(|session| session.to_u64()),
+        };
+        let urgency = fleet.map(|_| urgency(state, &seen));
+        let effect = match fleet {
+            Some(fleet) => state.observe_in_fleet(seen, fleet),
+            None => state.observe_alone(seen),
+        };
+        if effect.slowed_for.is_some() {
+            state.queue.detour.slowed();
+        }
+        (*self.effect.get_or_init(|| effect), urgency)
+    }
+
+    /// Lets the fleet know of a result.
+    pub(super) fn share(&self, urgency: Option<Urgency>) {
+        if let Some(urgency) = urgency {
+            let Applicant { hosts, host, .. } = &self.applicant;
+            replica::share(&SharedPace::new(hosts, host), urgency);
+        }
+    }
+
+    /// Keeps the detour and the failing routes up to date. Returns false for a failure of one
+    /// route, or of one section of the site.
+    fn concerns_host(&self, state: &mut HostState, outcome: Outcome) -> bool {
+        let country = &self.applicant.country;
+        if outcome == Outcome::Answered {
+            state.queue.detour.answer(self.pick);
+            state.failing_routes.answer(country);
+            return true;
+        }
+        // A first attempt that is told to slow down says nothing against its place in the queue.
+        let is_refusal = matches!(outcome, Outcome::Refused(_));
+        let is_counted = state.limit.adaptive && (is_refusal || self.applicant.retries > 0);
+        let is_sections = is_counted && state.queue.detour.failure(self.pick);
+        let is_own = is_refusal && (state.failing_routes.failure(country) || is_sections);
+        if is_own {
+            self.effect.get_or_init(Effect::default);
+        }
+        !is_own
+    }
+
     fn turn(&self, checkpoint: Option<Checkpoint>) -> Result<Turn, Error> {
+        let Applicant { hosts, host, .. } = &self.applicant;
         let now = Instant::now();
-        self.hosts.with(&self.host, now, |state| {
-            let clock = state.clock(now);
-            if let Some(come_back) = state.gate.refusal(clock) {
-                return Err(refusal(&self.host, seconds(come_back - clock)));
+        let announced = self.mailbox.as_ref().and_then(Mailbox::take_pause);
+        hosts.with(host, now, |state| {
+            let clock = state.clock;
+            let now = clock.read(now);
+            if let Some(until) = announced {
+                state.gate.pause(&state.limit, clock.read(until) - now, now);
             }
-            if state.gate.paused_until > clock + 1e-6 {
-                return Ok(Turn::PausedUntil(state.instant(state.gate.paused_until)));
+            match state.gate.stop(now) {
+                Some(Decision::Refuse { come_back }) => {
+                    return Err(refusal(host, seconds(come_back - now)));
+                }
+                Some(Decision::PausedUntil(until)) => {
+                    return Ok(Turn::PausedUntil(clock.instant(until)));
+                }
+                _ => {}
             }
-            let turn = checkpoint
-                .and_then(|at| state.checkpoints.book(at, self.ticket, &state.limit, clock));
-            Ok(turn.map_or(Turn::Now, |at| Turn::Booked(state.instant(at))))
+            let number = self.ticket.number;
+            let book = |checkpoint| {
+                state
+                    .checkpoints
+                    .book(checkpoint, number, &state.limit, now)
+            };
+            let booked = checkpoint.and_then(book);
+            Ok(booked.map_or(Turn::Now, |at| Turn::Booked(clock.instant(at))))
         })?
     }
 }
@@ -42,7 +168,41 @@ impl Pacer for Permit {
         self.turn(None)
     }
 
-    fn claims(&self, _: &Verdict) -> bool {
-        false
+    fn claims(&self, verdict: &Verdict) -> bool {
+        if !matches!(outcome::for_controller(verdict), Some(Outcome::Refused(_))) {
+            return false;
+        }
+        let Applicant { hosts, host, .. } = &self.applicant;
+        let observed = hosts.change(host, |state| {
+            let (effect, urgency) = self.observe(state, verdict, Instant::now());
+            (effect, urgency, state.news(effect))
+        });
+        let Some((effect, urgency, news)) = observed else {
+            return false;
+        };
+        self.share(urgency);
+        news.announce(host);
+        if effect.blames_pace {
+            tracing::debug!(target: "tower_egress", %host, %verdict, "put down to the pace");
+        }
+        effect.blames_pace
     }
+}
+
+/// How soon the fleet needs a result. An answer from a host that is not slowed changes little.
+fn urgency(state: &HostState, seen: &Observation) -> Urgency {
+    if seen.outcome != Outcome::Answered {
+        return Urgency::Now;
+    }
+    let controller = state.controller.state();
+    if controller.has_answered() && seen.ticket.allowance.is_unlimited() {
+        return Urgency::Later;
+    }
+    Urgency::Soon
+}
+
+/// The error for a host that has asked for a longer pause than `max_pause`.
+pub(super) fn refusal(host: &Host, wait: Duration) -> Error {
+    let why = format!("{host} wants no requests for {} s", wait.as_secs());
+    Error::local(ErrorKind::Overloaded, why).come_back_in(wait)
 }

@@ -11,9 +11,10 @@ settings! {
         rate: f64 = f64::INFINITY,
         /// How many requests may leave together under `rate` after a quiet time. The default is 1.
         burst: u32 = 1,
-        /// Whether Rate verdicts slow the host. On by default.
+        /// Whether the layer finds a host's limit from its refusals. On by default.
         ///
-        /// Without it, a Rate verdict that names no wait pauses the host for a second.
+        /// Without it, the queue keeps its order, and a Rate verdict that names no wait pauses the
+        /// host for a second.
         adaptive: bool = true,
         /// Whether quotas in `RateLimit` and `X-RateLimit-*` headers are followed. On by default.
         follow_quota: bool = true,
@@ -34,6 +35,16 @@ settings! {
 }
 
 impl LimitValues {
+    /// One worker's share, which has at least one slot.
+    pub(super) fn divided_by(&self, workers: usize) -> Self {
+        Self {
+            concurrency: (self.concurrency / workers).max(1),
+            rate: self.rate / workers as f64,
+            burst: (self.burst / workers.try_into().unwrap_or(u32::MAX)).max(1),
+            ..self.clone()
+        }
+    }
+
     fn check(&self) -> Result<(), String> {
         ensure(self.concurrency > 0, "`concurrency` must be at least 1")?;
         ensure(self.rate >= 1e-9, "`rate` must be above zero")?;

@@ -5,145 +5,103 @@ use std::{sync::Arc, time::Duration};
 use http::HeaderMap;
 use tokio::time::Instant;
 
-use super::permit::Permit;
 use super::{
     fleet::Grant,
-    gate::{Change, Outcome},
-    hosts::Hosts,
-    pace::Ticket,
+    gate::Report,
+    news::announce_pause,
+    outcome,
+    permit::{Applicant, Permit},
 };
 use crate::{
-    Attempt, Party, Verdict,
-    attempt::{Observer, Observers, Pace, pacer::Pacer},
-    util::Handle,
-    util::host::Host,
-    verdict::quota::Quota,
+    Attempt, Verdict,
+    attempt::{Observer, pacer::Pacer},
 };
 
 /// Dropping it frees the slot.
 pub(super) struct Slot {
-    hosts: Handle<Hosts>,
-    host: Host,
-    ticket: Ticket,
-    grant: Option<Grant>,
-    held: bool,
+    permit: Arc<Permit>,
+    /// The same slot on Redis.
+    grant: Option<Box<Grant>>,
+    is_held: bool,
     grace: Duration,
 }
 
 impl Slot {
-    pub(super) fn new(
-        hosts: Handle<Hosts>,
-        host: Host,
-        ticket: Ticket,
-        grant: Option<Grant>,
-    ) -> Self {
+    pub(super) fn new(permit: Permit, grant: Option<Box<Grant>>) -> Self {
         Self {
-            hosts,
-            host,
-            ticket,
+            permit: Arc::new(permit),
             grant,
-            held: true,
+            is_held: true,
             grace: Duration::ZERO,
         }
     }
 
     pub(super) fn pacer(&self) -> Arc<dyn Pacer> {
-        Arc::new(Permit {
-            hosts: self.hosts.clone(),
-            host: self.host.clone(),
-            ticket: self.ticket.number,
-        })
+        self.permit.clone()
     }
 
+    /// How long a body that nobody reads may keep the slot. It is known once the slot is settled.
     pub(super) fn grace(&self) -> Duration {
         self.grace
     }
 
-    /// Tells the host what came of the request, and frees the slot if the request is `over`.
-    ///
-    /// Gives the grace for the body, if the slot is still held.
+    /// Tells the host what came of the request. Returns the slot, unless the request is `finished`.
     pub(super) fn settle(
         mut self,
         attempt: &Attempt,
         verdict: &Verdict,
         headers: Option<&HeaderMap>,
-        over: bool,
+        finished: bool,
     ) -> Option<Self> {
+        let permit = &*self.permit;
+        let Applicant { hosts, host, .. } = &permit.applicant;
         let observers = attempt.observers();
-        let mut outcome = outcome(verdict, headers);
-        let shared = self.grant.is_some();
-        // The fleet hears of the slot before the next request here can ask for it.
+        let quota = outcome::quota_of(headers);
+        let now = Instant::now();
+        let is_shared = self.grant.is_some();
+        let settled = hosts.table.get(host.key(), |state| {
+            let (effect, urgency) = permit.observe(state, verdict, now);
+            let report = outcome::for_gate(verdict, quota, effect, &state.limit);
+            let number = permit.ticket.number;
+            if report == Report::Unsent {
+                state.checkpoints.refund(number);
+                state.queue.detour.got_through(permit.pick);
+            }
+            let pause = (state.gate).settle(&state.limit, number, report, state.clock.read(now));
+            if is_shared {
+                state.member().observers = observers.downgrade();
+            }
+            state.used = now;
+            state.open = state.open.saturating_sub(usize::from(finished));
+            self.grace = state.limit.grace;
+            let news = state.news(effect);
+            (report, pause, urgency, news, state.queue.next_waker())
+        });
+        let (report, pause, urgency, news, next) = settled?;
+        self.is_held = !finished;
+
+        // Redis hears of the result before the next request here asks for the slot.
+        permit.share(urgency);
         if let Some(grant) = &mut self.grant {
-            grant.settle(outcome, over, observers.clone());
+            grant.settle(report, finished);
+        } else if let Some(wait) = pause {
+            announce_pause(host, wait);
         }
-        let (change, pace, grace) = self.hosts.change(&self.host, |state| {
-            if let Outcome::Answered { quota } = &mut outcome {
-                quota.take_if(|_| !state.limit.follow_quota);
-            }
-            state.used = Instant::now();
-            if matches!(outcome, Outcome::Unsent) {
-                state.checkpoints.refund(self.ticket.number);
-            }
-            let change =
-                state
-                    .gate
-                    .settle(&state.limit, self.ticket, outcome, state.clock(state.used));
-            state.open = state.open.saturating_sub(usize::from(over));
-            (change, state.pace(state.gate.pace.pace), state.limit.grace)
-        })?;
-        self.held = !over;
-        if !shared {
-            announce(&self.host, &change, pace, &observers);
+        if let Some(next) = next {
+            next.wake();
         }
-        self.grace = grace;
-        self.held.then_some(self)
-    }
-}
-
-fn outcome(verdict: &Verdict, headers: Option<&HeaderMap>) -> Outcome {
-    if verdict.is_site_rate() {
-        Outcome::Rate {
-            wait: verdict.wait.map_or(0.0, |wait| wait.as_secs_f64()),
-        }
-    } else if verdict.party == Party::Site && verdict.status.is_some() {
-        // A quota with no reset time, or one that is rounded down to zero, gets a second.
-        let stated = |quota: Quota| {
-            (
-                quota.remaining,
-                quota.reset.map_or(1.0, |t| t.as_secs_f64()),
-            )
-        };
-        Outcome::Answered {
-            quota: headers.and_then(Quota::of).map(stated),
-        }
-    } else if verdict.is_local_refusal() {
-        Outcome::Unsent
-    } else {
-        Outcome::Unknown
-    }
-}
-
-pub(super) fn announce(host: &Host, change: &Change, pace: Option<f64>, observers: &Observers) {
-    observers.on_pace(&Pace {
-        rate: pace,
-        learned: None,
-    });
-    if let Some(wait) = change.pause {
-        let wait_ms = (wait * 1000.0) as u64;
-        tracing::info!(target: "tower_egress", event = "host_paused", %host, wait_ms, "host paused");
-    }
-    if change.slowed {
-        tracing::info!(target: "tower_egress", event = "host_slowed", %host, pace, "host slowed");
+        news.announce(host);
+        observers.on_pace(&news.pace);
+        self.is_held.then_some(self)
     }
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
         self.grant = None;
-        if self.held {
-            self.hosts.change(&self.host, |state| {
-                state.open = state.open.saturating_sub(1)
-            });
+        if self.is_held {
+            let Applicant { hosts, host, .. } = &self.permit.applicant;
+            hosts.change(host, |state| state.open = state.open.saturating_sub(1));
         }
     }
 }

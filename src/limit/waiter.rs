@@ -1,137 +1,163 @@
-//! A request in a host's queue.
+//! A request's way into its host's queue, and out of it.
 
 use std::{
+    sync::atomic::Ordering::Relaxed,
     task::{Context, Poll, Waker, ready},
     time::Duration,
 };
 
+use http::Request;
 use tokio::time::Instant;
 
 use super::{
-    fleet::{self, Answer, Grant},
-    gate::{Decision, Gate},
-    hosts::{HostState, Hosts, Place},
-    pace::Ticket,
-    settings::LimitValues,
+    detour::Pick,
+    fleet::{self, Answer},
+    gate::Decision,
+    host::HostState,
+    hosts::Hosts,
+    permit::{Applicant, Permit, refusal},
+    queue::Place,
     slot::Slot,
+    ticket::Ticket,
 };
 use crate::{
-    Attempt, Error, ErrorKind,
-    util::host::Host,
-    util::time::{Timer, later, seconds},
-    util::{BoxFuture, Handle},
+    Attempt, Error, ErrorKind, Lease,
+    util::{
+        BoxFuture, Handle,
+        host::Host,
+        required,
+        time::{Timer, later, seconds},
+    },
 };
-
-/// The first thing that a request tries: to leave at once, or else to join the queue.
-pub(super) fn arrive<B>(
-    hosts: Handle<Hosts>,
-    request: &http::Request<B>,
-    attempt: &Attempt,
-) -> Result<Arrival, Error> {
-    let now = Instant::now();
-    let host = Host::of(request);
-    let alone = hosts.fleet.is_none();
-    let joined = hosts.with(&host, now, |state| {
-        if state.is_stale(now) {
-            state.gate = Gate::default();
-        }
-        state.used = now;
-        let clock = state.clock(now);
-        let decision = state.gate.decide(&state.limit, state.open, true, clock);
-        if alone && state.queue.is_empty() && decision == Decision::Go {
-            state.open += 1;
-            return Ok(Ok(state.gate.send(&state.limit, clock)));
-        }
-        let new = !attempt.facts().resumed;
-        // With a fleet, even a request that need not wait passes through the queue.
-        let waits = match decision {
-            Decision::Go => !state.queue.is_empty(),
-            Decision::Refuse { .. } => false,
-            _ => true,
-        };
-        if new && waits && state.queue.len() >= state.limit.max_queue {
-            return Err(state.limit.max_queue);
-        }
-        state.arrivals += 1;
-        let arrival = Some(attempt.facts().arrival.unwrap_or(now));
-        let place = Place {
-            arrival,
-            new,
-            number: state.arrivals,
-        };
-        state.queue.insert(place, Waker::noop().clone());
-        Ok(Err((place, state.limit.max_wait)))
-    })?;
-    match joined {
-        Ok(Ok(ticket)) => Ok(Arrival::Admitted(Slot::new(hosts, host, ticket, None))),
-        Ok(Err((place, max_wait))) => Ok(Arrival::Queued(Box::new(Waiter {
-            hosts,
-            host,
-            arrived: now,
-            place: Some(place),
-            gives_up: (max_wait != Duration::MAX).then(|| later(now, max_wait)),
-            timer: Timer::default(),
-            asking: None,
-            answer: None,
-        }))),
-        Err(bound) => Err(overloaded(format!(
-            "the queue for {host} is full, at {bound} requests"
-        ))),
-    }
-}
 
 pub(super) enum Arrival {
     Admitted(Slot),
     Queued(Box<Waiter>),
 }
 
-pub(super) struct Waiter {
+/// What a host does with a request that arrives.
+enum Reception {
+    Admit(Ticket, Pick),
+    Queue(Place),
+    Full { max_queue: usize },
+}
+
+/// Admits a request at once, or else puts it in the queue.
+pub(super) fn arrive<B>(
     hosts: Handle<Hosts>,
-    host: Host,
-    arrived: Instant,
+    request: &Request<B>,
+    attempt: &Attempt,
+) -> Result<Arrival, Error> {
+    let now = Instant::now();
+    let host = Host::of(request);
+    let in_fleet = hosts.fleet.is_some();
+    let reception = hosts.with(&host, now, |state| receive(state, attempt, in_fleet, now))?;
+    let country = request.extensions().get().and_then(Lease::get_country);
+    let applicant = Applicant {
+        hosts,
+        host,
+        country: country.unwrap_or_default().into(),
+        retries: attempt.facts().retries,
+    };
+    match reception {
+        Reception::Admit(ticket, pick) => {
+            let permit = Permit::new(applicant, ticket, pick, None);
+            Ok(Arrival::Admitted(Slot::new(permit, None)))
+        }
+        Reception::Queue(place) => Ok(Arrival::Queued(Box::new(Waiter {
+            applicant: Some(applicant),
+            place,
+            arrived: now,
+            gives_up: None,
+            timer: Timer::default(),
+            asking: None,
+        }))),
+        Reception::Full { max_queue } => Err(overloaded(format!(
+            "the queue for {} is full, at {max_queue} requests",
+            applicant.host
+        ))),
+    }
+}
+
+fn receive(state: &mut HostState, attempt: &Attempt, in_fleet: bool, now: Instant) -> Reception {
+    state.forget_if_idle(now);
+    state.used = now;
+    let clock = state.clock.read(now);
+    let decision = if in_fleet {
+        state.decide_in_fleet(clock)
+    } else {
+        state.decide_alone(clock)
+    };
+    let must_wait = match decision {
+        Decision::Go => !state.queue.is_empty(),
+        Decision::Refuse { .. } => false,
+        _ => true,
+    };
+    // In a fleet, even a request that need not wait asks Redis from the queue.
+    if decision == Decision::Go && !must_wait && !in_fleet {
+        let pick = state.queue.detour.pick_of_only_request();
+        return Reception::Admit(state.admit_alone(clock), pick);
+    }
+    let facts = attempt.facts();
+    let max_queue = state.limit.max_queue;
+    if must_wait && !facts.resumed && state.queue.len() >= max_queue {
+        return Reception::Full { max_queue };
+    }
+    let arrival = facts.arrival.unwrap_or(now);
+    Reception::Queue(state.queue.join(arrival, !facts.resumed, facts.retries))
+}
+
+/// A request in a queue. Dropping it gives its place up.
+pub(super) struct Waiter {
     /// `None` once it has left the queue.
-    place: Option<Place>,
+    applicant: Option<Applicant>,
+    place: Place,
+    arrived: Instant,
     gives_up: Option<Instant>,
     timer: Timer,
     asking: Option<BoxFuture<Answer>>,
-    answer: Option<Answer>,
+}
+
+/// Which gate decides.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Authority {
+    Alone,
+    Fleet,
+    /// This process's own, since Redis is unavailable.
+    Fallback,
 }
 
 enum Step {
-    Leave(Ticket, Option<Grant>, Option<Waker>),
+    Leave(Ticket, Pick),
+    /// Until it is woken, or this time has come.
     Wait(Option<Instant>),
-    Ask(LimitValues),
+    AskFleet,
     Refused(Duration),
 }
 
 impl Waiter {
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Slot, Error>> {
         loop {
-            let turn = match self.asking.as_mut().map(|asking| asking.as_mut().poll(cx)) {
-                Some(Poll::Pending) => None,
-                Some(Poll::Ready(answer)) => {
-                    (self.asking, self.answer) = (None, Some(answer));
+            let answer = match self.asking.as_mut().map(|asking| asking.as_mut().poll(cx)) {
+                Some(Poll::Ready(answer)) => Some(answer),
+                _ => None,
+            };
+            if answer.is_some() {
+                self.asking = None;
+            }
+            let turn = match self.step(answer.as_ref(), cx.waker())? {
+                Step::Leave(ticket, pick) => return Poll::Ready(self.leave(ticket, pick, answer)),
+                Step::Wait(turn) => turn,
+                Step::AskFleet => {
+                    let Applicant { hosts, host, .. } = required(self.applicant.as_ref())?;
+                    self.asking = Some(Box::pin(fleet::ask(hosts.clone(), host.clone())));
                     continue;
                 }
-                None => match self.step(cx.waker())? {
-                    Step::Leave(ticket, grant, next) => {
-                        next.into_iter().for_each(Waker::wake);
-                        let slot = Slot::new(self.hosts.clone(), self.host.clone(), ticket, grant);
-                        return Poll::Ready(Ok(slot));
-                    }
-                    Step::Wait(turn) => turn,
-                    Step::Ask(limit) => {
-                        let (hosts, host) = (self.hosts.clone(), self.host.clone());
-                        self.asking = Some(Box::pin(fleet::ask(hosts, host, limit)));
-                        continue;
-                    }
-                    Step::Refused(wait) => {
-                        return Poll::Ready(Err(refusal(&self.host, wait)));
-                    }
-                },
+                Step::Refused(wait) => return Poll::Ready(Err(refusal(self.host()?, wait))),
             };
             if self.gives_up.is_some_and(|at| at <= Instant::now()) {
-                let why = format!("the request waited too long for its turn at {}", self.host);
+                let host = self.host()?;
+                let why = format!("the request waited too long for its turn at {host}");
                 return Poll::Ready(Err(overloaded(why)));
             }
             let Some(wake_at) = turn.into_iter().chain(self.gives_up).min() else {
@@ -141,113 +167,118 @@ impl Waiter {
         }
     }
 
-    fn step(&mut self, waker: &Waker) -> Result<Step, Error> {
-        let now = Instant::now();
-        // An answer that goes unused is dropped with this frame, outside the table's lock.
-        let mut answer = self.answer.take();
-        let mut shared = false;
-        if let Some(fleet) = &self.hosts.fleet {
-            shared = match answer {
-                Some(Answer::Unavailable) => false,
-                Some(_) => true,
-                None => fleet.is_connected(),
-            };
-            if !shared {
+    fn step(&mut self, answer: Option<&Answer>, waker: &Waker) -> Result<Step, Error> {
+        let Applicant { hosts, host, .. } = required(self.applicant.as_ref())?;
+        let is_asking = self.asking.is_some();
+        let authority = match (&hosts.fleet, answer) {
+            (None, _) => Authority::Alone,
+            (Some(fleet), None) if is_asking || fleet.is_connected() => Authority::Fleet,
+            (Some(fleet), None | Some(Answer::Unavailable)) => {
                 fleet.allow_fallback()?;
+                Authority::Fallback
             }
-        }
-        let place = &mut self.place;
-        self.hosts.with(&self.host, now, |state| {
+            (Some(_), Some(_)) => Authority::Fleet,
+        };
+        let now = Instant::now();
+        let (step, next) = hosts.with(host, now, |state| {
             let max_wait = state.limit.max_wait;
             self.gives_up = (max_wait != Duration::MAX).then(|| later(self.arrived, max_wait));
-            step(state, place, waker, shared, &mut answer, now)
-        })
+            state.queue.set_waker(self.place, waker);
+            let clock = state.clock.read(now);
+            if authority == Authority::Fallback {
+                state.fall_back(hosts.workers.load(Relaxed), clock);
+            }
+            let step = match next_step(state, self.place, authority, answer, clock) {
+                Step::AskFleet if is_asking => Step::Wait(None),
+                step => step,
+            };
+            let mut next = None;
+            if let Step::Leave(_, pick) = step {
+                state.used = now;
+                state.queue.leave(self.place);
+                state.queue.detour.taken(pick);
+                if state.open < state.limit.concurrency {
+                    next = state.queue.next_waker();
+                }
+            }
+            (step, next)
+        })?;
+        if let Some(next) = next {
+            next.wake();
+        }
+        Ok(step)
+    }
+
+    fn leave(&mut self, ticket: Ticket, pick: Pick, answer: Option<Answer>) -> Result<Slot, Error> {
+        let applicant = required(self.applicant.take())?;
+        let grant = match answer {
+            Some(Answer::Granted(grant)) => Some(grant),
+            _ => None,
+        };
+        let mailbox = grant.as_ref().and_then(|grant| grant.mailbox());
+        let permit = Permit::new(applicant, ticket, pick, mailbox);
+        Ok(Slot::new(permit, grant))
+    }
+
+    fn host(&self) -> Result<&Host, Error> {
+        Ok(&required(self.applicant.as_ref())?.host)
     }
 }
 
-fn step(
+/// What the request at `place` does now. `answer` is what Redis has just told it.
+fn next_step(
     state: &mut HostState,
-    place: &mut Option<Place>,
-    waker: &Waker,
-    shared: bool,
-    answer: &mut Option<Answer>,
-    now: Instant,
+    place: Place,
+    authority: Authority,
+    answer: Option<&Answer>,
+    now: f64,
 ) -> Step {
-    let clock = state.clock(now);
-    match *answer {
-        Some(Answer::Paused(wait)) => {
-            state.gate.paused_until = state.gate.paused_until.max(clock + wait)
+    match answer {
+        Some(Answer::Paused { wait }) => {
+            state.gate.pause(&state.limit, *wait, now);
         }
-        Some(Answer::Refused { lasts, come_back }) => {
-            state.gate.refuse(clock + lasts, clock + come_back)
-        }
+        Some(Answer::Refused { lasts, wait }) => state.gate.refuse(*lasts, *wait, now),
         _ => {}
     }
-    let Some(mine) = *place else {
-        return Step::Wait(None);
+    let decision = match authority {
+        Authority::Fleet => state.decide_in_fleet(now),
+        Authority::Alone | Authority::Fallback => state.decide_alone(now),
     };
-    let first = state
-        .queue
-        .first_key_value()
-        .is_some_and(|(first, _)| *first == mine);
-    let turn = match state.gate.decide(&state.limit, state.open, !shared, clock) {
-        Decision::Refuse { come_back } => return Step::Refused(seconds(come_back - clock)),
-        Decision::WaitUntil(due) if first => Some(state.instant(due)),
-        Decision::Go if first => {
-            let grant = match answer.take() {
-                Some(Answer::Granted(grant)) => Some(grant),
-                _ if shared => {
-                    state.queue.remove(&mine);
-                    state.queue.insert(
-                        *place.insert(Place {
-                            arrival: None,
-                            ..mine
-                        }),
-                        waker.clone(),
-                    );
-                    return Step::Ask(state.limit.clone());
-                }
-                _ => None,
-            };
-            state.queue.remove(&mine);
-            (*place, state.used) = (None, now);
-            state.open += 1;
-            let ticket = match grant {
-                Some(_) => state.gate.send_unpaced(&state.limit, clock),
-                None => state.gate.send(&state.limit, clock),
-            };
-            let next = (state.open < state.limit.concurrency).then(|| state.first());
-            return Step::Leave(ticket, grant, next.flatten());
+    match (decision, state.queue.turn_of(place), answer) {
+        (Decision::Refuse { come_back }, ..) => Step::Refused(seconds(come_back - now)),
+        (_, None, _) | (Decision::WaitForSlot, ..) => Step::Wait(None),
+        (Decision::WaitUntil(at) | Decision::PausedUntil(at), ..) => {
+            Step::Wait(Some(state.clock.instant(at)))
         }
-        _ => None,
-    };
-    if let Some(stored) = state.queue.get_mut(&mine) {
-        stored.clone_from(waker);
+        (Decision::Go, Some(pick), Some(Answer::Granted(grant))) => {
+            state.admit_in_fleet();
+            Step::Leave(grant.ticket(), pick)
+        }
+        (Decision::Go, Some(pick), _) if authority == Authority::Fleet => {
+            state.queue.keep_turn(place, pick);
+            Step::AskFleet
+        }
+        (Decision::Go, Some(pick), _) => Step::Leave(state.admit_alone(now), pick),
     }
-    Step::Wait(turn)
 }
 
 impl Drop for Waiter {
     fn drop(&mut self) {
-        let Some(place) = self.place else { return };
-        let left = self.hosts.table.get(self.host.key(), |state| {
-            let was_first = state
-                .queue
-                .first_key_value()
-                .is_some_and(|(first, _)| *first == place);
-            (state.queue.remove(&place), was_first.then(|| state.first()))
+        let Some(Applicant { hosts, host, .. }) = &self.applicant else {
+            return;
+        };
+        let left = hosts.table.get(host.key(), |state| {
+            let was_next = state.queue.turn_of(self.place).is_some();
+            let own = state.queue.leave(self.place);
+            (own, state.queue.next_waker().filter(|_| was_next))
         });
-        if let Some((_, Some(Some(next)))) = left {
+        if let Some((_, Some(next))) = left {
             next.wake();
         }
     }
 }
 
-pub(super) fn refusal(host: &Host, wait: Duration) -> Error {
-    let why = format!("{host} wants no requests for {} s", wait.as_secs());
-    overloaded(why).come_back_in(wait)
-}
-
 fn overloaded(why: String) -> Error {
+    tracing::debug!(target: "tower_egress", "{why}");
     Error::local(ErrorKind::Overloaded, why)
 }

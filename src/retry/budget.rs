@@ -1,159 +1,138 @@
-//! Each host's retry budgets. `budget.lua` is their twin for a fleet.
+//! One host's retry budgets, as a pure function of events and of time in seconds.
+//!
+//! The field names are those of the `budget` key on Redis.
 
-use std::time::Duration;
+use super::settings::RetryValues;
+use crate::{Class, store::replica::Machine};
 
-use tokio::time::Instant;
+/// Allows for floating-point rounding: ten times 0.1 is just under 1.
+const ROUNDING: f64 = 1e-9;
 
-use super::{Retries, settings::RetryValues};
-use crate::{
-    Class,
-    settings::{HostSettings, LayerConfig, PerHost},
-    store::{Call, Entry, Fleet, Retention, Script, Table},
-    util::host::Host,
-};
-
-/// How long an unused budget is remembered.
-const MEMORY: Duration = Duration::from_secs(600);
-/// The fleet hears of first attempts in batches of this many, and before each retry.
-const BATCH: u32 = 16;
-
-static BUDGET: Script = Script::new(&["budget"], include_str!("budget.lua"));
-
-pub(crate) struct Budgets {
-    pub(super) settings: PerHost<RetryValues>,
-    table: Table<Budget>,
-    fleet: Option<Fleet>,
-}
-
-struct Budget {
+#[derive(Debug, Default)]
+#[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "redis", serde(default))]
+pub(super) struct Budget {
     transient: Account,
     identity: Account,
-    /// First attempts that the fleet has not heard of.
-    unreported: u32,
-    used: Instant,
 }
 
-#[derive(Default)]
+#[derive(Debug, Default)]
+#[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "redis", serde(default))]
 struct Account {
+    /// Retries that first attempts have earned.
     credit: f64,
-    /// How much of the reserve is gone, and as of when.
-    drawn: Option<(f64, Instant)>,
+    /// How much of the reserve was gone at the time `at`.
+    drawn: f64,
+    at: f64,
+}
+
+pub(super) enum Event {
+    FirstAttempt,
+    /// A retry that was allowed. If workers allowed too many at once, the reserve is overdrawn.
+    Retry {
+        class: Class,
+        at: f64,
+    },
+}
+
+impl Budget {
+    pub(super) fn allows(&self, class: Class, settings: &RetryValues, now: f64) -> bool {
+        let account = match class {
+            Class::Identity => &self.identity,
+            _ => &self.transient,
+        };
+        let reserve_left = f64::from(settings.reserve) - account.drawn_at(now, settings);
+        account.has_credit() || reserve_left >= 1.0 - ROUNDING
+    }
+
+    pub(super) fn has_used_reserve(&self) -> bool {
+        self.transient.drawn > 0.0 || self.identity.drawn > 0.0
+    }
+}
+
+impl Machine for Budget {
+    type Event = Event;
+    type Settings = RetryValues;
+    type Effect = ();
+
+    fn apply(&mut self, event: &Event, settings: &RetryValues) {
+        match *event {
+            Event::FirstAttempt => {
+                self.transient.earn(settings.transient_budget, settings);
+                self.identity.earn(settings.identity_budget, settings);
+            }
+            Event::Retry {
+                class: Class::Identity,
+                at,
+            } => self.identity.spend(at, settings),
+            Event::Retry { at, .. } => self.transient.spend(at, settings),
+        }
+    }
 }
 
 impl Account {
-    fn spend(&mut self, settings: &RetryValues, now: Instant) -> bool {
-        // Ten tenths fall just short of one.
-        if self.credit >= 1.0 - 1e-9 {
+    fn has_credit(&self) -> bool {
+        self.credit >= 1.0 - ROUNDING
+    }
+
+    fn drawn_at(&self, now: f64, settings: &RetryValues) -> f64 {
+        let refilled = (now - self.at).max(0.0) * settings.reserve_refill;
+        (self.drawn - refilled).max(0.0)
+    }
+
+    fn earn(&mut self, share: f64, settings: &RetryValues) {
+        let most = share * f64::from(settings.budget_window);
+        self.credit = (self.credit + share).min(most);
+    }
+
+    fn spend(&mut self, now: f64, settings: &RetryValues) {
+        if self.has_credit() {
             self.credit -= 1.0;
-            return true;
-        }
-        let refilled = |(drawn, at): (f64, Instant)| {
-            drawn - (now - at).as_secs_f64() * settings.reserve_refill
-        };
-        let drawn = self.drawn.map_or(0.0, refilled).max(0.0) + 1.0;
-        let allowed = drawn <= f64::from(settings.reserve) + 1e-9;
-        if allowed {
-            self.drawn = Some((drawn, now));
-        }
-        allowed
-    }
-}
-
-impl Entry for Budget {
-    fn retention(&self, now: Instant) -> Retention {
-        if now - self.used >= MEMORY {
-            return Retention::Expired;
-        }
-        let troubled = self.transient.drawn.is_some() || self.identity.drawn.is_some();
-        Retention::Evictable {
-            troubled,
-            used: self.used,
+        } else {
+            self.drawn = self.drawn_at(now, settings) + 1.0;
+            self.at = self.at.max(now);
         }
     }
 }
 
-impl From<&LayerConfig<HostSettings<Retries>>> for Budgets {
-    fn from(config: &LayerConfig<HostSettings<Retries>>) -> Self {
-        Self {
-            settings: config.settings.resolve(),
-            table: Table::default(),
-            fleet: config.fleet.clone(),
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Retries, settings::Settings};
+
+    /// Takes every retry that the budget has.
+    fn drain(budget: &mut Budget, class: Class, settings: &RetryValues, at: f64) -> u32 {
+        let mut retries = 0;
+        while budget.allows(class, settings, at) {
+            budget.apply(&Event::Retry { class, at }, settings);
+            retries += 1;
         }
-    }
-}
-
-impl Budgets {
-    fn with<R>(&self, host: &Host, now: Instant, act: impl FnOnce(&mut Budget) -> R) -> R {
-        let fresh = || {
-            let (transient, identity) = Default::default();
-            Budget {
-                transient,
-                identity,
-                unreported: 0,
-                used: now,
-            }
-        };
-        self.table.with(host.key(), now, fresh, |budget| {
-            if budget.retention(now) == Retention::Expired {
-                *budget = fresh();
-            }
-            budget.used = budget.used.max(now);
-            act(budget)
-        })
+        retries
     }
 
-    /// Credits one first attempt.
-    pub(super) fn earn(&self, host: &Host, settings: &RetryValues) {
-        let now = Instant::now();
-        let batch = self.with(host, now, |budget| {
-            let add = |account: &mut Account, share: f64| {
-                account.credit =
-                    (account.credit + share).min(share * f64::from(settings.budget_window));
-            };
-            add(&mut budget.transient, settings.transient_budget);
-            add(&mut budget.identity, settings.identity_budget);
-            budget.unreported = (budget.unreported + 1) % BATCH;
-            budget.unreported == 0
-        });
-        if let Some(fleet) = self.fleet.as_ref().filter(|_| batch) {
-            fleet.post(call(host, settings, BATCH, ""), None, drop);
+    #[test]
+    fn each_class_has_its_own_earnings_and_a_reserve_that_refills() {
+        let settings = Retries::new().reserve(2).resolve().unwrap();
+        let mut budget = Budget::default();
+        for _ in 0..10 {
+            budget.apply(&Event::FirstAttempt, &settings);
         }
+        assert_eq!(drain(&mut budget, Class::Transient, &settings, 1.0), 1 + 2);
+        assert_eq!(drain(&mut budget, Class::Identity, &settings, 1.0), 3 + 2);
+        assert_eq!(drain(&mut budget, Class::Transient, &settings, 2.0), 1);
+        assert_eq!(drain(&mut budget, Class::Transient, &settings, 99.0), 2);
     }
 
-    /// Takes one retry of `class` from the budget, if it has one.
-    pub(super) async fn spend(&self, host: &Host, settings: &RetryValues, class: Class) -> bool {
-        let now = Instant::now();
-        // The local budget is kept up in a fleet too, for when Redis is unavailable.
-        let (allowed, earned) = self.with(host, now, |budget| {
-            let account = if class == Class::Identity {
-                &mut budget.identity
-            } else {
-                &mut budget.transient
-            };
-            (
-                account.spend(settings, now),
-                std::mem::take(&mut budget.unreported),
-            )
-        });
-        let Some(fleet) = &self.fleet else {
-            return allowed;
-        };
-        let reply = fleet
-            .run(call(host, settings, earned, class.as_str()))
-            .await;
-        reply.map_or(allowed, |reply| reply.text(0) == "yes")
+    #[test]
+    fn retries_that_workers_took_at_once_are_paid_back() {
+        let settings = Retries::new().reserve(1).resolve().unwrap();
+        let mut budget = Budget::default();
+        let class = Class::Transient;
+        for _ in 0..3 {
+            budget.apply(&Event::Retry { class, at: 1.0 }, &settings);
+        }
+        assert!(!budget.allows(class, &settings, 3.0));
+        assert!(budget.allows(class, &settings, 4.0));
     }
-}
-
-fn call(host: &Host, settings: &RetryValues, earned: u32, spend: &str) -> Call {
-    BUDGET
-        .call(host.as_str())
-        .arg(earned)
-        .arg(spend)
-        .arg(settings.transient_budget)
-        .arg(settings.identity_budget)
-        .arg(settings.budget_window)
-        .arg(settings.reserve)
-        .arg(settings.reserve_refill)
-        .arg(MEMORY.as_secs_f64())
 }

@@ -8,7 +8,7 @@ use http_body::Body;
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::{budget::Budgets, excerpt::Excerpt, policy::Failure, progress::Progress};
+use super::{budgets::Budgets, excerpt::Excerpt, policy::Failure, progress::Progress};
 use crate::{
     Attempt, BoxError, CopyBody, Error,
     attempt::repeat::copy_request,

@@ -1,6 +1,6 @@
 use tower_layer::Layer;
 
-use super::{IdentityRetry, Retries, budget::Budgets};
+use super::{IdentityRetry, Retries, budgets::Budgets};
 use crate::{
     CloneBody,
     settings::{HostSettings, LazyState},

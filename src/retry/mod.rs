@@ -44,6 +44,7 @@
 
 mod backoff;
 mod budget;
+mod budgets;
 mod excerpt;
 mod future;
 mod layer;

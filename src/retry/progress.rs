@@ -8,7 +8,7 @@ use std::{
 use http::{Request, Response};
 use tokio::time::Instant;
 
-use super::{budget::Budgets, settings::RetryValues};
+use super::{budgets::Budgets, settings::RetryValues};
 use crate::{
     Attempt, Class, Credentials, Error, ErrorKind, Lease, Party, Reason, Verdict,
     attempt::{

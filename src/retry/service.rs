@@ -4,7 +4,7 @@ use http::{Request, Response};
 use http_body::Body;
 use tower_service::Service;
 
-use super::{ResponseFuture, budget::Budgets};
+use super::{ResponseFuture, budgets::Budgets};
 use crate::{
     BoxError, CloneBody, CopyBody, Error,
     util::{self, Handle, inner_accessors},

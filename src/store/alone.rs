@@ -4,22 +4,20 @@
 
 use std::{convert::Infallible, time::Duration};
 
+use tokio::{sync::Notify, time::Instant};
+
 use super::{Call, Reply};
-use crate::Error;
+use crate::{Error, util::host::Host};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Fleet(Infallible);
 
 impl Fleet {
-    pub(crate) fn note_open_routes(&self, _: &crate::util::host::Host, _: f64, _: Vec<String>) {
-        match self.0 {}
-    }
-
-    pub(crate) fn heard_closed(&self, _: &crate::util::host::Host, _: &str) -> Option<f64> {
-        match self.0 {}
-    }
-
     pub(crate) fn is_connected(&self) -> bool {
+        match self.0 {}
+    }
+
+    pub(crate) fn now(&self) -> f64 {
         match self.0 {}
     }
 
@@ -35,7 +33,23 @@ impl Fleet {
         match self.0 {}
     }
 
+    pub(crate) fn background(&self, _: impl Future<Output = ()>) {
+        match self.0 {}
+    }
+
+    pub(crate) async fn collect_batch(&self, _: Duration, _: &Notify) {
+        match self.0 {}
+    }
+
     pub(crate) fn hold(&self, _: &Call) -> Held {
+        match self.0 {}
+    }
+
+    pub(crate) fn note_open_routes(&self, _: &Host, _: &Reply) {
+        match self.0 {}
+    }
+
+    pub(crate) fn heard_open(&self, _: &Host, _: &str) -> Option<bool> {
         match self.0 {}
     }
 }
@@ -47,6 +61,10 @@ impl Held {
         match self.0 {}
     }
 
+    pub(crate) fn mailbox(&self) -> Mailbox {
+        match self.0 {}
+    }
+
     pub(crate) async fn woken(&self, _: Duration) {
         match self.0 {}
     }
@@ -55,3 +73,24 @@ impl Held {
         match self.0 {}
     }
 }
+
+pub(crate) struct Mailbox(Infallible);
+
+impl Mailbox {
+    pub(crate) fn take_pause(&self) -> Option<Instant> {
+        match self.0 {}
+    }
+}
+
+/// With no fleet, nothing is stored, so no type needs serde.
+pub(crate) trait Stored: Sized {
+    fn encode(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn decode(_: &[u8]) -> Result<Self, String> {
+        Err("the `redis` feature is off".to_owned())
+    }
+}
+
+impl<T> Stored for T {}

@@ -1,18 +1,19 @@
-//! Where the layers keep their state: tables in memory, and scripts on a fleet's Redis.
+//! Where the layers keep their state: tables in memory, and a fleet's Redis.
 
 #[cfg(not(feature = "redis"))]
 mod alone;
 #[cfg(feature = "redis")]
 pub(crate) mod redis;
+pub(crate) mod replica;
 #[cfg_attr(not(feature = "redis"), allow(dead_code))]
 mod script;
 mod table;
 
 #[cfg(not(feature = "redis"))]
-pub(crate) use self::alone::{Fleet, Held};
+pub(crate) use self::alone::{Fleet, Held, Mailbox, Stored};
 #[cfg(feature = "redis")]
-pub(crate) use self::redis::{Held, Redis as Fleet};
+pub(crate) use self::redis::{Held, Mailbox, Redis as Fleet, Stored};
 pub(crate) use self::{
-    script::{Call, Reply, Script},
+    script::{Call, KeyType, Reply, Script},
     table::{Entry, Key, Retention, Table},
 };

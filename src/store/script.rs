@@ -1,19 +1,48 @@
-//! Calls of the Lua scripts that make a fleet's decisions.
+//! Calls of the Lua scripts that run on a fleet's Redis. Arguments and replies go by name.
 
 use std::{fmt::Display, sync::OnceLock, time::Duration};
 
 use crate::util::time::seconds;
 
-/// A script, and the names of its keys. It runs after `prelude.lua`.
+/// A script, and its keys. It runs after `prelude.lua`.
 pub(crate) struct Script {
-    pub(super) keys: &'static [&'static str],
+    pub(super) keys: &'static [(&'static str, KeyType)],
     pub(super) source: &'static str,
     /// The whole text and its SHA-1.
     pub(super) compiled: OnceLock<(String, String)>,
 }
 
+/// What a key holds. If a script fails on a key that holds something else, that key is reset.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum KeyType {
+    /// A table, packed with MessagePack.
+    State,
+    SortedSet,
+    Set,
+    List,
+    /// Data that cannot be learned again, so it is never reset.
+    #[cfg_attr(not(feature = "dead-letter"), allow(dead_code))]
+    Durable,
+}
+
+impl KeyType {
+    /// What Redis's `TYPE` command calls it.
+    pub(super) fn name(self) -> Option<&'static str> {
+        match self {
+            Self::State => Some("string"),
+            Self::SortedSet => Some("zset"),
+            Self::Set => Some("set"),
+            Self::List => Some("list"),
+            Self::Durable => None,
+        }
+    }
+}
+
 impl Script {
-    pub(crate) const fn new(keys: &'static [&'static str], source: &'static str) -> Self {
+    pub(crate) const fn new(
+        keys: &'static [(&'static str, KeyType)],
+        source: &'static str,
+    ) -> Self {
         Self {
             keys,
             source,
@@ -37,7 +66,7 @@ pub(crate) struct Call {
     pub(super) script: &'static Script,
     pub(super) tag: String,
     pub(super) qualifier: String,
-    pub(super) args: Vec<String>,
+    pub(super) args: Vec<(&'static str, Vec<u8>)>,
 }
 
 impl Call {
@@ -47,33 +76,67 @@ impl Call {
         self
     }
 
-    pub(crate) fn arg(mut self, value: impl Display) -> Self {
-        self.args.push(value.to_string());
-        self
+    pub(crate) fn arg(self, name: &'static str, value: impl Display) -> Self {
+        self.bytes(name, value.to_string().into_bytes())
     }
 
-    /// A number, which the script reads as nil if it is absent or infinite.
-    pub(crate) fn maybe(self, value: Option<f64>) -> Self {
-        match value.filter(|value| value.is_finite()) {
-            Some(value) => self.arg(value),
-            None => self.arg(""),
+    /// An argument that the script reads as nil if it is `None`.
+    pub(crate) fn optional(self, name: &'static str, value: Option<impl Display>) -> Self {
+        match value {
+            Some(value) => self.arg(name, value),
+            None => self,
         }
+    }
+
+    /// An argument that the script reads as nil unless it is true.
+    pub(crate) fn flag(self, name: &'static str, set: bool) -> Self {
+        self.optional(name, set.then_some(true))
+    }
+
+    pub(crate) fn bytes(mut self, name: &'static str, value: Vec<u8>) -> Self {
+        self.args.push((name, value));
+        self
     }
 }
 
-/// A script's reply: a list of strings.
-pub(crate) struct Reply(pub(crate) Vec<String>);
+/// A script's reply: names and values in turn. A name can come more than once.
+pub(crate) struct Reply(pub(super) Vec<Vec<u8>>);
 
 impl Reply {
-    pub(crate) fn text(&self, at: usize) -> &str {
-        self.0.get(at).map_or("", String::as_str)
+    pub(crate) fn bytes(&self, name: &str) -> Option<&[u8]> {
+        self.values(name).next()
     }
 
-    pub(crate) fn number(&self, at: usize) -> f64 {
-        self.text(at).parse().unwrap_or(0.0)
+    /// Every value of this name that is text.
+    pub(crate) fn texts(&self, name: &str) -> impl Iterator<Item = &str> {
+        self.values(name)
+            .filter_map(|value| str::from_utf8(value).ok())
     }
 
-    pub(crate) fn span(&self, at: usize) -> Duration {
-        seconds(self.number(at))
+    /// The field as text. A missing one is empty.
+    pub(crate) fn text(&self, name: &str) -> &str {
+        self.texts(name).next().unwrap_or_default()
+    }
+
+    pub(crate) fn optional_number(&self, name: &str) -> Option<f64> {
+        self.text(name).parse().ok()
+    }
+
+    /// The field as a number. A missing one is 0.
+    pub(crate) fn number(&self, name: &str) -> f64 {
+        self.optional_number(name).unwrap_or(0.0)
+    }
+
+    /// A field that counts seconds.
+    pub(crate) fn span(&self, name: &str) -> Duration {
+        seconds(self.number(name))
+    }
+
+    fn values(&self, name: &str) -> impl Iterator<Item = &[u8]> {
+        let (pairs, _) = self.0.as_chunks();
+        pairs
+            .iter()
+            .filter(move |[field, _]| field == name.as_bytes())
+            .map(|[_, value]| value.as_slice())
     }
 }

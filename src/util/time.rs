@@ -22,6 +22,28 @@ pub(crate) fn seconds(value: f64) -> Duration {
     Duration::try_from_secs_f64(value.clamp(0.0, FOREVER.as_secs_f64())).unwrap_or_default()
 }
 
+/// Counts seconds from its own start, for the state machines that take the time as a number.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Clock(Instant);
+
+impl Clock {
+    /// The first reading. It keeps the zeros of a new state in the past.
+    const START: f64 = 1.0;
+
+    pub(crate) fn starting_at(now: Instant) -> Self {
+        Self(now)
+    }
+
+    pub(crate) fn read(self, now: Instant) -> f64 {
+        Self::START + now.saturating_duration_since(self.0).as_secs_f64()
+    }
+
+    /// The instant at which the clock shows `reading`.
+    pub(crate) fn instant(self, reading: f64) -> Instant {
+        later(self.0, seconds(reading - Self::START))
+    }
+}
+
 /// A timer that is allocated when it is first polled.
 #[derive(Debug, Default)]
 pub(crate) struct Timer(Option<Pin<Box<Sleep>>>);

@@ -78,7 +78,28 @@ pub(crate) fn judge(error: &Cause) -> Verdict {
     if verdict.sent && chain(error).any(is_broken_connection) {
         verdict.scope = Scope::Connection;
     }
+    if verdict.sent && chain(error).any(is_unreadable_head) {
+        verdict.scope = Scope::Request;
+    }
     verdict
+}
+
+/// Whether a body arrived, and could not be decoded. A failure to carry it is hyper's error, or
+/// has a kind of its own.
+pub(crate) fn is_undecodable(error: &Cause) -> bool {
+    use io::ErrorKind::{InvalidData, InvalidInput};
+
+    let mut kinds = chain(error).filter_map(|cause| cause.downcast_ref().map(io::Error::kind));
+    kinds.any(|kind| matches!(kind, InvalidData | InvalidInput))
+        && !chain(error).any(is_from_connection)
+}
+
+fn is_unreadable_head(_cause: &Cause) -> bool {
+    #[cfg(feature = "hyper")]
+    if let Some(error) = _cause.downcast_ref::<hyper::Error>() {
+        return error.is_parse();
+    }
+    false
 }
 
 /// Whether the other end closed or reset a connection that had been open.

@@ -2,13 +2,21 @@
 
 use std::{
     cmp::Reverse,
-    time::{Duration, UNIX_EPOCH},
+    time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
-use http::HeaderMap;
+use http::{HeaderMap, header::AGE};
+use jiff::{SignedDuration, Timestamp};
 
 use super::wait::{date, number, until};
 use crate::util::time::seconds;
+
+/// A reset from this number up is in seconds since 1970, and not seconds to wait.
+const EPOCH_SECONDS: f64 = 1e9;
+/// From this number up, it is in milliseconds since 1970.
+const EPOCH_MILLISECONDS: f64 = 1e12;
+/// In seconds since 1970. A later time might not fit the system's clock.
+const LATEST: f64 = 1e11;
 
 /// How many more requests a site will take, and when that starts over.
 #[derive(Clone, Copy, Debug)]
@@ -20,58 +28,74 @@ pub(crate) struct Quota {
 impl Quota {
     /// The tightest quota that the headers state.
     pub(crate) fn of(headers: &HeaderMap) -> Option<Self> {
-        let mut tightest: Option<Self> = None;
-        let mut offer = |remaining: Option<&str>, reset: Option<&str>| {
-            // Some sites write -1 for "no limit".
-            let Some(remaining) = remaining.and_then(number).filter(|n| *n >= 0.0) else {
-                return;
-            };
-            let reset = reset.and_then(|text| read_reset(text, headers));
-            let quota = Self {
-                remaining: remaining as u32,
-                reset,
-            };
-            let both = tightest.into_iter().chain([quota]);
-            tightest = both.min_by_key(|quota| (quota.remaining, Reverse(quota.reset)));
-        };
-        // One pass over the names is cheaper than looking each of these up.
-        for (name, value) in headers {
-            let reset = match name.as_str() {
-                "ratelimit-remaining" => "ratelimit-reset",
-                "x-ratelimit-remaining" => "x-ratelimit-reset",
-                "x-rate-limit-remaining" => "x-rate-limit-reset",
-                "ratelimit" => {
-                    let text = value.to_str().unwrap_or_default();
-                    offer(
-                        field(text, ',', &["remaining"]),
-                        field(text, ',', &["reset"]),
-                    );
-                    for policy in text.split(',') {
-                        offer(
-                            field(policy, ';', &["r", "a"]),
-                            field(policy, ';', &["t", "w"]),
-                        );
-                    }
-                    continue;
-                }
-                _ => continue,
-            };
-            offer(
-                value.to_str().ok(),
-                headers.get(reset).and_then(|value| value.to_str().ok()),
-            );
+        let mut quotas = Vec::new();
+        for (name, value) in rate_limit_headers(headers) {
+            if name == "ratelimit" {
+                quotas.extend(Self::in_fields(value, headers));
+            } else if name.contains("remaining") {
+                let reset = name.replace("remaining", "reset");
+                let reset = text(headers, &format!("{reset}-after")).or(text(headers, &reset));
+                quotas.extend(Self::read(Some(value), reset, headers));
+            }
         }
-        tightest
+        let tightness = |quota: &Self| (quota.remaining, Reverse(quota.reset));
+        quotas.into_iter().min_by_key(tightness)
     }
 
-    /// The time until a spent quota resets.
+    /// The wait that a refusal implies: until a spent quota resets, or until the latest reset if
+    /// the site does not say what remains.
     pub(super) fn wait_after_refusal(headers: &HeaderMap) -> Option<Duration> {
-        Self::of(headers).filter(|quota| quota.is_spent())?.reset
+        if let Some(quota) = Self::of(headers) {
+            return quota.reset.filter(|_| quota.is_spent());
+        }
+        let resets = rate_limit_headers(headers).filter_map(|(name, value)| match name {
+            "ratelimit" => field(value, ',', &["reset"]).or(field(value, ';', &["t"])),
+            _ => name.contains("reset").then_some(value),
+        });
+        resets.filter_map(|reset| read_reset(reset, headers)).max()
     }
 
     pub(crate) fn is_spent(self) -> bool {
         self.remaining == 0
     }
+
+    /// The quotas in a `RateLimit` header, whose form has changed from draft to draft.
+    fn in_fields(value: &str, headers: &HeaderMap) -> impl Iterator<Item = Self> {
+        let remaining = field(value, ',', &["remaining"]);
+        let whole = Self::read(remaining, field(value, ',', &["reset"]), headers);
+        let policies = value.split(',').filter_map(|policy| {
+            let remaining = field(policy, ';', &["r", "a"]);
+            Self::read(remaining, field(policy, ';', &["t", "w"]), headers)
+        });
+        whole.into_iter().chain(policies)
+    }
+
+    fn read(remaining: Option<&str>, reset: Option<&str>, headers: &HeaderMap) -> Option<Self> {
+        // Some sites write -1 for "no limit".
+        let remaining = number(remaining?).filter(|remaining| *remaining >= 0.0)?;
+        Some(Self {
+            remaining: remaining as u32,
+            reset: reset.and_then(|reset| read_reset(reset, headers)),
+        })
+    }
+}
+
+/// The headers that are about a rate limit. A cached response has none: it tells of another time,
+/// and perhaps of another client.
+fn rate_limit_headers(headers: &HeaderMap) -> impl Iterator<Item = (&str, &str)> {
+    let is_cached = || text(headers, AGE.as_str()).and_then(number) > Some(0.0);
+    headers.iter().filter_map(move |(name, value)| {
+        let name = name.as_str();
+        let is_wanted = name.contains("ratelimit") || name.contains("rate-limit");
+        if !is_wanted || is_cached() {
+            return None;
+        }
+        Some((name, value.to_str().ok()?))
+    })
+}
+
+fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name)?.to_str().ok()
 }
 
 fn field<'a>(text: &'a str, separator: char, names: &[&str]) -> Option<&'a str> {
@@ -83,15 +107,26 @@ fn field<'a>(text: &'a str, separator: char, names: &[&str]) -> Option<&'a str> 
         .map(|(_, value)| value)
 }
 
-/// Seconds to wait, epoch seconds, epoch milliseconds or a date; told apart by size.
+/// Seconds to wait, epoch seconds or milliseconds, a duration such as `6m0s`, or a date.
 fn read_reset(text: &str, headers: &HeaderMap) -> Option<Duration> {
-    let epoch =
-        |time: f64| UNIX_EPOCH.checked_add(Duration::try_from_secs_f64(time.min(1e11)).ok()?);
+    let text = text.trim();
     let wait = match number(text) {
-        Some(time) if time >= 1e12 => until(epoch(time / 1000.0)?, headers)?,
-        Some(time) if time >= 1e9 => until(epoch(time)?, headers)?,
+        Some(time) if time >= EPOCH_MILLISECONDS => until(since_1970(time / 1000.0)?, headers)?,
+        Some(time) if time >= EPOCH_SECONDS => until(since_1970(time)?, headers)?,
         Some(wait) => seconds(wait),
-        None => until(date(text)?, headers)?,
+        None => match text.parse::<SignedDuration>() {
+            Ok(wait) => seconds(wait.as_secs_f64()),
+            Err(_) => until(date(text).or_else(|| iso_8601(text))?, headers)?,
+        },
     };
     Some(wait).filter(|wait| !wait.is_zero())
+}
+
+fn iso_8601(text: &str) -> Option<SystemTime> {
+    let time: Timestamp = text.parse().ok()?;
+    since_1970(time.as_duration().as_secs_f64())
+}
+
+fn since_1970(time: f64) -> Option<SystemTime> {
+    UNIX_EPOCH.checked_add(Duration::try_from_secs_f64(time.min(LATEST)).ok()?)
 }

@@ -9,22 +9,33 @@ use http::{
 
 use crate::util::time::{FOREVER, seconds};
 
-/// The longest wait that `Retry-After` asks for. Zero, past and unreadable values ask for none.
+/// Headers that give a wait in milliseconds. They are finer than a `Retry-After` beside them.
+const MILLISECOND_HEADERS: [&str; 2] = ["retry-after-ms", "x-ms-retry-after-ms"];
+
+/// The longest wait that the headers ask for. Zero, past and unreadable values ask for none.
 pub(crate) fn retry_after(headers: &HeaderMap) -> Option<Duration> {
-    let read = |text: &str| match date(text) {
-        Some(date) => until(date, headers),
-        // An intermediary may have joined repeated headers with commas.
-        None => text
-            .split(',')
-            .map(number)
-            .try_fold(0.0, |most, n| Some(n?.max(most)))
-            .map(seconds),
-    };
-    let values = headers.get_all(RETRY_AFTER).iter();
-    values
-        .filter_map(|value| read(value.to_str().ok()?))
-        .filter(|wait| !wait.is_zero())
-        .max()
+    let in_milliseconds = MILLISECOND_HEADERS
+        .iter()
+        .flat_map(|name| headers.get_all(*name))
+        .filter_map(|value| Some(seconds(number(value.to_str().ok()?)? / 1000.0)));
+    let standard = headers
+        .get_all(RETRY_AFTER)
+        .iter()
+        .filter_map(|value| read_retry_after(value.to_str().ok()?, headers));
+    longest(in_milliseconds).or_else(|| longest(standard))
+}
+
+fn longest(waits: impl Iterator<Item = Duration>) -> Option<Duration> {
+    waits.filter(|wait| !wait.is_zero()).max()
+}
+
+fn read_retry_after(text: &str, headers: &HeaderMap) -> Option<Duration> {
+    if let Some(date) = date(text) {
+        return until(date, headers);
+    }
+    // An intermediary may have joined repeated headers with commas.
+    let waits: Option<Vec<_>> = text.split(',').map(number).collect();
+    waits?.into_iter().map(seconds).max()
 }
 
 /// A decimal number, which may have a sign, a fraction and an exponent. Never NaN.

@@ -52,10 +52,11 @@ async fn run(seed: u64) {
         dice.usize(1..5),
         dice.f64() * 20.0 + 1.0,
     );
+    let adaptive = seed % 4 < 2;
     let config = format!(
         "[defaults]\nconcurrency = {slots}\nmax_attempts = {cap}\nrate = {rate}\ntimeout = \"3s\"\ncooldown = \"5s\"\n\
          wait_when_open = \"{}s\"\nmax_queue = {}\nreserve = {RESERVE}\nreserve_refill = 0\nbody_limit = 50\n\
-         require = [\"<article\"]\nfailures_in_a_row = 4\ngrace = \"1h\"",
+         require = [\"<article\"]\nfailures_in_a_row = 4\ngrace = \"1h\"\nadaptive = {adaptive}",
         dice.u8(..20),
         dice.usize(5..60),
     );
@@ -152,6 +153,10 @@ async fn run(seed: u64) {
             (Class::Terminal, -1.0),
             (Class::Ok, -1.0),
         ] {
+            // A refusal that is put down to the pace is retried at no cost to the budget.
+            if adaptive && share > 0.0 {
+                continue;
+            }
             let retries = requests
                 .iter()
                 .flat_map(|classes| &classes[..classes.len() - 1])

@@ -2,12 +2,12 @@ use futures_util::FutureExt;
 
 use crate::prelude::*;
 
-/// The path says what the site does: a status, and perhaps seconds of delay after a dash.
+/// The path says what the site does: a status, and perhaps seconds of delay after a dash. The query
+/// only makes URLs differ.
 fn site() -> Mock {
     Mock::new(|hit| {
-        let (status, delay) = hit.path[1..]
-            .split_once('-')
-            .unwrap_or((&hit.path[1..], "0"));
+        let path = hit.path[1..].split('?').next().unwrap();
+        let (status, delay) = path.split_once('-').unwrap_or((path, "0"));
         Reply::status(status.parse().unwrap()).after(delay.parse().unwrap())
     })
 }
@@ -22,7 +22,8 @@ fn client(breaker: Breaker) -> Client {
 
 /// Whether the request was let through.
 fn passes(client: &Client, path: &str) -> impl Future<Output = bool> + use<> {
-    fetch(client, get(&format!("{URL}{path}"))).map(|result| result.is_ok())
+    let url = format!("{URL}{path}?{}", fastrand::u64(..));
+    fetch(client, get(&url)).map(|result| result.is_ok())
 }
 
 async fn count_passing(client: &Client, paths: &[&str], tries: usize) -> usize {
@@ -119,7 +120,7 @@ async fn one_probe_goes_at_a_time_and_a_lost_one_frees_its_place() {
             .filter(|p| **p)
             .count()
     };
-    assert_eq!(crowd("404-1").await, 1);
+    assert_eq!(crowd("429-1").await, 1);
 
     timeout(secs(1.0), passes(&client, "200-9"))
         .await
@@ -133,24 +134,25 @@ async fn one_probe_goes_at_a_time_and_a_lost_one_frees_its_place() {
             .expect("the probe's task is meant to panic")
     };
     assert!(tokio::spawn(panics).await.unwrap_err().is_panic());
-    assert_eq!(crowd("404-1").await, 1, "after a panic");
+    assert_eq!(crowd("429-1").await, 1, "after a panic");
 
     let _hung = tokio::spawn(passes(&client, "200-9999"));
     sleep(secs(59.0)).await;
-    assert_eq!(crowd("404-1").await, 0);
+    assert_eq!(crowd("429-1").await, 0);
     sleep(secs(1.1)).await;
-    assert_eq!(crowd("404-1").await, 1, "after a hang");
+    assert_eq!(crowd("429-1").await, 1, "after a hang");
 }
 
 #[tokio::test(start_paused = true)]
 async fn results_from_before_the_trip_change_nothing() {
-    for slow in ["503-20", "200-31"] {
+    for slow in ["503-20", "200-36"] {
         let client = client(Breaker::new());
         let stale: Vec<_> = (0..15)
             .map(|_| tokio::spawn(passes(&client, slow)))
             .collect();
         tokio::task::yield_now().await;
-        count_passing(&client, &["503"], 10).await;
+        // The last of these waits to hear from the slow ones, and is then refused.
+        assert_eq!(count_passing(&client, &["503"], 11).await, 10);
         sleep(secs(30.0)).await;
         let probe = tokio::spawn(passes(&client, "200-5"));
         join_all(stale).await;
@@ -267,9 +269,9 @@ async fn a_failure_from_before_a_route_opened_does_not_reopen_it_once_it_has_clo
     let settings = Breaker::new().failures_in_a_row(1).probes(1);
     let client = CircuitBreakerLayer::new().defaults(settings).layer(site);
     let slow = tokio::spawn(fetch(&client, get(URL)));
-    for wait in [1.0, 31.0] {
+    for (wait, passes) in [(1.0, true), (0.0, false), (31.0, true)] {
         sleep(secs(wait)).await;
-        fetch(&client, get(URL)).await.unwrap();
+        assert_eq!(fetch(&client, get(URL)).await.is_ok(), passes);
     }
     assert_eq!(slow.await.unwrap().unwrap().status(), 503);
     assert_eq!(fetch(&client, get(URL)).await.unwrap().status(), 200);
@@ -287,4 +289,123 @@ async fn a_route_is_in_use_while_requests_leave_a_long_queue_for_it() {
     let events = Events::capture();
     fetch(&client, get(URL)).await.unwrap_err();
     assert_eq!(events.named("route_changed").len(), 1);
+}
+
+/// Crawls `count` URLs with all the layers, 1,000 at a time. Returns how each ended.
+async fn crawl(site: &Mock, config: &str, lease: Lease, count: usize) -> Vec<Option<ErrorKind>> {
+    use futures_util::StreamExt;
+
+    let config = Config::from_toml(&format!("[defaults]\n{config}")).unwrap();
+    let client = EgressLayer::new(gateway())
+        .config(&config)
+        .layer(site.clone());
+    let send = |n| tokio::spawn(fetch(&client, leased(&format!("{URL}{n}"), lease.clone())));
+    let results = futures_util::stream::iter(0..count)
+        .map(send)
+        .buffer_unordered(1000);
+    let kinds = results.map(|result| result.unwrap().err().map(|error| error.kind()));
+    kinds.collect().await
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_exit_that_resets_many_requests_at_once_opens_no_route() {
+    let first_exit = SessionId::new("s", 0).to_string();
+    let site = Mock::new(
+        move |hit| match hit.number >= 40 && hit.exit() == first_exit {
+            true => Reply::reset().after(0.1),
+            false => Reply::page().after(0.1),
+        },
+    );
+    let ends = crawl(&site, "concurrency = 16", Lease::sticky("s"), 200).await;
+    assert_eq!(ends, [None; 200]);
+    assert_eq!(exits(&site.hits()).into_iter().max(), Some(1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn dead_links_prove_that_a_route_works() {
+    fastrand::seed(18);
+    let mut dice = fastrand::Rng::with_seed(18);
+    let site = Mock::new(move |hit| {
+        let is_dead = hit.path.ends_with(['0', '2', '4', '6', '8']);
+        match (dice.u8(..5), is_dead) {
+            (0, _) => Reply::status(403),
+            (_, true) => Reply::status(404),
+            (_, false) => Reply::page(),
+        }
+        .after(0.1)
+    });
+    let ends = crawl(&site.without_log(), "", Lease::rotating(), 10_000).await;
+    assert!(!ends.contains(&Some(ErrorKind::RouteUnavailable)));
+    assert!(ends.iter().filter(|end| end.is_none()).count() >= 4950);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_breaker_alone_hears_from_slow_pages_before_it_opens() {
+    let client = client(Breaker::new());
+    let paths = ["200-1"; 100].into_iter().chain(["500"; 15]);
+    let sent: Vec<_> = paths
+        .map(|path| tokio::spawn(passes(&client, path)))
+        .collect();
+    sleep(secs(0.5)).await;
+    let start = Instant::now();
+    assert!(passes(&client, "200").await);
+    assert_eq!(since(start), 0.5);
+    assert!(join_all(sent).await.into_iter().all(Result::unwrap));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_route_that_fails_beside_a_healthy_one_opens_and_slows_nobody() {
+    let site = Mock::new(|hit| match hit.flag("country") {
+        Some("de") if hit.number > 100 => Reply::status(503).after(0.01),
+        _ => Reply::page().after(0.1),
+    });
+    let client = EgressLayer::new(gateway()).layer(site.clone());
+    let start = Instant::now();
+    let send = |n: usize| {
+        let lease = Lease::rotating().country(["de", "us"][n % 2]);
+        tokio::spawn(fetch(&client, leased(&format!("{URL}{n}"), lease)))
+    };
+    let results = join_all((0..2000).map(send).collect::<Vec<_>>()).await;
+    assert!(
+        results
+            .iter()
+            .skip(1)
+            .step_by(2)
+            .all(|us| us.as_ref().unwrap().is_ok())
+    );
+    assert_within(since(start), 13.0, 15.0);
+    assert!(site.count() <= 1000 + 50 + 25, "{}", site.count());
+}
+
+#[tokio::test]
+async fn replies_that_can_never_be_read_count_against_no_route() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}/", listener.local_addr().unwrap());
+    tokio::spawn(async move {
+        while let Ok((mut socket, _)) = listener.accept().await {
+            assert!(socket.read(&mut [0; 1024]).await.unwrap() > 0);
+            socket
+                .write_all(b"HTTP/1.1 two hundred\r\n\r\n")
+                .await
+                .unwrap();
+        }
+    });
+    let executor = hyper_util::rt::TokioExecutor::new();
+    let stock = hyper_util::client::legacy::Client::builder(executor).build_http();
+    let bad_head = CircuitBreakerLayer::new().layer(stock);
+    let not_gzip = Mock::always(Reply::page().header("content-encoding", "gzip"));
+    let retry = IdentityRetryLayer::new().defaults(Retries::new().max_attempts(1));
+    let bad_body = EgressLayer::new(gateway()).retry(retry).layer(not_gzip);
+    for n in 0..30 {
+        let request = || get(&format!("{url}{n}"));
+        for result in [
+            fetch(&bad_head, request()).await,
+            fetch(&bad_body, request()).await,
+        ] {
+            let error = result.unwrap_err();
+            assert_eq!(error.verdict().scope(), Scope::Request, "{error}");
+        }
+    }
 }

@@ -37,7 +37,7 @@ async fn exercise(redis: &Redis) {
     let queue = DeadLetterQueue::redis(redis, "q");
     let client = DeadLetterLayer::new(&queue).layer(worker(
         redis,
-        "concurrency = 1\nfailures_in_a_row = 2",
+        "concurrency = 1\nfailures_in_a_row = 1",
         &site,
     ));
     let hosts = (0..20).flat_map(|n| {
@@ -71,7 +71,8 @@ async fn every_key_has_the_prefix_a_version_a_tag_and_an_expiry() {
     for kind in [
         "gate",
         "health:",
-        "failures:",
+        "pace",
+        "workers",
         "open-routes",
         "budget",
         "generation",

@@ -17,7 +17,6 @@ mod fleet;
 mod flow;
 mod limit;
 mod manners;
-mod pace;
 mod password;
 mod retry;
 mod signatures;

@@ -68,7 +68,8 @@ async fn figures_are_kept_per_route_and_per_host() {
 
 #[tokio::test(start_paused = true)]
 async fn recent_figures_show_trouble_that_the_totals_hide() {
-    let layer = EgressLayer::new(gateway());
+    let fixed = HostLimitLayer::new().defaults(Limit::new().adaptive(false));
+    let layer = EgressLayer::new(gateway()).limit(fixed);
     let client = layer.layer(Mock::new(|hit| {
         if hit.number < 1000 {
             Reply::page()
@@ -78,13 +79,12 @@ async fn recent_figures_show_trouble_that_the_totals_hide() {
     }));
     join_all((0..1000).map(|_| fetch(&client, get(URL)))).await;
     sleep(secs(61.0)).await;
-    join_all((0..5).map(|_| fetch(&client, get(URL)))).await;
+    join_all((0..9).map(|_| fetch(&client, get(URL)))).await;
+    fetch(&client, get(URL)).await.unwrap_err();
     let host = layer.snapshot().hosts()[0].clone();
-    assert_eq!(
-        (host.recent().success_rate(), host.recent().retry_ratio()),
-        (Some(0.0), Some(1.0))
-    );
-    assert_within(host.total().success_rate().unwrap(), 0.99, 1.0);
+    assert_eq!(host.recent().success_rate(), Some(0.0));
+    assert_eq!(host.recent().retry_ratio(), Some(2.7));
+    assert_within(host.total().success_rate().unwrap(), 0.96, 1.0);
     assert_eq!(host.state(), Some(RouteState::Open));
 }
 

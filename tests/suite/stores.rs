@@ -1,4 +1,4 @@
-//! One suite for both stores, so that the Rust and the Lua cannot drift apart.
+//! One suite for both stores, so that a fleet behaves as one process does.
 //!
 //! Each test has two workers. In memory they share layers, and on Redis nothing but the server.
 //! Redis has its own clock, so these run in real time, and assert only what a slow machine keeps.
@@ -116,7 +116,8 @@ on_both! {
     blocks_of_one_generation_count_once only_rate_opens_a_route session_generations_are_shared
     a_letter_holds_all_that_a_replay_needs a_letter_leaves_only_when_acknowledged
     workers_never_take_the_same_letter letters_wait_until_due_and_safe
-    limits_change_while_a_request_waits
+    limits_change_while_a_request_waits a_quota_that_is_no_longer_followed_holds_nothing_back
+    a_long_wait_that_has_ended_does_not_lengthen_the_next
 }
 
 async fn slots_are_shared_and_no_worker_starves(store: Store) {
@@ -226,7 +227,7 @@ async fn a_refused_request_uses_none_of_the_pace(store: Store) {
 
 async fn budgets_are_shared(store: Store) {
     let config = "reserve = 3\nreserve_refill = 0\ntransient_budget = 0.25\nidentity_budget = 0\nmax_attempts = 99\n\
-                  max_backoff = \"1ms\"\nfailures_in_a_row = 99\nopen_below = 0";
+                  max_backoff = \"1ms\"\nfailures_in_a_row = 99\nopen_below = 0\nadaptive = false";
     let pair = store.pair(config, &by_path()).await;
     for _ in 0..16 {
         pair.send(0, get(&format!("{URL}200"))).await.unwrap();
@@ -251,7 +252,7 @@ async fn routes_open_by_a_run_or_by_share(store: Store) {
         )
         .await;
     for (host, warm, paths, passing) in [
-        ("a", 0, &["502", "403", "404", "403"][..], 13),
+        ("a", 0, &["502", "403", "429", "403"][..], 13),
         ("b", 0, &["200", "403", "403"], 20),
         ("c", 40, &["403", "403", "200"], 23),
     ] {
@@ -262,7 +263,7 @@ async fn routes_open_by_a_run_or_by_share(store: Store) {
             .enumerate()
         {
             let error = pair
-                .send(n, get(&format!("https://{host}.test/{path}")))
+                .send(n, get(&format!("https://{host}.test/{path}?{n}")))
                 .await
                 .err();
             let refusal = error.filter(|error| error.kind() == ErrorKind::RouteUnavailable);
@@ -286,7 +287,7 @@ async fn routes_have_one_probe_and_close_together(store: Store) {
     let site = by_path();
     let pair = store
         .pair(
-            "max_attempts = 1\nfailures_in_a_row = 2\ncooldown = \"1s\"",
+            "max_attempts = 1\nadaptive = false\nmax_pause = \"1ms\"\nfailures_in_a_row = 2\ncooldown = \"1s\"",
             &site,
         )
         .await;
@@ -297,10 +298,7 @@ async fn routes_have_one_probe_and_close_together(store: Store) {
             .filter(|open| !**open)
             .count()
     };
-    // The slow success began before the trip, so it counts for nothing.
-    tokio::join!(pair.is_open(0, "200-slow"), async {
-        [pair.is_open(0, "503").await, pair.is_open(1, "503").await]
-    });
+    assert!(!pair.is_open(0, "503").await && !pair.is_open(1, "503").await);
     assert_eq!(crowd("200").await, 0);
     sleep(secs(1.0)).await;
     timeout(secs(0.2), pair.is_open(0, "200-slow"))
@@ -309,7 +307,7 @@ async fn routes_have_one_probe_and_close_together(store: Store) {
     join_all(pair.handles.iter().map(Redis::flush)).await;
     assert_eq!(
         [
-            crowd("404-slow").await,
+            crowd("429-slow").await,
             crowd("503-slow").await,
             crowd("200").await
         ],
@@ -328,7 +326,10 @@ async fn routes_have_one_probe_and_close_together(store: Store) {
 
 async fn blocks_of_one_generation_count_once(store: Store) {
     let pair = store
-        .pair("max_attempts = 1\nfailures_in_a_row = 2", &by_path())
+        .pair(
+            "max_attempts = 1\nadaptive = false\nfailures_in_a_row = 2",
+            &by_path(),
+        )
         .await;
     let blocked = |n| pair.send(n, leased(&format!("{URL}403-slow"), Lease::sticky("s")));
     join_all((0..6).map(blocked)).await;
@@ -487,4 +488,29 @@ async fn limits_change_while_a_request_waits(store: Store) {
         pair.layers[0].get_limit().update_defaults(change).unwrap();
         timeout(secs(10.0), waiting).await.expect(config).unwrap();
     }
+}
+
+async fn a_quota_that_is_no_longer_followed_holds_nothing_back(store: Store) {
+    let nearly_spent = Reply::page().header("ratelimit", "q;r=2;t=100");
+    let pair = store
+        .pair("max_wait = \"5s\"", &Mock::script([nearly_spent]))
+        .await;
+    pair.send(0, get(URL)).await.unwrap();
+    for layer in &pair.layers {
+        let ignore = Limit::new().follow_quota(false);
+        layer.get_limit().update_defaults(ignore).unwrap();
+    }
+    assert_eq!(pair.flood(10).await, 10);
+}
+
+async fn a_long_wait_that_has_ended_does_not_lengthen_the_next(store: Store) {
+    let site = Mock::script([Reply::rate("86400"), Reply::page(), Reply::rate("301")]);
+    let config = "max_attempts = 1\nadaptive = false\nmax_pause = \"1s\"";
+    let pair = store.pair(config, &site).await;
+    pair.send(0, get(URL)).await.unwrap_err();
+    sleep(secs(1.1)).await;
+    pair.send(0, get(URL)).await.unwrap();
+    pair.send(0, get(URL)).await.unwrap_err();
+    let error = pair.send(1, get(URL)).await.unwrap_err();
+    assert_within(error.retry_after().unwrap().as_secs_f64(), 299.0, 301.0);
 }

@@ -11,7 +11,9 @@ use tokio::{runtime::Handle, sync::watch};
 
 use super::{
     FORMAT, Inner, Redis,
+    clock::ServerClock,
     connection::{Connection, Target},
+    failure::is_outage,
     supervisor::supervise,
 };
 use crate::{Error, settings::ensure, util::time::FOREVER};
@@ -47,7 +49,8 @@ impl RedisBuilder {
         self
     }
 
-    /// How long a call may take before Redis counts as unavailable. The default is 250 ms.
+    /// How long Redis may go without answering before it counts as unavailable. Time that a call
+    /// spends behind this worker's other calls does not count. The default is 250 ms.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = timeout.min(FOREVER);
         self
@@ -60,8 +63,8 @@ impl RedisBuilder {
         self
     }
 
-    /// Whether the layers apply their limits locally while Redis is unavailable. If not, they
-    /// refuse requests with [`ErrorKind::Overloaded`](crate::ErrorKind::Overloaded). On by default.
+    /// Whether the layers keep to their share of the limits while Redis is unavailable. If not,
+    /// they refuse requests with [`ErrorKind::Overloaded`](crate::ErrorKind::Overloaded). On by default.
     pub fn fallback(mut self, fallback: bool) -> Self {
         self.fallback = fallback;
         self
@@ -81,7 +84,8 @@ impl RedisBuilder {
     /// # Errors
     ///
     /// [`ErrorKind::Config`](crate::ErrorKind::Config) for a bad URL or setting, a name that does
-    /// not resolve, a refused login or an untrusted certificate. The password is never in it.
+    /// not resolve, a refused login, an untrusted certificate or a Sentinel's address. The password
+    /// is never in it.
     pub async fn connect(self) -> Result<Redis, Error> {
         self.check().map_err(Error::config)?;
         let address = self.url.expose_secret().into_connection_info().map_err(|_| {
@@ -104,20 +108,27 @@ impl RedisBuilder {
             address,
             certificates: self.root_certificates.map(roots),
         };
+        let prefix = format!("{}:{FORMAT}", self.prefix);
+        let number = fastrand::u64(..) ^ u64::from(std::process::id());
         let inner = Arc::new(Inner {
-            prefix: format!("{}:{FORMAT}", self.prefix),
+            channels: format!("{prefix}:wake:"),
+            prefix,
             timeout: self.timeout,
             lease: self.lease,
             fallback: self.fallback,
-            worker: format!("{:016x}", fastrand::u64(..) ^ u64::from(std::process::id())),
+            // The names of 0.1.0 have no `w`, which is how `line.lua` tells them apart.
+            worker: format!("w{number:016x}"),
             runtime: Handle::try_current().map_err(|error| Error::config(error.to_string()))?,
             connection: Default::default(),
+            backlog: Default::default(),
+            clock: ServerClock::new(),
             connected: Default::default(),
             cause: Default::default(),
             next_id: Default::default(),
             claims: Default::default(),
             orphans: Default::default(),
-            notices: Default::default(),
+            open_routes: Default::default(),
+            flushes: watch::Sender::new(0),
             posted: watch::Sender::new(()),
         });
         match Connection::establish(&target, &inner).await {
@@ -149,24 +160,4 @@ impl RedisBuilder {
             "the Redis `claim_ttl` must be at least 100 ms",
         )
     }
-}
-
-/// Whether the failure is of a kind that passes, and not one that the set-up would meet for ever.
-fn is_outage(error: &redis::RedisError) -> bool {
-    let text = error.to_string();
-    let passing = [
-        "unreachable",
-        "No route to host",
-        "max number of clients",
-        "OOM",
-        "READONLY",
-        "MISCONF",
-    ];
-    // A TCP proxy with no server behind it accepts a connection, and then drops it.
-    error.is_connection_refusal() || error.is_connection_dropped()
-        || error.is_timeout()
-        || error.is_cluster_error()
-        || matches!(error.code(), Some("LOADING" | "BUSY" | "OOM" | "READONLY" | "MISCONF" | "MASTERDOWN" | "NOREPLICAS"))
-        // Redis 6 wraps a script's error in text of its own.
-        || passing.iter().any(|cause| text.contains(cause))
 }

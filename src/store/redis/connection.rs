@@ -1,6 +1,7 @@
 //! A connection to one Redis or to a cluster.
 
 use std::{
+    collections::HashMap,
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -12,8 +13,13 @@ use redis::{
     io::tcp::TcpSettings,
 };
 
+use tokio::time::Instant;
+
 use super::{Inner, held::LEASE};
-use crate::store::{Call, Reply};
+use crate::{
+    store::{Call, Reply},
+    util::time::seconds,
+};
 
 /// How long one attempt to connect may take. No request waits for it.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -34,7 +40,7 @@ impl Connection {
     /// Gives `inner` a connection that answers. It succeeds if that runs scripts and takes writes too.
     pub(super) async fn establish(target: &Target, inner: &Arc<Inner>) -> RedisResult<()> {
         let establish = async {
-            // A cluster connection mends itself, and knows more nodes than the URL names.
+            // A cluster connection reconnects by itself, and knows more nodes than the URL names.
             let cluster = inner
                 .connection
                 .read()
@@ -47,14 +53,14 @@ impl Connection {
             connection.ping().await?;
             *inner.connection.write() = Some(connection.clone());
             let key = format!("{}:{{worker:{}}}:alive", inner.prefix, inner.worker);
-            connection
-                .eval(
-                    inner,
-                    &[key],
-                    &LEASE.call("").arg("check").arg(&inner.worker),
-                )
-                .await
-                .map(drop)
+            let check = LEASE
+                .call("")
+                .arg("operation", "check")
+                .arg("id", &inner.worker);
+            let asked = Instant::now();
+            let reply = connection.eval(inner, &[key], &check).await?;
+            inner.clock.set(reply.number("now"), asked);
+            Ok(())
         };
         let timed_out = |_| std::io::Error::from(std::io::ErrorKind::TimedOut);
         tokio::time::timeout(CONNECT_TIMEOUT, establish)
@@ -86,16 +92,23 @@ impl Connection {
             .get_multiplexed_async_connection_with_config(&config)
             .await
             .map_err(without_login)?;
-        let channel = inner.channels() + &inner.worker;
+        let channel = format!("{}{}", inner.channels, inner.worker);
 
-        // A failed subscription is no error: without wake-ups, waiters ask twice a second.
-        let info: String = redis::cmd("INFO")
-            .arg("cluster")
-            .query_async(&mut single)
-            .await?;
-        if !info.contains("cluster_enabled:1") {
-            single.subscribe(channel).await.ok();
-            return Ok(Self::Single(single));
+        // Unlike INFO, HELLO is open to every user.
+        let mut hello: HashMap<String, Value> =
+            redis::cmd("HELLO").query_async(&mut single).await?;
+        let mode = String::from_redis_value(hello.remove("mode").unwrap_or(Value::Nil));
+        match mode.as_deref() {
+            Ok("cluster") => {}
+            Ok("sentinel") => {
+                let why = "it is a Sentinel; use the address of the primary that it watches";
+                return Err((ErrorKind::InvalidClientConfig, why).into());
+            }
+            _ => {
+                // A failed subscription is no error: without wake-ups, waiters ask twice a second.
+                single.subscribe(channel).await.ok();
+                return Ok(Self::Single(single));
+            }
         }
         let mut builder = ClusterClient::builder([address])
             .use_protocol(ProtocolVersion::RESP3)
@@ -127,7 +140,8 @@ impl Connection {
                 .arg(keys.len())
                 .arg(keys)
                 .arg(&call.args);
-            command.arg(inner.channels()).arg(inner.lease.as_secs_f64());
+            command.arg("channels").arg(&inner.channels);
+            command.arg("lease").arg(inner.lease.as_secs_f64());
             command
         };
         let reply = match self.query(&command("EVALSHA", sha)).await {
@@ -162,14 +176,21 @@ fn without_login(error: RedisError) -> RedisError {
     (ErrorKind::RESP3NotSupported, why).into()
 }
 
-/// Wakes the waiter whose id a script has published.
+/// Delivers what a script publishes: the id of a lease, and perhaps the seconds of a pause.
 fn waker(inner: Weak<Inner>) -> impl Fn(PushInfo) -> Result<(), ()> + Send + Sync + 'static {
     move |push| {
         let inner = inner.upgrade().ok_or(())?;
-        if let (PushKind::Message, [_, Value::BulkString(id)]) = (push.kind, &push.data[..])
-            && let Some(claim) = inner.claims.lock().get(&*String::from_utf8_lossy(id))
-        {
-            claim.wake.notify_one();
+        let (PushKind::Message, [_, Value::BulkString(message)]) = (push.kind, &push.data[..])
+        else {
+            return Ok(());
+        };
+        let message = String::from_utf8_lossy(message);
+        let (id, pause) = message.split_once(' ').unwrap_or((&message, ""));
+        if let Some(claim) = inner.claims.lock().get(id) {
+            match pause.parse() {
+                Ok(pause) => claim.pause_for(seconds(pause)),
+                Err(_) => claim.wake(),
+            }
         }
         Ok(())
     }

@@ -5,17 +5,34 @@ use std::{
     time::Duration,
 };
 
-use tokio::sync::Notify;
+use parking_lot::Mutex;
+use tokio::{sync::Notify, time::Instant};
 
 use super::Redis;
-use crate::store::{Call, Script};
+use crate::{
+    store::{Call, KeyType, Script},
+    util::time::later,
+};
 
-pub(super) static LEASE: Script = Script::new(&["alive"], include_str!("lease.lua"));
+pub(super) static LEASE: Script =
+    Script::new(&[("alive", KeyType::SortedSet)], include_str!("lease.lua"));
 
 pub(super) struct Claim {
     key: String,
     id: Arc<str>,
-    pub(super) wake: Notify,
+    wake: Notify,
+    /// The end of a pause that a script has announced to this lease's holder.
+    pause: Mutex<Option<Instant>>,
+}
+
+/// Receives what scripts publish for one lease.
+pub(crate) struct Mailbox(Arc<Claim>);
+
+impl Mailbox {
+    /// The end of a pause that has been announced since the last call.
+    pub(crate) fn take_pause(&self) -> Option<Instant> {
+        self.0.pause.lock().take()
+    }
 }
 
 /// A member of a sorted set that is scored by expiry. Dropping it removes the member.
@@ -37,6 +54,7 @@ impl Redis {
             key,
             id: id.clone(),
             wake: Notify::new(),
+            pause: Mutex::new(None),
         });
         self.0.claims.lock().insert(id, claim.clone());
         Held {
@@ -68,12 +86,24 @@ impl Redis {
 }
 
 impl Claim {
+    pub(super) fn wake(&self) {
+        self.wake.notify_one();
+    }
+
+    pub(super) fn pause_for(&self, pause: Duration) {
+        let mut until = self.pause.lock();
+        *until = (*until).max(Some(later(Instant::now(), pause)));
+    }
+
     fn keys(&self) -> &[String] {
         std::slice::from_ref(&self.key)
     }
 
     fn call(&self, operation: &str) -> Call {
-        LEASE.call("").arg(operation).arg(&self.id)
+        LEASE
+            .call("")
+            .arg("operation", operation)
+            .arg("id", &self.id)
     }
 }
 
@@ -81,6 +111,10 @@ impl Held {
     /// The worker's name, a colon, and a number.
     pub(crate) fn id(&self) -> &str {
         &self.claim.id
+    }
+
+    pub(crate) fn mailbox(&self) -> Mailbox {
+        Mailbox(self.claim.clone())
     }
 
     /// Waits until a script publishes this lease's id, Redis is lost, or `at_most` has passed.

@@ -1,15 +1,16 @@
 -- Renews or ends a lease, or checks that the server takes writes.
 
-local operation, id = ARGV[1], ARGV[2]
+local LEASES = KEYS[1]
 
-if operation == 'end' then
-  redis.call('ZREM', KEYS[1], id)
-elseif operation == 'check' then
-  grant(KEYS[1], id)
-elseif is_held(KEYS[1], id) then
+if ARGS.operation == 'end' then
+  redis.call('ZREM', LEASES, ARGS.id)
+elseif ARGS.operation == 'check' then
+  grant(LEASES, ARGS.id)
+  reply('now', NOW)
+elseif is_held(LEASES, ARGS.id) then
   -- A lease that has expired stays so: its place may be someone else's by now.
   -- A server that is full lets a script go on writing once it has removed something.
-  redis.call('ZREM', KEYS[1], id)
-  grant(KEYS[1], id)
+  redis.call('ZREM', LEASES, ARGS.id)
+  grant(LEASES, ARGS.id)
 end
-return reply()
+return REPLY

@@ -1,8 +1,14 @@
 //! One Redis for a fleet of workers.
 
+mod backlog;
 mod builder;
+mod calls;
+mod clock;
 mod connection;
+mod failure;
 mod held;
+mod open_routes;
+mod stored;
 mod supervisor;
 
 use std::{
@@ -12,22 +18,28 @@ use std::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
-    task::{Context, Waker},
     time::Duration,
 };
 
 use parking_lot::{Mutex, RwLock};
-use tokio::{runtime::Handle, sync::watch, time::Instant};
-use tracing::Instrument;
+use tokio::{runtime::Handle, sync::watch};
 
 pub use self::builder::RedisBuilder;
-pub(crate) use self::held::Held;
-use self::{connection::Connection, held::Claim};
-use super::{Call, Entry, Reply, Retention, Table};
-use crate::{Error, ErrorKind, util::host::Host};
+use self::{
+    backlog::Backlog, clock::ServerClock, connection::Connection, held::Claim,
+    open_routes::OpenRoutes,
+};
+pub(crate) use self::{
+    held::{Held, Mailbox},
+    stored::Stored,
+};
+use super::Table;
+use crate::{Error, ErrorKind};
 
 /// The version of every key's name and content.
 const FORMAT: &str = "v1";
+/// With no fallback, a request that is refused during an outage is told to come back after this.
+const OUTAGE_WAIT: Duration = Duration::from_secs(1);
 
 /// A handle that makes the layers' state fleet-wide.
 ///
@@ -47,8 +59,8 @@ const FORMAT: &str = "v1";
 /// # }
 /// ```
 ///
-/// It needs Redis 6.2 or later; a cluster is detected. While Redis is slow or gone the layers
-/// apply their limits to this process alone, and sharing resumes by itself.
+/// It needs Redis 6.2 or later; a cluster is detected. While Redis is slow or gone, each worker
+/// keeps to its share of the limits, and sharing resumes by itself.
 #[derive(Clone)]
 pub struct Redis(Arc<Inner>);
 
@@ -59,8 +71,12 @@ struct Inner {
     lease: Duration,
     fallback: bool,
     worker: String,
+    /// The start of the name of each worker's channel.
+    channels: String,
     runtime: Handle,
     connection: RwLock<Option<Connection>>,
+    backlog: Backlog,
+    clock: ServerClock,
     connected: AtomicBool,
     /// Why it was last lost.
     cause: Mutex<String>,
@@ -71,24 +87,17 @@ struct Inner {
     orphans: Mutex<Vec<Arc<Claim>>>,
     /// Each call in the background holds a receiver.
     posted: watch::Sender<()>,
-    notices: Table<Notice>,
+    /// How many calls of `flush` are waiting.
+    flushes: watch::Sender<usize>,
+    open_routes: Table<OpenRoutes>,
 }
 
-const NOTICE_LIFETIME: Duration = Duration::from_millis(250);
+/// Counts one call of `flush` for as long as it lives.
+struct Flush<'a>(&'a watch::Sender<usize>);
 
-struct Notice {
-    heard: Instant,
-    at: f64,
-    countries: Vec<String>,
-}
-
-impl Entry for Notice {
-    fn retention(&self, now: Instant) -> Retention {
-        if now - self.heard < NOTICE_LIFETIME {
-            Retention::Pinned
-        } else {
-            Retention::Expired
-        }
+impl Drop for Flush<'_> {
+    fn drop(&mut self) {
+        self.0.send_modify(|count| *count -= 1);
     }
 }
 
@@ -117,32 +126,14 @@ impl Redis {
     /// Results are reported in the background. Call this before the process exits, or its last
     /// slots stay taken until their leases expire.
     pub async fn flush(&self) {
+        self.0.flushes.send_modify(|count| *count += 1);
+        let _flush = Flush(&self.0.flushes);
         self.0.posted.closed().await;
     }
 
-    /// Keeps the list of a host's open routes that came with a reply.
-    pub(crate) fn note_open_routes(&self, host: &Host, at: f64, countries: Vec<String>) {
-        let heard = Instant::now();
-        let notice = || Notice {
-            heard,
-            at,
-            countries: Vec::new(),
-        };
-        self.0.notices.with(host.key(), heard, notice, |notice| {
-            *notice = Notice {
-                heard,
-                at,
-                countries,
-            };
-        });
-    }
-
-    /// When a route was heard to be closed, on Redis's clock, if that was a moment ago.
-    pub(crate) fn heard_closed(&self, host: &Host, country: &str) -> Option<f64> {
-        self.0.notices.get(host.key(), |notice| {
-            let closed = !notice.countries.iter().any(|open| open == country);
-            (closed && notice.heard.elapsed() < NOTICE_LIFETIME).then_some(notice.at)
-        })?
+    /// Seconds on Redis's clock.
+    pub(crate) fn now(&self) -> f64 {
+        self.0.clock.now()
     }
 
     /// Whether a layer may decide alone, now that Redis cannot.
@@ -151,123 +142,18 @@ impl Redis {
             return Ok(());
         }
         let why = "Redis is unavailable, and falling back to local limits is turned off";
-        Err(Error::local(ErrorKind::Overloaded, why).come_back_in(Duration::from_secs(1)))
-    }
-
-    /// Runs a script. Gives `None` if Redis fails it, and at once while Redis is unavailable.
-    pub(crate) async fn run(&self, call: Call) -> Option<Reply> {
-        self.try_run(call).await.ok()
-    }
-
-    /// As [`run`](Self::run), with the cause of a failure.
-    pub(crate) async fn try_run(&self, call: Call) -> Result<Reply, String> {
-        self.run_on(&self.keys(&call), &call).await
-    }
-
-    async fn run_on(&self, keys: &[String], call: &Call) -> Result<Reply, String> {
-        if !self.is_connected() {
-            return Err(self.0.cause.lock().clone());
-        }
-        let reply = self.eval(keys, call).await;
-        reply.inspect_err(|cause| self.0.lost(cause))
-    }
-
-    /// Runs a script that no request waits for, even on a server that is of no use to the layers.
-    /// One that is out of memory can still be drained.
-    #[cfg(feature = "dead-letter")]
-    pub(crate) async fn run_aside(&self, call: Call) -> Result<Reply, String> {
-        self.eval(&self.keys(&call), &call).await
-    }
-
-    /// How long a call may take.
-    #[cfg(feature = "dead-letter")]
-    pub(crate) fn timeout(&self) -> Duration {
-        self.0.timeout
-    }
-
-    async fn eval(&self, keys: &[String], call: &Call) -> Result<Reply, String> {
-        self.in_time(self.connection()?.eval(&self.0, keys, call))
-            .await
-    }
-
-    async fn ping(&self) -> Result<(), String> {
-        self.in_time(self.connection()?.ping()).await
-    }
-
-    fn connection(&self) -> Result<Connection, String> {
-        let connection = self.0.connection.read().clone();
-        connection.ok_or_else(|| self.0.cause.lock().clone())
-    }
-
-    async fn in_time<T>(
-        &self,
-        query: impl Future<Output = redis::RedisResult<T>>,
-    ) -> Result<T, String> {
-        match tokio::time::timeout(self.0.timeout, query).await {
-            Ok(result) => result.map_err(|error| error.to_string()),
-            Err(_) => Err(format!("no answer within {:?}", self.0.timeout)),
-        }
-    }
-
-    /// Runs a script off the request's path. `ends` is a lease that the script gives up.
-    pub(crate) fn post(
-        &self,
-        call: Call,
-        ends: Option<Held>,
-        then: impl FnOnce(Reply) + Send + 'static,
-    ) {
-        let (redis, ended) = (self.clone(), ends.and_then(Held::into_claim));
-        self.background(async move {
-            match redis.run(call).await {
-                Some(reply) => then(reply),
-                None => redis.0.orphans.lock().extend(ended),
-            }
-        });
-    }
-
-    fn background(&self, work: impl Future<Output = ()> + Send + 'static) {
-        let _runtime = self.0.runtime.enter();
-        let posted = self.0.posted.subscribe();
-        let mut work = Box::pin(async move {
-            work.await;
-            drop(posted);
-        });
-        // The first poll queues the command, so a slot is freed before the next one is asked for.
-        if work
-            .as_mut()
-            .poll(&mut Context::from_waker(Waker::noop()))
-            .is_pending()
-        {
-            self.0.runtime.spawn(work.in_current_span());
-        }
-    }
-
-    fn keys(&self, call: &Call) -> Vec<String> {
-        let key = |name: &&str| {
-            let qualifier = if name.ends_with(':') {
-                &call.qualifier
-            } else {
-                ""
-            };
-            format!("{}:{{{}}}:{name}{qualifier}", self.0.prefix, call.tag)
-        };
-        call.script.keys.iter().map(key).collect()
+        Err(Error::local(ErrorKind::Overloaded, why).come_back_in(OUTAGE_WAIT))
     }
 }
 
 impl Inner {
-    /// The start of the name of each worker's channel.
-    fn channels(&self) -> String {
-        format!("{}:wake:", self.prefix)
-    }
-
     fn lost(&self, cause: &str) {
-        if self.connected.swap(false, Relaxed) {
-            self.warn_lost(cause);
-            self.claims
-                .lock()
-                .values()
-                .for_each(|claim| claim.wake.notify_one());
+        if !self.connected.swap(false, Relaxed) {
+            return;
+        }
+        self.warn_lost(cause);
+        for claim in self.claims.lock().values() {
+            claim.wake();
         }
     }
 

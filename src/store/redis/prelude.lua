@@ -1,20 +1,34 @@
--- What every script starts with. The handle puts two arguments after the script's own:
--- the start of the workers' channel names, and how long a lease lasts.
+-- What every script starts with.
+
+---The call's arguments, which arrive as names and values in turn.
+---@type table<string, string>
+local ARGS = {}
+for at = 1, #ARGV, 2 do
+  ARGS[ARGV[at]] = ARGV[at + 1]
+end
 
 local clock = redis.call('TIME')
-
----Seconds on Redis's clock, the only one that the fleet uses.
+---Seconds on Redis's clock, the only one that the fleet uses. A test can pass another time.
 ---@type number
-local NOW = clock[1] + clock[2] / 1e6
----@type string
-local CHANNELS = ARGV[#ARGV - 1]
----@type number
-local LEASE = tonumber(ARGV[#ARGV]) or 0
+local NOW = tonumber(ARGS.now) or clock[1] + clock[2] / 1e6
 
----@param at integer
+---An argument as a number. A missing one is 0.
+---@param name string
 ---@return number
-local function number(at)
-  return tonumber(ARGV[at]) or 0
+local function number(name)
+  return tonumber(ARGS[name]) or 0
+end
+
+---The reply, as names and values in turn. A script ends with `return REPLY`.
+---@type string[]
+local REPLY = {}
+
+---Adds a field to the reply. Redis would cut a number to an integer, so it goes as text.
+---@param name string
+---@param value string|number
+local function reply(name, value)
+  REPLY[#REPLY + 1] = name
+  REPLY[#REPLY + 1] = type(value) == 'number' and string.format('%.17g', value) or tostring(value)
 end
 
 ---@param seconds number
@@ -30,10 +44,16 @@ end
 ---@return T
 local function load_state(key, fresh)
   local packed = redis.call('GET', key)
-  for name, value in pairs(packed and cmsgpack.unpack(packed) or {}) do
-    fresh[name] = value
+  if not packed then
+    return fresh
   end
-  return fresh
+  local state = cmsgpack.unpack(packed)
+  for name, value in pairs(fresh) do
+    if state[name] == nil then
+      state[name] = value
+    end
+  end
+  return state
 end
 
 ---@param key string
@@ -43,12 +63,30 @@ local function save_state(key, state, seconds)
   redis.call('SET', key, cmsgpack.pack(state), 'PX', millis(seconds))
 end
 
+---Writes `ARGS.state` for `ARGS.lifetime` seconds, if the key still holds `ARGS.expected`.
+---Otherwise replies with what it holds. With no `ARGS.state`, it only compares.
+---@param key string
+---@param outdated boolean|nil Whether the caller is out of date in some other way.
+---@return boolean written
+local function compare_and_set(key, outdated)
+  local stored = redis.call('GET', key) or ''
+  if outdated or stored ~= ARGS.expected then
+    reply('state', stored)
+    return false
+  end
+  if ARGS.state then
+    redis.call('SET', key, ARGS.state, 'PX', millis(number('lifetime')))
+  end
+  return ARGS.state ~= nil
+end
+
 ---Puts a lease in a sorted set that is scored by expiry.
 ---@param key string
 ---@param id string
 local function grant(key, id)
-  redis.call('ZADD', key, NOW + LEASE, id)
-  redis.call('PEXPIRE', key, millis(2 * LEASE))
+  local lease = number('lease')
+  redis.call('ZADD', key, NOW + lease, id)
+  redis.call('PEXPIRE', key, millis(2 * lease))
 end
 
 ---@param key string
@@ -58,15 +96,16 @@ local function is_held(key, id)
   return (id and tonumber(redis.call('ZSCORE', key, id)) or 0) > NOW
 end
 
----Redis would cut a number to an integer, so every value goes back as text.
----@param ... string|number
----@return string[]
-local function reply(...)
-  local values = { ... }
-  for at, value in ipairs(values) do
-    if type(value) == 'number' then
-      values[at] = string.format('%.17g', value)
-    end
-  end
-  return values
+---The name of the worker that a lease belongs to.
+---@param id string
+---@return string
+local function worker_of(id)
+  return string.match(id, '^[^:]*')
+end
+
+---Sends a message to the worker that has the lease `id`. An ACL may forbid that, which is no error.
+---@param id string
+---@param message string
+local function tell(id, message)
+  redis.pcall('PUBLISH', ARGS.channels .. worker_of(id), message)
 end

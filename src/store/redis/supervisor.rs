@@ -12,7 +12,11 @@ use super::{
     connection::{Connection, Target},
 };
 
+/// How often the connection is checked.
 const TICK: Duration = Duration::from_millis(500);
+/// Leases are renewed this many at a time, so that requests' calls are not stuck behind thousands.
+const RENEWAL_BATCH: usize = 64;
+const RENEWAL_GAP: Duration = Duration::from_millis(2);
 
 pub(super) async fn supervise(inner: Weak<Inner>, target: Target, lease: Duration) {
     let mut renewed = Instant::now();
@@ -25,21 +29,24 @@ pub(super) async fn supervise(inner: Weak<Inner>, target: Target, lease: Duratio
         if redis.is_connected()
             && let Err(cause) = redis.ping().await
         {
-            redis.0.lost(&cause);
+            redis.0.lost(&cause.to_string());
         }
         // A server that answers, though it is full, still has leases on its letters to renew.
         if !redis.is_connected() && !resume(&redis, &target).await && redis.ping().await.is_err() {
             continue;
         }
         let orphans = std::mem::take(&mut *redis.0.orphans.lock());
-        orphans.into_iter().for_each(|claim| redis.end(claim));
+        for claim in orphans {
+            redis.end(claim);
+        }
         if renewed.elapsed() >= lease / 3 {
             renewed = Instant::now();
             let claims: Vec<_> = redis.0.claims.lock().values().cloned().collect();
-            // In batches, so that requests' own calls are not stuck behind thousands of these.
-            for batch in claims.chunks(64) {
-                batch.iter().for_each(|claim| redis.renew(claim.clone()));
-                tokio::time::sleep(Duration::from_millis(2)).await;
+            for batch in claims.chunks(RENEWAL_BATCH) {
+                for claim in batch {
+                    redis.renew(claim.clone());
+                }
+                tokio::time::sleep(RENEWAL_GAP).await;
             }
         }
     }

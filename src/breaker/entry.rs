@@ -1,0 +1,191 @@
+//! What one process keeps for a route: its health, and the requests that are using it.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{sync::Semaphore, time::Instant};
+
+use super::{
+    health::{Event, Health, Status},
+    settings::BreakerValues,
+};
+use crate::{
+    RouteState,
+    attempt::WeakObservers,
+    store::{Entry, Fleet, Retention, replica::Replica},
+};
+
+/// How long a route is remembered after its last use, or after its cooldown if it is open.
+pub(super) const MEMORY: Duration = Duration::from_secs(600);
+/// The most seconds for which a failing route waits to hear from the requests under way.
+const LONGEST_HEARING: f64 = 5.0;
+/// In a fleet, the seconds after which other workers' results should have come.
+const FLEET_HEARING: f64 = 1.0;
+/// While a probe is out, others are told to come back after this many seconds, or after the
+/// cooldown if that is shorter.
+const PROBE_WAIT: f64 = 1.0;
+
+pub(super) struct RouteEntry {
+    pub(super) health: Replica<Health>,
+    /// How many of this process's requests have a permit.
+    pub(super) under_way: usize,
+    /// When it was last used, or when its cooldown ends.
+    pub(super) needed_until: Instant,
+    /// The state that events and observers were last told of.
+    pub(super) announced: RouteState,
+    pub(super) observers: WeakObservers,
+    /// Handed to refused requests, so that those which wait can take turns.
+    pub(super) turns: Option<Arc<Semaphore>>,
+    hearing: Option<Hearing>,
+    probes: u64,
+}
+
+/// While a route is failing, new requests wait to see whether those under way clear it.
+struct Hearing {
+    /// It has no permits, and is closed when the hearing ends.
+    ended: Arc<Semaphore>,
+    trial_sent: bool,
+}
+
+/// What a decision needs besides the entry.
+#[derive(Clone, Copy)]
+pub(super) struct Moment<'a> {
+    pub(super) rules: &'a BreakerValues,
+    /// The fleet, unless Redis is unavailable.
+    pub(super) fleet: Option<&'a Fleet>,
+    pub(super) now: f64,
+}
+
+pub(super) enum Decision {
+    /// With its id, if it goes as a probe.
+    Go { probe: Option<String> },
+    /// It may come back after this many seconds.
+    Refuse { wait: f64 },
+    /// Until the semaphore is closed, or for this many seconds.
+    Wait { ended: Arc<Semaphore>, at_most: f64 },
+    /// Redis decides who sends the probe.
+    AskForProbe,
+}
+
+impl RouteEntry {
+    pub(super) fn new(now: Instant) -> Self {
+        Self {
+            health: Replica::default(),
+            under_way: 0,
+            needed_until: now,
+            announced: RouteState::default(),
+            observers: WeakObservers::default(),
+            turns: None,
+            hearing: None,
+            probes: 0,
+        }
+    }
+
+    pub(super) fn apply(&mut self, event: Event, moment: Moment<'_>) {
+        self.health.apply(event, moment.rules, moment.fleet);
+    }
+
+    /// Decides on a request. One that may go counts as under way.
+    pub(super) fn decide(&mut self, moment: Moment<'_>) -> Decision {
+        let now = moment.now;
+        let decision = match self.health.state().status(now) {
+            Status::Closed => Decision::Go { probe: None },
+            Status::Failing { since } => self.join_hearing(now - since, moment),
+            Status::CoolingDown { until } => Decision::Refuse { wait: until - now },
+            // Only Redis knows whether the worker that has the probe is alive.
+            Status::Probing | Status::AwaitingProbe if moment.fleet.is_some() => {
+                Decision::AskForProbe
+            }
+            Status::Probing => Decision::Refuse {
+                wait: probe_wait(moment.rules),
+            },
+            Status::AwaitingProbe => {
+                self.probes += 1;
+                let id = self.probes.to_string();
+                let probe = Some(id.clone());
+                self.apply(Event::Probe { id, at: now }, moment);
+                Decision::Go { probe }
+            }
+        };
+        if matches!(decision, Decision::Go { .. }) {
+            self.under_way += 1;
+        }
+        decision
+    }
+
+    /// Opens a failing route once nothing more is to be heard. Returns whether it did.
+    pub(super) fn open_if_heard(&mut self, moment: Moment<'_>) -> bool {
+        let Status::Failing { since } = self.health.state().status(moment.now) else {
+            return false;
+        };
+        let heard_all = self.under_way == 0 && !self.awaits_trial(moment);
+        let opens = heard_all || moment.now >= since + LONGEST_HEARING;
+        if opens {
+            self.apply(Event::Open { at: moment.now }, moment);
+        }
+        opens
+    }
+
+    /// If the route is no longer failing, returns the semaphore to close for those who waited.
+    pub(super) fn end_hearing(&mut self, now: f64) -> Option<Arc<Semaphore>> {
+        let health = self.health.state();
+        let is_over = |_: &mut Hearing| !matches!(health.status(now), Status::Failing { .. });
+        self.hearing.take_if(is_over).map(|hearing| hearing.ended)
+    }
+
+    fn join_hearing(&mut self, elapsed: f64, moment: Moment<'_>) -> Decision {
+        let awaits_trial = self.awaits_trial(moment);
+        let hearing = self.hearing.get_or_insert_with(|| Hearing {
+            ended: Arc::new(Semaphore::new(0)),
+            trial_sent: false,
+        });
+        if awaits_trial && (moment.fleet.is_none() || elapsed >= FLEET_HEARING) {
+            hearing.trial_sent = true;
+            return Decision::Go { probe: None };
+        }
+        let next_look = if awaits_trial {
+            FLEET_HEARING
+        } else {
+            LONGEST_HEARING
+        };
+        Decision::Wait {
+            ended: hearing.ended.clone(),
+            at_most: next_look - elapsed,
+        }
+    }
+
+    /// Whether one more request must be sent before the route opens.
+    ///
+    /// A limiter that was holding the host back has yet to try the other end of its queue. And in
+    /// a fleet, word of other workers' successes, or of a limit, comes some time after the refusals.
+    fn awaits_trial(&self, moment: Moment<'_>) -> bool {
+        let health = self.health.state();
+        let trial_sent = (self.hearing.as_ref()).is_some_and(|hearing| hearing.trial_sent);
+        let is_in_doubt =
+            health.may_be_limited() || (moment.fleet.is_some() && health.has_worked());
+        !trial_sent && is_in_doubt && health.has_long_run(moment.rules)
+    }
+}
+
+/// Seconds after which a request that finds a probe out should come back.
+pub(super) fn probe_wait(rules: &BreakerValues) -> f64 {
+    rules.cooldown.as_secs_f64().min(PROBE_WAIT)
+}
+
+impl Entry for RouteEntry {
+    fn retention(&self, now: Instant) -> Retention {
+        if self.under_way > 0 || self.health.is_busy() {
+            return Retention::Pinned;
+        }
+        if now.saturating_duration_since(self.needed_until) >= MEMORY {
+            return Retention::Expired;
+        }
+        let health = self.health.state();
+        if health.state() == RouteState::Open {
+            return Retention::Pinned;
+        }
+        Retention::Evictable {
+            troubled: health.has_failures(),
+            used: self.needed_until,
+        }
+    }
+}

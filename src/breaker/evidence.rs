@@ -1,0 +1,95 @@
+//! What a result says of its route, and whether it says anything new.
+
+use std::hash::Hasher;
+
+use http::Uri;
+use siphasher::sip::SipHasher13;
+
+use crate::{Attempt, Class, Party, Scope, Verdict};
+
+/// Requests that break within this many seconds of each other may have shared a connection.
+const AT_ONCE: f64 = 0.01;
+
+#[derive(Clone, Debug)]
+pub(super) enum Evidence {
+    /// A page, a 404, or any other real answer.
+    Success,
+    Failure(Box<Failure>),
+    Rate,
+    /// The site was reached, but its answer says nothing of the route.
+    Neutral,
+    Nothing,
+}
+
+/// Its numbers have 32 bits, so that they pass through Lua unchanged.
+#[derive(Clone, Debug, Default)]
+#[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "redis", serde(default))]
+pub(super) struct Failure {
+    pub(super) cause: String,
+    pub(super) url: u32,
+    pub(super) is_retry: bool,
+    /// The sticky exit that it is held against.
+    pub(super) exit: Option<u32>,
+    /// When its connection broke, if other requests could have been on that connection.
+    pub(super) broke_at: Option<f64>,
+    /// The limiter has put it down to the host's pace.
+    pub(super) is_pace: bool,
+}
+
+impl Evidence {
+    pub(super) fn of(verdict: &Verdict, attempt: &Attempt, url: u32, now: f64) -> Self {
+        let from_site = verdict.party == Party::Site;
+        match (verdict.class, verdict.scope) {
+            (Class::Ok, _) => Self::Success,
+            (Class::Rate, _) if from_site => Self::Rate,
+            (_, Scope::Route | Scope::Exit | Scope::Connection | Scope::Pace) => {
+                Self::Failure(Box::new(Failure::new(verdict, attempt, url, now)))
+            }
+            (Class::Terminal, _) if from_site && verdict.status.is_some() => Self::Success,
+            _ if from_site => Self::Neutral,
+            _ => Self::Nothing,
+        }
+    }
+}
+
+impl Failure {
+    fn new(verdict: &Verdict, attempt: &Attempt, url: u32, now: f64) -> Self {
+        let is_pace = verdict.scope == Scope::Pace;
+        let blames_exit = matches!(verdict.scope, Scope::Exit | Scope::Connection)
+            || (is_pace && verdict.class == Class::Identity);
+        let session = verdict.session.filter(|_| blames_exit);
+        // Through a gateway, a connection belongs to one exit.
+        let may_share = verdict.scope == Scope::Connection && attempt.exit().is_none();
+        Self {
+            cause: verdict.to_string(),
+            url,
+            is_retry: attempt.number() > 1,
+            exit: session.map(|id| (id.to_u64() >> u32::BITS) as u32),
+            broke_at: may_share.then_some(now),
+            is_pace,
+        }
+    }
+
+    /// Whether this failure, of a request that was admitted at `admitted`, only repeats `earlier`.
+    ///
+    /// A URL that is asked for anew while nothing succeeds may be all that a client wants of a host,
+    /// so that counts each time.
+    pub(super) fn repeats(&self, earlier: &Self, admitted: f64, succeeded_since: bool) -> bool {
+        let same_exit = self.exit.is_some() && self.exit == earlier.exit;
+        let same_url = self.url == earlier.url && (self.is_retry || succeeded_since);
+        let same_connection = match (earlier.broke_at, self.broke_at) {
+            (Some(first), Some(second)) => admitted < first && (second - first).abs() < AT_ONCE,
+            _ => false,
+        };
+        same_exit || same_url || same_connection
+    }
+}
+
+/// A number for a URL on its host, which is the same in every process.
+pub(super) fn url_number(uri: &Uri) -> u32 {
+    let mut hasher = SipHasher13::new();
+    let path = uri.path_and_query().map_or("", |path| path.as_str());
+    hasher.write(path.as_bytes());
+    hasher.finish() as u32
+}

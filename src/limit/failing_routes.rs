@@ -1,0 +1,71 @@
+//! Notices a route that fails while its host's other routes work. That is no sign of a limit.
+
+use smol_str::SmolStr;
+
+/// A route is on its own once it has failed this many times in a row...
+const RUN: u32 = 3;
+/// ...while the others gave at least this many answers...
+const ANSWERS: u32 = 2;
+/// ...and this many for each of their own failures.
+const ANSWERS_PER_FAILURE: u32 = 3;
+/// How many failing routes are followed for one host.
+const MAX_ROUTES: usize = 64;
+
+/// The routes whose latest result was a failure, by country.
+#[derive(Debug, Default)]
+pub(super) struct FailingRoutes(Vec<Run>);
+
+#[derive(Debug, Default)]
+struct Run {
+    country: SmolStr,
+    failures: u32,
+    /// The results of the other routes since this run began.
+    other_answers: u32,
+    other_failures: u32,
+}
+
+impl FailingRoutes {
+    pub(super) fn answer(&mut self, country: &str) {
+        self.0.retain(|run| run.country != country);
+        for run in &mut self.0 {
+            run.other_answers = run.other_answers.saturating_add(1);
+        }
+    }
+
+    /// Counts a failure. Returns whether it is the route's own.
+    pub(super) fn failure(&mut self, country: &str) -> bool {
+        let known = self.0.iter().position(|run| run.country == country);
+        let mut run = known.map_or_else(Run::default, |index| self.0.remove(index));
+        run.country = country.into();
+        run.failures = run.failures.saturating_add(1);
+        // A second route that is down must not hide the first.
+        if run.failures < RUN {
+            for other in &mut self.0 {
+                other.other_failures = other.other_failures.saturating_add(1);
+            }
+        }
+        let needed = run.other_failures.saturating_mul(ANSWERS_PER_FAILURE);
+        let is_own = run.failures >= RUN && run.other_answers >= needed.max(ANSWERS);
+        if self.0.len() == MAX_ROUTES {
+            self.0.remove(0);
+        }
+        self.0.push(run);
+        is_own
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::FailingRoutes;
+
+    #[test]
+    fn a_failure_is_the_routes_own_only_while_others_answer() {
+        let mut routes = FailingRoutes::default();
+        assert_eq!([(); 4].map(|()| routes.failure("de")), [false; 4]);
+        routes.answer("us");
+        routes.answer("us");
+        assert!(routes.failure("de"));
+        routes.failure("us");
+        assert!(!routes.failure("de"));
+    }
+}

@@ -1,0 +1,147 @@
+//! A slot on Redis.
+//!
+//! Only the next in a worker's queue asks for one. If it must wait, it stands in a line of workers
+//! on Redis, and is woken when its turn may have come.
+
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+
+use tokio::time::Instant;
+
+use super::scripts;
+use crate::{
+    limit::{
+        gate::Report, hosts::Hosts, news::announce_pause, settings::LimitValues, ticket::Ticket,
+    },
+    store::{Fleet, Held, Mailbox, Reply},
+    util::{Handle, host::Host},
+};
+
+/// How often a worker that uses a host is counted, and told how many others there are.
+const CENSUS_INTERVAL: Duration = Duration::from_millis(500);
+
+pub(in crate::limit) enum Answer {
+    Granted(Box<Grant>),
+    Paused {
+        wait: f64,
+    },
+    /// Requests are refused for `lasts` seconds, and should come back in `wait`.
+    Refused {
+        lasts: f64,
+        wait: f64,
+    },
+    Unavailable,
+}
+
+/// A slot, or a place in the line for one. Dropping it gives either up.
+pub(in crate::limit) struct Grant {
+    fleet: Fleet,
+    host: Host,
+    limit: LimitValues,
+    /// `None` once it has been given up.
+    held: Option<Held>,
+    ticket: Ticket,
+    /// The gate was counting down a quota, so it needs to hear of an ordinary answer.
+    counts_answers: bool,
+}
+
+/// Waits until Redis admits a request, or says why it will not.
+pub(in crate::limit) async fn ask(hosts: Handle<Hosts>, host: Host) -> Answer {
+    let answer = try_ask(&hosts, &host).await;
+    answer.unwrap_or(Answer::Unavailable)
+}
+
+async fn try_ask(hosts: &Hosts, host: &Host) -> Option<Answer> {
+    let fleet = hosts.fleet.as_ref()?;
+    let mut grant = Box::new(Grant {
+        fleet: fleet.clone(),
+        host: host.clone(),
+        limit: hosts.table.get(host.key(), |state| state.limit.clone())?,
+        held: Some(fleet.hold(&scripts::ADMIT.call(host.as_str()))),
+        ticket: Ticket::default(),
+        counts_answers: false,
+    });
+    loop {
+        let held = grant.held.as_ref()?;
+        let census_is_due = hosts.table.get(host.key(), |state| {
+            grant.limit.clone_from(&state.limit);
+            let census = state.member().census;
+            census.is_none_or(|(_, at)| at.elapsed() >= CENSUS_INTERVAL)
+        })?;
+        let call = scripts::admit(host, held.id(), &grant.limit).flag("census", census_is_due);
+        let reply = fleet.run(call).await?;
+        note_census(hosts, host, &reply);
+        let wait = reply.number("wait");
+        let answer = match reply.text("status") {
+            "go" => return Some(Answer::Granted(grant.wait_for_turn(&reply).await)),
+            "wait" => {
+                tracing::trace!(target: "tower_egress", %host, wait, "waiting in the fleet's line");
+                held.woken(reply.span("wait")).await;
+                continue;
+            }
+            "paused" => Answer::Paused { wait },
+            _ => Answer::Refused {
+                lasts: reply.number("lasts"),
+                wait,
+            },
+        };
+        grant.held.take()?.forget();
+        return Some(answer);
+    }
+}
+
+fn note_census(hosts: &Hosts, host: &Host, reply: &Reply) {
+    let Some(workers) = reply.optional_number("workers") else {
+        return;
+    };
+    let workers = workers as usize;
+    hosts.workers.store(workers, Relaxed);
+    hosts.table.get(host.key(), |state| {
+        state.member().census = Some((workers, Instant::now()));
+    });
+}
+
+impl Grant {
+    pub(in crate::limit) fn ticket(&self) -> Ticket {
+        self.ticket
+    }
+
+    pub(in crate::limit) fn mailbox(&self) -> Option<Mailbox> {
+        self.held.as_ref().map(Held::mailbox)
+    }
+
+    /// Tells Redis of the result, and gives the slot up if the request is `finished`.
+    pub(in crate::limit) fn settle(&mut self, mut report: Report, finished: bool) {
+        if report == Report::Answered(None) && !self.counts_answers {
+            report = Report::Nothing;
+        }
+        let ended = self.held.take_if(|_| finished);
+        if ended.is_none() && report == Report::Nothing {
+            return;
+        }
+        let ends = ended.as_ref().map(Held::id);
+        let call = scripts::settle(&self.host, self.ticket, report, ends, &self.limit);
+        let host = self.host.clone();
+        self.fleet.post(call, ended, move |reply| {
+            if let Some(wait) = reply.optional_number("pause") {
+                announce_pause(&host, wait);
+            }
+        });
+    }
+
+    async fn wait_for_turn(mut self: Box<Self>, reply: &Reply) -> Box<Self> {
+        self.ticket = scripts::ticket(reply);
+        self.counts_answers = reply.bytes("has_quota").is_some();
+        self.fleet.note_open_routes(&self.host, reply);
+        let wait = reply.span("wait");
+        if !wait.is_zero() {
+            tokio::time::sleep(wait).await;
+        }
+        self
+    }
+}
+
+impl Drop for Grant {
+    fn drop(&mut self) {
+        self.settle(Report::Nothing, true);
+    }
+}

@@ -1,0 +1,12 @@
+//! A host's gate on Redis, and its pace controller shared by a fleet.
+
+mod grant;
+mod pace;
+#[cfg(all(test, feature = "redis"))]
+mod parity;
+mod scripts;
+
+pub(super) use self::{
+    grant::{Answer, Grant, ask},
+    pace::SharedPace,
+};

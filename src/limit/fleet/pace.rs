@@ -1,0 +1,73 @@
+//! Shares a host's pace controller. The write that stores it also tells the gate its allowance.
+
+use super::scripts;
+use crate::{
+    attempt::Observer,
+    limit::{
+        hosts::Hosts,
+        pace::{Controller, Effect},
+        settings::LimitValues,
+    },
+    store::{
+        Call, Fleet, Reply,
+        replica::{Replica, Shared},
+    },
+    util::{Handle, host::Host},
+};
+
+#[derive(Clone)]
+pub(in crate::limit) struct SharedPace {
+    hosts: Handle<Hosts>,
+    host: Host,
+}
+
+impl SharedPace {
+    pub(in crate::limit) fn new(hosts: &Handle<Hosts>, host: &Host) -> Self {
+        Self {
+            hosts: hosts.clone(),
+            host: host.clone(),
+        }
+    }
+}
+
+impl Shared for SharedPace {
+    type Machine = Controller;
+
+    fn fleet(&self) -> Option<&Fleet> {
+        self.hosts.fleet.as_ref()
+    }
+
+    fn with_replica<R>(
+        &self,
+        act: impl FnOnce(&mut Replica<Controller>, &LimitValues) -> R,
+    ) -> Option<R> {
+        self.hosts.table.get(self.host.key(), |state| {
+            act(&mut state.controller, &state.limit)
+        })
+    }
+
+    fn offer(&self, controller: &Controller, _: &Fleet) -> Call {
+        let inherited_step = controller.inherited_step();
+        scripts::publish(&self.host, controller.allowance(), inherited_step)
+    }
+
+    fn import(&self, controller: &mut Controller, reply: &Reply) {
+        let step = reply.number("inherited_step");
+        if let Some(pace) = reply.optional_number("inherited_pace")
+            && step != controller.inherited_step()
+        {
+            controller.inherit(pace, step, reply.number("inherited_at"));
+        }
+    }
+
+    fn synced(&self) {
+        let told = self.hosts.table.get(self.host.key(), |state| {
+            let observers = state.member().observers.upgrade();
+            (state.news(Effect::default()), observers)
+        });
+        if let Some((news, observers)) = told {
+            news.announce(&self.host);
+            observers.on_pace(&news.pace);
+        }
+    }
+}

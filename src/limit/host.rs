@@ -1,0 +1,213 @@
+//! All that the limiter keeps for one host.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{
+    checkpoints::Checkpoints,
+    failing_routes::FailingRoutes,
+    gate::{Decision, Gate},
+    news::{News, Reported},
+    pace::{Controller, Effect, Observation},
+    queue::Queue,
+    settings::LimitValues,
+    ticket::Ticket,
+};
+use crate::{
+    attempt::WeakObservers,
+    store::{
+        Entry, Fleet, Retention,
+        replica::{Machine, Replica},
+    },
+    util::time::Clock,
+};
+
+/// How long a host's pace and quota are remembered once it is no longer used.
+pub(super) const MEMORY: Duration = Duration::from_secs(600);
+
+pub(super) struct HostState {
+    pub(super) limit: LimitValues,
+    /// In a fleet it only mirrors pauses, until Redis is lost.
+    pub(super) gate: Gate,
+    pub(super) checkpoints: Checkpoints,
+    pub(super) controller: Replica<Controller>,
+    pub(super) failing_routes: FailingRoutes,
+    pub(super) queue: Queue,
+    /// How many of this process's requests have a slot.
+    pub(super) open: usize,
+    pub(super) clock: Clock,
+    pub(super) used: Instant,
+    reported: Reported,
+    member: Option<Box<Member>>,
+}
+
+/// What a worker in a fleet keeps besides.
+#[derive(Default)]
+pub(super) struct Member {
+    /// How many workers were using the host, and when Redis said so.
+    pub(super) census: Option<(usize, Instant)>,
+    /// Are told when the fleet changes the pace.
+    pub(super) observers: WeakObservers,
+    share: Option<Share>,
+}
+
+/// A worker's part of a host's limits, while Redis is lost.
+struct Share {
+    limit: LimitValues,
+    workers: usize,
+    controller: Controller,
+}
+
+impl HostState {
+    pub(super) fn new(limit: LimitValues, now: Instant) -> Self {
+        Self {
+            limit,
+            gate: Gate::default(),
+            checkpoints: Checkpoints::default(),
+            controller: Replica::default(),
+            failing_routes: FailingRoutes::default(),
+            queue: Queue::default(),
+            open: 0,
+            clock: Clock::starting_at(now),
+            used: now,
+            reported: Reported::default(),
+            member: None,
+        }
+    }
+
+    pub(super) fn set_limit(&mut self, limit: LimitValues) {
+        if limit == self.limit {
+            return;
+        }
+        if let Some(share) = self.share() {
+            share.limit = limit.divided_by(share.workers);
+        }
+        self.limit = limit;
+        self.checkpoints = Checkpoints::default();
+    }
+
+    pub(super) fn member(&mut self) -> &mut Member {
+        self.member.get_or_insert_default()
+    }
+
+    /// Decides with this process's own gate.
+    pub(super) fn decide_alone(&mut self, now: f64) -> Decision {
+        let share = self.member.as_ref().and_then(|it| it.share.as_ref());
+        let limit = share.map_or(&self.limit, |share| &share.limit);
+        self.gate.decide(limit, self.open, now)
+    }
+
+    /// Decides whether Redis is worth asking.
+    pub(super) fn decide_in_fleet(&self, now: f64) -> Decision {
+        match self.gate.stop(now) {
+            Some(stop) => stop,
+            None if self.open >= self.limit.concurrency => Decision::WaitForSlot,
+            None => Decision::Go,
+        }
+    }
+
+    /// Takes a slot, and a turn on this process's own schedule.
+    pub(super) fn admit_alone(&mut self, now: f64) -> Ticket {
+        let ticket = self.gate.send(self.open, now);
+        self.open += 1;
+        ticket
+    }
+
+    /// Keeps to this worker's share of the limits. `usual` workers share a host that is new.
+    pub(super) fn fall_back(&mut self, usual: usize, now: f64) {
+        if self.share().is_some() {
+            return;
+        }
+        let census = self.member().census;
+        let workers = census.map_or(usual, |(workers, _)| workers).max(1);
+        let mut limit = self.limit.clone();
+        let allowance = self.controller.state().allowance();
+        limit.concurrency = limit.concurrency.min(allowance.slots.unwrap_or(usize::MAX));
+        let mut controller = Controller::default();
+        if let Some(pace) = allowance.rate {
+            controller.resume_at(pace / workers as f64, now);
+        }
+        self.gate.allow(controller.allowance(), now);
+        self.member().share = Some(Share {
+            limit: limit.divided_by(workers),
+            workers,
+            controller,
+        });
+    }
+
+    /// Takes a slot that Redis has granted.
+    pub(super) fn admit_in_fleet(&mut self) {
+        self.member().share = None;
+        self.open += 1;
+    }
+
+    /// Tells the controller of a request that this process's own gate admitted.
+    pub(super) fn observe_alone(&mut self, seen: Observation) -> Effect {
+        let (effect, allowance) = match &mut self.member {
+            None => {
+                let effect = self.controller.apply(seen, &self.limit, None);
+                (effect, self.controller.state().allowance())
+            }
+            Some(member) => match &mut member.share {
+                Some(share) => {
+                    let effect = share.controller.apply(&seen, &share.limit);
+                    (effect, share.controller.allowance())
+                }
+                // Redis is back, and its tickets are numbered differently.
+                None => return Effect::default(),
+            },
+        };
+        self.gate.allow(allowance, seen.now);
+        effect
+    }
+
+    /// Tells the fleet's controller of a request that Redis admitted.
+    pub(super) fn observe_in_fleet(&mut self, seen: Observation, fleet: &Fleet) -> Effect {
+        // Another worker has slowed the host, and this one has yet to hear why.
+        let is_behind = self.controller.state().allowance().is_unlimited()
+            && !seen.ticket.allowance.is_unlimited();
+        let mut effect = self.controller.apply(seen, &self.limit, Some(fleet));
+        effect.blames_pace |= is_behind;
+        effect
+    }
+
+    /// What there is to tell of the pace, after a result with this `effect`.
+    pub(super) fn news(&mut self, effect: Effect) -> News {
+        let share = self.member.as_ref().and_then(|it| it.share.as_ref());
+        let (controller, limit) = match share {
+            Some(share) => (&share.controller, &share.limit),
+            None => (self.controller.state(), &self.limit),
+        };
+        self.reported.update(controller, limit, effect)
+    }
+
+    /// Starts afresh if the host has not been used for a long time.
+    pub(super) fn forget_if_idle(&mut self, now: Instant) {
+        let is_old = now.saturating_duration_since(self.used) >= MEMORY;
+        if is_old && self.retention(now) == Retention::Expired {
+            *self = Self::new(self.limit.clone(), now);
+        }
+    }
+
+    fn share(&mut self) -> Option<&mut Share> {
+        self.member.as_mut()?.share.as_mut()
+    }
+}
+
+impl Entry for HostState {
+    fn retention(&self, now: Instant) -> Retention {
+        let in_use = self.open > 0 || !self.queue.is_empty() || self.controller.is_busy();
+        if in_use || self.clock.read(now) < self.gate.binds_until() {
+            return Retention::Pinned;
+        }
+        if now.saturating_duration_since(self.used) >= MEMORY {
+            return Retention::Expired;
+        }
+        let is_slowed = !self.controller.state().allowance().is_unlimited();
+        Retention::Evictable {
+            troubled: is_slowed || self.gate.has_quota(),
+            used: self.used,
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Measures the noise, at a pace so low that no limit can be the cause of a refusal.
+
+use super::{
+    noise::Tally,
+    observation::{Observation, Signal},
+};
+
+/// It runs at this share of the rate that the site was accepting.
+const PACE_SHARE: f64 = 0.5;
+/// It ends early after this many results with no refusal, which a fifth of blocked exits would
+/// allow one time in 30.
+const CLEAN_RESULTS: u32 = 15;
+/// Otherwise it ends after this many results, or this many refusals.
+const RESULTS: u32 = 60;
+const REFUSALS: u32 = 12;
+
+#[derive(Debug)]
+#[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+pub(super) struct Calibration {
+    pace: f64,
+    began: f64,
+    tallies: [Tally; Signal::SILENT],
+}
+
+impl Calibration {
+    pub(super) fn new(accepted_rate: f64, now: f64) -> Self {
+        Self {
+            pace: PACE_SHARE * accepted_rate,
+            began: now,
+            tallies: Default::default(),
+        }
+    }
+
+    pub(super) fn pace(&self) -> f64 {
+        self.pace
+    }
+
+    /// Counts a result, which is a refusal if it has a `signal`. Once there are enough, returns
+    /// the tally for each signal.
+    pub(super) fn count(
+        &mut self,
+        seen: &Observation,
+        signal: Option<Signal>,
+    ) -> Option<[Tally; Signal::SILENT]> {
+        let sent_at_pace = seen.ticket.allowance.rate.unwrap_or(f64::INFINITY);
+        if seen.ticket.at <= self.began || sent_at_pace > self.pace {
+            return None;
+        }
+        for (index, tally) in self.tallies.iter_mut().enumerate() {
+            tally.count(signal.is_some_and(|signal| signal as usize == index));
+        }
+        let worst = self.tallies.iter().max_by_key(|tally| tally.refusals)?;
+        let is_clean = worst.refusals == 0 && worst.results >= CLEAN_RESULTS;
+        if !is_clean && worst.results < RESULTS && worst.refusals < REFUSALS {
+            return None;
+        }
+        // Refusals come back sooner, so the requests that are still under way are mostly pages.
+        let under_way = Tally {
+            results: seen.under_way.try_into().unwrap_or(u32::MAX),
+            refusals: 0,
+        };
+        Some(self.tallies.map(|mut tally| {
+            tally.add(under_way);
+            tally
+        }))
+    }
+
+    /// Leaves out a run of refusals that turned out to be the start of a silence.
+    pub(super) fn discount(&mut self, signal: Signal, run: u32) {
+        if let Some(tally) = self.tallies.get_mut(signal as usize) {
+            tally.results = tally.results.saturating_sub(run);
+            tally.refusals = tally.refusals.saturating_sub(run);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::limit::pace::observation::Outcome;
+
+    /// How many results it takes if each one in `period` is a block, and the share that it finds.
+    fn calibrate(period: u64) -> (u64, f64) {
+        let mut calibration = Calibration::new(10.0, 0.0);
+        let ended = (1..).find_map(|number| {
+            let mut seen = Observation::example(number, 1.0, Outcome::Answered);
+            seen.ticket.allowance.rate = Some(calibration.pace());
+            let signal = (number % period == 0).then_some(Signal::Block);
+            let tallies = calibration.count(&seen, signal)?;
+            Some((number, tallies[Signal::Block as usize].share()))
+        });
+        ended.unwrap()
+    }
+
+    #[test]
+    fn it_ends_as_soon_as_the_answer_is_clear() {
+        assert_eq!(calibrate(100), (15, 0.0));
+        assert_eq!(calibrate(10), (60, 0.1));
+        assert_eq!(calibrate(2), (24, 0.5));
+    }
+}

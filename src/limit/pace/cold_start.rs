@@ -1,0 +1,77 @@
+//! Refusals from a host that has not answered yet.
+//!
+//! They may have overtaken pages that are on their way, so the host is held back until those
+//! requests have been heard from. If none of them passes, the pace is not to blame.
+
+use super::observation::Observation;
+
+/// The host is held back from this many refusals on. Fewer cost little, and are common.
+const REFUSALS: u64 = 3;
+/// The requests a second that it is held to.
+const GENTLE_PACE: f64 = 1.0;
+/// The most seconds for which it is held.
+const PATIENCE: f64 = 5.0;
+
+#[derive(Debug)]
+#[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+pub(super) struct ColdStart {
+    began: f64,
+    refusals: u64,
+    /// The numbers of the first and the last request that are known to have been sent.
+    first: u64,
+    last: u64,
+    is_down: bool,
+}
+
+impl ColdStart {
+    pub(super) fn new(seen: &Observation) -> Self {
+        let ticket = seen.ticket;
+        Self {
+            began: seen.now,
+            refusals: 0,
+            first: ticket.number.saturating_sub(ticket.beside as u64),
+            last: ticket.number,
+            is_down: false,
+        }
+    }
+
+    pub(super) fn refusal(&mut self, seen: &Observation) {
+        self.refusals = self.refusals.saturating_add(1);
+        self.last = self.last.max(seen.ticket.number);
+        let heard_all = seen.under_way == 0 && self.refusals > self.last.saturating_sub(self.first);
+        let waited = seen.now >= self.began + PATIENCE;
+        self.is_down |= self.refusals >= REFUSALS && (heard_all || waited);
+    }
+
+    /// Whether the host refused even when nothing else was asked of it.
+    pub(super) fn is_down(&self) -> bool {
+        self.is_down
+    }
+
+    pub(super) fn pace(&self) -> Option<f64> {
+        (self.refusals >= REFUSALS && !self.is_down).then_some(GENTLE_PACE)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::limit::pace::observation::Outcome;
+
+    #[test]
+    fn the_host_is_held_back_until_every_request_has_been_heard_from() {
+        let refusal = |number: u64, under_way| {
+            let mut seen = Observation::example(number, 1.0, Outcome::Answered);
+            seen.ticket.beside = number as usize - 1;
+            seen.under_way = under_way;
+            seen
+        };
+        let mut cold = ColdStart::new(&refusal(5, 4));
+        let held = [5, 4, 3, 2, 1].map(|number| {
+            cold.refusal(&refusal(number, number as usize - 1));
+            cold.pace().is_some()
+        });
+        assert_eq!(held, [false, false, true, true, false]);
+        assert!(cold.is_down());
+    }
+}

@@ -1,0 +1,270 @@
+//! Puts the parts together: takes each result, and keeps the host's allowance.
+
+use super::{
+    experiment::{Context, Experiment, Finding, Mode},
+    observation::{Observation, Outcome},
+    rate::RateSearch,
+    stated::Stated,
+    traffic::Traffic,
+};
+use crate::{
+    attempt::{LearnedLimit, Refusal},
+    limit::{settings::LimitValues, ticket::Allowance},
+    store::replica::Machine,
+};
+
+/// A measure is reported as the site's limit once this many requests have passed under it.
+const CONFIRMING_ANSWERS: f64 = 15.0;
+/// A host is hopeless once it has answered nothing but Rate for this many times `max_pause`.
+const HOPELESS_PAUSES: f64 = 2.0;
+
+#[derive(Debug, Default)]
+#[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+pub(in crate::limit) struct Controller {
+    traffic: Traffic,
+    search: RateSearch,
+    stated: Stated,
+    /// There is none until the first refusal that does not say 429.
+    experiment: Option<Box<Experiment>>,
+    has_answered: bool,
+    only_rate_since: Option<f64>,
+    /// What the host was last slowed for.
+    cause: Option<Refusal>,
+    /// The tolerance that has been confirmed, in requests a second.
+    confirmed_rate: Option<f64>,
+    /// Names the latest step of a 0.1.0 worker that this controller has taken over.
+    inherited_step: f64,
+}
+
+/// What a result did.
+#[derive(Clone, Copy, Debug, Default)]
+pub(in crate::limit) struct Effect {
+    /// It was a refusal, and is put down to the pace.
+    pub(in crate::limit) blames_pace: bool,
+    /// It slowed the host, for this refusal.
+    pub(in crate::limit) slowed_for: Option<Refusal>,
+    /// The host has answered nothing but Rate for too long.
+    pub(in crate::limit) is_hopeless: bool,
+}
+
+impl Controller {
+    pub(in crate::limit) fn allowance(&self) -> Allowance {
+        let rate = self.search.pace();
+        match &self.experiment {
+            Some(experiment) => experiment.allowance(rate),
+            None => Allowance { rate, slots: None },
+        }
+    }
+
+    /// The limit that the site has been found to have.
+    pub(in crate::limit) fn learned(&self) -> Option<LearnedLimit> {
+        let limit = LearnedLimit {
+            rate: self.confirmed_rate,
+            concurrency: self.experiment.as_ref().and_then(|it| it.concurrency()),
+            refusal: self.cause?,
+        };
+        (limit.rate.is_some() || limit.concurrency.is_some()).then_some(limit)
+    }
+
+    pub(in crate::limit) fn mode(&self) -> Mode {
+        let experiment = self.experiment.as_deref();
+        experiment.map(Experiment::mode).unwrap_or_default()
+    }
+
+    pub(in crate::limit) fn has_answered(&self) -> bool {
+        self.has_answered
+    }
+
+    /// Carries on from a pace that was found elsewhere.
+    pub(in crate::limit) fn resume_at(&mut self, pace: f64, now: f64) {
+        self.search.resume_at(pace, now);
+    }
+
+    /// Takes over the pace that a worker of 0.1.0 set at its step number `step`.
+    pub(in crate::limit) fn inherit(&mut self, pace: f64, step: f64, now: f64) {
+        self.resume_at(pace, now);
+        self.inherited_step = step;
+    }
+
+    pub(in crate::limit) fn inherited_step(&self) -> f64 {
+        self.inherited_step
+    }
+
+    /// Forgets all that it has learned of the pace.
+    fn reset(&mut self) {
+        *self = Self {
+            has_answered: self.has_answered,
+            only_rate_since: self.only_rate_since,
+            inherited_step: self.inherited_step,
+            ..Self::default()
+        };
+    }
+
+    fn answer(&mut self, seen: &Observation, limit: &LimitValues) -> Effect {
+        let mut effect = Effect::default();
+        if let Some(experiment) = &mut self.experiment {
+            let was_holding = experiment.is_holding();
+            let context = Context {
+                seen,
+                search: &mut self.search,
+                traffic: &self.traffic,
+            };
+            effect.slowed_for = experiment.answer(context, limit.concurrency);
+            if was_holding {
+                return effect;
+            }
+        }
+        if !self.search.is_stale(seen.ticket) {
+            self.stated.answer(&self.search);
+            self.search.grow(&self.traffic, seen.now);
+        }
+        effect
+    }
+
+    fn slow_down(&mut self, seen: &Observation, status: u16, wait: f64) -> Effect {
+        let stepped = (self.stated).refusal(seen, wait, &mut self.search, &self.traffic);
+        Effect {
+            blames_pace: true,
+            slowed_for: stepped.then_some(Refusal::Rate(status)),
+            ..Effect::default()
+        }
+    }
+
+    fn refusal(&mut self, seen: &Observation, refusal: Refusal) -> Effect {
+        let experiment = self.experiment.get_or_insert_with(|| {
+            Box::new(if self.has_answered {
+                Experiment::default()
+            } else {
+                Experiment::cold(seen)
+            })
+        });
+        let context = Context {
+            seen,
+            search: &mut self.search,
+            traffic: &self.traffic,
+        };
+        let finding = experiment.refusal(refusal, context);
+        Effect {
+            blames_pace: finding != Finding::Unrelated,
+            slowed_for: (finding == Finding::Step).then_some(refusal),
+            ..Effect::default()
+        }
+    }
+
+    /// Keeps what [`learned`](Self::learned) reports up to date.
+    fn conclude(&mut self, effect: Effect) {
+        self.cause = effect.slowed_for.or(self.cause);
+        let limits_slots = self.allowance().slots.is_some();
+        match self.search.tolerance() {
+            Some(rate) if self.search.answers() >= CONFIRMING_ANSWERS => {
+                self.confirmed_rate = Some(rate);
+            }
+            None if limits_slots || self.search.pace().is_none() => self.confirmed_rate = None,
+            _ => {}
+        }
+    }
+}
+
+impl Machine for Controller {
+    type Event = Observation;
+    type Settings = LimitValues;
+    type Effect = Effect;
+
+    fn apply(&mut self, seen: &Observation, limit: &LimitValues) -> Effect {
+        let max_pause = limit.max_pause.as_secs_f64();
+        let is_rate = matches!(seen.outcome, Outcome::SlowDown { .. });
+        self.only_rate_since = is_rate.then(|| self.only_rate_since.unwrap_or(seen.now));
+        self.has_answered |= seen.outcome == Outcome::Answered;
+
+        let mut effect = Effect::default();
+        if !limit.adaptive || self.traffic.is_renumbered(seen.ticket) {
+            self.reset();
+        }
+        if limit.adaptive {
+            self.traffic.record(seen.ticket);
+            self.search.follow(seen.ticket);
+            effect = match seen.outcome {
+                Outcome::Answered => self.answer(seen, limit),
+                Outcome::SlowDown { status, wait } => {
+                    self.slow_down(seen, status, wait.min(max_pause))
+                }
+                Outcome::Refused(refusal) => self.refusal(seen, refusal),
+            };
+            self.conclude(effect);
+        }
+        effect.is_hopeless = (self.only_rate_since)
+            .is_some_and(|since| seen.now - since >= HOPELESS_PAUSES * max_pause);
+        effect
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Limit, settings::Settings};
+
+    const UNAVAILABLE: Outcome = Outcome::Refused(Refusal::ServerError(503));
+
+    /// Sends for `seconds`, as fast as the controller allows and at most 100 a second.
+    /// Returns the controller, and the share of the requests that were answered.
+    fn drive(seconds: f64, mut site: impl FnMut(f64) -> Outcome) -> (Controller, f64) {
+        let limit = Limit::new().resolve().unwrap();
+        let mut controller = Controller::default();
+        let mut now = 1.0;
+        let mut sent = 0;
+        let mut answered = 0;
+        while now < seconds {
+            sent += 1;
+            let mut seen = Observation::example(sent, now, site(now));
+            seen.ticket.allowance = controller.allowance();
+            answered += u64::from(seen.outcome == Outcome::Answered);
+            controller.apply(&seen, &limit);
+            now += controller
+                .allowance()
+                .rate
+                .unwrap_or(100.0)
+                .min(100.0)
+                .recip();
+        }
+        (controller, answered as f64 / sent as f64)
+    }
+
+    #[test]
+    fn refusals_that_stop_at_a_lower_pace_are_a_limit() {
+        let mut full_at = 0.0_f64;
+        let (controller, answered) = drive(100.0, |now| {
+            if full_at > now + 0.5 {
+                return UNAVAILABLE;
+            }
+            full_at = full_at.max(now) + 0.05;
+            Outcome::Answered
+        });
+        let conclusion = controller.learned().unwrap().to_string();
+        assert_eq!(conclusion, "limited to 20 a second; refuses with 503");
+        assert!(answered > 0.97);
+    }
+
+    #[test]
+    fn refusals_that_go_on_at_any_pace_are_noise() {
+        let mut dice = fastrand::Rng::with_seed(1);
+        let (controller, _) = drive(30.0, |_| match dice.u8(..4) {
+            0 => UNAVAILABLE,
+            _ => Outcome::Answered,
+        });
+        assert!(controller.allowance().is_unlimited());
+        assert_eq!(controller.learned(), None);
+    }
+
+    #[test]
+    fn only_real_answers_raise_the_pace() {
+        let slow_down = Outcome::SlowDown {
+            status: 429,
+            wait: 0.0,
+        };
+        for refusal in [UNAVAILABLE, Outcome::Refused(Refusal::Block(403))] {
+            let mut first = Some(slow_down);
+            let (controller, _) = drive(40.0, |_| first.take().unwrap_or(refusal));
+            assert!(controller.allowance().rate.unwrap() <= 1.0);
+        }
+    }
+}

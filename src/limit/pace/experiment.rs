@@ -1,0 +1,517 @@
+//! Finds out whether refusals that do not say 429 are a limit or noise.
+//!
+//! Under a limit, the refusals stop when the host is slowed to what it was accepting. Under noise,
+//! their share stays level. So an alarm is answered with a step. If another alarm comes at a pace
+//! that should be safe, the noise is calibrated. If that finds more than was known, the steps
+//! are taken back.
+
+use super::{
+    alarm::{Refusals, Stretch},
+    calibration::Calibration,
+    cold_start::ColdStart,
+    noise::Noise,
+    observation::{Observation, Signal},
+    rate::{Confidence, Measure, RateSearch, SHORTEST_MEASURE},
+    silence::Silence,
+    slots::{Levels, SlotSearch},
+    suspects::Suspects,
+    traffic::Traffic,
+};
+use crate::{attempt::Refusal, limit::ticket::Allowance};
+
+/// What it takes to raise an alarm.
+struct Bar {
+    /// On a site with no noise.
+    surprise: f64,
+    /// Each refusal by noise is a chance of a false alarm. The bar rises to keep those at least
+    /// this many seconds apart.
+    spacing: f64,
+}
+
+/// While the pace is past the measure, a limit is expected, and two refusals in a row show it.
+const EXPECTED_ALARM: Bar = Bar {
+    surprise: 4.0,
+    spacing: 10.0,
+};
+/// At other times, it takes three.
+const UNEXPECTED_ALARM: Bar = Bar {
+    surprise: 8.0,
+    spacing: 300.0,
+};
+/// A surge is an alarm even if there were this much noise, so it does not wait for a measure.
+const SURGE_NOISE: f64 = 0.3;
+/// Six refusals in a row are a surge, or eight on a noisy site. A route opens at ten, by default.
+const SURGE_ALARM: f64 = 6.0;
+const NOISY_SURGE_ALARM: f64 = 8.0;
+
+/// After a step, a run of refusals is a silence if noise would cause it less often than this...
+const SILENCE_CHANCE: f64 = 0.01;
+/// ...given at least this much noise. That makes it three.
+const SILENCE_NOISE: f64 = 0.2;
+/// This many refusals after a step, with no answer, are a silence in any order.
+const SILENCE_REFUSALS: usize = 12;
+/// The run that is a silence during a calibration, when the noise is not known.
+const CALIBRATION_SILENCE: usize = 6;
+/// A measure falls if it is under this share of the last. Twice in a row suggests unknown noise.
+const FALL: f64 = 0.93;
+/// A measure adds back only this share of the noise. If it added too much, the limit's own
+/// refusals would be learned as noise.
+const BELIEVED_NOISE: f64 = 0.6;
+/// Seconds after which much noise is calibrated again, in case it now hides a limit.
+const CALIBRATION_LIFETIME: f64 = 900.0;
+/// Seconds for which fewer slots are not tried on a guess, once they have failed to stop refusals.
+const SLOTS_DOUBT: f64 = 300.0;
+
+/// What the controller lends to the experiment for one result.
+pub(super) struct Context<'a> {
+    pub(super) seen: &'a Observation,
+    pub(super) search: &'a mut RateSearch,
+    pub(super) traffic: &'a Traffic,
+}
+
+/// What the controller is doing, for the log.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(in crate::limit) enum Mode {
+    #[default]
+    Watching,
+    AwaitingFirstAnswer,
+    Calibrating,
+    Silence,
+    Outage,
+}
+
+/// What was made of a refusal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Finding {
+    /// It is not put down to the pace.
+    Unrelated,
+    Pace,
+    /// It is put down to the pace, and has slowed the host.
+    Step,
+}
+
+#[derive(Debug, Default)]
+#[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+pub(super) struct Experiment {
+    watches: [Watch; Signal::SILENT],
+    cold: Option<ColdStart>,
+    silence: Option<Silence>,
+    calibration: Option<Calibration>,
+    calibrated_at: f64,
+    /// The last step measured less than the one before it.
+    fell: bool,
+    /// The most that a step has measured since the last calibration.
+    highest_measure: f64,
+    /// What the host was last slowed for, while that is in force.
+    cause: Option<Refusal>,
+    /// Requests that were sent before this time say nothing of the present allowance.
+    changed_at: f64,
+    /// Whether one that was sent since has been answered.
+    answered: bool,
+    levels: Levels,
+    slots: Option<SlotSearch>,
+    slots_doubted_until: f64,
+    suspects: Suspects,
+}
+
+#[derive(Debug, Default)]
+#[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+struct Watch {
+    noise: Noise,
+    refusals: Refusals,
+}
+
+impl Experiment {
+    /// Starts at the first refusal of a host that has never answered.
+    pub(super) fn cold(seen: &Observation) -> Self {
+        Self {
+            cold: Some(ColdStart::new(seen)),
+            ..Self::default()
+        }
+    }
+
+    /// Narrows the pace of the rate search to what the experiment needs.
+    pub(super) fn allowance(&self, pace: Option<f64>) -> Allowance {
+        let paces = [
+            pace,
+            self.cold.as_ref().and_then(ColdStart::pace),
+            self.silence.as_ref().and_then(Silence::pace),
+            self.calibration.as_ref().map(Calibration::pace),
+        ];
+        let is_outage = self.silence.as_ref().is_some_and(Silence::is_outage);
+        let slots = self.slots.as_ref().map(SlotSearch::slots);
+        Allowance {
+            rate: paces.into_iter().flatten().reduce(f64::min),
+            slots: if is_outage { Some(1) } else { slots },
+        }
+    }
+
+    /// The requests at once that the site is known to tolerate, if it limits them.
+    pub(super) fn concurrency(&self) -> Option<usize> {
+        let slots = self.slots.as_ref()?;
+        slots.is_confirmed().then(|| slots.proven())
+    }
+
+    pub(super) fn mode(&self) -> Mode {
+        match (&self.cold, &self.silence, &self.calibration) {
+            (Some(cold), ..) if cold.pace().is_some() => Mode::AwaitingFirstAnswer,
+            (_, Some(silence), _) if silence.is_outage() => Mode::Outage,
+            (_, Some(_), _) => Mode::Silence,
+            (.., Some(_)) => Mode::Calibrating,
+            _ => Mode::Watching,
+        }
+    }
+
+    /// Whether the pace is being held still, so that a result says nothing of the limit.
+    pub(super) fn is_holding(&self) -> bool {
+        self.silence.is_some() || self.calibration.is_some()
+    }
+
+    /// Counts an answer. Returns the refusal that the host is slowed for now, if any.
+    pub(super) fn answer(&mut self, mut context: Context<'_>, max_slots: usize) -> Option<Refusal> {
+        let seen = context.seen;
+        self.suspects.answer(seen);
+        if let Some(cold) = self.cold.take() {
+            return self.warm_up(&cold, &mut context);
+        }
+        if self.silence.is_some() {
+            self.end_silence(&mut context);
+            return None;
+        }
+        if self.is_stale(&context) {
+            return None;
+        }
+        self.answered = true;
+        self.count(None, &mut context);
+        if let Some(slots) = &mut self.slots {
+            slots.answer(seen.ticket.at, seen.now);
+        }
+        self.slots.take_if(|slots| slots.proven() >= max_slots);
+        if context.search.pace().is_none() && self.slots.is_none() {
+            self.cause = None;
+        }
+
+        let is_due = seen.now >= self.calibrated_at + CALIBRATION_LIFETIME;
+        let is_noisy = self.watches.iter().any(|watch| watch.noise.is_high());
+        if is_due && is_noisy && self.calibration.is_none() {
+            self.calibration = Some(Calibration::new(context.traffic.rate(), seen.now));
+        }
+        None
+    }
+
+    pub(super) fn refusal(&mut self, refusal: Refusal, mut context: Context<'_>) -> Finding {
+        let seen = context.seen;
+        let signal = Signal::of(refusal);
+        let by_sticky_exit = signal.may_be_the_exit() && seen.session.is_some();
+        context.search.count_refusal(signal);
+
+        if let Some(cold) = &mut self.cold {
+            cold.refusal(seen);
+            let is_held = cold.pace().is_some();
+            self.cause = Some(refusal);
+            self.watch(signal).refusals.push(seen, by_sticky_exit);
+            return Finding::pace_if(is_held);
+        }
+        if let Some(silence) = &mut self.silence {
+            if !silence.is_probe(seen.ticket.at) {
+                return Finding::Pace;
+            }
+            silence.probe_refused(seen.now);
+            let is_outage = silence.is_outage();
+            let exit_is_blamed = by_sticky_exit && self.suspects.blames(seen);
+            return Finding::pace_if(!is_outage && !exit_is_blamed);
+        }
+        if self.is_stale(&context) {
+            return Finding::pace_if(self.is_slowed_for(signal));
+        }
+
+        self.watch(signal).refusals.push(seen, by_sticky_exit);
+        if self.is_silence(signal) {
+            self.begin_silence(signal, seen.now);
+            return Finding::Pace;
+        }
+        let was_calibrating = self.calibration.is_some();
+        self.count(Some(signal), &mut context);
+        if !was_calibrating && self.slow_down_if_due(refusal, &mut context) {
+            return Finding::Step;
+        }
+        let is_noisy = self.watch(signal).noise.is_high();
+        // Where exits are known to be blocked, a request that is blocked twice needs a new one.
+        let exit_is_blamed =
+            by_sticky_exit && (self.suspects.blames(seen) || (is_noisy && seen.retries > 0));
+        Finding::pace_if(self.is_slowed_for(signal) && !exit_is_blamed)
+    }
+
+    /// The first answer has come. If the refusals before it were a surge, takes the first step.
+    fn warm_up(&mut self, cold: &ColdStart, context: &mut Context<'_>) -> Option<Refusal> {
+        self.answered = true;
+        let refusal = self.cause.take()?;
+        if cold.is_down() {
+            self.change(context.seen.now);
+            return None;
+        }
+        let signal = Signal::of(refusal);
+        if !self.is_surge(signal) {
+            return None;
+        }
+        // Nothing is known but that a few requests passed.
+        let measure = Measure {
+            rate: (1 + context.seen.under_way) as f64 / SHORTEST_MEASURE,
+            confidence: Confidence::Unsure,
+        };
+        let seen = context.seen;
+        let latest = context.traffic.latest();
+        context.search.step(measure, latest, 0.0, seen.now);
+        self.slowed(refusal, seen.now);
+        Some(refusal)
+    }
+
+    /// Counts a fresh result towards the noise and the levels. It is a refusal if it has a signal.
+    fn count(&mut self, signal: Option<Signal>, context: &mut Context<'_>) {
+        let seen = context.seen;
+        if let Some(calibration) = &mut self.calibration {
+            if let Some(tallies) = calibration.count(seen, signal) {
+                let mut found_more = false;
+                for (watch, tally) in self.watches.iter_mut().zip(tallies) {
+                    found_more |= watch.noise.calibrate(tally);
+                }
+                self.end_calibration(found_more, context);
+            }
+            return;
+        }
+        if context.search.pace().is_some() {
+            let is_cause = signal.is_some_and(|signal| self.is_slowed_for(signal));
+            self.levels.count(seen, is_cause);
+        }
+        let is_free = context.search.pace().is_none() && self.slots.is_none();
+        if is_free || context.search.is_safe() {
+            for (index, watch) in self.watches.iter_mut().enumerate() {
+                let refused = signal.is_some_and(|signal| signal as usize == index);
+                watch.noise.learn(refused);
+            }
+        }
+    }
+
+    fn end_calibration(&mut self, found_more_noise: bool, context: &mut Context<'_>) {
+        let seen = context.seen;
+        self.calibration = None;
+        self.calibrated_at = seen.now;
+        self.change(seen.now);
+        if found_more_noise {
+            self.slots = None;
+            context
+                .search
+                .restore(self.highest_measure, seen.ticket, seen.now);
+        } else {
+            context.search.confirm(seen.ticket, seen.now);
+        }
+        self.highest_measure = 0.0;
+    }
+
+    /// Returns whether the host was slowed.
+    fn slow_down_if_due(&mut self, refusal: Refusal, context: &mut Context<'_>) -> bool {
+        let seen = context.seen;
+        let signal = Signal::of(refusal);
+        let noise = self.watch(signal).noise.share();
+        let is_cause = self.is_slowed_for(signal);
+        if is_cause && (self.slots.as_mut()).is_some_and(|slots| slots.refusal(noise, seen.now)) {
+            self.slowed(refusal, seen.now);
+            return true;
+        }
+        let Some(measure) = self.alarm(signal, context) else {
+            return false;
+        };
+        match self.fewer_slots(signal, measure, context) {
+            Some(slots) => {
+                self.slots = Some(SlotSearch::new(slots, seen.now));
+                context.search.release(seen.ticket);
+            }
+            None => self.lower_rate(measure, context),
+        }
+        self.slowed(refusal, seen.now);
+        true
+    }
+
+    /// The number of slots to try, if the refusals look like a limit on requests at once.
+    fn fewer_slots(
+        &mut self,
+        signal: Signal,
+        measure: Measure,
+        context: &Context<'_>,
+    ) -> Option<usize> {
+        let may_guess =
+            context.seen.now >= self.slots_doubted_until && context.search.has_steady_span();
+        let noise = self.watch(signal).noise.bound();
+        let slots = self
+            .levels
+            .limit(noise, may_guess.then_some(measure.rate))?;
+        let is_fewer = (self.slots.as_ref()).is_none_or(|known| slots < known.proven());
+        (is_fewer && self.is_slowed_for(signal)).then_some(slots)
+    }
+
+    fn lower_rate(&mut self, measure: Measure, context: &mut Context<'_>) {
+        let seen = context.seen;
+        self.doubt_slots(seen.now);
+        let before = context.search.tolerance();
+        let falls = before.is_some_and(|before| measure.rate < FALL * before);
+        if context.search.is_safe() || (falls && self.fell) {
+            self.calibration = Some(Calibration::new(measure.rate, seen.now));
+        }
+        self.highest_measure = self.highest_measure.max(measure.rate);
+        self.fell = falls && self.calibration.is_none();
+        let refused = seen.ticket.into();
+        context.search.step(measure, refused, 0.0, seen.now);
+    }
+
+    /// Fewer slots, if there are any, have not stopped the refusals.
+    fn doubt_slots(&mut self, now: f64) {
+        if self.slots.is_some() {
+            self.slots_doubted_until = now + SLOTS_DOUBT;
+        }
+        self.slots.take_if(|slots| !slots.is_confirmed());
+    }
+
+    /// If the refusals are too many for noise, returns what the site was accepting meanwhile.
+    fn alarm(&mut self, signal: Signal, context: &Context<'_>) -> Option<Measure> {
+        let search = &*context.search;
+        let is_paced = search.pace().is_some();
+        // A measure needs an answer. Without one, this is the start of a silence.
+        if is_paced && !self.answered && self.cause.is_some() {
+            return None;
+        }
+        let is_expected = is_paced && self.is_slowed_for(signal) && !search.is_safe();
+        let watch = self.watch(signal);
+        let noise = watch.noise.share();
+        let bar = if is_expected {
+            EXPECTED_ALARM
+        } else {
+            UNEXPECTED_ALARM
+        };
+        let chances = noise * context.traffic.rate() * bar.spacing;
+        let bar = bar.surprise + chances.ln_1p();
+        let stretch = watch.refusals.worst_stretch(watch.noise.bound())?;
+        let is_surge = self.is_surge(signal);
+        if !is_surge && stretch.surprise < bar {
+            return None;
+        }
+        if !is_paced && !is_surge {
+            return measure_stretch(stretch, noise);
+        }
+        let noise = BELIEVED_NOISE * noise;
+        let mut measure = search.measure(context.seen.ticket, signal, noise, 0.0, context.traffic);
+        // Fast growth spends the site's burst too. What has passed since then is the limit alone.
+        if let Some(since) = measure_stretch(stretch, noise)
+            && is_paced
+            && search.tolerance().is_none()
+            && since.confidence == Confidence::Measured
+            && since.rate < measure.rate
+        {
+            measure = since;
+        }
+        Some(measure)
+    }
+
+    fn is_surge(&mut self, signal: Signal) -> bool {
+        let watch = self.watch(signal);
+        let bar = if watch.noise.is_high() {
+            NOISY_SURGE_ALARM
+        } else {
+            SURGE_ALARM
+        };
+        let noise = watch.noise.bound().max(SURGE_NOISE);
+        let stretch = watch.refusals.worst_stretch(noise);
+        stretch.is_some_and(|stretch| stretch.surprise >= bar)
+    }
+
+    fn is_silence(&mut self, signal: Signal) -> bool {
+        let is_calibrating = self.calibration.is_some();
+        let awaits_answer = self.is_slowed_for(signal) && !self.answered;
+        let watch = self.watch(signal);
+        let run = watch.refusals.run();
+        if is_calibrating {
+            return run >= CALIBRATION_SILENCE;
+        }
+        let noise = watch.noise.share().max(SILENCE_NOISE);
+        let is_unlikely = noise.powi(run as i32) < SILENCE_CHANCE;
+        awaits_answer && (is_unlikely || watch.refusals.len() >= SILENCE_REFUSALS)
+    }
+
+    fn begin_silence(&mut self, signal: Signal, now: f64) {
+        if let Some(calibration) = &mut self.calibration {
+            // The last of the run has not been counted.
+            calibration.discount(signal, CALIBRATION_SILENCE as u32 - 1);
+        }
+        self.doubt_slots(now);
+        self.silence = Some(Silence::new(now));
+        self.suspects.step();
+    }
+
+    /// Ends the silence, if the answer is to one of its probes.
+    fn end_silence(&mut self, context: &mut Context<'_>) {
+        let seen = context.seen;
+        let ended = (self.silence).take_if(|silence| silence.is_probe(seen.ticket.at));
+        let Some(silence) = ended else {
+            return;
+        };
+        self.change(seen.now);
+        if silence.is_outage() {
+            // The steps were for an outage, and say nothing of a limit.
+            self.calibration = None;
+            context.search.release(seen.ticket);
+        }
+        context.search.count_silence(seen.now);
+        self.answered = true;
+    }
+
+    fn slowed(&mut self, refusal: Refusal, now: f64) {
+        self.cause = Some(refusal);
+        self.change(now);
+        self.answered = false;
+        self.suspects.step();
+    }
+
+    /// Drops the evidence that was gathered under the allowance before.
+    fn change(&mut self, now: f64) {
+        self.changed_at = now;
+        self.levels = Levels::default();
+        for watch in &mut self.watches {
+            watch.refusals.clear();
+            watch.noise.discard_block();
+        }
+    }
+
+    fn is_stale(&self, context: &Context<'_>) -> bool {
+        let ticket = context.seen.ticket;
+        let had_more_slots =
+            (self.slots.as_ref()).is_some_and(|slots| ticket.beside >= slots.slots());
+        ticket.at < self.changed_at || had_more_slots || context.search.is_stale(ticket)
+    }
+
+    fn is_slowed_for(&self, signal: Signal) -> bool {
+        self.cause.map(Signal::of) == Some(signal)
+    }
+
+    fn watch(&mut self, signal: Signal) -> &mut Watch {
+        // A Rate verdict never comes here.
+        &mut self.watches[(signal as usize).min(Signal::SILENT - 1)]
+    }
+}
+
+/// The rate that was accepted since refusals began, once that has been long enough to measure.
+fn measure_stretch(stretch: Stretch, noise: f64) -> Option<Measure> {
+    let is_long_enough = stretch.time >= SHORTEST_MEASURE || stretch.is_longest;
+    (is_long_enough && stretch.time > 0.0).then(|| Measure {
+        rate: stretch.accepted / stretch.time / (1.0 - noise),
+        confidence: if stretch.accepted > 0.0 {
+            Confidence::Measured
+        } else {
+            Confidence::Unsure
+        },
+    })
+}
+
+impl Finding {
+    fn pace_if(is_pace: bool) -> Self {
+        if is_pace { Self::Pace } else { Self::Unrelated }
+    }
+}

@@ -1,0 +1,24 @@
+//! Decides how hard a host is pushed. The gate enforces what it decides.
+//!
+//! Everything here is a pure function of results and of time in seconds, so a fleet shares it as
+//! it is. docs/pace.md explains the method.
+
+mod alarm;
+mod calibration;
+mod cold_start;
+mod controller;
+mod experiment;
+mod noise;
+mod observation;
+mod rate;
+mod silence;
+mod slots;
+mod stated;
+mod suspects;
+mod traffic;
+
+pub(super) use self::{
+    controller::{Controller, Effect},
+    experiment::Mode,
+    observation::{Observation, Outcome},
+};

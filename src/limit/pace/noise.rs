@@ -1,0 +1,131 @@
+//! The share of requests that a site refuses at any pace, as when some exits are blocked.
+
+/// Up to this share is learned in passing. More could be a limit, so it takes a calibration.
+const UNTESTED_CEILING: f64 = 0.06;
+/// No share is believed to be higher, which keeps the measures that divide by the rest finite.
+const HIGHEST: f64 = 0.9;
+/// The estimate rests on about this many results.
+const MEMORY: f64 = 600.0;
+/// Results join the estimate in blocks of this many. An alarm discards the block that it falls in.
+const BLOCK: u32 = 32;
+
+/// A count of results, and of the refusals among them.
+#[derive(Clone, Copy, Debug, Default)]
+#[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+pub(super) struct Tally {
+    pub(super) results: u32,
+    pub(super) refusals: u32,
+}
+
+impl Tally {
+    pub(super) fn count(&mut self, refused: bool) {
+        self.results = self.results.saturating_add(1);
+        self.refusals = self.refusals.saturating_add(u32::from(refused));
+    }
+
+    pub(super) fn add(&mut self, other: Self) {
+        self.results = self.results.saturating_add(other.results);
+        self.refusals = self.refusals.saturating_add(other.refusals);
+    }
+
+    pub(super) fn share(self) -> f64 {
+        f64::from(self.refusals) / f64::from(self.results.max(1))
+    }
+}
+
+#[derive(Debug, Default)]
+#[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+pub(super) struct Noise {
+    share: f64,
+    /// How many results `share` rests on.
+    weight: f64,
+    /// The most that the last calibration allows it to be.
+    ceiling: f64,
+    block: Tally,
+}
+
+impl Noise {
+    pub(super) fn share(&self) -> f64 {
+        self.share
+    }
+
+    /// The share, with one standard error added.
+    pub(super) fn bound(&self) -> f64 {
+        (self.share + self.standard_error()).min(HIGHEST)
+    }
+
+    /// Whether it is more than would be believed without a calibration.
+    pub(super) fn is_high(&self) -> bool {
+        self.share > UNTESTED_CEILING
+    }
+
+    /// Counts a result that came while no limit was being pressed.
+    pub(super) fn learn(&mut self, refused: bool) {
+        self.block.count(refused);
+        if self.block.results < BLOCK {
+            return;
+        }
+        let block = std::mem::take(&mut self.block);
+        self.weight = (self.weight + f64::from(BLOCK)).min(MEMORY);
+        self.share += (block.share() - self.share) * f64::from(BLOCK) / self.weight;
+        self.share = self.share.min(self.ceiling.max(UNTESTED_CEILING));
+    }
+
+    pub(super) fn discard_block(&mut self) {
+        self.block = Tally::default();
+    }
+
+    /// Takes what a calibration counted. Returns whether there is much more noise than was known.
+    pub(super) fn calibrate(&mut self, tally: Tally) -> bool {
+        let known = self.bound();
+        let mut found = Self {
+            share: tally.share().min(HIGHEST),
+            weight: f64::from(tally.results),
+            ..Self::default()
+        };
+        let error = found.standard_error();
+        found.ceiling = (found.share + 2.0 * error).min(HIGHEST);
+        let is_higher = found.share - error > known;
+        let is_lower = found.ceiling < self.share;
+        if is_higher || is_lower {
+            *self = found;
+        } else {
+            self.ceiling = found.ceiling;
+        }
+        is_higher
+    }
+
+    fn standard_error(&self) -> f64 {
+        (self.share * (1.0 - self.share) / self.weight.max(1.0)).sqrt()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn learn_one_in(noise: &mut Noise, period: u32) {
+        for number in 0..5000 {
+            noise.learn(number % period == 0);
+        }
+    }
+
+    #[test]
+    fn only_a_calibration_lets_much_noise_be_learned() {
+        let mut noise = Noise::default();
+        learn_one_in(&mut noise, 4);
+        assert_eq!(noise.share(), UNTESTED_CEILING);
+
+        let tally = Tally {
+            results: 60,
+            refusals: 12,
+        };
+        assert!(noise.calibrate(tally));
+        learn_one_in(&mut noise, 4);
+        assert!((noise.share() - 0.25).abs() < 0.01);
+        assert!(!noise.calibrate(tally));
+
+        learn_one_in(&mut noise, 100);
+        assert!(noise.share() < 0.02);
+    }
+}

@@ -1,0 +1,77 @@
+//! What the controller is told of a request.
+
+use crate::{attempt::Refusal, limit::ticket::Ticket};
+
+#[derive(Clone, Copy, Debug)]
+pub(in crate::limit) struct Observation {
+    pub(in crate::limit) ticket: Ticket,
+    /// When the result came, in seconds.
+    pub(in crate::limit) now: f64,
+    pub(in crate::limit) outcome: Outcome,
+    /// How many other requests of this worker were under way then.
+    pub(in crate::limit) under_way: usize,
+    /// How many attempts at the same request had failed.
+    pub(in crate::limit) retries: u32,
+    /// A number for its exit, if its lease was sticky.
+    pub(in crate::limit) session: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(in crate::limit) enum Outcome {
+    /// A page, a 404, or any other real answer.
+    Answered,
+    /// The site asked to slow down, and perhaps to wait for some seconds.
+    SlowDown { status: u16, wait: f64 },
+    /// The site turned the request away, and did not say why.
+    Refused(Refusal),
+}
+
+/// A kind of refusal. A site's limit speaks with one of them, so each is counted by itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Signal {
+    Unavailable,
+    OtherServerError,
+    Block,
+    Reset,
+    Rate,
+}
+
+impl Signal {
+    pub(super) const COUNT: usize = 5;
+    /// How many of them do not say that they are about the pace. They come first.
+    pub(super) const SILENT: usize = 4;
+
+    pub(super) fn of(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::ServerError(503) => Self::Unavailable,
+            Refusal::ServerError(_) => Self::OtherServerError,
+            Refusal::Block(_) => Self::Block,
+            Refusal::Reset => Self::Reset,
+            Refusal::Rate(_) => Self::Rate,
+        }
+    }
+
+    /// Whether one bad exit could explain it.
+    pub(super) fn may_be_the_exit(self) -> bool {
+        matches!(self, Self::Block | Self::Reset)
+    }
+}
+
+#[cfg(test)]
+impl Observation {
+    /// The result of request `number`, sent alone at `at` with no limit in force, which came at once.
+    pub(super) fn example(number: u64, at: f64, outcome: Outcome) -> Self {
+        Self {
+            ticket: Ticket {
+                number,
+                at,
+                ..Ticket::default()
+            },
+            now: at,
+            outcome,
+            under_way: 0,
+            retries: 0,
+            session: None,
+        }
+    }
+}

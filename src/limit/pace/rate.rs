@@ -1,0 +1,379 @@
+//! Searches for the rate that a site tolerates.
+//!
+//! Between two bursts of refusals, the requests that were accepted, divided by the time, are the
+//! site's tolerance. So a step measures that and sits just under it, where halving and climbing
+//! back would waste both requests and time. The pace then grows, slowly near the measure and
+//! quickly past it, as in CUBIC.
+
+use super::{
+    observation::Signal,
+    traffic::{Mark, Traffic},
+};
+use crate::limit::ticket::Ticket;
+
+/// The pace after a step, as a share of the measured tolerance.
+const MARGIN: f64 = 0.95;
+/// The lowest tolerance that is believed, in requests a second.
+const SLOWEST: f64 = 0.1;
+/// A measure over less than this many seconds is mostly the site's burst.
+pub(super) const SHORTEST_MEASURE: f64 = 1.0;
+/// While there is no pace, the measure starts between one and two of these spans ago, in seconds.
+const UNPACED_SPAN: f64 = 30.0;
+/// This share of a pause is left out of a measure, since a site rounds its waits up.
+const PAUSE_DISCOUNT: f64 = 0.75;
+/// A step keeps at least this share of the rate that was just being accepted. A measure that
+/// includes idle or slow time is too low.
+const DEEPEST_STEP: f64 = 0.5;
+
+/// Growth is counted in rounds. A round takes this many answers, and a second or the last pause.
+const ANSWERS_PER_ROUND: f64 = 5.0;
+/// The share of the measure that each round adds. The pace is back at the measure in ten rounds.
+const GROWTH_PER_ROUND: f64 = 0.005;
+/// After this many rounds, the cubic term has added the whole measure again.
+const ROUNDS_TO_DOUBLE: f64 = 50.0;
+/// The requests a second that each answer adds in fast growth, which is 65% a second.
+const FAST_GROWTH: f64 = 0.5;
+/// An expired measure may still be right, so an answer adds at most this share of the pace.
+const EXPIRED_GROWTH: f64 = 0.25;
+
+/// For how many seconds a measure is trusted. It doubles each time that a new one agrees.
+const FIRST_TRUST: f64 = 60.0;
+const LONGEST_TRUST: f64 = 240.0;
+/// A measure is trusted for at least this many times the pause that came with it.
+const TRUSTED_PAUSES: f64 = 3.0;
+/// Two measures agree if neither is more than this many times the other.
+const AGREEMENT: f64 = 1.4;
+
+/// A pace that has grown to this many times what is sent is lifted...
+const UNUSED_FACTOR: f64 = 4.0;
+/// ...once this many seconds have passed since its step.
+const LIFT_AFTER: f64 = 15.0;
+/// A step that measured nothing is lifted after this many answers.
+const PROVISIONAL_ANSWERS: f64 = 5.0;
+/// Allows for rounding when a ticket's pace is compared with the present one.
+const SAME_PACE: f64 = 1.001;
+
+/// How far a measure can be trusted, which decides how the pace grows from it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+pub(super) enum Confidence {
+    /// It ran from one burst of refusals to the next.
+    Measured,
+    /// It had little to go by.
+    #[default]
+    Unsure,
+    /// It was good, but is too old.
+    Expired,
+    /// The client was idle, so it shows nothing of what the site tolerates.
+    Provisional,
+}
+
+/// A site's tolerance, in requests a second.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Measure {
+    pub(super) rate: f64,
+    pub(super) confidence: Confidence,
+}
+
+#[derive(Debug, Default)]
+#[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+pub(super) struct RateSearch {
+    /// Requests a second. `None` while the host is not paced.
+    pace: Option<f64>,
+    /// The tolerance that the last step measured.
+    base: f64,
+    confidence: Confidence,
+    trusted_for: f64,
+    stepped_at: f64,
+    /// The pause that came with the last step, and when requests resumed.
+    pause: f64,
+    resumed_at: f64,
+    /// Answers to requests that were sent since the last step.
+    answers: f64,
+    span: Span,
+}
+
+/// What the next measure is made from.
+#[derive(Debug, Default)]
+#[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+struct Span {
+    start: Mark,
+    /// While there is no pace, where the span will start next.
+    next_start: Mark,
+    refusals: [u32; Signal::COUNT],
+    /// Seconds for which the site asked for no requests.
+    paused: f64,
+    /// For a while, nothing passed. So the client was not idle, however little was accepted.
+    had_silence: bool,
+}
+
+impl Span {
+    fn starting_at(start: Mark) -> Self {
+        Self {
+            start,
+            next_start: start,
+            ..Self::default()
+        }
+    }
+}
+
+impl RateSearch {
+    pub(super) fn pace(&self) -> Option<f64> {
+        self.pace
+    }
+
+    /// The measured tolerance, while the host is paced by one.
+    pub(super) fn tolerance(&self) -> Option<f64> {
+        let measured = self.pace.is_some() && self.confidence == Confidence::Measured;
+        measured.then_some(self.base)
+    }
+
+    /// Whether the pace is under the measured tolerance, where refusals should have stopped.
+    pub(super) fn is_safe(&self) -> bool {
+        self.tolerance().is_some() && self.pace < Some(self.base)
+    }
+
+    /// Whether the span has been free of silences, so that its measure is not too low.
+    pub(super) fn has_steady_span(&self) -> bool {
+        self.tolerance().is_some() && !self.span.had_silence
+    }
+
+    pub(super) fn answers(&self) -> f64 {
+        self.answers
+    }
+
+    /// Whether a request was sent before the last step took effect, and so says nothing of it.
+    pub(super) fn is_stale(&self, ticket: Ticket) -> bool {
+        let Some(pace) = self.pace else {
+            return false;
+        };
+        let sent_at_pace = ticket.allowance.rate.unwrap_or(f64::INFINITY);
+        ticket.at <= self.stepped_at || sent_at_pace > pace * SAME_PACE
+    }
+
+    /// Keeps the span recent while there is no pace. Call it for every result.
+    pub(super) fn follow(&mut self, ticket: Ticket) {
+        if self.span.start.at == 0.0 {
+            let number = ticket.number.saturating_sub(1 + ticket.beside as u64);
+            let at = ticket.at;
+            self.span = Span::starting_at(Mark { number, at });
+        } else if self.pace.is_none() && ticket.at >= self.span.next_start.at + UNPACED_SPAN {
+            self.span = Span::starting_at(self.span.next_start);
+            self.span.next_start = ticket.into();
+        }
+    }
+
+    pub(super) fn count_refusal(&mut self, signal: Signal) {
+        let count = &mut self.span.refusals[signal as usize];
+        *count = count.saturating_add(1);
+    }
+
+    pub(super) fn count_pause(&mut self, seconds: f64) {
+        self.span.paused += seconds;
+    }
+
+    /// A time in which nothing passed has just ended.
+    pub(super) fn count_silence(&mut self, now: f64) {
+        self.span.had_silence = true;
+        self.resumed_at = now;
+    }
+
+    /// The refusals stopped at half the pace, so the measure is of a real limit.
+    pub(super) fn confirm(&mut self, ticket: Ticket, now: f64) {
+        self.trusted_for = LONGEST_TRUST;
+        self.resumed_at = now;
+        self.span = Span::starting_at(ticket.into());
+    }
+
+    /// Counts an answer to a request that is not stale, and grows the pace.
+    pub(super) fn grow(&mut self, traffic: &Traffic, now: f64) {
+        let Some(pace) = self.pace else {
+            return;
+        };
+        self.answers += 1.0;
+        let running = (now - self.resumed_at).max(0.0);
+        let trusted_for = self.trusted_for.max(TRUSTED_PAUSES * self.pause);
+        if self.confidence == Confidence::Measured && running > trusted_for {
+            self.confidence = Confidence::Expired;
+        }
+
+        let grown = match self.confidence {
+            Confidence::Measured => {
+                let rounds = (self.answers / ANSWERS_PER_ROUND).min(running / self.pause.max(1.0));
+                let cubic = (rounds / ROUNDS_TO_DOUBLE).powi(3);
+                self.base * (MARGIN + GROWTH_PER_ROUND * rounds + cubic)
+            }
+            Confidence::Expired => pace + FAST_GROWTH.min(EXPIRED_GROWTH * pace),
+            Confidence::Unsure | Confidence::Provisional => pace + FAST_GROWTH.min(pace),
+        };
+        self.pace = Some(pace.max(grown));
+
+        let is_needless = match self.confidence {
+            Confidence::Measured => false,
+            Confidence::Provisional => self.answers >= PROVISIONAL_ANSWERS,
+            Confidence::Unsure | Confidence::Expired => {
+                running > LIFT_AFTER && pace > UNUSED_FACTOR * traffic.rate()
+            }
+        };
+        if is_needless {
+            self.pace = None;
+        }
+    }
+
+    /// Measures from the start of the span to `refused`, the request that calls for a step.
+    ///
+    /// `noise` is the share of requests that get `signal` at any pace.
+    pub(super) fn measure(
+        &self,
+        refused: Ticket,
+        signal: Signal,
+        noise: f64,
+        wait: f64,
+        traffic: &Traffic,
+    ) -> Measure {
+        let span = &self.span;
+        let sends = refused.number.saturating_sub(span.start.number) as f64;
+        let refusals = f64::from(span.refusals[signal as usize]);
+        let accepted = (sends - refusals).max(0.0);
+        let time = refused.at - span.start.at;
+        let Some(pace) = self.pace else {
+            return Measure {
+                rate: (accepted + 1.0) / (time + wait).max(SHORTEST_MEASURE) / (1.0 - noise),
+                confidence: Confidence::Unsure,
+            };
+        };
+
+        let running = (time - PAUSE_DISCOUNT * span.paused).max(0.0) + pace.recip();
+        let mut rate = (accepted + 1.0) / running / (1.0 - noise);
+        let mut confidence = if accepted > 0.0 {
+            Confidence::Measured
+        } else {
+            Confidence::Unsure
+        };
+        // The traffic is known only up to this request, and has grown with the pace since.
+        let growth = refused.allowance.rate.map_or(1.0, |then| pace / then);
+        let floor = DEEPEST_STEP * pace.min(growth * traffic.rate());
+        if accepted == 0.0 || span.had_silence {
+            return Measure { rate, confidence };
+        }
+        if signal == Signal::Rate {
+            rate = rate.max(floor);
+        } else if accepted > refusals && rate < DEEPEST_STEP * floor {
+            // Refusals at a pace that is only a guess must not be taken for noise.
+            rate = floor;
+            confidence = Confidence::Unsure;
+        }
+        Measure { rate, confidence }
+    }
+
+    /// Sets the pace just under `measure`. The site asked for a pause of `wait` seconds, or 0.
+    pub(super) fn step(&mut self, measure: Measure, refused: Mark, wait: f64, now: f64) {
+        let base = measure.rate.max(SLOWEST);
+        let agrees = base.max(self.base) <= AGREEMENT * base.min(self.base);
+        let trusted_for = match self.confidence {
+            Confidence::Expired if agrees => (2.0 * self.trusted_for).min(LONGEST_TRUST),
+            Confidence::Measured if agrees => self.trusted_for,
+            _ => FIRST_TRUST,
+        };
+        *self = Self {
+            pace: Some(MARGIN * base),
+            base,
+            confidence: measure.confidence,
+            trusted_for,
+            stepped_at: now,
+            pause: wait,
+            resumed_at: now + wait,
+            answers: 0.0,
+            span: Span::starting_at(refused),
+        };
+    }
+
+    /// Carries on from a pace that was found elsewhere.
+    pub(super) fn resume_at(&mut self, pace: f64, now: f64) {
+        let measure = Measure {
+            rate: pace / MARGIN,
+            confidence: Confidence::Measured,
+        };
+        self.step(measure, Mark::default(), 0.0, now);
+    }
+
+    /// Lets the pace grow fast from where it is, since something else explains the refusals.
+    pub(super) fn release(&mut self, ticket: Ticket) {
+        self.confidence = Confidence::Unsure;
+        self.span = Span::starting_at(ticket.into());
+    }
+
+    /// Takes back the steps since the pace was `before`, and lets it grow fast from there.
+    pub(super) fn restore(&mut self, before: f64, ticket: Ticket, now: f64) {
+        self.pace = self.pace.map(|pace| pace.max(before));
+        self.resumed_at = now;
+        self.release(ticket);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ticket(number: u64, at: f64) -> Ticket {
+        Ticket {
+            number,
+            at,
+            ..Ticket::default()
+        }
+    }
+
+    fn measured(rate: f64) -> RateSearch {
+        let mut search = RateSearch::default();
+        let confidence = Confidence::Measured;
+        search.step(
+            Measure { rate, confidence },
+            ticket(1, 1.0).into(),
+            0.0,
+            1.0,
+        );
+        search
+    }
+
+    /// Sends at the pace from `now` until `end`, with every request answered. Returns the pace.
+    fn run(search: &mut RateSearch, mut now: f64, end: f64) -> f64 {
+        let mut traffic = Traffic::default();
+        for number in 2.. {
+            now += search.pace().unwrap().recip();
+            if now > end {
+                break;
+            }
+            traffic.record(ticket(number, now));
+            search.grow(&traffic, now);
+        }
+        search.pace().unwrap()
+    }
+
+    #[test]
+    fn a_measure_is_the_accepted_rate_with_the_noise_added_back() {
+        let mut search = measured(20.0);
+        for _ in 0..41 {
+            search.count_refusal(Signal::Block);
+        }
+        let traffic = Traffic::default();
+        let measure = search.measure(ticket(201, 11.0), Signal::Block, 0.2, 0.0, &traffic);
+        assert!((measure.rate - 20.0).abs() < 0.2, "{measure:?}");
+    }
+
+    #[test]
+    fn the_pace_stays_near_a_fresh_measure_and_leaves_an_old_one_quickly() {
+        assert!((19.9..20.3).contains(&run(&mut measured(20.0), 1.0, 11.0)));
+        let mut search = measured(0.2);
+        assert!(run(&mut search, 1.0, 60.0) < 0.2);
+        assert!(run(&mut search, 60.0, 90.0) > 20.0);
+    }
+
+    #[test]
+    fn a_request_that_was_sent_at_the_old_pace_is_stale() {
+        let search = measured(20.0);
+        let mut sent = ticket(2, 2.0);
+        assert!(search.is_stale(sent));
+        sent.allowance.rate = Some(19.0);
+        assert!(!search.is_stale(sent));
+    }
+}

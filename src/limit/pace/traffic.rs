@@ -1,0 +1,100 @@
+//! How fast a host's requests are being sent, read from the tickets of their results.
+
+use crate::limit::ticket::Ticket;
+
+/// A pace is in use if at least this share of it is being sent.
+const IN_USE: f64 = 0.5;
+/// Under this many sends in about the last second, a client is not pressing the host.
+const IDLE_SENDS: f64 = 2.0;
+/// Tickets that are this many seconds apart are never numbered out of order.
+const REORDERING: f64 = 1.0;
+
+/// A ticket's number and time.
+#[derive(Clone, Copy, Debug, Default)]
+#[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+pub(super) struct Mark {
+    pub(super) number: u64,
+    pub(super) at: f64,
+}
+
+impl From<Ticket> for Mark {
+    fn from(ticket: Ticket) -> Self {
+        Self {
+            number: ticket.number,
+            at: ticket.at,
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+#[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+pub(super) struct Traffic {
+    /// The highest ticket that has been seen.
+    latest: Option<Mark>,
+    /// Sends, each of which fades by a factor of e in a second.
+    recent: f64,
+}
+
+impl Traffic {
+    pub(super) fn record(&mut self, ticket: Ticket) {
+        match self.latest {
+            None => self.recent = 1.0 + ticket.beside as f64,
+            Some(latest) if ticket.number > latest.number => {
+                let sends = (ticket.number - latest.number) as f64;
+                let fade = (latest.at - ticket.at).min(0.0).exp();
+                self.recent = self.recent * fade + sends;
+            }
+            Some(_) => return,
+        }
+        self.latest = Some(ticket.into());
+    }
+
+    /// Whether the gate has started counting again, as it does when its key is lost.
+    pub(super) fn is_renumbered(&self, ticket: Ticket) -> bool {
+        self.latest.is_some_and(|latest| {
+            ticket.number < latest.number && ticket.at > latest.at + REORDERING
+        })
+    }
+
+    pub(super) fn latest(&self) -> Mark {
+        self.latest.unwrap_or_default()
+    }
+
+    /// About how many requests a second are being sent, and at least 1.
+    pub(super) fn rate(&self) -> f64 {
+        self.recent.max(1.0)
+    }
+
+    pub(super) fn uses(&self, pace: f64) -> bool {
+        self.rate() >= IN_USE * pace
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.recent < IDLE_SENDS
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ticket(number: u64, at: f64) -> Ticket {
+        Ticket {
+            number,
+            at,
+            ..Ticket::default()
+        }
+    }
+
+    #[test]
+    fn the_rate_counts_requests_whose_results_were_never_seen() {
+        let mut traffic = Traffic::default();
+        for number in (1..1000).step_by(5) {
+            traffic.record(ticket(number, number as f64 / 100.0));
+        }
+        assert!((traffic.rate() - 100.0).abs() < 5.0);
+        assert!(traffic.uses(150.0) && !traffic.uses(250.0));
+        assert!(!traffic.is_renumbered(ticket(990, 9.9)));
+        assert!(traffic.is_renumbered(ticket(1, 20.0)));
+    }
+}

@@ -1,0 +1,98 @@
+//! The requests that wait for one host.
+
+use std::{collections::BTreeMap, task::Waker};
+
+use tokio::time::Instant;
+
+use super::detour::{Detour, Pick};
+
+/// How many retries at the front can be passed over.
+const MAX_SKIPPED: usize = 256;
+
+/// A place in a queue. Only the next in turn may leave, or keeps a timer.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Place {
+    arrival: Instant,
+    /// Among equal arrivals, work that was accepted before goes first.
+    is_new: bool,
+    number: u64,
+    retries: u32,
+}
+
+#[derive(Default)]
+pub(super) struct Queue {
+    places: BTreeMap<Place, Waker>,
+    arrivals: u64,
+    /// The one request that is asking the fleet for a slot. Nothing may overtake it.
+    asking: Option<(Place, Pick)>,
+    pub(super) detour: Detour,
+}
+
+impl Queue {
+    pub(super) fn len(&self) -> usize {
+        self.places.len()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.places.is_empty()
+    }
+
+    pub(super) fn join(&mut self, arrival: Instant, is_new: bool, retries: u32) -> Place {
+        self.arrivals += 1;
+        let place = Place {
+            arrival,
+            is_new,
+            number: self.arrivals,
+            retries,
+        };
+        self.places.insert(place, Waker::noop().clone());
+        place
+    }
+
+    pub(super) fn set_waker(&mut self, place: Place, waker: &Waker) {
+        if let Some(stored) = self.places.get_mut(&place) {
+            stored.clone_from(waker);
+        }
+    }
+
+    /// Why the request at `place` is the next in turn, if it is.
+    pub(super) fn turn_of(&self, place: Place) -> Option<Pick> {
+        let (next, pick) = self.next()?;
+        (next == place).then_some(pick)
+    }
+
+    /// Keeps the turn for the request at `place` until it leaves.
+    pub(super) fn keep_turn(&mut self, place: Place, pick: Pick) {
+        self.asking = Some((place, pick));
+    }
+
+    /// Returns the request's waker, which must not be dropped under a lock.
+    pub(super) fn leave(&mut self, place: Place) -> Option<Waker> {
+        self.asking.take_if(|(asking, _)| *asking == place);
+        self.places.remove(&place)
+    }
+
+    pub(super) fn next_waker(&self) -> Option<Waker> {
+        let (next, _) = self.next()?;
+        self.places.get(&next).cloned()
+    }
+
+    pub(super) fn wakers(&self) -> impl Iterator<Item = Waker> {
+        self.places.values().cloned()
+    }
+
+    fn next(&self) -> Option<(Place, Pick)> {
+        if self.asking.is_some() {
+            return self.asking;
+        }
+        let front = self.places.keys().next()?;
+        let pick = self.detour.pick();
+        let most_retries = self.detour.most_retries(pick).unwrap_or(u32::MAX);
+        let is_fit = |place: &&Place| place.retries <= most_retries;
+        let place = match pick {
+            Pick::Back => self.places.keys().rev().take(MAX_SKIPPED).find(is_fit),
+            _ => self.places.keys().take(MAX_SKIPPED).find(is_fit),
+        };
+        Some((*place.unwrap_or(front), pick))
+    }
+}

@@ -24,13 +24,13 @@ use tower_egress::{
     test_util::{Hit, PAGE, Reply, TestGateway},
 };
 
-const HOSTS: [&str; 4] = ["challenge", "flaky", "throttled", "walled"];
+const HOSTS: [&str; 5] = ["challenge", "flaky", "silent", "throttled", "walled"];
 const PAGES_PER_HOST: usize = 100;
 const CONCURRENCY: usize = 100;
 /// How many times the plain retry loop tries a URL.
 const PLAIN_ATTEMPTS: u32 = 4;
 
-/// The throttled site's rate limit, which it does not state.
+/// A site's rate limit, which it does not state.
 struct TokenBucket {
     tokens: f64,
     refilled: Instant,
@@ -39,6 +39,13 @@ struct TokenBucket {
 impl TokenBucket {
     const PER_SECOND: f64 = 25.0;
     const BURST: f64 = 10.0;
+
+    fn full() -> Self {
+        Self {
+            tokens: Self::BURST,
+            refilled: Instant::now(),
+        }
+    }
 
     fn try_take(&mut self, now: Instant) -> bool {
         let earned = (now - self.refilled).as_secs_f64() * Self::PER_SECOND;
@@ -53,10 +60,8 @@ impl TokenBucket {
 }
 
 fn sites() -> impl FnMut(&Hit) -> Reply + Send {
-    let mut bucket = TokenBucket {
-        tokens: TokenBucket::BURST,
-        refilled: Instant::now(),
-    };
+    let mut throttled = TokenBucket::full();
+    let mut silent = TokenBucket::full();
     let mut counts = HashMap::new();
     move |hit| {
         let count: &mut usize = counts.entry(hit.host.clone()).or_default();
@@ -70,7 +75,9 @@ fn sites() -> impl FnMut(&Hit) -> Reply + Send {
             Some("walled") if count.is_multiple_of(8) => {
                 Reply::ok("<html>Please sign in to go on.</html>")
             }
-            Some("throttled") if !bucket.try_take(hit.at) => return Reply::status(429),
+            // As nginx does by default, it never says that a 503 is about the pace.
+            Some("silent") if !silent.try_take(hit.at) => return Reply::status(503),
+            Some("throttled") if !throttled.try_take(hit.at) => return Reply::status(429),
             _ => Reply::page(),
         };
         reply.after(0.02)

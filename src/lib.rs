@@ -56,11 +56,10 @@
 
 #![forbid(unsafe_code)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
-#![warn(
-    unreachable_pub,
-    clippy::unwrap_used,
-    clippy::expect_used,
-    clippy::panic
+#![warn(unreachable_pub)]
+#![cfg_attr(
+    not(test),
+    warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)
 )]
 
 pub mod attempt;
@@ -129,6 +128,7 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 /// Compiles the Rust in the README and the manual.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/architecture.md")]
 #[doc = include_str!("../docs/classes.md")]
 #[doc = include_str!("../docs/clients.md")]
 #[doc = include_str!("../docs/configuration.md")]

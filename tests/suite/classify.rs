@@ -130,6 +130,49 @@ async fn a_spent_quota_makes_a_403_a_rate_limit() {
 }
 
 #[tokio::test]
+async fn a_wait_is_read_in_the_spellings_that_apis_use() {
+    let date = ("date", "Sun, 09 Sep 2001 01:46:40 GMT");
+    let spent = ("x-ratelimit-remaining", "0");
+    for headers in [
+        &[spent, date, ("x-ratelimit-reset", "2001-09-09T01:52:40Z")][..],
+        &[
+            spent,
+            date,
+            ("x-ratelimit-reset", "2001-09-09T03:52:40.000+02:00"),
+        ],
+        &[
+            spent,
+            ("x-ratelimit-reset-after", "360.0"),
+            ("x-ratelimit-reset", "1"),
+        ],
+        &[
+            ("x-ratelimit-remaining-requests", "0"),
+            ("x-ratelimit-reset-requests", "6m0s"),
+            ("x-ratelimit-remaining-tokens", "9000"),
+            ("x-ratelimit-reset-tokens", "20ms"),
+        ],
+        &[("x-ratelimit-reset-requests", "6m0s")],
+        &[("x-ratelimit-reset", "360")],
+        &[("x-ratelimit-reset-after", "360")],
+        &[("retry-after-ms", "360000")],
+    ] {
+        let add = |reply: Reply, (name, value): &(&str, &str)| reply.header(name, value);
+        let verdict = judge(Rules::new(), headers.iter().fold(Reply::status(429), add)).await;
+        assert_eq!(verdict.wait(), Some(secs(360.0)), "{headers:?}");
+    }
+}
+
+#[tokio::test]
+async fn other_statuses_for_too_many_requests_are_rate() {
+    for status in [420, 430, 529] {
+        assert_eq!(
+            judge(Rules::new(), Reply::status(status)).await.class(),
+            Rate
+        );
+    }
+}
+
+#[tokio::test]
 async fn each_rule_names_itself() {
     let many = ["aaaa", "bbbb", "real", "dddd"]
         .into_iter()

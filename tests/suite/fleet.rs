@@ -9,7 +9,7 @@ use crate::{
     support::servers::{Process, RedisServer, role},
 };
 
-fn worker(redis: &Redis, config: &str, site: &Mock) -> Egress<Mock> {
+pub fn worker(redis: &Redis, config: &str, site: &Mock) -> Egress<Mock> {
     let config = Config::from_toml(&format!("[defaults]\nbackoff = \"1ms\"\n{config}")).unwrap();
     EgressLayer::new(gateway())
         .share(redis)
@@ -17,7 +17,7 @@ fn worker(redis: &Redis, config: &str, site: &Mock) -> Egress<Mock> {
         .layer(site.clone())
 }
 
-async fn flood(workers: &[Egress<Mock>], count: usize) {
+pub async fn flood(workers: &[Egress<Mock>], count: usize) {
     let send = |n: usize| tokio::spawn(fetch(&workers[n % workers.len()], get(URL)));
     for result in join_all((0..count).map(send).collect::<Vec<_>>()).await {
         result.unwrap().unwrap();
@@ -25,7 +25,7 @@ async fn flood(workers: &[Egress<Mock>], count: usize) {
 }
 
 /// Touches every kind of key, on many hosts.
-async fn exercise(redis: &Redis) {
+pub async fn exercise(redis: &Redis) {
     let site = Mock::new(|hit| {
         if hit.host.starts_with("down") {
             Reply::status(403)

@@ -462,3 +462,65 @@ async fn a_refused_or_queued_retry_holds_none_of_the_inner_services_capacity() {
         .unwrap()
         .unwrap();
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_quota_in_a_cached_response_is_ignored() {
+    for (age, gap) in [("3600", 0.0), ("0", 100.0)] {
+        let spent = Reply::page().header("ratelimit", "q;r=0;t=100");
+        let site = Mock::script([spent.header("age", age)]);
+        many(&limited(Limit::new().concurrency(1), &site), 2).await;
+        assert_eq!(site.gaps(), [gap]);
+    }
+}
+
+/// Serves `most` requests in each second, and refuses the rest with 503.
+fn silently_limited(most: usize) -> Mock {
+    let start = Instant::now();
+    let mut counts = std::collections::HashMap::new();
+    Mock::new(move |hit| {
+        let count: &mut usize = counts.entry((hit.at - start).as_secs()).or_default();
+        *count += 1;
+        if *count > most {
+            return Reply::status(503).after(0.005);
+        }
+        Reply::page().after(0.05)
+    })
+}
+
+#[tokio::test(start_paused = true)]
+async fn events_and_the_snapshot_say_what_limit_was_found() {
+    let events = Events::capture();
+    let layer = EgressLayer::new(gateway());
+    let client = layer.layer(silently_limited(20));
+    let send = |n| tokio::spawn(fetch(&client, get(&format!("{URL}{n}"))));
+    let results = join_all((0..2000).map(send).collect::<Vec<_>>()).await;
+    assert!(results.into_iter().all(|result| result.unwrap().is_ok()));
+
+    let snapshot = layer.snapshot();
+    let limit = snapshot.hosts()[0].learned_limit().unwrap();
+    assert_within(limit.rate().unwrap(), 18.0, 21.0);
+    assert!(
+        snapshot
+            .to_string()
+            .ends_with(" a second; refuses with 503")
+    );
+    assert!(events.named("host_limit_found")[0].contains("refuses with 503"));
+    assert!(events.named("host_slowed")[0].contains("cause=503"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn without_adaptive_silent_refusals_change_neither_the_pace_nor_the_order() {
+    let site = silently_limited(20);
+    let start = Instant::now();
+    let results = many(&limited(Limit::new().adaptive(false), &site), 200).await;
+    let scope = |result| verdict(result).scope();
+    assert!(
+        results[20..]
+            .iter()
+            .map(scope)
+            .all(|scope| scope == Scope::Route)
+    );
+    let paths = site.hits().into_iter().map(|hit| hit.path);
+    assert!(paths.eq((0..200).map(|n| format!("/{n}"))));
+    assert!(since(start) < 0.5);
+}

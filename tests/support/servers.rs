@@ -130,6 +130,21 @@ impl RedisServer {
         }
     }
 
+    /// A Sentinel that watches nothing.
+    pub fn sentinel() -> Self {
+        let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
+        let config = folder.path().join("sentinel.conf");
+        std::fs::write(&config, format!("bind 127.0.0.1\nport {port}\n")).unwrap();
+        let mut command = Command::new("redis-server");
+        command.current_dir(&folder).arg(config).arg("--sentinel");
+        Self {
+            port,
+            process: Process::serve(&mut command, port),
+            command,
+            _folder: folder,
+        }
+    }
+
     /// Three primaries that share the slots.
     pub fn cluster() -> [Self; 3] {
         let buses = [free_port(), free_port(), free_port()];

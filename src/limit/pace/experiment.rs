@@ -6,57 +6,24 @@
 //! are taken back.
 
 use super::{
-    alarm::{Refusals, Stretch},
     calibration::Calibration,
     cold_start::ColdStart,
-    noise::Noise,
     observation::{Observation, Signal},
     rate::{Confidence, Measure, RateSearch, SHORTEST_MEASURE},
     silence::Silence,
     slots::{Levels, SlotSearch},
     suspects::Suspects,
     traffic::Traffic,
+    watch::Watch,
 };
 use crate::{attempt::Refusal, limit::ticket::Allowance};
 
-/// What it takes to raise an alarm.
-struct Bar {
-    /// On a site with no noise.
-    surprise: f64,
-    /// Each refusal by noise is a chance of a false alarm. The bar rises to keep those at least
-    /// this many seconds apart.
-    spacing: f64,
-}
-
-/// While the pace is past the measure, a limit is expected, and two refusals in a row show it.
-const EXPECTED_ALARM: Bar = Bar {
-    surprise: 4.0,
-    spacing: 10.0,
-};
-/// At other times, it takes three.
-const UNEXPECTED_ALARM: Bar = Bar {
-    surprise: 8.0,
-    spacing: 300.0,
-};
-/// A surge is an alarm even if there were this much noise, so it does not wait for a measure.
-const SURGE_NOISE: f64 = 0.3;
-/// Six refusals in a row are a surge, or eight on a noisy site. A route opens at ten, by default.
-const SURGE_ALARM: f64 = 6.0;
-const NOISY_SURGE_ALARM: f64 = 8.0;
-
-/// After a step, a run of refusals is a silence if noise would cause it less often than this...
-const SILENCE_CHANCE: f64 = 0.01;
-/// ...given at least this much noise. That makes it three.
-const SILENCE_NOISE: f64 = 0.2;
-/// This many refusals after a step, with no answer, are a silence in any order.
-const SILENCE_REFUSALS: usize = 12;
+/// A request that has already failed this many times is likelier a broken URL than a sign of a limit.
+const BROKEN_URL_RETRIES: u32 = 2;
 /// The run that is a silence during a calibration, when the noise is not known.
 const CALIBRATION_SILENCE: usize = 6;
 /// A measure falls if it is under this share of the last. Twice in a row suggests unknown noise.
 const FALL: f64 = 0.93;
-/// A measure adds back only this share of the noise. If it added too much, the limit's own
-/// refusals would be learned as noise.
-const BELIEVED_NOISE: f64 = 0.6;
 /// Seconds after which much noise is calibrated again, in case it now hides a limit.
 const CALIBRATION_LIFETIME: f64 = 900.0;
 /// Seconds for which fewer slots are not tried on a guess, once they have failed to stop refusals.
@@ -112,13 +79,6 @@ pub(super) struct Experiment {
     slots: Option<SlotSearch>,
     slots_doubted_until: f64,
     suspects: Suspects,
-}
-
-#[derive(Debug, Default)]
-#[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
-struct Watch {
-    noise: Noise,
-    refusals: Refusals,
 }
 
 impl Experiment {
@@ -225,17 +185,20 @@ impl Experiment {
             return Finding::pace_if(self.is_slowed_for(signal));
         }
 
-        self.watch(signal).refusals.push(seen, by_sticky_exit);
-        if self.is_silence(signal) {
-            self.begin_silence(signal, seen.now);
-            return Finding::Pace;
-        }
-        let was_calibrating = self.calibration.is_some();
-        self.count(Some(signal), &mut context);
-        if !was_calibrating && self.slow_down_if_due(refusal, &mut context) {
-            return Finding::Step;
-        }
         let is_noisy = self.watch(signal).noise.is_high();
+        let is_broken_url = seen.retries >= BROKEN_URL_RETRIES && self.answered && !is_noisy;
+        if !is_broken_url {
+            self.watch(signal).refusals.push(seen, by_sticky_exit);
+            if self.is_silence(signal) {
+                self.begin_silence(signal, seen.now);
+                return Finding::Pace;
+            }
+            let was_calibrating = self.calibration.is_some();
+            self.count(Some(signal), &mut context);
+            if !was_calibrating && self.slow_down_if_due(refusal, &mut context) {
+                return Finding::Step;
+            }
+        }
         // Where exits are known to be blocked, a request that is blocked twice needs a new one.
         let exit_is_blamed =
             by_sticky_exit && (self.suspects.blames(seen) || (is_noisy && seen.retries > 0));
@@ -251,7 +214,7 @@ impl Experiment {
             return None;
         }
         let signal = Signal::of(refusal);
-        if !self.is_surge(signal) {
+        if !self.watch(signal).is_surge() {
             return None;
         }
         // Nothing is known but that a few requests passed.
@@ -339,9 +302,11 @@ impl Experiment {
         measure: Measure,
         context: &Context<'_>,
     ) -> Option<usize> {
-        let may_guess =
-            context.seen.now >= self.slots_doubted_until && context.search.has_steady_span();
-        let noise = self.watch(signal).noise.bound();
+        let is_doubted = context.seen.now < self.slots_doubted_until;
+        let noise = &self.watch(signal).noise;
+        // The rate to beat must be a good measure.
+        let may_guess = !is_doubted && !noise.is_high() && context.search.has_steady_span();
+        let noise = noise.bound();
         let slots = self
             .levels
             .limit(noise, may_guess.then_some(measure.rate))?;
@@ -381,59 +346,21 @@ impl Experiment {
         }
         let is_expected = is_paced && self.is_slowed_for(signal) && !search.is_safe();
         let watch = self.watch(signal);
-        let noise = watch.noise.share();
-        let bar = if is_expected {
-            EXPECTED_ALARM
-        } else {
-            UNEXPECTED_ALARM
-        };
-        let chances = noise * context.traffic.rate() * bar.spacing;
-        let bar = bar.surprise + chances.ln_1p();
-        let stretch = watch.refusals.worst_stretch(watch.noise.bound())?;
-        let is_surge = self.is_surge(signal);
-        if !is_surge && stretch.surprise < bar {
-            return None;
-        }
-        if !is_paced && !is_surge {
-            return measure_stretch(stretch, noise);
-        }
-        let noise = BELIEVED_NOISE * noise;
-        let mut measure = search.measure(context.seen.ticket, signal, noise, 0.0, context.traffic);
-        // Fast growth spends the site's burst too. What has passed since then is the limit alone.
-        if let Some(since) = measure_stretch(stretch, noise)
-            && is_paced
-            && search.tolerance().is_none()
-            && since.confidence == Confidence::Measured
-            && since.rate < measure.rate
-        {
-            measure = since;
-        }
-        Some(measure)
-    }
-
-    fn is_surge(&mut self, signal: Signal) -> bool {
-        let watch = self.watch(signal);
-        let bar = if watch.noise.is_high() {
-            NOISY_SURGE_ALARM
-        } else {
-            SURGE_ALARM
-        };
-        let noise = watch.noise.bound().max(SURGE_NOISE);
-        let stretch = watch.refusals.worst_stretch(noise);
-        stretch.is_some_and(|stretch| stretch.surprise >= bar)
+        let stretch = watch.alarm(is_expected, context.traffic.rate())?;
+        watch.measure(
+            stretch,
+            signal,
+            context.seen.ticket,
+            search,
+            context.traffic,
+        )
     }
 
     fn is_silence(&mut self, signal: Signal) -> bool {
-        let is_calibrating = self.calibration.is_some();
-        let awaits_answer = self.is_slowed_for(signal) && !self.answered;
-        let watch = self.watch(signal);
-        let run = watch.refusals.run();
-        if is_calibrating {
-            return run >= CALIBRATION_SILENCE;
+        if self.calibration.is_some() {
+            return self.watch(signal).refusals.run() >= CALIBRATION_SILENCE;
         }
-        let noise = watch.noise.share().max(SILENCE_NOISE);
-        let is_unlikely = noise.powi(run as i32) < SILENCE_CHANCE;
-        awaits_answer && (is_unlikely || watch.refusals.len() >= SILENCE_REFUSALS)
+        self.is_slowed_for(signal) && !self.answered && self.watch(signal).is_silence()
     }
 
     fn begin_silence(&mut self, signal: Signal, now: f64) {
@@ -495,19 +422,6 @@ impl Experiment {
         // A Rate verdict never comes here.
         &mut self.watches[(signal as usize).min(Signal::SILENT - 1)]
     }
-}
-
-/// The rate that was accepted since refusals began, once that has been long enough to measure.
-fn measure_stretch(stretch: Stretch, noise: f64) -> Option<Measure> {
-    let is_long_enough = stretch.time >= SHORTEST_MEASURE || stretch.is_longest;
-    (is_long_enough && stretch.time > 0.0).then(|| Measure {
-        rate: stretch.accepted / stretch.time / (1.0 - noise),
-        confidence: if stretch.accepted > 0.0 {
-            Confidence::Measured
-        } else {
-            Confidence::Unsure
-        },
-    })
 }
 
 impl Finding {

@@ -16,6 +16,7 @@ mod slots;
 mod stated;
 mod suspects;
 mod traffic;
+mod watch;
 
 pub(super) use self::{
     controller::{Controller, Effect},

@@ -39,8 +39,9 @@ const EXPIRED_GROWTH: f64 = 0.25;
 /// For how many seconds a measure is trusted. It doubles each time that a new one agrees.
 const FIRST_TRUST: f64 = 60.0;
 const LONGEST_TRUST: f64 = 240.0;
-/// A measure is trusted for at least this many times the pause that came with it.
-const TRUSTED_PAUSES: f64 = 3.0;
+/// A pause slows growth, so each of its seconds adds this many to the trust, up to a bound.
+const TRUST_PER_PAUSE: f64 = 15.0;
+const MOST_TRUST_FOR_PAUSE: f64 = 180.0;
 /// Two measures agree if neither is more than this many times the other.
 const AGREEMENT: f64 = 1.4;
 
@@ -192,7 +193,8 @@ impl RateSearch {
         };
         self.answers += 1.0;
         let running = (now - self.resumed_at).max(0.0);
-        let trusted_for = self.trusted_for.max(TRUSTED_PAUSES * self.pause);
+        let trusted_for =
+            self.trusted_for + (TRUST_PER_PAUSE * self.pause).min(MOST_TRUST_FOR_PAUSE);
         if self.confidence == Confidence::Measured && running > trusted_for {
             self.confidence = Confidence::Expired;
         }

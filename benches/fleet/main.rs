@@ -1,12 +1,12 @@
-//! A fleet on a real Redis: the pace that three processes find, and what a request costs Redis.
+//! A fleet on a real Redis: what it sustains, and the pace that three processes find.
 
-mod common;
-#[path = "../tests/support/mod.rs"]
+mod load;
+#[path = "../../tests/support/mod.rs"]
 mod support;
+mod throughput;
 
-use std::{process::Command, time::Instant};
+use std::process::Command;
 
-use common::{OK, drive, gateway, runtime, urls};
 use futures_util::future::join_all;
 use support::{
     ACCOUNT, PASSWORD, Reply, TestGateway, fetch, get,
@@ -14,7 +14,7 @@ use support::{
     tls,
 };
 use tower::Layer;
-use tower_egress::{EgressLayer, Gateway, GatewayAuthLayer, GatewayClient, Lease, Redis};
+use tower_egress::{EgressLayer, Gateway, GatewayClient, Redis};
 
 const TOLERANCE: f64 = 30.0;
 const BURST: f64 = 15.0;
@@ -70,55 +70,16 @@ async fn pace(says_when: bool) {
     );
 }
 
-async fn cost(name: &str, lease: Lease) {
-    const HOSTS: usize = 64;
-    const EACH: usize = 500;
-    let server = RedisServer::start();
-    let redis = Redis::connect(&server.url()).await.unwrap();
-    let client = EgressLayer::with_auth(GatewayAuthLayer::new(gateway()).default_lease(lease))
-        .share(&redis)
-        .layer(OK);
-    let start = Instant::now();
-    join_all(
-        urls(HOSTS)
-            .chunks(1)
-            .map(async |url| drive(&mut client.clone(), url, EACH).await),
-    )
-    .await;
-    redis.flush().await;
-    assert!(redis.is_connected());
-
-    let (requests, elapsed) = ((HOSTS * EACH) as f64, start.elapsed().as_secs_f64());
-    let (scripts, all) = (
-        server.scripts() as f64,
-        server
-            .calls()
-            .iter()
-            .map(|(_, calls)| *calls as f64)
-            .sum::<f64>(),
-    );
-    let info: String = server.query("INFO cpu");
-    let cpu = |name| {
-        info.lines()
-            .find_map(|line| line.strip_prefix(name)?.parse::<f64>().ok())
-            .unwrap()
-    };
-    println!(
-        "{name}: {:.1} scripts a request, which run {:.1} commands; {:.0} requests a second, and {:.0} for each second of Redis's CPU",
-        scripts / requests,
-        (all - scripts) / requests,
-        requests / elapsed,
-        requests / (cpu("used_cpu_sys:") + cpu("used_cpu_user:")),
-    );
-}
-
 fn main() {
-    runtime().block_on(async {
+    if std::env::var_os(throughput::AS_LOAD).is_some() {
+        return load::main();
+    }
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    runtime.enable_all().build().unwrap().block_on(async {
         if let Some((redis, gateway)) = role().as_ref().and_then(|role| role.split_once(' ')) {
             return worker(redis, gateway).await;
         }
-        cost("rotating", Lease::rotating()).await;
-        cost("sticky", Lease::sticky("bench")).await;
+        throughput::compare().await;
         tokio::join!(pace(true), pace(false));
     });
 }

@@ -1,0 +1,147 @@
+//! Watches one kind of refusal, and says when there is too much of it.
+
+use super::{
+    alarm::{Refusals, Stretch},
+    noise::Noise,
+    observation::Signal,
+    rate::{Confidence, Measure, RateSearch, SHORTEST_MEASURE},
+    traffic::Traffic,
+};
+use crate::limit::ticket::Ticket;
+
+/// What it takes to raise an alarm.
+struct Bar {
+    /// On a site with no noise.
+    surprise: f64,
+    /// Each refusal by noise is a chance of a false alarm. The bar rises to keep those at least
+    /// this many seconds apart.
+    spacing: f64,
+}
+
+/// While the pace is past the measure, a limit is expected, and two refusals in a row show it.
+const EXPECTED_ALARM: Bar = Bar {
+    surprise: 4.0,
+    spacing: 10.0,
+};
+/// At other times, it takes three.
+const UNEXPECTED_ALARM: Bar = Bar {
+    surprise: 8.0,
+    spacing: 300.0,
+};
+/// A surge is an alarm even if there were this much noise, so it does not wait for a measure.
+const SURGE_NOISE: f64 = 0.3;
+/// Six refusals in a row are a surge, or eight on a noisy site. A route opens at ten, by default.
+const SURGE_ALARM: f64 = 6.0;
+const NOISY_SURGE_ALARM: f64 = 8.0;
+
+/// After a step, a run of refusals is a silence if noise would cause it less often than this...
+const SILENCE_CHANCE: f64 = 0.01;
+/// ...given at least this much noise. That makes it three.
+const SILENCE_NOISE: f64 = 0.2;
+/// This many refusals after a step, with no answer, are a silence in any order.
+const SILENCE_REFUSALS: usize = 12;
+
+/// A measure adds back only this share of the noise. If it added too much, the limit's own
+/// refusals would be learned as noise.
+const BELIEVED_NOISE: f64 = 0.6;
+
+#[derive(Debug, Default)]
+#[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+pub(super) struct Watch {
+    pub(super) noise: Noise,
+    /// Those since the allowance last changed.
+    pub(super) refusals: Refusals,
+}
+
+impl Watch {
+    /// The stretch that has too many refusals for noise, if there is one. `rate` is the traffic's.
+    pub(super) fn alarm(&self, is_expected: bool, rate: f64) -> Option<Stretch> {
+        let bar = if is_expected {
+            EXPECTED_ALARM
+        } else {
+            UNEXPECTED_ALARM
+        };
+        let chances = self.noise.share() * rate * bar.spacing;
+        let stretch = self.refusals.worst_stretch(self.noise.bound())?;
+        let is_alarm = stretch.surprise >= bar.surprise + chances.ln_1p() || self.is_surge();
+        is_alarm.then_some(stretch)
+    }
+
+    /// What the site was accepting up to an alarm. Returns `None` if it is too soon to tell.
+    pub(super) fn measure(
+        &self,
+        stretch: Stretch,
+        signal: Signal,
+        refused: Ticket,
+        search: &RateSearch,
+        traffic: &Traffic,
+    ) -> Option<Measure> {
+        let is_paced = search.pace().is_some();
+        if !is_paced && !self.is_surge() {
+            return measure_stretch(stretch, self.noise.share());
+        }
+        let noise = BELIEVED_NOISE * self.noise.share();
+        let whole = search.measure(refused, signal, noise, 0.0, traffic);
+        // Fast growth spends the site's burst too. What has passed since then is the limit alone.
+        let grew_fast = is_paced && search.tolerance().is_none();
+        let latest = measure_stretch(stretch, noise).filter(|latest| {
+            grew_fast && latest.confidence == Confidence::Measured && latest.rate < whole.rate
+        });
+        Some(latest.unwrap_or(whole))
+    }
+
+    pub(super) fn is_surge(&self) -> bool {
+        let bar = if self.noise.is_high() {
+            NOISY_SURGE_ALARM
+        } else {
+            SURGE_ALARM
+        };
+        let noise = self.noise.bound().max(SURGE_NOISE);
+        let stretch = self.refusals.worst_stretch(noise);
+        stretch.is_some_and(|stretch| stretch.surprise >= bar)
+    }
+
+    /// Whether the refusals since a step, with no answer among them, are more than bad luck.
+    pub(super) fn is_silence(&self) -> bool {
+        let noise = self.noise.share().max(SILENCE_NOISE);
+        let is_unlikely = noise.powi(self.refusals.run() as i32) < SILENCE_CHANCE;
+        is_unlikely || self.refusals.len() >= SILENCE_REFUSALS
+    }
+}
+
+/// The rate that was accepted since refusals began, once that has been long enough to measure.
+fn measure_stretch(stretch: Stretch, noise: f64) -> Option<Measure> {
+    let is_long_enough = stretch.time >= SHORTEST_MEASURE || stretch.is_longest;
+    (is_long_enough && stretch.time > 0.0).then(|| Measure {
+        rate: stretch.accepted / stretch.time / (1.0 - noise),
+        confidence: if stretch.accepted > 0.0 {
+            Confidence::Measured
+        } else {
+            Confidence::Unsure
+        },
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Watch;
+    use crate::limit::pace::observation::{Observation, Outcome};
+
+    /// How many refusals in a row it takes.
+    fn run_for(holds: impl Fn(&Watch) -> bool) -> Option<u64> {
+        let mut watch = Watch::default();
+        (1..20).find(|number| {
+            let seen = Observation::example(*number, 1.0, Outcome::Answered);
+            watch.refusals.push(&seen, false);
+            holds(&watch)
+        })
+    }
+
+    #[test]
+    fn a_quiet_site_needs_only_a_few_refusals_in_a_row() {
+        assert_eq!(run_for(|watch| watch.alarm(true, 20.0).is_some()), Some(2));
+        assert_eq!(run_for(|watch| watch.alarm(false, 20.0).is_some()), Some(3));
+        assert_eq!(run_for(Watch::is_silence), Some(3));
+        assert_eq!(run_for(Watch::is_surge), Some(6));
+    }
+}

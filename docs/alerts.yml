@@ -32,3 +32,8 @@ groups:
         for: 30m
         annotations:
           summary: "A page of {{ $labels.host }} costs twice the bytes that it did."
+      - alert: EgressGatewayStopped
+        expr: max by (gateway) (egress_gateway_state) >= 4
+        for: 2m
+        annotations:
+          summary: "The gateway {{ $labels.gateway }} is down, refuses the account, or has reached max_bytes."

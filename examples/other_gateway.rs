@@ -11,48 +11,28 @@
 //! tower-egress = { version = "0.1.1", features = ["test-util"] }
 //! ```
 
-use std::fmt::Write;
-
 use bytes::Bytes;
 use http::Request;
 use http_body_util::{BodyExt, Empty};
 use tower::{Layer, ServiceExt};
 use tower_egress::{
     BoxError, GatewayAuthLayer, Lease,
-    auth::Login,
     test_util::{Reply, TestGateway},
 };
 
-fn grammar(login: &Login<'_>) -> Result<(String, String), BoxError> {
-    let lease = login.lease();
-    let mut username = format!("customer-{}", login.account());
-    if lease.get_asn().is_some() || lease.get_region().is_some() {
-        // Ignoring it would send the request from somewhere that was not asked for.
-        return Err("this grammar has no ASN or region".into());
-    }
-    if let Some(country) = lease.get_country() {
-        write!(username, "-cc-{}", country.to_uppercase())?;
-    }
-    if let Some(city) = login.city_slug() {
-        write!(username, "-city-{city}")?;
-    }
-    if let Some((id, ttl)) = login.session().zip(lease.get_ttl()) {
-        write!(
-            username,
-            "-sessid-{id}-sesstime-{}",
-            ttl.as_secs().div_ceil(60)
-        )?;
-    }
-    Ok((username, login.expose_password().to_owned()))
-}
+/// A `[gateway]` table in a config file takes the same text. For a format that a template cannot
+/// express, `Gateway::grammar` takes a function.
+const USERNAME: &str = "customer-{account}[-cc-{country:upper}][-city-{city}][-sessid-{session}-sesstime-{ttl:minutes}]";
 
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
     let server = TestGateway::start(|hit| Reply::ok(hit.username.clone()))?;
-    let client = GatewayAuthLayer::new(server.login()?.grammar(grammar)).layer(server.transport());
+    let gateway = server.login()?.username_template(USERNAME)?;
+    let client = GatewayAuthLayer::new(gateway).layer(server.transport());
 
     for lease in [
         Lease::sticky("job-42").country("us").city("Los Angeles"),
+        // The template has no ASN. Ignoring it would send the request from the wrong network.
         Lease::rotating().asn(7922),
     ] {
         let request = Request::get("https://shop.test/")

@@ -108,6 +108,7 @@ pub use self::stats::StatsLayer;
 pub use self::store::redis::{Redis, RedisBuilder};
 pub use self::{
     adapters::encoding::normalize_encoding,
+    attempt::bill::Bill,
     attempt::repeat::{CloneBody, CopyBody, CopyFn, Repeatable},
     attempt::{Attempt, RouteState},
     auth::{Gateway, GatewayAuthLayer, Password},
@@ -134,6 +135,7 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 #[doc = include_str!("../docs/configuration.md")]
 #[doc = include_str!("../docs/dead-letters.md")]
 #[doc = include_str!("../docs/fleets.md")]
+#[doc = include_str!("../docs/gateways.md")]
 #[doc = include_str!("../docs/layers.md")]
 #[doc = include_str!("../docs/operating.md")]
 #[doc = include_str!("../docs/testing.md")]

@@ -171,6 +171,9 @@ impl<C> EgressLayer<C> {
     /// config changes one of its values. Then, as after any setter, this stack gets a state of its
     /// own. To share a configured layer, make it once, as with
     /// [`Config::limit_layer`](crate::Config::limit_layer), and give it to both stacks.
+    /// A shared auth layer is separated by any `[gateway]` or `[lease]` table.
+    ///
+    /// The transport is not a part: see `Config::transport`.
     #[cfg(feature = "serde")]
     pub fn config(mut self, config: &crate::Config) -> Self {
         let retry = configured!(config, self.parts.retry.clone(), retries);
@@ -180,6 +183,8 @@ impl<C> EgressLayer<C> {
         let breaker = configured!(config, self.parts.breaker.clone(), breaker);
         self.parts.breaker.setup.replace_if_changed(breaker.setup);
         self.parts.classify = configured!(config, self.parts.classify, rules);
+        self.parts.auth = config.apply_to_auth(self.parts.auth);
+        self.parts.redirect = config.apply_to_redirects(self.parts.redirect);
         #[cfg(feature = "dead-letter")]
         {
             self.parts.dead_letter = configured!(config, self.parts.dead_letter, parking);

@@ -30,7 +30,7 @@ struct Fields {
 }
 
 /// Blank lines and `#` comments are skipped. An invalid line fails only its own job.
-pub fn read(path: &Path) -> Result<Vec<Job>, BoxError> {
+pub fn read(path: &Path, default: &Lease) -> Result<Vec<Job>, BoxError> {
     let bytes = fs::read(path)?;
     // A UTF-16 byte order mark, or the zero byte of an ASCII character in UTF-16.
     if matches!(
@@ -48,7 +48,7 @@ pub fn read(path: &Path) -> Result<Vec<Job>, BoxError> {
             continue;
         }
         let request = match str::from_utf8(line) {
-            Ok(_) => parse(text),
+            Ok(_) => parse(text, default),
             Err(_) => Err("the line is not UTF-8".into()),
         };
         let json = serde_json::from_str::<serde_json::Value>(text).unwrap_or_default();
@@ -62,7 +62,7 @@ pub fn read(path: &Path) -> Result<Vec<Job>, BoxError> {
     Ok(jobs)
 }
 
-fn parse(line: &str) -> Result<Request<Bytes>, BoxError> {
+fn parse(line: &str, default: &Lease) -> Result<Request<Bytes>, BoxError> {
     let job = if line.starts_with('{') {
         // serde_json sees one line at a time, so its line number would mislead.
         serde_json::from_str(line).map_err(|error| error.to_string().replace(" line 1", ""))?
@@ -72,13 +72,7 @@ fn parse(line: &str) -> Result<Request<Bytes>, BoxError> {
             ..Fields::default()
         }
     };
-    let mut lease = job.session.map_or_else(Lease::rotating, Lease::sticky);
-    if let Some(country) = &job.country {
-        lease = lease.country(country.trim());
-    }
-    if let Some(city) = &job.city {
-        lease = lease.city(city);
-    }
+    let lease = lease(&job, default);
     let method = job.method.as_deref().unwrap_or("GET").trim().to_uppercase();
     let url = job.url.trim().parse::<Uri>().ok();
     let url = url.filter(|url| matches!(url.scheme_str(), Some("http" | "https"))).ok_or(
@@ -89,6 +83,25 @@ fn parse(line: &str) -> Result<Request<Bytes>, BoxError> {
         .uri(url)
         .extension(lease)
         .body(job.body.unwrap_or_default().into())?)
+}
+
+/// The job's lease. The config's supplies the session or the place, if the job names none.
+fn lease(job: &Fields, default: &Lease) -> Lease {
+    let mut lease = default.clone();
+    if job.country.is_some() {
+        // The default's city or network would be in another country.
+        lease = lease.anywhere();
+    }
+    if let Some(session) = &job.session {
+        lease = lease.session(session);
+    }
+    if let Some(country) = &job.country {
+        lease = lease.country(country.trim());
+    }
+    if let Some(city) = &job.city {
+        lease = lease.city(city);
+    }
+    lease
 }
 
 pub fn replay(queue: &DeadLetterQueue) -> impl Stream<Item = Result<Job, BoxError>> + use<> {

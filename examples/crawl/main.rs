@@ -45,8 +45,8 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tower::{Layer, ServiceExt};
 use tower_egress::{
-    BoxError, Config, DeadLetterLayer, DeadLetterQueue, Egress, EgressLayer, Error, ErrorKind,
-    Gateway, GatewayClient, Redis, client::RustlsClient,
+    Bill, BoxError, Config, DeadLetterLayer, DeadLetterQueue, Egress, EgressLayer, Error,
+    ErrorKind, GatewayClient, Redis, client::RustlsClient,
 };
 
 use self::jobs::Job;
@@ -60,7 +60,7 @@ type Transport = GatewayClient<RustlsClient<Full<Bytes>>>;
 type Fetched = Result<http::Response<Bytes>, Error>;
 
 /// Fetches URLs through the gateway in EGRESS_GATEWAY, as EGRESS_USERNAME, with EGRESS_PASSWORD or
-/// EGRESS_PASSWORD_FILE.
+/// EGRESS_PASSWORD_FILE. A [gateway] table in the config can take the place of each.
 #[derive(Parser)]
 struct Args {
     /// One job a line: a URL, or JSON with url, country, city, session, method and body
@@ -77,7 +77,7 @@ struct Args {
     /// Where results go; a replay adds to it [default: standard output]
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
-    /// PEM roots to trust for the sites, in place of the system's
+    /// PEM roots to trust for the sites and an https:// gateway, in place of the system's
     #[arg(long, value_name = "FILE")]
     ca: Option<PathBuf>,
     /// Where work that is given up is parked
@@ -89,6 +89,9 @@ struct Args {
     /// Share limits with other processes
     #[arg(long, value_name = "URL")]
     redis: Option<String>,
+    /// Stop once the gateway has billed this many bytes, in place of the config's max_bytes
+    #[arg(long, value_name = "N")]
+    max_bytes: Option<u64>,
 }
 
 #[tokio::main]
@@ -105,11 +108,14 @@ async fn main() -> ExitCode {
 }
 
 async fn run(args: Args) -> Result<(), BoxError> {
-    let config = match &args.config {
+    let mut config = match &args.config {
         Some(path) => Config::from_file(path)?,
         None => Config::default(),
     };
-    let mut egress = EgressLayer::new(Gateway::from_env()?).config(&config);
+    if let Some(bytes) = args.max_bytes {
+        config = config.max_bytes(bytes);
+    }
+    let mut egress = EgressLayer::new(config.gateway()?).config(&config);
     let mut queue = None;
     if let Some(path) = &args.dead_letters {
         let opened = DeadLetterQueue::file(path).await?;
@@ -122,14 +128,15 @@ async fn run(args: Args) -> Result<(), BoxError> {
         egress = egress.share(&connected);
         redis = Some(connected);
     }
-    let client = egress.layer(match &args.ca {
+    let transport = match &args.ca {
         Some(path) => transport_trusting(path).map_err(in_file(path))?,
         None => GatewayClient::rustls()?,
-    });
+    };
+    let client = egress.layer(config.transport(transport));
 
     let (total, jobs) = match (&args.jobs, &queue) {
         (Some(path), _) => {
-            let jobs = jobs::read(path).map_err(in_file(path))?;
+            let jobs = jobs::read(path, &config.lease()).map_err(in_file(path))?;
             (jobs.len(), stream::iter(jobs).map(Ok).boxed())
         }
         (None, Some(queue)) => (queue.len().await?, jobs::replay(queue).boxed()),
@@ -240,12 +247,14 @@ fn result_line(job: &Job, result: &Fetched) -> Value {
             "status": error.status().map(u16::from),
             "error": error.to_string(),
             "parked": error.is_parked(),
+            "billed": error.billed_bytes(),
         }),
         (Ok(page), _) => json!({
             "url": job.url,
             // A redirect that could not be followed is no page.
             "outcome": if page.status().is_success() { "ok" } else { "terminal" },
             "status": page.status().as_u16(),
+            "billed": page.extensions().get().map(Bill::bytes),
             "body": String::from_utf8_lossy(page.body()),
         }),
     }

@@ -21,7 +21,8 @@ use tower_http::follow_redirect::{
 };
 
 use crate::{
-    CloneBody, CopyBody, CopyFn, Error, ErrorKind, attempt::marks::Applied, util::opaque_debug,
+    Bill, CloneBody, CopyBody, CopyFn, Error, ErrorKind, attempt::marks::Applied,
+    util::opaque_debug,
 };
 
 /// The service that [`layer`] makes.
@@ -134,6 +135,8 @@ impl<B, E: From<Error>, C: CopyBody<B>> Policy<B, E> for RedirectPolicy<C> {
     fn on_request(&mut self, request: &mut Request<B>) {
         if self.hops == 0 {
             self.applied = request.extensions().get().cloned();
+            // Each hop gets a copy of these extensions, and so adds to the same bill.
+            Bill::of(request);
         } else if let Some(applied) = &self.applied {
             request.extensions_mut().insert(applied.clone());
         }

@@ -50,6 +50,20 @@ impl<S, B> DeferredCall<S, B> {
     pub(crate) fn set_check(&mut self, check: SendCheck) {
         self.check = check;
     }
+
+    /// Whether [`poll_ready`](Self::poll_ready) is waiting for the end of the host's pause.
+    pub(crate) fn is_paused(&self) -> bool {
+        self.check.is_paused()
+    }
+
+    /// Waits for the end of a pause that [`poll_ready`](Self::poll_ready) has met.
+    pub(crate) fn poll_pause(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if self.is_paused() {
+            ready!(self.check.poll_wait(cx));
+            self.check.forfeit();
+        }
+        Poll::Ready(())
+    }
 }
 
 impl<S, B> DeferredCall<S, B>

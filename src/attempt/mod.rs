@@ -26,6 +26,7 @@
 //! }
 //! ```
 
+pub(crate) mod bill;
 pub(crate) mod deferred;
 pub(crate) mod marks;
 mod observer;

@@ -6,6 +6,7 @@ use std::{
 };
 
 use super::report::{Pace, RouteState};
+use crate::gateway::status::GatewayStatus;
 
 /// Hears what only other layers know of an attempt. Add one with
 /// [`Attempt::observe`](crate::Attempt::observe).
@@ -25,6 +26,11 @@ pub trait Observer: Send + Sync {
     /// The state of the request's route.
     fn on_route_state(&self, state: RouteState) {
         let _ = state;
+    }
+
+    /// The state of the gateway, now that the request's result has been counted.
+    fn on_gateway(&self, status: &GatewayStatus) {
+        let _ = status;
     }
 }
 
@@ -102,6 +108,12 @@ impl Observer for Observers {
     fn on_route_state(&self, state: RouteState) {
         for (_, observer) in self.entries() {
             observer.on_route_state(state);
+        }
+    }
+
+    fn on_gateway(&self, status: &GatewayStatus) {
+        for (_, observer) in self.entries() {
+            observer.on_gateway(status);
         }
     }
 }

@@ -104,6 +104,11 @@ impl SendCheck {
         Poll::Ready(())
     }
 
+    /// Whether the host was paused when it was last asked.
+    pub(crate) fn is_paused(&self) -> bool {
+        matches!(self.turn, Some(Turn::PausedUntil(_)))
+    }
+
     /// Gives up a turn that has come and cannot be used at once.
     pub(crate) fn forfeit(&mut self) {
         self.turn = None;

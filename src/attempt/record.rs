@@ -63,6 +63,10 @@ struct Links {
 pub(crate) struct Facts {
     /// How many attempts at this request came before.
     pub(crate) retries: u32,
+    /// How many times the gateway could not take the request. Those were no attempts.
+    pub(crate) requeues: u32,
+    /// How many exits have shown the request, or its flow, a bad certificate.
+    pub(crate) bad_certificates: u32,
     /// When the request, or its flow, first arrived.
     pub(crate) arrival: Option<Instant>,
     /// It is a retry or a flow's later step: work that was accepted before.
@@ -74,6 +78,13 @@ pub(crate) struct Facts {
     pub(crate) time_allowed: Option<Range<Instant>>,
     /// When failures retire a session. With `None`, they never do.
     pub(crate) retirement: Option<Retirement>,
+}
+
+impl Facts {
+    /// Whether `IdentityRetryLayer` made the attempt, and so may make another.
+    pub(crate) fn can_be_retried(&self) -> bool {
+        self.retirement.is_some()
+    }
 }
 
 /// A job that is done once for each attempt. A request that comes to the same stage again is a
@@ -293,7 +304,6 @@ impl Attempt {
     }
 
     /// Whether a transport counts the bytes of this attempt, or of a fork of it.
-    #[cfg(feature = "stats")]
     pub(crate) fn is_metered(&self) -> bool {
         self.0.metered.load(Relaxed) || self.0.links.lock().forks.iter().any(Self::is_metered)
     }

@@ -1,13 +1,23 @@
 //! Chooses each request's exit, and writes its credentials.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
-use http::{Request, header::PROXY_AUTHORIZATION, uri::Scheme};
+use http::{Method, Request, header::PROXY_AUTHORIZATION, uri::Scheme};
 use secrecy::ExposeSecret;
 
+use super::{admission::Admission, certificates::Certificates, exchange::Exchange};
 use crate::{
-    Attempt, Credentials, Error, ErrorKind, Gateway, Lease,
-    gateway::{login::Login, password::Secret},
+    Attempt, Bill, Credentials, Error, ErrorKind, Gateway, Lease,
+    attempt::marks::CanaryMark,
+    gateway::{
+        account::Account,
+        address::Format,
+        login::Login,
+        meter::Meter,
+        pass::Pass,
+        password::Secret,
+        targets::{Needs, Target},
+    },
     identity::{
         credentials::Sticky,
         exit::Exit,
@@ -15,19 +25,24 @@ use crate::{
         strikes::Retirement,
     },
     settings::LayerConfig,
-    util::{Handle, host::is_plain},
+    util::{
+        Handle,
+        host::{Host, is_plain},
+    },
 };
 
 #[derive(Clone, Debug)]
 pub(crate) struct Options {
-    pub(super) gateway: Gateway,
-    pub(super) lease: Lease,
+    pub(crate) gateway: Gateway,
+    pub(crate) lease: Lease,
     pub(super) absolute_form: bool,
 }
 
 /// The state that the services of one layer share.
 pub(crate) struct Authorizer {
     pub(super) options: Options,
+    pub(super) account: Arc<Account>,
+    pub(super) certificates: Certificates,
     sessions: Handle<Sessions>,
     /// The credentials of the default lease, when they can never change.
     default_credentials: OnceLock<Credentials>,
@@ -37,23 +52,15 @@ pub(crate) struct Authorizer {
 pub(super) struct Identity {
     exit: Exit,
     credentials: Credentials,
-    /// The password, if its source can change.
-    password: Option<Secret>,
-}
-
-/// What is remembered of a request, to read its result by.
-pub(super) struct Authorized {
-    pub(super) exit: Exit,
-    /// It is for an `http://` URL, so the gateway can answer in the site's place.
-    pub(super) plain: bool,
-    /// The password that was used, if its source can change.
-    pub(super) password: Option<Secret>,
+    password: Secret,
 }
 
 impl From<&LayerConfig<Options>> for Authorizer {
     fn from(config: &LayerConfig<Options>) -> Self {
         Self {
             options: config.settings.clone(),
+            account: Account::new(&config.settings.gateway, config.fleet.clone()),
+            certificates: Certificates::default(),
             sessions: Handle::new(Sessions::new(config.fleet.clone())),
             default_credentials: OnceLock::new(),
         }
@@ -63,8 +70,21 @@ impl From<&LayerConfig<Options>> for Authorizer {
 impl Authorizer {
     /// The request's session, if a fleet shares it.
     pub(super) fn shared_session<B>(&self, request: &Request<B>) -> Option<Session> {
-        let lease = request.extensions().get().unwrap_or(&self.options.lease);
-        self.session(lease).filter(Session::is_shared)
+        self.session(self.lease(request)).filter(Session::is_shared)
+    }
+
+    /// Prepares the request's wait for the gateway.
+    pub(super) fn admission<B>(&self, request: &Request<B>) -> Result<Admission, Error> {
+        self.options.gateway.plan.check().map_err(Error::config)?;
+        check_url(request)?;
+        let lease = self.lease(request);
+        let target = Target::new(Host::of(request).as_str(), lease);
+        let needs = Needs {
+            sticky: lease.get_session().is_some(),
+            plain: is_plain(request),
+            canary: CanaryMark::is_on(request),
+        };
+        Ok(Admission::new(self.account.clone(), target, needs))
     }
 
     /// Chooses the exit, under the generation that the request's session has now.
@@ -74,7 +94,6 @@ impl Authorizer {
         attempt: &Attempt,
         password: &Secret,
     ) -> Result<Identity, Error> {
-        check_url(request)?;
         let own_lease = request.extensions().get::<Lease>();
         if own_lease.is_none()
             && let Some(credentials) = self.default_credentials.get()
@@ -82,7 +101,7 @@ impl Authorizer {
             return Ok(Identity {
                 exit: Exit::rotating(),
                 credentials: credentials.clone(),
-                password: None,
+                password: password.clone(),
             });
         }
 
@@ -93,16 +112,17 @@ impl Authorizer {
         let exit = self.choose_exit(lease, attempt)?;
         let credentials = self.write_credentials(login, password, &exit)?;
 
-        let password_is_fixed = gateway.password.fixed().is_some();
         // A grammar of the user's may return another username each time.
-        let constant = password_is_fixed && gateway.grammar.is_none() && exit.session().is_none();
+        let constant = gateway.password.fixed().is_some()
+            && !matches!(gateway.format, Format::Grammar(_))
+            && exit.session().is_none();
         if own_lease.is_none() && constant {
             self.default_credentials.set(credentials.clone()).ok();
         }
         Ok(Identity {
             exit,
             credentials,
-            password: (!password_is_fixed).then(|| password.clone()),
+            password: password.clone(),
         })
     }
 
@@ -112,10 +132,12 @@ impl Authorizer {
         request: &mut Request<B>,
         attempt: &Attempt,
         identity: Identity,
-    ) -> Result<Authorized, Error> {
+        pass: Pass,
+    ) -> Result<Box<Exchange>, Error> {
         let plain = is_plain(request);
+        let credentials = identity.credentials;
         if plain && self.options.absolute_form {
-            let header = identity.credentials.proxy_authorization().clone();
+            let header = credentials.proxy_authorization().clone();
             let inserted = request
                 .headers_mut()
                 .try_insert(PROXY_AUTHORIZATION, header);
@@ -123,15 +145,32 @@ impl Authorizer {
             attempt.mark_credentials_taken();
         } else {
             request.headers_mut().remove(PROXY_AUTHORIZATION);
-            identity.credentials.seal(request, attempt);
+            credentials.clone().seal(request, attempt, pass.clone());
         }
         tracing::trace!(target: "tower_egress", exit = ?identity.exit, "exit chosen");
         attempt.set_exit(identity.exit.clone());
-        Ok(Authorized {
+
+        let meter = Arc::new(Meter {
+            account: self.account.clone(),
+            bill: Bill::of(request),
+            observers: attempt.observers(),
+        });
+        attempt.observe(meter.clone());
+        Ok(Box::new(Exchange {
+            attempt: attempt.clone(),
             exit: identity.exit,
-            plain,
+            credentials,
             password: identity.password,
-        })
+            pass,
+            meter,
+            plain,
+            canary: CanaryMark::is_on(request),
+            head_only: request.method() == Method::HEAD,
+        }))
+    }
+
+    fn lease<'a, B>(&'a self, request: &'a Request<B>) -> &'a Lease {
+        request.extensions().get().unwrap_or(&self.options.lease)
     }
 
     fn session(&self, lease: &Lease) -> Option<Session> {
@@ -159,12 +198,16 @@ impl Authorizer {
     ) -> Result<Credentials, Error> {
         let gateway = &self.options.gateway;
         login.session = exit.session();
-        let (username, password) = match &gateway.grammar {
-            None => {
+        let (username, password) = match &gateway.format {
+            Format::Shifter => {
                 let username = login.shifter_username().map_err(Error::config)?;
                 (username, (**password).clone())
             }
-            Some(grammar) => {
+            Format::Templates(templates) => {
+                let (username, password) = templates.write(&login).map_err(Error::config)?;
+                (username, password.into())
+            }
+            Format::Grammar(grammar) => {
                 let refused = |why| Error::config(format!("the grammar refused the lease: {why}"));
                 let (username, password) = grammar(&login).map_err(refused)?;
                 (username, password.into())

@@ -8,13 +8,14 @@ use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::{
-    authorizer::{Authorized, Authorizer},
-    refusal,
+    admission::Admission,
+    authorizer::Authorizer,
+    exchange::{self, Exchange},
 };
 use crate::{
     Attempt, BoxError, Error,
-    attempt::{Phase, deferred::DeferredCall},
-    gateway::password::Secret,
+    attempt::{Observer, Phase, deferred::DeferredCall},
+    gateway::password::{Secret, same},
     util::{BoxFuture, Handle, opaque_debug, polled_after_completion, required},
 };
 
@@ -33,17 +34,43 @@ opaque_debug!(ResponseFuture<S, B, F>);
 pin_project! {
     #[project = StateProj]
     pub(super) enum State<S, B, F> {
-        // Reading the password, or the fleet's generation of the session.
+        // Reading the password, or what the fleet knows.
         Preparing {
             password: BoxFuture<Result<Secret, Error>>,
-            call: Option<Box<DeferredCall<S, B>>>,
+            held: Option<Box<Held<S, B>>>,
         },
-        // Waiting for the inner service, and for the host's rate and pause.
-        Waiting { call: Box<DeferredCall<S, B>>, password: Secret },
-        Called { #[pin] future: F, authorized: Authorized },
+        // Waiting for the gateway, for the inner service, and for the host's rate and pause.
+        Waiting { held: Box<Held<S, B>>, password: Secret },
+        Called { #[pin] future: F, exchange: Option<Box<Exchange>> },
         // Finding out whether a refused password has changed.
-        Rechecking { error: BoxFuture<Error> },
+        Rechecking {
+            password: BoxFuture<Result<Secret, Error>>,
+            refused: Option<(Box<Exchange>, Error)>,
+        },
         Failed { error: Option<Error> },
+    }
+}
+
+/// A request that cannot be sent yet.
+pub(super) struct Held<S, B> {
+    pub(super) call: Box<DeferredCall<S, B>>,
+    pub(super) admission: Admission,
+}
+
+impl<S, B> Held<S, B>
+where
+    S: Service<Request<B>, Error: Into<BoxError>>,
+{
+    fn poll_ready(&mut self, attempt: &Attempt, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        attempt.set_phase(Phase::Queued);
+        ready!(self.call.poll_pause(cx));
+        ready!(self.admission.poll_enter(cx))?;
+        let polled = self.call.poll_ready(attempt, cx);
+        if polled.is_pending() && self.call.is_paused() {
+            // A pause can be long, and other hosts can use the connection meanwhile.
+            self.admission.leave();
+        }
+        polled
     }
 }
 
@@ -54,59 +81,96 @@ where
 {
     type Output = Result<Response<ResBody>, Error>;
 
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut result = ready!(self.as_mut().poll_exchange(cx));
+        let mut this = self.project();
+        // This frees the request's permit.
+        this.state.set(State::Failed { error: None });
+        if let Err(error) = &mut result {
+            this.attempt.conclude_error(error);
+        }
+        let status = this.authorizer.account.status();
+        this.attempt.observers().on_gateway(&status);
+        Poll::Ready(result)
+    }
+}
+
+impl<S, B, F, ResBody> ResponseFuture<S, B, F>
+where
+    S: Service<Request<B>, Future = F, Error: Into<BoxError>>,
+    F: Future<Output = Result<Response<ResBody>, S::Error>>,
+{
+    fn poll_exchange(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Response<ResBody>, Error>> {
         let mut this = self.project();
         let attempt = &*this.attempt;
         let authorizer = &**this.authorizer;
         let gateway = &authorizer.options.gateway;
+        let fail = |exchange: &Exchange, error| {
+            let mut error = exchange.failed(error, gateway, &authorizer.certificates);
+            error.set_bill(exchange.meter.bill.clone());
+            Poll::Ready(Err(error))
+        };
         loop {
             let next = match this.state.as_mut().project() {
-                StateProj::Preparing { password, call } => match ready!(password.as_mut().poll(cx))
-                {
-                    Ok(password) => {
-                        let call = required(call.take())?;
-                        State::Waiting { call, password }
-                    }
-                    Err(error) => State::Failed { error: Some(error) },
-                },
-                StateProj::Waiting { call, password } => {
-                    ready!(call.poll_ready(attempt, cx))?;
-                    // The exit is chosen last, since it may have been retired during the wait.
-                    let request = call.request()?;
-                    let identity = authorizer.identify(request, attempt, password)?;
-                    let authorized = authorizer.authorize(request, attempt, identity)?;
-                    let future = call.call(attempt)?;
-                    State::Called { future, authorized }
+                StateProj::Preparing { password, held } => {
+                    let password = ready!(password.as_mut().poll(cx))?;
+                    authorizer.account.use_password(&password);
+                    let held = required(held.take())?;
+                    State::Waiting { held, password }
                 }
-                StateProj::Called { future, authorized } => {
+                StateProj::Waiting { held, password } => {
+                    ready!(held.poll_ready(attempt, cx))?;
+                    // The password and the exit are chosen last: either may have changed meanwhile.
+                    let password = gateway.password.known().unwrap_or_else(|| password.clone());
+                    let request = held.call.request()?;
+                    let identity = authorizer.identify(request, attempt, &password)?;
+                    let pass = held.admission.pass();
+                    let exchange = Some(authorizer.authorize(request, attempt, identity, pass)?);
+                    let future = held.call.call(attempt)?;
+                    State::Called { future, exchange }
+                }
+                StateProj::Called { future, exchange } => {
                     let result = ready!(future.poll(cx)).map_err(Error::new);
-                    let error = match refusal::screen(result, gateway, attempt, authorized) {
+                    let exchange = required(exchange.take())?;
+                    let error = match exchange.screen(result, gateway) {
                         Ok(mut response) => {
-                            if authorized.exit.session().is_some() {
-                                response.extensions_mut().insert(authorized.exit.clone());
-                            }
+                            exchange.served(&mut response, &authorizer.certificates);
                             return Poll::Ready(Ok(response));
                         }
                         Err(error) => error,
                     };
-                    match authorized.password.take() {
-                        Some(used) if refusal::is_refused_login(&error) => {
-                            // The gateway passed nothing on, so a timeout is now the source's fault.
-                            attempt.set_phase(Phase::Authorizing);
-                            let source = gateway.password.clone();
-                            let error = Box::pin(refusal::recheck_password(source, used, error));
-                            State::Rechecking { error }
-                        }
-                        _ => State::Failed { error: Some(error) },
+                    if gateway.password.fixed().is_some() || !exchange::is_refused_login(&error) {
+                        return fail(&exchange, error);
+                    }
+                    // The gateway passed nothing on, so a timeout is now the source's fault.
+                    attempt.set_phase(Phase::Authorizing);
+                    let source = gateway.password.clone();
+                    let used = exchange.password.clone();
+                    State::Rechecking {
+                        password: Box::pin(async move { source.load(Some(&used)).await }),
+                        refused: Some((exchange, error)),
                     }
                 }
-                StateProj::Rechecking { error } => State::Failed {
-                    error: Some(ready!(error.as_mut().poll(cx))),
-                },
+                StateProj::Rechecking { password, refused } => {
+                    let password = ready!(password.as_mut().poll(cx));
+                    let (exchange, error) = required(refused.take())?;
+                    return match password {
+                        Ok(password) if same(&password, &exchange.password) => {
+                            fail(&exchange, error)
+                        }
+                        Ok(password) => {
+                            tracing::debug!(target: "tower_egress", "the refused password has changed");
+                            authorizer.account.use_password(&password);
+                            Poll::Ready(Err(exchange::cured(error)))
+                        }
+                        Err(unreadable) => fail(&exchange, error.caused_by(unreadable)),
+                    };
+                }
                 StateProj::Failed { error } => {
-                    let mut error = error.take().unwrap_or_else(polled_after_completion);
-                    attempt.conclude_error(&mut error);
-                    return Poll::Ready(Err(error));
+                    return Poll::Ready(Err(error.take().unwrap_or_else(polled_after_completion)));
                 }
             };
             this.state.set(next);

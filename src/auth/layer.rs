@@ -43,7 +43,8 @@ impl GatewayAuthLayer {
         self
     }
 
-    /// Shares session generations with the fleet.
+    /// Shares session generations, and the bytes that count towards
+    /// [`max_bytes`](Gateway::max_bytes), with the fleet.
     #[cfg(feature = "redis")]
     pub fn share(mut self, redis: &crate::Redis) -> Self {
         self.setup.edit().fleet = Some(redis.clone());

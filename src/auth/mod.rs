@@ -23,7 +23,7 @@
 //!
 //! The username follows Shifter's grammar:
 //! `customer-ACCOUNT[-country-cc][-region-x][-city-x][-asn-N][-sid-ID-ttl-SECONDS][-strict-true]`.
-//! For another gateway, see [`Gateway::grammar`].
+//! For another gateway, see [`Gateway::username_template`] and [`Gateway::grammar`].
 //!
 //! # It fails closed
 //!
@@ -38,12 +38,36 @@
 //! When the gateway answers in the site's place, the result is an error whose verdict says
 //! [`Party::Gateway`](crate::Party::Gateway). After a 407 the [`Password`]'s source is read again.
 //! If the password has changed, the error is Transient. This layer never sends a request twice.
+//!
+//! # The account's state
+//!
+//! All services of one layer share a [`GatewayState`], which is told from what happens to their
+//! dials, whatever statuses the gateway uses.
+//!
+//! | the gateway | requests |
+//! | --- | --- |
+//! | is down | wait while one probes it, for [`Gateway::wait_for_gateway`] |
+//! | is full | queue under the limit, which hosts share fairly |
+//! | bars a host or lease | for it fail with [`Reason::Barred`](crate::Reason::Barred) |
+//! | refuses the account | fail at once with [`ErrorKind::Gateway`](crate::ErrorKind::Gateway) |
+//!
+//! A failure that is not confirmed yet has the kind [`Transport`](crate::ErrorKind::Transport).
+//! `IdentityRetryLayer` sends such a request again, and counts no attempt for it.
 
+mod admission;
+mod answer;
 mod authorizer;
+mod certificates;
+mod exchange;
 mod future;
 mod layer;
-mod refusal;
 mod service;
 
 pub use self::{future::ResponseFuture, layer::GatewayAuthLayer, service::GatewayAuth};
-pub use crate::gateway::{address::Gateway, login::Login, password::Password};
+pub use crate::gateway::{
+    address::Gateway,
+    cause::Meaning,
+    login::Login,
+    password::Password,
+    status::{GatewayState, GatewayStatus},
+};

@@ -5,12 +5,12 @@ use tower_service::Service;
 
 use super::{
     authorizer::Authorizer,
-    future::{ResponseFuture, State},
+    future::{Held, ResponseFuture, State},
 };
 use crate::{
     Attempt, BoxError, Error,
     attempt::{Phase, Stage, deferred::DeferredCall},
-    gateway::password::{Password, Secret},
+    gateway::password::Secret,
     identity::session::Session,
     util::{self, Handle, inner_accessors, release_readiness},
 };
@@ -34,26 +34,33 @@ impl<S> GatewayAuth<S> {
     where
         S: Service<Request<B>> + Clone,
     {
-        let source = &self.authorizer.options.gateway.password;
-        let shared_session = self.authorizer.shared_session(&request);
+        let authorizer = &self.authorizer;
+        let mut admission = authorizer.admission(&request)?;
         let mut check = attempt.send_check(Phase::Authorizing);
+        let mut hold = |request, check, admission| {
+            let call = DeferredCall::releasing(&mut self.inner, request, check);
+            Box::new(Held { call, admission })
+        };
 
-        let Some(password) = source.known().filter(|_| shared_session.is_none()) else {
+        let preparation = Preparation::new(authorizer, &request);
+        let Some(password) = preparation.known_password() else {
             attempt.set_phase(Phase::Authorizing);
             return Ok(State::Preparing {
-                password: Box::pin(prepare(source.clone(), shared_session)),
-                call: Some(DeferredCall::releasing(&mut self.inner, request, check)),
+                password: Box::pin(preparation.run(authorizer.clone())),
+                held: Some(hold(request, check, admission)),
             });
         };
         // This comes first, so that a lease which cannot work takes no turn.
-        let identity = self.authorizer.identify(&request, attempt, &password)?;
-        if !check.try_pass()? {
-            let call = DeferredCall::releasing(&mut self.inner, request, check);
-            return Ok(State::Waiting { call, password });
+        let identity = authorizer.identify(&request, attempt, &password)?;
+        if !(admission.try_enter()? && check.try_pass()?) {
+            let held = hold(request, check, admission);
+            return Ok(State::Waiting { held, password });
         }
-        let authorized = self.authorizer.authorize(&mut request, attempt, identity)?;
-        let future = self.inner.call(request);
-        Ok(State::Called { future, authorized })
+        let exchange = authorizer.authorize(&mut request, attempt, identity, admission.pass())?;
+        Ok(State::Called {
+            future: self.inner.call(request),
+            exchange: Some(exchange),
+        })
     }
 }
 
@@ -83,11 +90,45 @@ where
     }
 }
 
-/// Reads the password, and the fleet's generation of the session.
-async fn prepare(source: Password, shared_session: Option<Session>) -> Result<Secret, Error> {
-    let password = source.load(None).await?;
-    if let Some(session) = shared_session {
-        session.sync().await?;
+/// What has to be read before a request's credentials can be written.
+struct Preparation {
+    /// The password, unless its source has to be read.
+    known: Option<Secret>,
+    /// The password that the account is refused under. Its source may have a new one.
+    refused: Option<Secret>,
+    /// The session, if the fleet has to be asked for its generation.
+    session: Option<Session>,
+    /// The fleet has yet to say what it has spent.
+    spend_is_unknown: bool,
+}
+
+impl Preparation {
+    fn new<B>(authorizer: &Authorizer, request: &Request<B>) -> Self {
+        let source = &authorizer.options.gateway.password;
+        let can_change = source.fixed().is_none();
+        Self {
+            known: source.known(),
+            refused: can_change
+                .then(|| authorizer.account.refused_password())
+                .flatten(),
+            session: authorizer.shared_session(request),
+            spend_is_unknown: authorizer.account.spend.needs_sync(),
+        }
     }
-    Ok(password)
+
+    /// Returns the password, if there is nothing to wait for.
+    fn known_password(&self) -> Option<Secret> {
+        let must_wait = self.refused.is_some() || self.session.is_some() || self.spend_is_unknown;
+        self.known.clone().filter(|_| !must_wait)
+    }
+
+    async fn run(self, authorizer: Handle<Authorizer>) -> Result<Secret, Error> {
+        let source = &authorizer.options.gateway.password;
+        let password = source.load(self.refused.as_ref()).await?;
+        if let Some(session) = self.session {
+            session.sync().await?;
+        }
+        authorizer.account.spend.sync().await?;
+        Ok(password)
+    }
 }

@@ -12,6 +12,7 @@ use http::HeaderMap;
 use http_body::{Body, Frame, SizeHint};
 use tokio::time::Instant;
 
+use super::allowance::Allowance;
 use crate::{
     BoxError, Error, Verdict,
     util::opaque_debug,
@@ -47,6 +48,7 @@ pub(super) struct Reader<B> {
     trailers: Option<Box<HeaderMap>>,
     /// Dropped as soon as it ends, which frees its connection.
     rest: Option<Pin<Box<B>>>,
+    pub(super) allowance: Allowance,
 }
 
 /// Contiguous bytes. A body that comes in one chunk is not copied.
@@ -99,11 +101,12 @@ impl<B> Reader<B> {
 }
 
 impl<B: Body<Error: Into<BoxError>>> Reader<B> {
-    pub(super) fn new(body: B) -> Self {
+    pub(super) fn new(body: B, allowance: Allowance) -> Self {
         Self {
             read: Buffer::One(Bytes::new()),
             trailers: None,
             rest: (!body.is_end_stream()).then(|| Box::pin(body)),
+            allowance,
         }
     }
 
@@ -140,12 +143,30 @@ impl<B: Body<Error: Into<BoxError>>> Reader<B> {
             return Poll::Ready(None);
         };
         let frame = ready!(rest.as_mut().poll_frame(cx));
-        if !matches!(frame, Some(Ok(_))) || rest.is_end_stream() {
+        let is_last = rest.is_end_stream();
+        let frame = frame.map(|frame| self.admit(frame, is_last));
+        if is_last || !matches!(frame, Some(Ok(_))) {
             self.rest = None;
         }
-        let as_bytes =
-            |frame: Frame<B::Data>| frame.map_data(|mut data| data.copy_to_bytes(data.remaining()));
-        Poll::Ready(frame.map(|frame| frame.map(as_bytes).map_err(Error::new)))
+        Poll::Ready(frame)
+    }
+
+    /// Counts a frame against the allowance.
+    fn admit(
+        &mut self,
+        frame: Result<Frame<B::Data>, B::Error>,
+        is_last: bool,
+    ) -> Result<Frame<Bytes>, Error> {
+        if let Ok(frame) = &frame {
+            self.allowance
+                .take(frame.data_ref().map_or(0, Buf::remaining))?;
+        }
+        // A body that is complete has been paid for. One that the cap has cut fails in any way.
+        if !is_last || frame.is_err() {
+            self.allowance.check_spend()?;
+        }
+        let frame = frame.map_err(Error::new)?;
+        Ok(frame.map_data(|mut data| data.copy_to_bytes(data.remaining())))
     }
 }
 

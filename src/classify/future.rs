@@ -8,13 +8,14 @@ use http_body::Body;
 use pin_project_lite::pin_project;
 
 use super::{
+    allowance::Allowance,
     body::{Reader, ResponseBody},
     judge::Judge,
     rules::RuleValues,
     timeout::Timeout,
 };
 use crate::{
-    BoxError, Class, Error, Verdict,
+    Bill, BoxError, Class, Error, ErrorKind, Scope, Verdict,
     util::{opaque_debug, polled_after_completion, required},
 };
 
@@ -114,11 +115,12 @@ where
 
 impl<B: Body<Error: Into<BoxError>>> Answer<B> {
     fn new(response: Response<B>, judge: &Judge, rules: &RuleValues) -> Box<Self> {
-        let (head, body) = response.into_parts();
+        let (mut head, body) = response.into_parts();
+        let allowance = Allowance::new(&mut head, rules.max_response);
         Box::new(Self {
             verdict: judge.head(rules, &head),
             head,
-            reader: Reader::new(body),
+            reader: Reader::new(body, allowance),
         })
     }
 
@@ -130,6 +132,11 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
         timeout: &mut Timeout,
         cx: &mut Context<'_>,
     ) -> Poll<Result<(), Error>> {
+        if judge.has_body(&self.head)
+            && let Err(error) = self.reader.allowance.check_declared(&self.head)
+        {
+            return Poll::Ready(Err(self.cut_short(error)));
+        }
         if !judge.reads_body(rules, &self.head) {
             return Poll::Ready(Ok(()));
         }
@@ -150,8 +157,15 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
 
     /// A refusal is a refusal, however its body ends. And with a head, the request arrived.
     fn cut_short(&self, error: Error) -> Error {
+        if error.kind() == ErrorKind::Gateway {
+            return error;
+        }
         if self.verdict.class != Class::Ok {
             return error.rejudged(self.verdict.clone());
+        }
+        if error.verdict().scope == Scope::Request {
+            let verdict = error.verdict().clone().with_status(self.head.status);
+            return error.rejudged(verdict);
         }
         let cause = format!("the body failed: {}", error.verdict().rule());
         error.rejudged(Verdict::transport(cause).with_status(self.head.status))
@@ -166,6 +180,9 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
         let attempt = &judge.attempt;
         if let Err(mut error) = judged {
             attempt.conclude_response(error.verdict_mut(), &self.head.extensions);
+            if let Some(bill) = self.head.extensions.remove::<Bill>() {
+                error.set_bill(bill);
+            }
             return Err(error.with_headers(self.head.headers));
         }
         attempt.conclude_response(&mut self.verdict, &self.head.extensions);

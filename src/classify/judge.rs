@@ -82,10 +82,12 @@ impl Judge {
                 .and_then(|kind| kind.as_bytes().get(..EVENT_STREAM.len()));
             kind.is_some_and(|kind| kind.eq_ignore_ascii_case(EVENT_STREAM))
         };
-        !(rules.head_only
-            || matches!(self.method, Method::HEAD | Method::CONNECT)
-            || matches!(head.status.as_u16(), 100..200 | 204 | 205 | 304)
-            || is_event_stream())
+        self.has_body(head) && !rules.head_only && !is_event_stream()
+    }
+
+    pub(super) fn has_body(&self, head: &Parts) -> bool {
+        !matches!(self.method, Method::HEAD | Method::CONNECT)
+            && !matches!(head.status.as_u16(), 100..200 | 204 | 205 | 304)
     }
 
     pub(super) fn body(

@@ -31,6 +31,8 @@
 //! longer body is judged on its start, and streams on. Event streams, upgrades and requests with
 //! [`Rules::head_only`] are judged by the head alone.
 //!
+//! A body over [`Rules::max_response`] is a Terminal error, and the rest of it is not downloaded.
+//!
 //! A compressed body cannot be judged: put tower-http's `DecompressionLayer` below this layer.
 //!
 //! # The timeout
@@ -39,6 +41,7 @@
 //! the request gets here, so time in `HostLimitLayer`'s queue does not count. Nor does any later
 //! time in [`Phase::Queued`](crate::attempt::Phase::Queued), such as a pause that begins meanwhile.
 
+mod allowance;
 mod body;
 mod future;
 mod html;

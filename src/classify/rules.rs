@@ -44,6 +44,10 @@ settings! {
         timeout: Duration = Duration::from_secs(30),
         /// How many bytes of a body are read before it is judged. The default is 4 MiB.
         body_limit: usize = 4 << 20,
+        /// The longest body that is accepted, in bytes, before or after decoding. A longer one is a
+        /// Terminal error: at once if `Content-Length` shows it, and otherwise as soon as it is
+        /// read that far. The default, `u64::MAX`, sets no bound.
+        max_response: u64 = u64::MAX,
         /// Whether to judge by status and headers alone, and stream the body. Off by default.
         head_only: bool = false,
         /// Whether challenge [`Signature`](super::Signature)s apply. On by default.
@@ -154,6 +158,7 @@ impl Rules {
         let mut inherited = Self::new()
             .timeout(host.timeout)
             .body_limit(host.body_limit)
+            .max_response(host.max_response)
             .head_only(host.head_only)
             .signatures(host.signatures);
         let has_own_rules = self.require.is_some()

@@ -13,7 +13,12 @@ use parking_lot::Mutex;
 use tokio::{task::JoinHandle, time::Instant};
 
 use super::connections::Connections;
-use crate::{Credentials, Error, Lease, identity::credentials::Sticky, util::time::FOREVER};
+use crate::{
+    Credentials, Error, Lease,
+    gateway::{pass::Pass, pools::Reclaim},
+    identity::credentials::Sticky,
+    util::time::FOREVER,
+};
 
 /// An idle client outlives its timeout by at most a quarter.
 const SWEEPS_PER_TIMEOUT: u32 = 4;
@@ -73,6 +78,7 @@ impl<C: Clone + Send + 'static> Cache<C> {
         credentials: &Credentials,
         sticky: &Sticky,
         origin: String,
+        pass: &Pass,
         build: impl FnOnce(&Arc<Connections>) -> Result<C, Error>,
     ) -> Result<(C, Arc<Connections>), Error> {
         let key = (sticky.lease.clone(), origin);
@@ -91,7 +97,7 @@ impl<C: Clone + Send + 'static> Cache<C> {
         if let Some(found) = find(&mut self.state.lock()) {
             return Ok(found);
         }
-        let connections = Arc::new(Connections::counted_in(self.open.clone()));
+        let connections = Connections::new(pass, Some(self.open.clone()));
         let client = build(&connections)?;
         let mut state = self.state.lock();
         if let Some(found) = find(&mut state) {
@@ -138,6 +144,34 @@ impl<C: Clone + Send + 'static> Cache<C> {
                 state.sweeper = None;
                 return;
             }
+        }
+    }
+}
+
+impl<C: Send> Reclaim for Cache<C> {
+    fn reclaim(&self, count: usize, urgent: bool) {
+        let mut state = self.state.lock();
+        let mut closed = 0;
+        state.entries.retain_with_order(|_, entry| {
+            let open = entry.connections.open();
+            let closes = closed < count && open > 0 && entry.connections.is_idle();
+            if closes {
+                closed += open;
+            }
+            !closes
+        });
+        if closed == 0 && urgent {
+            state.entries.retain_with_order(|_, entry| {
+                let keeps = closed > 0 || entry.connections.open() == 0;
+                if !keeps {
+                    closed += entry.connections.open();
+                }
+                keeps
+            });
+        }
+        drop(state);
+        if closed > 0 {
+            tracing::debug!(target: "tower_egress", closed, "sessions gave up their connections");
         }
     }
 }

@@ -1,7 +1,9 @@
 //! The CONNECT exchange. hyper-util's own drops a refusal's status and headers, which we need.
 
+use std::io;
+
 use bytes::{Buf, Bytes, BytesMut};
-use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Uri};
+use http::{HeaderName, HeaderValue, StatusCode, Uri};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::{Error, Verdict};
@@ -28,8 +30,6 @@ where
     let start =
         format!("CONNECT {host}:{port} HTTP/1.1\r\nHost: {host}:{port}\r\nProxy-Authorization: ");
     let request = [start.as_bytes(), authorization.as_bytes(), b"\r\n\r\n"].concat();
-    let broken =
-        |error| failed(format!("the gateway failed during CONNECT: {error}")).caused_by(error);
     io.write_all(&request).await.map_err(broken)?;
     io.flush().await.map_err(broken)?;
 
@@ -37,8 +37,8 @@ where
     let mut received = 0;
     loop {
         match read_reply(&mut buffer)? {
-            Some((status, _)) if status.is_success() => return Ok(buffer.freeze()),
-            Some((status, headers)) => return Err(Error::connect_refused(status, headers)),
+            Some(Reply::Open) => return Ok(buffer.freeze()),
+            Some(Reply::Refused(error)) => return Err(error),
             None if received > LONGEST_REPLY => {
                 return Err(failed("the reply to CONNECT has no end".into()));
             }
@@ -55,8 +55,13 @@ where
     }
 }
 
+enum Reply {
+    Open,
+    Refused(Error),
+}
+
 /// Takes the final head off the front of `buffer`, if it is all there. Interim heads are dropped.
-fn read_reply(buffer: &mut BytesMut) -> Result<Option<(StatusCode, HeaderMap)>, Error> {
+fn read_reply(buffer: &mut BytesMut) -> Result<Option<Reply>, Error> {
     // The reply is never quoted: a confused server may have echoed the credentials.
     let malformed =
         |why: &dyn std::fmt::Display| failed(format!("the reply to CONNECT is not HTTP: {why}"));
@@ -78,10 +83,28 @@ fn read_reply(buffer: &mut BytesMut) -> Result<Option<(StatusCode, HeaderMap)>, 
                 HeaderValue::try_from(field.value).ok()?,
             ))
         };
-        let headers = reply.headers.iter().filter_map(field).collect();
+        if status.as_u16() >= 300 {
+            let headers = reply.headers.iter().filter_map(field).collect();
+            let phrase = reply.reason.unwrap_or_default().trim();
+            let error = Error::connect_refused(status, headers).with_reason_phrase(phrase);
+            return Ok(Some(Reply::Refused(error)));
+        }
         buffer.advance(length);
-        if !status.is_informational() {
-            return Ok(Some((status, headers)));
+        if status.is_success() {
+            return Ok(Some(Reply::Open));
+        }
+    }
+}
+
+fn broken(error: io::Error) -> Error {
+    match error.downcast::<Error>() {
+        // The stream knows the cause. No request has been written to it yet.
+        Ok(mut error) => {
+            error.verdict_mut().sent = false;
+            error
+        }
+        Err(error) => {
+            failed(format!("the gateway failed during CONNECT: {error}")).caused_by(error)
         }
     }
 }

@@ -8,19 +8,18 @@ use std::sync::{
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::{
-    attempt::{Observer, Observers},
-    util::opaque_debug,
-};
+use crate::{attempt::Observers, gateway::pass::Pass, util::opaque_debug};
 
-#[derive(Default)]
 pub(super) struct Connections(Mutex<State>);
 
 opaque_debug!(Connections);
 
-#[derive(Default)]
 struct State {
     open: usize,
+    /// The requests that have no response yet.
+    active: usize,
+    /// The client did not drop its tunnel when it was built.
+    tunnel_kept: bool,
     /// The client has connected through its tunnel.
     tunnel_used: bool,
     /// Its tunnel was asked for the credentials.
@@ -29,8 +28,8 @@ struct State {
     tunnel_bypassed: bool,
     /// The cache's count of open connections, while this client is in the cache.
     open_in_cache: Option<Arc<AtomicUsize>>,
-    /// Those of the latest request. They are told of all bytes.
-    observers: Observers,
+    /// The latest request. It answers for a dial that is not tied to one.
+    latest: (Pass, Observers),
     /// Held by the request that is opening the first connection.
     opening: Option<Arc<Semaphore>>,
 }
@@ -55,12 +54,36 @@ impl Drop for Lead {
     }
 }
 
+/// Counts a request as active, until it is dropped.
+pub(super) struct Active<'a>(&'a Connections);
+
+impl Drop for Active<'_> {
+    fn drop(&mut self) {
+        self.0.0.lock().active -= 1;
+    }
+}
+
 impl Connections {
-    pub(super) fn counted_in(open_in_cache: Arc<AtomicUsize>) -> Self {
-        Self(Mutex::new(State {
-            open_in_cache: Some(open_in_cache),
-            ..State::default()
-        }))
+    pub(super) fn new(pass: &Pass, open_in_cache: Option<Arc<AtomicUsize>>) -> Arc<Self> {
+        Arc::new(Self(Mutex::new(State {
+            open: 0,
+            active: 0,
+            tunnel_kept: false,
+            tunnel_used: false,
+            credentials_read: false,
+            tunnel_bypassed: false,
+            open_in_cache,
+            latest: (pass.clone(), Observers::default()),
+            opening: None,
+        })))
+    }
+
+    pub(super) fn open(&self) -> usize {
+        self.0.lock().open
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.0.lock().active == 0
     }
 
     pub(super) fn leave_cache(&self) {
@@ -76,7 +99,15 @@ impl Connections {
 
     /// Whether the client that was just built has kept its tunnel, or read its credentials.
     pub(super) fn will_use_gateway(self: &Arc<Self>) -> bool {
-        Arc::strong_count(self) > 1 || self.0.lock().credentials_read
+        let mut state = self.0.lock();
+        state.tunnel_kept = Arc::strong_count(self) > 1;
+        state.tunnel_kept || state.credentials_read
+    }
+
+    /// Whether the client has kept its tunnel, to connect through it.
+    pub(super) fn has_tunnel(&self) -> bool {
+        let state = self.0.lock();
+        state.tunnel_kept && !state.tunnel_bypassed
     }
 
     pub(super) fn opened(&self) {
@@ -111,15 +142,15 @@ impl Connections {
         state.tunnel_used
     }
 
-    pub(super) fn report_bytes_to(&self, observers: Observers) {
-        self.0.lock().observers = observers;
+    pub(super) fn begin_request(&self, pass: Pass, observers: Observers) -> Active<'_> {
+        let mut state = self.0.lock();
+        state.active += 1;
+        state.latest = (pass, observers);
+        Active(self)
     }
 
-    /// Reports bytes that a connection has carried, and returns their count.
-    pub(super) fn carried(&self, count: usize) -> usize {
-        let observers = self.0.lock().observers.clone();
-        observers.on_bytes(count as u64);
-        count
+    pub(super) fn latest_request(&self) -> (Pass, Observers) {
+        self.0.lock().latest.clone()
     }
 
     pub(super) fn role(&self) -> Role {

@@ -6,24 +6,52 @@
 
 use std::{future::poll_fn, pin::pin, task::Poll, time::Duration};
 
-use tokio::time::Instant;
+use http::Uri;
+use tokio::time::sleep;
+use tower_service::Service;
 
-use crate::{Attempt, Error, attempt::Phase};
+use crate::{
+    Attempt, BoxError, Error, ErrorKind,
+    attempt::{Observers, Phase},
+    gateway::pass::Pass,
+};
 
-/// A connection that has waited this long for its request's turn is dialled again, since gateways
-/// and sites close connections that stay silent.
+/// A connection that has waited this long for its request's turn is closed, and dialled again
+/// then. Gateways and sites close connections that stay silent, and other hosts can use its slot.
 const MAX_IDLE: Duration = Duration::from_secs(10);
 
 tokio::task_local! {
     static ATTEMPT: Attempt;
+    static PASS: Pass;
 }
 
 /// Runs a client's response future. The request counts as sent unless a dial is holding it up.
-pub(super) async fn on_behalf_of<F: Future>(attempt: &Attempt, future: F) -> F::Output {
-    let mut future = pin!(ATTEMPT.scope(attempt.clone(), future));
+pub(super) async fn on_behalf_of<F: Future>(attempt: &Attempt, pass: Pass, future: F) -> F::Output {
+    let mut future = pin!(ATTEMPT.scope(attempt.clone(), PASS.scope(pass, future)));
     let output = poll_fn(|cx| {
         attempt.set_phase(Phase::Sent);
         future.as_mut().poll(cx)
+    });
+    output.await
+}
+
+/// The pass and the observers of the request that is dialling, if a request is.
+pub(super) fn current_request() -> Option<(Pass, Observers)> {
+    let observers = ATTEMPT.try_with(Attempt::observers).ok()?;
+    Some((PASS.try_with(Pass::clone).ok()?, observers))
+}
+
+/// Waits for a slot, but gives up if the request is sent on another connection meanwhile.
+pub(super) async fn queue<T>(slot: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    let has_request = || ATTEMPT.try_with(|_| ()).is_ok();
+    let had_request = has_request();
+    let mut slot = pin!(in_phase(Phase::Queued, slot));
+    let output = poll_fn(|cx| {
+        if had_request && !has_request() {
+            let why = "the connection is no longer needed";
+            return Poll::Ready(Err(Error::local(ErrorKind::Transport, why)));
+        }
+        slot.as_mut().poll(cx)
     });
     output.await
 }
@@ -49,27 +77,42 @@ where
     F: Future<Output = Result<T, E>>,
     E: From<Error>,
 {
-    let connection = dial().await?;
-    let Ok(attempt) = ATTEMPT.try_with(Attempt::clone) else {
-        return Ok(connection);
-    };
-    let opened = Instant::now();
-    attempt.set_phase(Phase::Tunneling);
-    let mut turn = pin!(attempt.ready_to_send());
-    let waited = poll_fn(|cx| match ATTEMPT.try_with(|_| ()) {
-        Ok(()) => turn.as_mut().poll(cx),
-        // The request has been sent on another connection.
-        Err(_) => Poll::Ready(Ok(())),
-    });
-    waited.await?;
-    report(Phase::Sent);
-    if opened.elapsed() < MAX_IDLE {
-        return Ok(connection);
+    let mut connection = Some(dial().await?);
+    if let Ok(attempt) = ATTEMPT.try_with(Attempt::clone) {
+        attempt.set_phase(Phase::Tunneling);
+        let mut turn = pin!(attempt.ready_to_send());
+        let mut idle = pin!(sleep(MAX_IDLE));
+        let waited = poll_fn(|cx| {
+            // Without a pass, the request has been sent on another connection.
+            let Ok(pass) = PASS.try_with(Pass::clone) else {
+                return Poll::Ready(Ok(()));
+            };
+            let polled = turn.as_mut().poll(cx);
+            if polled.is_pending() && connection.is_some() && idle.as_mut().poll(cx).is_ready() {
+                tracing::debug!(target: "tower_egress", "a tunnel waited too long, so it is closed");
+                connection = None;
+                pass.release();
+            }
+            polled
+        });
+        waited.await?;
+        report(Phase::Sent);
     }
-    tracing::debug!(target: "tower_egress", "a tunnel waited too long, so it is dialled again");
-    drop(connection);
-    // It does not wait again: under a slow rate, that might never end.
-    dial().await
+    match connection {
+        Some(connection) => Ok(connection),
+        // It does not wait again: under a slow rate, that might never end.
+        None => dial().await,
+    }
+}
+
+/// Makes a connector ready, and calls it.
+pub(super) async fn reach<C>(connector: &mut C, target: Uri) -> Result<C::Response, BoxError>
+where
+    C: Service<Uri, Error: Into<BoxError>>,
+{
+    let ready = poll_fn(|cx| connector.poll_ready(cx).map_err(Into::into));
+    ready.await?;
+    connector.call(target).await.map_err(Into::into)
 }
 
 fn report(phase: Phase) {

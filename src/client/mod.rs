@@ -34,12 +34,14 @@
 //! A rotating request gets a new client, and so a new connection. A sticky session gets one for
 //! each origin, which is kept until its generation or password changes, its ttl expires, it has
 //! been idle for a while, or the cache is full. Its idle tunnels then close, and its open
-//! responses finish.
+//! responses finish. They also close when other requests are waiting for one of the gateway's
+//! [connections](crate::Gateway::max_connections).
 
 mod cache;
 mod connect;
 mod connections;
 mod dial;
+mod liveness;
 #[cfg(feature = "rustls")]
 mod rustls;
 mod service;

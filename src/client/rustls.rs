@@ -11,16 +11,16 @@ use http_body::Body;
 use hyper::body::Incoming;
 use hyper_rustls::HttpsConnector;
 use hyper_util::{
-    client::legacy::{self, Client},
+    client::legacy::{self, Client, connect::HttpConnector},
     rt::TokioExecutor,
 };
 use rustls::{ClientConfig, RootCertStore, client::Resumption, crypto};
 use tower_service::Service;
 
 use super::{
-    dial,
+    dial::{self, reach},
     service::GatewayClient,
-    tunnel::{Tunnel, reach},
+    tunnel::Tunnel,
 };
 use crate::{
     BoxError, Error,
@@ -50,6 +50,7 @@ where
     ///
     /// It uses the process's default crypto provider, or else aws-lc-rs. No TLS session is
     /// resumed across identities, since that would tell a site that two exits are one client.
+    /// An `https://` gateway is reached over TLS too, and checked against the same roots.
     ///
     /// # Errors
     ///
@@ -75,8 +76,9 @@ where
     /// As [`rustls`](Self::rustls), with your own TLS settings.
     ///
     /// The session store is replaced for each identity. If `config` names no ALPN protocols,
-    /// HTTP/2 and HTTP/1.1 are offered.
+    /// HTTP/2 and HTTP/1.1 are offered. Its roots must include that of an `https://` gateway.
     pub fn rustls_with(mut config: ClientConfig) -> Self {
+        let to_gateway = gateway_connector(config.clone());
         if config.alpn_protocols.is_empty() {
             config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         }
@@ -89,10 +91,22 @@ where
                 Arc::make_mut(&mut config).resumption =
                     Resumption::in_memory_sessions(SESSIONS_PER_IDENTITY);
             }
-            let connector = HttpsConnector::from((tunnel.without_waiting(), config));
+            let tunnel = tunnel.without_waiting().over(to_gateway.clone());
+            let connector = HttpsConnector::from((tunnel, config));
             RustlsClient(builder.build(Connector(connector)))
         })
     }
+}
+
+/// Reaches an `http://` gateway over TCP, and an `https://` one over TLS.
+fn gateway_connector(mut config: ClientConfig) -> ToGateway {
+    // CONNECT is sent in HTTP/1.1. No site sees these sessions, so all identities share them.
+    config.alpn_protocols.clear();
+    config.resumption = Resumption::default();
+    let mut tcp = HttpConnector::new();
+    tcp.set_nodelay(true);
+    tcp.enforce_http(false);
+    HttpsConnector::from((tcp, config))
 }
 
 impl<B> Service<Request<B>> for RustlsClient<B>
@@ -114,10 +128,12 @@ where
 
 /// TLS over a tunnel. A new connection waits for its request's turn after the handshake.
 #[derive(Clone)]
-struct Connector(HttpsConnector<Tunnel>);
+struct Connector(HttpsConnector<Tunnel<ToGateway>>);
+
+type ToGateway = HttpsConnector<HttpConnector>;
 
 impl Service<Uri> for Connector {
-    type Response = <HttpsConnector<Tunnel> as Service<Uri>>::Response;
+    type Response = <HttpsConnector<Tunnel<ToGateway>> as Service<Uri>>::Response;
     type Error = BoxError;
     type Future = BoxFuture<Result<Self::Response, BoxError>>;
 

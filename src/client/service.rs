@@ -6,8 +6,8 @@ use std::{
     time::Duration,
 };
 
-use http::{Request, Response, header::PROXY_AUTHORIZATION};
-use hyper_util::client::legacy::connect::capture_connection;
+use http::{Extensions, Request, Response, header::PROXY_AUTHORIZATION};
+use hyper_util::client::legacy::connect::{CaptureConnection, capture_connection};
 use tower_service::Service;
 
 use super::{
@@ -15,11 +15,13 @@ use super::{
     cache::Cache,
     connections::{Connections, Role},
     dial,
+    stream::Payer,
 };
 use crate::{
     Attempt, BoxError, Credentials, Error,
     adapters::encoding,
     attempt::Phase,
+    gateway::pass::Pass,
     util::{
         self, BoxFuture,
         host::{Host, is_plain},
@@ -119,7 +121,7 @@ impl<C: Clone + Send + 'static> GatewayClient<C> {
     where
         C: Service<Request<B>, Response = Response<ResBody>, Error: Into<BoxError>>,
     {
-        let credentials = Credentials::take(&mut request)
+        let (credentials, pass) = Credentials::take_with_pass(&mut request)
             .ok_or_else(|| Error::config("GatewayClient needs GatewayAuthLayer above it"))?;
         let plain = is_plain(&request);
         if plain {
@@ -132,39 +134,55 @@ impl<C: Clone + Send + 'static> GatewayClient<C> {
             request.headers_mut().remove(PROXY_AUTHORIZATION);
         }
 
-        let (mut client, connections) = self.client_for(&request, &credentials)?;
+        let (mut client, connections) = self.client_for(&request, &credentials, &pass)?;
         let attempt = Attempt::of(&mut request);
-        attempt.set_phase(Phase::Connecting);
-        connections.report_bytes_to(attempt.observers());
+        let _active = connections.begin_request(pass.clone(), attempt.observers());
+        let is_sticky = credentials.sticky().is_some();
+        if is_sticky && connections.has_tunnel() {
+            pass.account().add_pool(Arc::downgrade(&self.cache) as _);
+        }
 
         // Only a sticky identity's https connections can be HTTP/2 and shared.
-        let role = if plain || credentials.sticky().is_none() {
+        let role = if plain || !is_sticky {
             Role::Alone
         } else {
             connections.role()
         };
         let mut lead = None;
         match role {
-            Role::Leader(ours) => lead = Some((ours, capture_connection(&mut request))),
-            Role::Follower(opening) => drop(opening.acquire().await),
+            Role::Leader(ours) => lead = Some(ours),
+            Role::Follower(opening) => {
+                // The leader may be waiting for a slot, and has a timeout of its own.
+                attempt.set_phase(Phase::Queued);
+                drop(opening.acquire().await);
+            }
             Role::Alone => {}
         }
+        attempt.set_phase(Phase::Connecting);
         poll_fn(|cx| util::poll_ready(&mut client, cx)).await?;
         // On a cold client, the connector does this once it has dialled.
         if connections.is_warm() {
             attempt.ready_to_send().await?;
         }
 
-        let mut response = pin!(dial::on_behalf_of(&attempt, client.call(request)));
+        let mut capture = is_sticky.then(|| capture_connection(&mut request));
+        let response = dial::on_behalf_of(&attempt, pass.clone(), client.call(request));
+        let mut response = pin!(response);
         let result = poll_fn(|cx| {
             let polled = response.as_mut().poll(cx).map_err(Error::new);
             // hyper marks the connection as captured within this future, so no wake-up is missed.
-            lead.take_if(|(_, capture)| capture.connection_metadata().is_some());
+            if let Some(capture) = capture.take_if(|it| it.connection_metadata().is_some()) {
+                lead = None;
+                take_over_payment(&capture, &attempt);
+            }
             polled
         });
-        let result = result.await;
+        let mut result = result.await;
         if connections.request_ended(result.is_ok()) {
             attempt.record_bytes(0);
+        }
+        if let Ok(response) = &mut result {
+            response.extensions_mut().remove::<Payer>();
         }
         result.map(encoding::normalize_encoding)
     }
@@ -174,6 +192,7 @@ impl<C: Clone + Send + 'static> GatewayClient<C> {
         &self,
         request: &Request<B>,
         credentials: &Credentials,
+        pass: &Pass,
     ) -> Result<(C, Arc<Connections>), Error> {
         let build = |connections: &Arc<Connections>| {
             tracing::trace!(target: "tower_egress", session = ?credentials.session(), "new client");
@@ -190,12 +209,23 @@ impl<C: Clone + Send + 'static> GatewayClient<C> {
             }
         };
         let Some(sticky) = credentials.sticky() else {
-            let connections = Arc::default();
+            let connections = Connections::new(pass, None);
             return Ok((build(&connections)?, connections));
         };
         let scheme = if is_plain(request) { "http://" } else { "" };
         let origin = [scheme, Host::of(request).as_str()].concat();
-        self.cache.get(credentials, sticky, origin, build)
+        self.cache.get(credentials, sticky, origin, pass, build)
+    }
+}
+
+/// Has an attempt pay for the bytes of the connection that its request was given.
+fn take_over_payment(capture: &CaptureConnection, attempt: &Attempt) {
+    let mut extras = Extensions::new();
+    if let Some(connected) = &*capture.connection_metadata() {
+        connected.get_extras(&mut extras);
+    }
+    if let Some(payer) = extras.get::<Payer>() {
+        payer.set(attempt.observers());
     }
 }
 

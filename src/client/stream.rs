@@ -13,37 +13,72 @@ use hyper_util::{
     client::legacy::connect::{Connected, Connection},
     rt::TokioIo,
 };
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::connections::Connections;
-use crate::util::opaque_debug;
+use super::{connections::Connections, liveness::Liveness};
+use crate::{
+    attempt::{Observer, Observers},
+    gateway::account::Slot,
+    util::opaque_debug,
+};
 
 /// A connection through the gateway, made by [`Tunnel`](super::Tunnel).
 pub struct TunnelStream<T> {
     // hyper's read buffer cannot say how much was read without `unsafe`. tokio's can.
     io: TokioIo<Counted<T>>,
-    forwards: bool,
 }
 
 opaque_debug!(TunnelStream<T>);
 
 pub(super) struct Counted<T> {
+    // Declared first, so that the socket is closed before its slot is freed.
     io: TokioIo<T>,
-    connections: Arc<Connections>,
+    link: Link,
     /// Bytes that came with the reply to CONNECT, and belong to the tunnel.
     pub(super) unread: Bytes,
+    has_written: bool,
+}
+
+/// What ties a connection to its client and its account.
+pub(super) struct Link {
+    pub(super) connections: Arc<Connections>,
+    pub(super) slot: Arc<Slot>,
+    pub(super) payer: Payer,
+    pub(super) liveness: Liveness,
+    /// It is no tunnel: the gateway forwards each request.
+    pub(super) forwards: bool,
+}
+
+/// The observers of the latest request on one connection. They are told of its bytes.
+#[derive(Clone)]
+pub(super) struct Payer(Arc<Mutex<Observers>>);
+
+impl Payer {
+    pub(super) fn new(observers: Observers) -> Self {
+        Self(Arc::new(Mutex::new(observers)))
+    }
+
+    pub(super) fn set(&self, observers: Observers) {
+        *self.0.lock() = observers;
+    }
+
+    fn charge(&self, count: usize) {
+        let observers = self.0.lock().clone();
+        observers.on_bytes(count as u64);
+    }
 }
 
 impl<T> TunnelStream<T> {
-    pub(super) fn new(io: T, connections: Arc<Connections>, forwards: bool) -> Self {
-        connections.opened();
+    pub(super) fn new(io: T, link: Link) -> Self {
+        link.connections.opened();
         Self {
             io: TokioIo::new(Counted {
                 io: TokioIo::new(io),
-                connections,
+                link,
                 unread: Bytes::new(),
+                has_written: false,
             }),
-            forwards,
         }
     }
 
@@ -54,13 +89,43 @@ impl<T> TunnelStream<T> {
 
 impl<T> Drop for Counted<T> {
     fn drop(&mut self) {
-        self.connections.closed();
+        self.link.connections.closed();
     }
 }
 
 impl<T> Connection for TunnelStream<T> {
     fn connected(&self) -> Connected {
-        Connected::new().proxy(self.forwards)
+        let link = &self.io.inner().link;
+        let connected = Connected::new().proxy(link.forwards);
+        connected.extra(link.payer.clone())
+    }
+}
+
+impl<T> Counted<T> {
+    /// Fails if the gateway has said nothing on this connection, and turns out to be down.
+    pub(super) fn poll_liveness(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let sent = self.link.forwards && self.has_written;
+        self.link.liveness.poll_check(sent, cx)
+    }
+
+    fn check_spend(&self) -> io::Result<()> {
+        let spend = &self.link.slot.account().spend;
+        spend.check_under_way().map_err(io::Error::other)
+    }
+
+    fn poll_written(
+        &mut self,
+        result: io::Result<usize>,
+        cx: &mut Context<'_>,
+    ) -> Poll<io::Result<usize>> {
+        match result {
+            Ok(count) => {
+                self.has_written = true;
+                self.link.payer.charge(count);
+            }
+            Err(_) => ready!(self.poll_liveness(cx))?,
+        }
+        Poll::Ready(result)
     }
 }
 
@@ -75,10 +140,18 @@ impl<T: Read + Unpin> AsyncRead for Counted<T> {
             buf.put_slice(&self.unread.split_to(count));
             return Poll::Ready(Ok(()));
         }
+        self.check_spend()?;
         let before = buf.filled().len();
-        ready!(Pin::new(&mut self.io).poll_read(cx, buf))?;
-        self.connections.carried(buf.filled().len() - before);
-        Poll::Ready(Ok(()))
+        let result = ready!(Pin::new(&mut self.io).poll_read(cx, buf));
+        let count = buf.filled().len() - before;
+        if count > 0 {
+            self.link.liveness = Liveness::Up;
+            self.link.payer.charge(count);
+        } else if buf.remaining() > 0 {
+            // A connection that has ended stays so, so it can be read again after this wait.
+            ready!(self.poll_liveness(cx))?;
+        }
+        Poll::Ready(result)
     }
 }
 
@@ -88,9 +161,9 @@ impl<T: Write + Unpin> AsyncWrite for Counted<T> {
         cx: &mut Context<'_>,
         buf: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.io)
-            .poll_write(cx, buf)
-            .map_ok(|count| self.connections.carried(count))
+        self.check_spend()?;
+        let result = ready!(Pin::new(&mut self.io).poll_write(cx, buf));
+        self.poll_written(result, cx)
     }
 
     fn poll_write_vectored(
@@ -98,9 +171,9 @@ impl<T: Write + Unpin> AsyncWrite for Counted<T> {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.io)
-            .poll_write_vectored(cx, bufs)
-            .map_ok(|count| self.connections.carried(count))
+        self.check_spend()?;
+        let result = ready!(Pin::new(&mut self.io).poll_write_vectored(cx, bufs));
+        self.poll_written(result, cx)
     }
 
     fn is_write_vectored(&self) -> bool {

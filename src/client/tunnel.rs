@@ -12,10 +12,17 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use tokio::time::{Instant, timeout_at};
 use tower_service::Service;
 
-use super::{TunnelStream, connect, connections::Connections, dial};
+use super::{
+    connect,
+    connections::Connections,
+    dial::{self, reach},
+    liveness::Liveness,
+    stream::{Link, Payer, TunnelStream},
+};
 use crate::{
     BoxError, Class, Credentials, Error, Party, Verdict,
     attempt::Phase,
+    gateway::pass::Pass,
     util::host::is_plain_uri,
     util::time::later,
     util::{BoxFuture, opaque_debug},
@@ -105,59 +112,69 @@ where
 
 impl<C> Tunnel<C>
 where
-    C: Service<Uri, Error: Into<BoxError>>,
-    C::Response: Read + Write + Unpin,
+    C: Service<Uri, Error: Into<BoxError>, Future: Send> + Clone + Send + 'static,
+    C::Response: Read + Write + Unpin + Send,
 {
     async fn open(mut self, target: Uri) -> Result<TunnelStream<C::Response>, Error> {
+        let forwards = is_plain_uri(&target);
+        let request = dial::current_request();
+        let (pass, observers) = request.unwrap_or_else(|| self.connections.latest_request());
+        let slot = dial::queue(pass.slot(forwards)).await?;
+
         let timeout = self.timeout;
         let deadline = later(Instant::now(), timeout);
         let gateway = self.credentials.gateway();
-
         let dialing = timeout_at(deadline, reach(&mut self.dialer, gateway.clone()));
         let io = match dial::in_phase(Phase::Connecting, dialing).await {
             Ok(Ok(io)) => io,
-            Ok(Err(cause)) => return Err(unreachable_gateway(gateway, cause)),
-            Err(elapsed) => return Err(unreachable_gateway(gateway, elapsed.into())),
+            Ok(Err(cause)) => return Err(unreachable_gateway(gateway, cause, &pass)),
+            Err(elapsed) => return Err(unreachable_gateway(gateway, elapsed.into(), &pass)),
         };
-        let forwards = is_plain_uri(&target);
-        let mut stream = TunnelStream::new(io, self.connections, forwards);
+        let link = Link {
+            connections: self.connections,
+            slot,
+            payer: Payer::new(observers),
+            liveness: Liveness::new(self.dialer, gateway.clone()),
+            forwards,
+        };
+        let mut stream = TunnelStream::new(io, link);
         if forwards {
             return Ok(stream);
         }
 
         let authorization = self.credentials.proxy_authorization();
-        let opening = timeout_at(
-            deadline,
-            connect::connect(stream.io(), &target, authorization),
-        );
-        let Ok(opened) = dial::in_phase(Phase::Tunneling, opening).await else {
+        let opening = connect::connect(stream.io(), &target, authorization);
+        let Ok(opened) = dial::in_phase(Phase::Tunneling, timeout_at(deadline, opening)).await
+        else {
+            // One exit can hang, and so can the whole gateway.
+            if pass.account().has_worked() {
+                let check = poll_fn(|cx| stream.io().poll_liveness(cx));
+                let checked = dial::in_phase(Phase::Tunneling, check).await;
+                checked.map_err(Error::new)?;
+            }
             let why = format!("the gateway did not reply to CONNECT within {timeout:?}");
             return Err(connect::failed(why));
         };
         stream.io().unread = opened?;
+        pass.served();
         Ok(stream)
     }
 }
 
-/// Makes a connector ready, and calls it.
-pub(super) async fn reach<C>(connector: &mut C, target: Uri) -> Result<C::Response, BoxError>
-where
-    C: Service<Uri, Error: Into<BoxError>>,
-{
-    let ready = poll_fn(|cx| connector.poll_ready(cx).map_err(Into::into));
-    ready.await?;
-    connector.call(target).await.map_err(Into::into)
-}
-
-fn unreachable_gateway(gateway: &Uri, cause: BoxError) -> Error {
+fn unreachable_gateway(gateway: &Uri, cause: BoxError, pass: &Pass) -> Error {
     let error = Error::new(cause);
     let verdict = error.verdict();
     let why = format!(
         "cannot connect to the gateway at {gateway}: {}",
         verdict.rule
     );
-    if verdict.class == Class::Terminal && !verdict.refused {
-        let hint = "for an https:// gateway, give `Tunnel::over` a TLS connector that trusts it";
+    // Once the gateway has worked, the set-up is right, and the fault may pass.
+    if verdict.class == Class::Terminal && !verdict.refused && !pass.account().has_worked() {
+        let hint = if verdict.bad_certificate {
+            "the transport's root certificates must include the gateway's"
+        } else {
+            "for an https:// gateway, give `Tunnel::over` a TLS connector that trusts it"
+        };
         return Error::config(format!("{why}; {hint}"));
     }
     if verdict.party == Party::Local {

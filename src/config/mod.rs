@@ -1,6 +1,9 @@
 //! The layers' settings, from a file.
 
+mod gateway;
 mod keys;
+mod requests;
+mod table;
 mod value;
 
 use std::{collections::HashSet, fmt, fs, path::Path};
@@ -10,10 +13,19 @@ use serde::{
     de::{self, MapAccess, Visitor},
 };
 
-use self::keys::Section;
+use self::{
+    gateway::GatewayTable,
+    keys::Section,
+    requests::{LeaseTable, RedirectTable, TransportTable},
+    table::Read,
+};
+#[cfg(feature = "hyper")]
+use crate::GatewayClient;
+#[cfg(feature = "tower-http")]
+use crate::redirect::RedirectPolicy;
 use crate::{
-    CircuitBreakerLayer, ClassifyLayer, Error, HostLimitLayer, IdentityRetryLayer,
-    settings::pattern_key, util::text,
+    CircuitBreakerLayer, ClassifyLayer, Error, Gateway, GatewayAuthLayer, HostLimitLayer,
+    IdentityRetryLayer, Lease, settings::pattern_key, util::text,
 };
 
 /// The settings of the layers, from TOML or any other self-describing serde format.
@@ -37,10 +49,19 @@ use crate::{
 /// [`Limit`](crate::Limit), [`Rules`](crate::Rules), [`Retries`](crate::Retries),
 /// [`Breaker`](crate::Breaker) or `Parking`. An unknown key or a bad value is an error that names
 /// the key.
+///
+/// In the same way, `[gateway]` has the settings of a [`Gateway`], `[lease]` those of the default
+/// [`Lease`], `[redirect]` those of `RedirectPolicy`, and `[transport]` those of `GatewayClient`.
 #[derive(Clone, Debug, Default)]
 pub struct Config {
     pub(crate) defaults: Section,
     pub(crate) hosts: Vec<(String, Section)>,
+    gateway: Option<GatewayTable>,
+    lease: Option<Lease>,
+    #[cfg_attr(not(feature = "tower-http"), allow(dead_code))]
+    redirect: RedirectTable,
+    #[cfg_attr(not(feature = "hyper"), allow(dead_code))]
+    transport: TransportTable,
 }
 
 /// Applies one field of every section to a layer, as its defaults and per-host settings.
@@ -80,12 +101,91 @@ impl Config {
 
     fn read(path: &Path) -> Result<Self, String> {
         let bytes = fs::read(path).map_err(|error| error.to_string())?;
-        Self::parse(text::decode(&bytes)?)
+        let mut config = Self::parse(text::decode(&bytes)?)?;
+        if let Some((gateway, folder)) = config.gateway.as_mut().zip(path.parent()) {
+            gateway.resolve_paths(folder);
+        }
+        Ok(config)
     }
 
     fn parse(text: &str) -> Result<Self, String> {
         let text = text.trim_start_matches('\u{feff}');
-        toml::from_str(text).map_err(|error| error.to_string().trim_end().to_owned())
+        toml::from_str(text).map_err(|error| describe(&error, text))
+    }
+
+    /// Returns the gateway of the `[gateway]` table. An address, account or password that the table
+    /// leaves out comes from the environment, as in [`Gateway::from_env`].
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config), naming the variable that is missing or wrong.
+    pub fn gateway(&self) -> Result<Gateway, Error> {
+        self.gateway.clone().unwrap_or_default().build()
+    }
+
+    /// Overrides the `[gateway]` table's [`max_bytes`](Gateway::max_bytes), as a command-line flag
+    /// would.
+    #[must_use]
+    pub fn max_bytes(mut self, bytes: u64) -> Self {
+        self.gateway.get_or_insert_default().max_bytes = Some(bytes);
+        self
+    }
+
+    /// Returns the lease of the `[lease]` table, or else a rotating one.
+    pub fn lease(&self) -> Lease {
+        self.lease.clone().unwrap_or_default()
+    }
+
+    /// Returns a [`GatewayAuthLayer`] for [`gateway`](Self::gateway), with the default
+    /// [`lease`](Self::lease).
+    ///
+    /// # Errors
+    ///
+    /// As [`gateway`](Self::gateway).
+    pub fn auth_layer(&self) -> Result<GatewayAuthLayer, Error> {
+        Ok(GatewayAuthLayer::new(self.gateway()?).default_lease(self.lease()))
+    }
+
+    /// Returns a redirect policy with the settings of the `[redirect]` table.
+    #[cfg(feature = "tower-http")]
+    pub fn redirect_policy(&self) -> RedirectPolicy {
+        self.apply_to_redirects(RedirectPolicy::new())
+    }
+
+    /// Applies the `[transport]` table to a transport.
+    #[cfg(feature = "hyper")]
+    pub fn transport<C>(&self, mut transport: GatewayClient<C>) -> GatewayClient<C> {
+        if let Some(timeout) = self.transport.connect_timeout {
+            transport = transport.connect_timeout(timeout);
+        }
+        if let Some(count) = self.transport.max_cached {
+            transport = transport.max_cached(count);
+        }
+        if let Some(timeout) = self.transport.idle_timeout {
+            transport = transport.idle_timeout(timeout);
+        }
+        transport
+    }
+
+    #[cfg(feature = "tower-http")]
+    pub(crate) fn apply_to_redirects(&self, policy: RedirectPolicy) -> RedirectPolicy {
+        match self.redirect.max_hops {
+            Some(max_hops) => policy.max_hops(max_hops),
+            None => policy,
+        }
+    }
+
+    /// Without a `[gateway]` or `[lease]` table, the layer keeps the state that it shares.
+    #[cfg(feature = "tower-http")]
+    pub(crate) fn apply_to_auth(&self, mut layer: GatewayAuthLayer) -> GatewayAuthLayer {
+        if let Some(table) = &self.gateway {
+            let options = &mut layer.setup.edit().settings;
+            options.gateway = table.apply(options.gateway.clone());
+        }
+        match self.lease.clone() {
+            Some(lease) => layer.default_lease(lease),
+            None => layer,
+        }
     }
 
     /// Returns a [`ClassifyLayer`] with these settings.
@@ -115,21 +215,47 @@ impl Config {
     }
 }
 
+/// Describes a mistake. TOML's own message quotes the line, which must not show a password.
+fn describe(error: &toml::de::Error, text: &str) -> String {
+    let before = error.span().and_then(|span| text.get(..span.start));
+    let number = before.unwrap_or_default().matches('\n').count();
+    let line = text.lines().nth(number).unwrap_or_default().to_lowercase();
+    let marks = ["pass", "pwd", "secret", "token", "@", "address", "account"];
+    if marks.iter().any(|mark| line.contains(mark)) {
+        return format!(
+            "TOML parse error at line {}: {}",
+            number + 1,
+            error.message()
+        );
+    }
+    error.to_string().trim_end().to_owned()
+}
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Tables {
     #[serde(default)]
-    defaults: Section,
+    defaults: Read<Section>,
     #[serde(default)]
     hosts: Hosts,
+    gateway: Option<Read<GatewayTable>>,
+    lease: Option<Read<LeaseTable>>,
+    #[serde(default)]
+    redirect: Read<RedirectTable>,
+    #[serde(default)]
+    transport: Read<TransportTable>,
 }
 
 impl<'de> Deserialize<'de> for Config {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let Tables { defaults, hosts } = Tables::deserialize(deserializer)?;
+        let tables = Tables::deserialize(deserializer)?;
         Ok(Self {
-            defaults,
-            hosts: hosts.0,
+            defaults: tables.defaults.0,
+            hosts: tables.hosts.0,
+            gateway: tables.gateway.map(|Read(table)| table),
+            lease: tables.lease.map(|Read(LeaseTable(lease))| lease),
+            redirect: tables.redirect.0,
+            transport: tables.transport.0,
         })
     }
 }
@@ -176,7 +302,8 @@ impl<'de> Visitor<'de> for Hosts {
                     "the host {pattern:?} has two tables"
                 )));
             }
-            self.0.push((pattern, map.next_value()?));
+            let Read(section) = map.next_value()?;
+            self.0.push((pattern, section));
         }
         Ok(self)
     }

@@ -27,22 +27,29 @@ impl Value {
         }
     }
 
-    pub(super) fn statuses(self) -> Result<Vec<(StatusCode, Class)>, String> {
-        let expected =
-            || "expected statuses and their classes, such as { 404 = \"identity\" }".to_owned();
-        let Self::Table(table) = self else {
-            return Err(expected());
-        };
-        let mut statuses = Vec::new();
-        for (status, name) in table {
-            let status = status.parse().map_err(|_| expected())?;
-            let class = Class::ALL
-                .into_iter()
-                .find(|class| class.as_str() == name)
-                .ok_or_else(expected)?;
-            statuses.push((status, class));
+    pub(super) fn text(self) -> Result<String, String> {
+        match self {
+            Self::Text(text) if !text.is_empty() => Ok(text),
+            _ => Err("expected text in quotes, that is not empty".to_owned()),
         }
-        Ok(statuses)
+    }
+
+    pub(super) fn statuses(self) -> Result<Vec<(StatusCode, Class)>, String> {
+        let expected = "expected statuses and their classes, such as { 404 = \"identity\" }";
+        let classes = Class::ALL.map(|class| (class.as_str(), class));
+        self.by_status(&classes).ok_or_else(|| expected.to_owned())
+    }
+
+    /// Reads a table from statuses to the names of `choices`.
+    pub(super) fn by_status<T: Copy>(self, choices: &[(&str, T)]) -> Option<Vec<(StatusCode, T)>> {
+        let Self::Table(table) = self else {
+            return None;
+        };
+        let entry = |(status, name): (String, String)| {
+            let (_, choice) = choices.iter().find(|(known, _)| *known == name)?;
+            Some((status.parse().ok()?, *choice))
+        };
+        table.into_iter().map(entry).collect()
     }
 
     fn integer<T: TryFrom<i64>>(self) -> Result<T, String> {
@@ -68,6 +75,14 @@ impl TryFrom<Value> for bool {
 }
 
 impl TryFrom<Value> for u32 {
+    type Error = String;
+
+    fn try_from(value: Value) -> Result<Self, String> {
+        value.integer()
+    }
+}
+
+impl TryFrom<Value> for u64 {
     type Error = String;
 
     fn try_from(value: Value) -> Result<Self, String> {

@@ -8,8 +8,8 @@ use std::fmt;
 pub enum ErrorKind {
     /// The request would fail again: a 404, a bad certificate, a redirect loop.
     Terminal,
-    /// The gateway refused the credentials, its quota is spent, or there is no password to give
-    /// it. Stop the job.
+    /// The gateway refuses the account or has been down for too long, the spending cap is reached,
+    /// or there is no password to give it. Stop the job.
     Gateway,
     /// Retries were given up. [`Error::reason`](crate::Error::reason) says why.
     Exhausted,
@@ -69,6 +69,8 @@ pub enum Reason {
     BodyNotCopied,
     /// The request was blocked, and nothing below can change its identity.
     FixedIdentity,
+    /// The gateway refuses this host or lease.
+    Barred,
 }
 
 impl fmt::Display for Reason {
@@ -81,6 +83,7 @@ impl fmt::Display for Reason {
             Self::WaitTooLong => "the wait asked for is too long",
             Self::BodyNotCopied => "the request's body cannot be copied",
             Self::FixedIdentity => "the identity cannot change without GatewayAuthLayer",
+            Self::Barred => "the gateway bars this host or lease",
         })
     }
 }

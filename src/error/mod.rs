@@ -9,7 +9,7 @@ use http::{HeaderMap, StatusCode};
 use tokio::{sync::Semaphore, time::Instant};
 
 pub use self::kind::{ErrorKind, Reason};
-use crate::{BoxError, Class, Party, Scope, Verdict, util::time::later, verdict::failure};
+use crate::{Bill, BoxError, Class, Party, Scope, Verdict, util::time::later, verdict::failure};
 
 /// The least time between two tries at an open route, however many requests wait for it.
 const TURN_INTERVAL: Duration = Duration::from_millis(50);
@@ -26,7 +26,10 @@ struct Inner {
     verdict: Verdict,
     attempts: Vec<Verdict>,
     headers: Option<HeaderMap>,
+    /// The reason phrase of the gateway's answer. It is shown once any secret in it is hidden.
+    phrase: Option<String>,
     body: Bytes,
+    bill: Option<Bill>,
     retry_at: Option<Instant>,
     /// Where refused requests take turns to try again. It closes when all of them may go.
     turns: Option<Arc<Semaphore>>,
@@ -49,7 +52,9 @@ impl Error {
                 verdict: inner.verdict.clone(),
                 attempts: inner.attempts.clone(),
                 headers: inner.headers.clone(),
+                phrase: inner.phrase.clone(),
                 body: inner.body.clone(),
+                bill: inner.bill.clone(),
                 turns: inner.turns.clone(),
                 parked: inner.parked.clone(),
                 source: None,
@@ -63,6 +68,14 @@ impl Error {
     /// The gateway's refusal of a CONNECT, for a custom transport to return.
     pub fn connect_refused(status: StatusCode, headers: HeaderMap) -> Self {
         Self::judged(Verdict::of_gateway(status, &headers, false)).with_headers(headers)
+    }
+
+    /// Adds the reason phrase of the gateway's answer to a [`connect_refused`](Self::connect_refused)
+    /// error. `GatewayAuthLayer` puts it in the message.
+    #[must_use]
+    pub fn with_reason_phrase(mut self, phrase: impl Into<String>) -> Self {
+        self.0.phrase = Some(phrase.into());
+        self
     }
 
     /// A refusal by a layer of your own, before anything was sent.
@@ -132,6 +145,11 @@ impl Error {
         &self.0.body
     }
 
+    /// What the request has cost, over all of its attempts and redirects. See [`Bill`].
+    pub fn billed_bytes(&self) -> u64 {
+        self.0.bill.as_ref().map_or(0, Bill::bytes)
+    }
+
     /// How long from now to wait before trying again, if the site or a layer said.
     pub fn retry_after(&self) -> Option<Duration> {
         self.0
@@ -162,7 +180,9 @@ impl Error {
             verdict,
             attempts: Vec::new(),
             headers: None,
+            phrase: None,
             body: Bytes::new(),
+            bill: None,
             turns: None,
             parked: None,
             source: None,
@@ -185,6 +205,46 @@ impl Error {
             ..Verdict::new(class, Party::Local, why)
         };
         Self::judged(verdict).with_kind(kind)
+    }
+
+    /// The gateway's `refusal`, once it is known to be of one host or lease.
+    pub(crate) fn barred(refusal: Verdict) -> Self {
+        Self::judged(refusal.lasting()).exhausted(Reason::Barred)
+    }
+
+    /// The gateway's latest failure, once the account is refused or the gateway was `waited` for.
+    pub(crate) fn gateway_stopped(failure: Verdict, waited: Option<Duration>) -> Self {
+        let mut verdict = failure.lasting();
+        if let Some(waited) = waited {
+            let cause = verdict.to_string();
+            verdict.status = None;
+            verdict.rule =
+                format!("the gateway has been unavailable for {waited:?}: {cause}").into();
+        }
+        Self::judged(verdict).with_kind(ErrorKind::Gateway)
+    }
+
+    /// Marks an error that repeats what another request was told. This one was never sent.
+    pub(crate) fn not_attempted(mut self) -> Self {
+        self.0.verdict.refused = true;
+        self.0.verdict.sent = false;
+        self
+    }
+
+    /// The same failure, with the headers and the source of the `original`.
+    pub(crate) fn in_place_of(mut self, original: Self) -> Self {
+        self.0.verdict.sent = original.0.verdict.sent;
+        self.0.headers = original.0.headers;
+        self.0.source = original.0.source;
+        self
+    }
+
+    pub(crate) fn take_reason_phrase(&mut self) -> Option<String> {
+        self.0.phrase.take()
+    }
+
+    pub(crate) fn set_bill(&mut self, bill: Bill) {
+        self.0.bill = Some(bill);
     }
 
     pub(crate) fn config(why: impl Into<Cow<'static, str>>) -> Self {
@@ -280,10 +340,13 @@ impl Error {
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.0.verdict)?;
-        if self.0.kind == ErrorKind::Gateway && self.0.verdict.party == Party::Gateway {
+        let answered = self.0.verdict.party == Party::Gateway && self.0.verdict.status.is_some();
+        if self.0.kind == ErrorKind::Gateway && answered {
             f.write_str("; check the account, its password and its quota")?;
         }
-        if let Some(reason) = self.0.reason {
+        if let Some(reason @ Reason::Barred) = self.0.reason {
+            write!(f, "; {reason}")?;
+        } else if let Some(reason) = self.0.reason {
             let attempts = self.0.attempts.len();
             let plural = if attempts == 1 { "" } else { "s" };
             write!(f, "; gave up after {attempts} attempt{plural}: {reason}")?;

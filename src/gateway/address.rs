@@ -1,29 +1,66 @@
 //! Where the gateway is, and how to log in to it.
 
-use std::{env, fmt, str::Utf8Error, sync::Arc};
+use std::{env, fmt, str::Utf8Error, sync::Arc, time::Duration};
 
-use http::{HeaderName, Uri};
+use http::{HeaderName, StatusCode, Uri, uri::Authority};
 use percent_encoding::percent_decode_str;
 
-use super::{login::Login, password::Password};
+use super::{
+    cause::Meaning,
+    login::Login,
+    password::Password,
+    plan::Plan,
+    template::{Template, Templates},
+};
 use crate::{BoxError, Error};
 
 /// Builds the proxy username and password for a lease.
 type Grammar = dyn Fn(&Login<'_>) -> Result<(String, String), BoxError> + Send + Sync;
 
-/// A gateway's address and account.
+/// How a lease is written into the username and password.
+#[derive(Clone)]
+pub(crate) enum Format {
+    Shifter,
+    Templates(Arc<Templates>),
+    Grammar(Arc<Grammar>),
+}
+
+/// The parts of a gateway that need not come from the environment.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Given {
+    pub(crate) address: Option<Uri>,
+    pub(crate) account: Option<String>,
+    pub(crate) password: Option<Password>,
+}
+
+/// A gateway's address, and the account's login and limits.
+///
+/// ```
+/// use tower_egress::Gateway;
+///
+/// let gateway = Gateway::new("http://gateway.example:8000", "acme", "secret")?
+///     .max_connections(500)
+///     .max_bytes(20_000_000_000);
+/// # Ok::<(), tower_egress::Error>(())
+/// ```
+///
+/// A setting that cannot work fails every request with
+/// [`ErrorKind::Config`](crate::ErrorKind::Config).
 #[derive(Clone)]
 #[must_use]
 pub struct Gateway {
     pub(crate) address: Uri,
     pub(crate) account: String,
     pub(crate) password: Password,
-    pub(crate) grammar: Option<Arc<Grammar>>,
+    pub(crate) format: Format,
     pub(crate) error_headers: Vec<HeaderName>,
+    /// The latest first.
+    meanings: Vec<(StatusCode, Meaning)>,
+    pub(crate) plan: Plan,
 }
 
 impl Gateway {
-    /// A gateway at `http://host:port`. The password is text or a [`Password`].
+    /// A gateway at `http://host:port` or `https://host:port`. The password is text or a [`Password`].
     ///
     /// # Errors
     ///
@@ -63,50 +100,105 @@ impl Gateway {
     ///
     /// [`ErrorKind::Config`](crate::ErrorKind::Config), naming the variable that is missing or wrong.
     pub fn from_env() -> Result<Self, Error> {
-        let var = |name| match env::var(name) {
-            Err(env::VarError::NotUnicode(_)) => Err(Error::config(format!("{name} is not UTF-8"))),
-            value => Ok(value.ok().filter(|value| !value.is_empty())),
-        };
+        Self::from_env_or(Given::default())
+    }
+
+    /// As [`from_env`](Self::from_env), which supplies only what is not `given`.
+    pub(crate) fn from_env_or(given: Given) -> Result<Self, Error> {
         let missing = |name| Error::config(format!("{name} is not set"));
-        let url = var("EGRESS_GATEWAY")?.ok_or_else(|| missing("EGRESS_GATEWAY"))?;
-        let (address, login) =
-            parse_url(&url).map_err(|error| Error::config(format!("EGRESS_GATEWAY: {error}")))?;
-        let account = var("EGRESS_USERNAME")?
-            .or_else(|| login.as_ref().map(|login| login.account.clone()))
-            .ok_or_else(|| missing("EGRESS_USERNAME"))?;
-        let password = match (var("EGRESS_PASSWORD")?, var("EGRESS_PASSWORD_FILE")?) {
-            (Some(_), Some(_)) => {
-                return Err(Error::config(
-                    "set EGRESS_PASSWORD or EGRESS_PASSWORD_FILE, not both",
-                ));
+        let (address, login) = match given.address {
+            Some(address) => (address, None),
+            None => {
+                let url = var("EGRESS_GATEWAY")?.ok_or_else(|| missing("EGRESS_GATEWAY"))?;
+                parse_url(&url).map_err(|why| Error::config(format!("EGRESS_GATEWAY: {why}")))?
             }
-            (Some(value), None) => value.into(),
-            (None, Some(path)) => Password::file(path),
-            (None, None) => login
-                .and_then(|login| login.password)
+        };
+        let account = match given.account {
+            Some(account) => account,
+            None => var("EGRESS_USERNAME")?
+                .or_else(|| login.as_ref().map(|login| login.account.clone()))
+                .ok_or_else(|| missing("EGRESS_USERNAME"))?,
+        };
+        let password = match given.password {
+            Some(password) => password,
+            None => password_from_env()?
+                .or_else(|| login?.password)
                 .ok_or_else(|| missing("EGRESS_PASSWORD"))?,
         };
         Self::from_parts(address, &account, password)
     }
 
     fn from_parts(address: Uri, account: &str, password: Password) -> Result<Self, Error> {
-        let account = account.trim().to_owned();
-        if account.is_empty() || account.contains(|c: char| c == ':' || c.is_control()) {
-            return Err(Error::config(
-                "the gateway account is empty, or holds a colon or a control character",
-            ));
-        }
         Ok(Self {
             address,
-            account,
+            account: parse_account(account)?,
             password,
-            grammar: None,
+            format: Format::Shifter,
             error_headers: Vec::new(),
+            meanings: Vec::new(),
+            plan: Plan::DEFAULT,
         })
     }
 
-    /// Sets the function that builds the proxy username and password, for a gateway with another
-    /// username format.
+    /// Sets the username's format, in place of Shifter's or a [`grammar`](Self::grammar).
+    ///
+    /// ```
+    /// # use tower_egress::Gateway;
+    /// let gateway = Gateway::new("http://gateway.example:7777", "acme", "secret")?
+    ///     .username_template("customer-{account}[-cc-{country:upper}][-sessid-{session:8}]")?;
+    /// # Ok::<(), tower_egress::Error>(())
+    /// ```
+    ///
+    /// | write | for |
+    /// | --- | --- |
+    /// | `{account}` | the account. If it already starts with the text before it, that is written once. |
+    /// | `{country}`, `{region}`, `{city}` | `br`, `sao_paulo`. `:upper` makes capitals, and `:compact` drops each `_`. |
+    /// | `{asn}` | the number |
+    /// | `{session}` | 24 hex digits. `:digits` makes it decimal, and `:8` sets its length. |
+    /// | `{ttl}` | seconds, rounded up; or `:minutes`, or `:hours` |
+    /// | `{strict}` | `true`, if the lease is strict |
+    /// | `[…]` | a part that is left out unless the lease has each value in it. Parts can nest. |
+    /// | `[…\|…]` | the first alternative whose values the lease has |
+    /// | `\` | the next character as it is |
+    ///
+    /// A lease that asks for something which neither template writes fails its request with
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config), since it would be sent from the wrong place.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config), with the place of the mistake.
+    pub fn username_template(mut self, template: &str) -> Result<Self, Error> {
+        let template = Template::username(template).map_err(Error::config)?;
+        self.edit_templates(|templates| templates.username = template);
+        Ok(self)
+    }
+
+    /// Sets the password's format, for a gateway that reads the lease from there, as in
+    /// `{password}[_country-{country}]`.
+    ///
+    /// It is written as a [`username_template`](Self::username_template) is, and must have
+    /// `{password}`. Without a username template, the username is then the account alone.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config), with the place of the mistake.
+    pub fn password_template(mut self, template: &str) -> Result<Self, Error> {
+        let template = Template::password(template).map_err(Error::config)?;
+        self.edit_templates(|templates| templates.password = template);
+        Ok(self)
+    }
+
+    pub(crate) fn edit_templates(&mut self, edit: impl FnOnce(&mut Templates)) {
+        let mut templates = match &self.format {
+            Format::Templates(templates) => Templates::clone(templates),
+            Format::Shifter | Format::Grammar(_) => Templates::default(),
+        };
+        edit(&mut templates);
+        self.format = Format::Templates(Arc::new(templates));
+    }
+
+    /// Sets the function that builds the proxy username and password, for a format that a
+    /// [template](Self::username_template) cannot express.
     ///
     /// ```
     /// # use tower_egress::Gateway;
@@ -129,16 +221,66 @@ impl Gateway {
     where
         F: Fn(&Login<'_>) -> Result<(String, String), BoxError> + Send + Sync + 'static,
     {
-        self.grammar = Some(Arc::new(grammar));
+        self.format = Format::Grammar(Arc::new(grammar));
         self
     }
 
     /// Adds a header with which this gateway marks its own errors on `http://` requests.
     ///
-    /// Those of Bright Data, Oxylabs, Decodo, Webshare and Squid are known already.
+    /// `Proxy-Status` is known already, and so are the headers of Bright Data, Oxylabs, Decodo,
+    /// SOAX, Webshare, Zyte and Squid.
     pub fn error_header(mut self, name: HeaderName) -> Self {
         self.error_headers.push(name);
         self
+    }
+
+    /// Says what one of the gateway's statuses means, so that it need not be told from evidence.
+    pub fn status(mut self, status: StatusCode, meaning: Meaning) -> Self {
+        self.meanings.insert(0, (status, meaning));
+        self
+    }
+
+    /// The most connections that this process opens to the gateway at once, across all hosts.
+    ///
+    /// By default there is no bound, until one is learned from the gateway's refusals or from
+    /// running out of file descriptors. With a transport that does not connect through a `Tunnel`,
+    /// each request counts as a connection until its response's head arrives.
+    pub fn max_connections(mut self, count: usize) -> Self {
+        self.plan.max_connections = count;
+        self
+    }
+
+    /// How long requests wait for a gateway that has gone down, from the start of the outage. They
+    /// then fail with [`ErrorKind::Gateway`](crate::ErrorKind::Gateway). The default is 60 s.
+    pub fn wait_for_gateway(mut self, wait: Duration) -> Self {
+        self.plan.wait_for_gateway = wait;
+        self
+    }
+
+    /// The most bytes that the gateway may bill, in both directions. There is no cap by default.
+    ///
+    /// It is checked before each dial and each read. Past it, requests and response bodies fail with
+    /// [`ErrorKind::Gateway`](crate::ErrorKind::Gateway). What the gateway has already sent is
+    /// billed too: at most a socket's buffers for each open connection.
+    pub fn max_bytes(mut self, bytes: u64) -> Self {
+        self.plan.max_bytes = Some(bytes);
+        self
+    }
+
+    /// The price of 10⁹ bytes, in any currency. With it, the statistics show what pages cost.
+    pub fn price_per_gigabyte(mut self, price: f64) -> Self {
+        self.plan.price_per_gigabyte = Some(price);
+        self
+    }
+
+    pub(crate) fn meaning_of(&self, status: StatusCode) -> Option<Meaning> {
+        let (_, meaning) = self.meanings.iter().find(|(it, _)| *it == status)?;
+        Some(*meaning)
+    }
+
+    /// The host and port.
+    pub(crate) fn authority(&self) -> &str {
+        self.address.authority().map_or("", Authority::as_str)
     }
 }
 
@@ -147,18 +289,46 @@ impl fmt::Debug for Gateway {
         f.debug_struct("Gateway")
             .field("address", &self.address)
             .field("account", &self.account)
+            .field("plan", &self.plan)
             .finish_non_exhaustive()
     }
 }
 
+fn var(name: &str) -> Result<Option<String>, Error> {
+    match env::var(name) {
+        Err(env::VarError::NotUnicode(_)) => Err(Error::config(format!("{name} is not UTF-8"))),
+        value => Ok(value.ok().filter(|value| !value.is_empty())),
+    }
+}
+
+fn password_from_env() -> Result<Option<Password>, Error> {
+    match (var("EGRESS_PASSWORD")?, var("EGRESS_PASSWORD_FILE")?) {
+        (Some(_), Some(_)) => Err(Error::config(
+            "set EGRESS_PASSWORD or EGRESS_PASSWORD_FILE, not both",
+        )),
+        (Some(value), None) => Ok(Some(value.into())),
+        (None, path) => Ok(path.map(Password::file)),
+    }
+}
+
+pub(crate) fn parse_account(account: &str) -> Result<String, Error> {
+    let account = account.trim();
+    if account.is_empty() || account.contains(|c: char| c == ':' || c.is_control()) {
+        return Err(Error::config(
+            "the gateway account is empty, or holds a colon or a control character",
+        ));
+    }
+    Ok(account.to_owned())
+}
+
 /// The `account:password@` part of a URL, percent-decoded.
-struct UrlLogin {
+pub(crate) struct UrlLogin {
     account: String,
     password: Option<Password>,
 }
 
 /// No error quotes the text: any part of a malformed URL may be the password.
-fn parse_url(url: &str) -> Result<(Uri, Option<UrlLogin>), Error> {
+pub(crate) fn parse_url(url: &str) -> Result<(Uri, Option<UrlLogin>), Error> {
     let malformed = |why: &str| Error::config(format!("the gateway URL {why}"));
     let url = url.trim();
     let (scheme, rest) = match url.split_once("://") {

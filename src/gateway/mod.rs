@@ -1,5 +1,19 @@
-//! The gateway: its address, the account's login and the password.
+//! The gateway: its address, the account's login, and the account's state.
 
+pub(crate) mod account;
 pub(crate) mod address;
+mod capacity;
+pub(crate) mod cause;
+pub(crate) mod health;
 pub(crate) mod login;
+pub(crate) mod meter;
+pub(crate) mod pass;
 pub(crate) mod password;
+pub(crate) mod plan;
+pub(crate) mod pools;
+mod queue;
+pub(crate) mod recent;
+pub(crate) mod spend;
+pub(crate) mod status;
+pub(crate) mod targets;
+pub(crate) mod template;

@@ -7,7 +7,7 @@ use http::{HeaderValue, Request, Uri};
 use secrecy::{ExposeSecret, SecretString};
 use tokio::time::Instant;
 
-use crate::{Attempt, Error, Lease, SessionId, util::Handle};
+use crate::{Attempt, Error, Lease, SessionId, gateway::pass::Pass, util::Handle};
 
 /// What to tell the gateway for one request.
 ///
@@ -36,6 +36,7 @@ struct Sealed {
     credentials: Credentials,
     target: Uri,
     attempt: Attempt,
+    pass: Pass,
 }
 
 impl Credentials {
@@ -46,10 +47,16 @@ impl Credentials {
     /// promises to send it through [`gateway`](Self::gateway), and to share connections only
     /// between requests with the same [`session`](Self::session) and username.
     pub fn take<B>(request: &mut Request<B>) -> Option<Self> {
+        let (credentials, _) = Self::take_with_pass(request)?;
+        Some(credentials)
+    }
+
+    /// As [`take`](Self::take), for a transport that tells the account of its connections.
+    pub(crate) fn take_with_pass<B>(request: &mut Request<B>) -> Option<(Self, Pass)> {
         let sealed = request.extensions_mut().remove::<Sealed>()?;
         sealed.attempt.mark_credentials_taken();
         *request.uri_mut() = sealed.target;
-        Some(sealed.credentials)
+        Some((sealed.credentials, sealed.pass))
     }
 
     /// The gateway's scheme, host and port.
@@ -117,7 +124,7 @@ impl Credentials {
     }
 
     /// The reverse of [`take`](Self::take).
-    pub(crate) fn seal<B>(self, request: &mut Request<B>, attempt: &Attempt) {
+    pub(crate) fn seal<B>(self, request: &mut Request<B>, attempt: &Attempt, pass: Pass) {
         let path = request
             .uri()
             .path_and_query()
@@ -129,6 +136,7 @@ impl Credentials {
             credentials: self,
             target,
             attempt: attempt.clone(),
+            pass,
         });
     }
 }

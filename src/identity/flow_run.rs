@@ -24,6 +24,8 @@ pub(crate) struct Flow {
     pub(crate) arrival: OnceLock<Instant>,
     /// The retries of all steps, and the restarts.
     pub(crate) retries: AtomicU32,
+    /// How many of its exits have shown a bad certificate. Each of those restarts it.
+    pub(crate) bad_certificates: AtomicU32,
     /// Steps that are unsafe to repeat, and are under way or may have been applied.
     pub(crate) unsafe_steps: AtomicU32,
 }

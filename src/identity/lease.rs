@@ -9,7 +9,7 @@ use std::{
 use super::flow_run::FlowRun;
 
 /// How long the gateway is asked to keep a sticky exit, unless the lease says otherwise.
-const DEFAULT_TTL: Duration = Duration::from_secs(600);
+pub(crate) const DEFAULT_TTL: Duration = Duration::from_secs(600);
 
 /// Which exit a request should be sent from. It travels in the request's extensions.
 ///
@@ -56,6 +56,21 @@ impl Lease {
 
     pub(crate) fn named(self, name: &str) -> Self {
         self.with(|options| options.session = Some(name.into()))
+    }
+
+    /// Makes this lease [`sticky`](Self::sticky) under `name`, in the same place.
+    pub fn session(self, name: impl AsRef<str>) -> Self {
+        self.named(name.as_ref())
+    }
+
+    /// Removes the country, region, city and ASN.
+    pub fn anywhere(self) -> Self {
+        self.with(|options| {
+            options.country = None;
+            options.region = None;
+            options.city = None;
+            options.asn = None;
+        })
     }
 
     /// How long the gateway should keep a sticky exit, rounded up to whole seconds.

@@ -31,6 +31,9 @@
 //! Budgets are per host, as a share of first attempts, with a small reserve for a quiet client.
 //! [`Retries`] sets each number.
 //!
+//! A failure of the gateway spends no budget. While the gateway is down, full or in doubt, it is
+//! not an attempt either: the request goes back to wait in `GatewayAuthLayer`.
+//!
 //! # What is sent twice
 //!
 //! A request that the site may have acted on is sent again only if its method is idempotent, it

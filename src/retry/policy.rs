@@ -14,6 +14,11 @@ use crate::{
     util::time::later,
 };
 
+/// The wait after the gateway could not take a request. It doubles each time, so that a short
+/// fault can pass. For a longer one, `GatewayAuthLayer` holds the request.
+const REQUEUE_WAIT: Duration = Duration::from_millis(50);
+const MAX_REQUEUE_WAIT: Duration = Duration::from_secs(1);
+
 /// A failed attempt.
 pub(super) struct Failure {
     pub(super) error: Error,
@@ -26,6 +31,8 @@ pub(super) struct Failure {
 enum Plan {
     /// Try again after this wait, if the budget allows it.
     Retry(Duration),
+    /// Go back to the gateway after this wait. It costs no attempt and no budget.
+    Requeue(Duration),
     RestartFlow(Arc<FlowRun>),
     /// Wait for an open route, until this time at the latest.
     WaitForRoute(Instant),
@@ -47,6 +54,13 @@ impl Progress {
                     return Err(self.give_up(error, Some(Reason::Budget)));
                 }
                 self.announce("retry", verdict, wait);
+                sleep(wait).await;
+                Ok(self)
+            }
+            Plan::Requeue(wait) => {
+                let cause = error.verdict();
+                tracing::debug!(target: "tower_egress", host = %self.host, %cause, ?wait, "requeued");
+                self.requeues = self.requeues.saturating_add(1);
                 sleep(wait).await;
                 Ok(self)
             }
@@ -78,6 +92,10 @@ impl Progress {
                 }
                 Plan::RestartFlow(run.clone())
             }
+            // `GatewayAuthLayer` bounds these.
+            (ErrorKind::Transport, _) if failure.error.verdict().requeued => {
+                self.plan_retry(failure, settings)
+            }
             // A layer's refusal is no attempt, so nothing would bound its retries.
             (ErrorKind::Transport, _) if !failure.error.verdict().refused => {
                 self.plan_retry(failure, settings)
@@ -106,9 +124,13 @@ impl Progress {
         if verdict.wait > Some(settings.max_retry_after) {
             return Plan::GiveUp(Reason::WaitTooLong);
         }
-        let wait = match self.next_backoff(verdict, settings) {
-            Ok(wait) => wait,
-            Err(reason) => return Plan::GiveUp(reason),
+        let wait = if verdict.requeued {
+            verdict.wait.unwrap_or_else(|| self.requeue_wait())
+        } else {
+            match self.next_backoff(verdict, settings) {
+                Ok(wait) => wait,
+                Err(reason) => return Plan::GiveUp(reason),
+            }
         };
         if !failure.has_copy {
             return Plan::GiveUp(Reason::BodyNotCopied);
@@ -116,7 +138,15 @@ impl Progress {
         if self.deadline.is_some_and(|end| later(now, wait) >= end) {
             return Plan::GiveUp(Reason::Deadline);
         }
+        if verdict.requeued {
+            return Plan::Requeue(wait);
+        }
         Plan::Retry(wait)
+    }
+
+    fn requeue_wait(&self) -> Duration {
+        let wait = REQUEUE_WAIT.saturating_mul(2_u32.saturating_pow(self.requeues));
+        wait.min(MAX_REQUEUE_WAIT)
     }
 
     /// Counts a retry against `max_attempts`, which a flow's steps share, and returns its wait.
@@ -133,7 +163,8 @@ impl Progress {
 
     /// Takes a retry from the host's budget, unless this one is free.
     async fn afford_retry(&self, verdict: &Verdict, settings: &RetryValues) -> bool {
-        if verdict.class == Class::Rate || verdict.scope == Scope::Pace || verdict.cured {
+        let is_blameless = matches!(verdict.scope, Scope::Pace | Scope::Gateway);
+        if verdict.class == Class::Rate || is_blameless || verdict.cured {
             return true;
         }
         self.budgets

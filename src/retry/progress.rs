@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::{budget::Budgets, settings::RetryValues};
 use crate::{
-    Attempt, Class, Credentials, Error, ErrorKind, Lease, Party, Reason, Verdict,
+    Attempt, Bill, Class, Credentials, Error, ErrorKind, Lease, Party, Reason, Verdict,
     attempt::{
         Exit, Facts, Phase,
         marks::{Applied, CanaryMark},
@@ -37,10 +37,16 @@ pub(super) struct Progress {
     pub(super) route_wait_ends: Option<Instant>,
     /// The verdict of each attempt that has failed.
     pub(super) failures: Vec<Verdict>,
+    /// How many times the gateway could not take the request.
+    pub(super) requeues: u32,
+    bill: Bill,
 }
 
 impl Progress {
-    pub(super) fn new<B>(budgets: Handle<Budgets>, request: &Request<B>) -> Result<Self, Error> {
+    pub(super) fn new<B>(
+        budgets: Handle<Budgets>,
+        request: &mut Request<B>,
+    ) -> Result<Self, Error> {
         if Credentials::are_on(request) {
             return Err(Error::config(
                 "GatewayAuthLayer must be directly above the transport: below it, \
@@ -50,6 +56,7 @@ impl Progress {
         let host = Host::of(request);
         let began = Instant::now();
         let deadline = budgets.settings.get(host.as_str())?.deadline;
+        let bill = Bill::of(request);
         let extensions = request.extensions();
         Ok(Self {
             budgets,
@@ -63,6 +70,8 @@ impl Progress {
             deadline: (deadline != Duration::MAX).then(|| later(began, deadline)),
             route_wait_ends: None,
             failures: Vec::new(),
+            requeues: 0,
+            bill,
         })
     }
 
@@ -78,8 +87,12 @@ impl Progress {
             failures: settings.failures_to_retire,
         };
         let mut arrival = self.began;
-        let mut resumed = !self.failures.is_empty() || self.route_wait_ends.is_some();
+        let mut resumed =
+            !self.failures.is_empty() || self.requeues > 0 || self.route_wait_ends.is_some();
+        let bad_certificates = self.failures.iter().filter(|it| it.bad_certificate);
+        let mut bad_certificates = bad_certificates.count() as u32;
         if let Some(run) = &self.run {
+            bad_certificates = run.flow.bad_certificates.load(Relaxed);
             resumed = resumed || run.flow.arrival.get().is_some();
             arrival = *run.flow.arrival.get_or_init(|| self.began);
             // Any block restarts a flow, and that needs a new exit.
@@ -90,6 +103,8 @@ impl Progress {
         }
         let facts = Facts {
             retries: self.failures.len() as u32,
+            requeues: self.requeues,
+            bad_certificates,
             arrival: Some(arrival),
             resumed,
             cause: self.failures.last().map(Verdict::class),
@@ -119,6 +134,11 @@ impl Progress {
         {
             run.flow.unsafe_steps.fetch_sub(1, Relaxed);
         }
+        if let Some(run) = &self.run
+            && verdict.bad_certificate
+        {
+            run.flow.bad_certificates.fetch_add(1, Relaxed);
+        }
         // A layer's refusal is no attempt; a failure to open a socket is one.
         if verdict.refused {
             return Ok(verdict);
@@ -147,6 +167,7 @@ impl Progress {
     /// The error that ends the request. With a reason, its kind becomes `Exhausted`.
     pub(super) fn give_up(self, mut error: Error, reason: Option<Reason>) -> Error {
         error.set_attempts(self.failures);
+        error.set_bill(self.bill);
         if self.applied {
             error.verdict_mut().sent = true;
         }

@@ -46,7 +46,8 @@ impl StatsLayer {
 
     /// The statistics at this moment.
     pub fn snapshot(&self) -> Snapshot {
-        Snapshot::new(self.setup.state().rows())
+        let registry = self.setup.state();
+        Snapshot::new(registry.rows(), registry.gateway.get())
     }
 }
 

@@ -6,7 +6,10 @@ use metrics::{Counter, Gauge, Histogram, Label, Unit, counter, gauge, histogram}
 use parking_lot::Mutex;
 
 use super::{figures::Sample, snapshot::OTHER};
-use crate::{Class, RouteState};
+use crate::{
+    Class, RouteState,
+    gateway::status::{GatewayState, GatewayStatus},
+};
 
 const ATTEMPTS: &str = "egress_attempts_total";
 const RETRIES: &str = "egress_retries_total";
@@ -15,6 +18,27 @@ const BYTES: &str = "egress_transferred_bytes_total";
 const DURATION: &str = "egress_attempt_duration_seconds";
 const STATE: &str = "egress_route_state";
 const PACE: &str = "egress_host_pace_per_second";
+const GATEWAY_STATE: &str = "egress_gateway_state";
+const CONNECTION_LIMIT: &str = "egress_gateway_connection_limit";
+const BARRED: &str = "egress_gateway_barred_targets";
+
+pub(super) fn gateway(status: &GatewayStatus) {
+    describe();
+    let state = match status.state() {
+        GatewayState::Up => 0,
+        GatewayState::Barring => 1,
+        GatewayState::Full => 2,
+        GatewayState::NoExits => 3,
+        GatewayState::Down => 4,
+        GatewayState::Refused => 5,
+        GatewayState::Spent => 6,
+    };
+    let limit = status.connection_limit().unwrap_or(0);
+    let labels = || vec![Label::new("gateway", status.address().to_owned())];
+    gauge!(GATEWAY_STATE, labels()).set(state);
+    gauge!(CONNECTION_LIMIT, labels()).set(limit as f64);
+    gauge!(BARRED, labels()).set(status.barred() as f64);
+}
 
 /// The routes that have labels of their own. A series cannot be unregistered, so none is evicted.
 pub(super) struct Labels {
@@ -167,5 +191,17 @@ fn describe() {
     metrics::describe_gauge!(
         PACE,
         "Requests a second that the host is held to, or 0 for no limit."
+    );
+    metrics::describe_gauge!(
+        GATEWAY_STATE,
+        "The gateway's state: 0 up, 1 barring, 2 full, 3 no exits, 4 down, 5 refused, 6 spent."
+    );
+    metrics::describe_gauge!(
+        CONNECTION_LIMIT,
+        "The most connections that are opened to the gateway at once, or 0 for no limit."
+    );
+    metrics::describe_gauge!(
+        BARRED,
+        "Hosts or leases that the gateway has barred lately."
     );
 }

@@ -17,7 +17,8 @@
 //! ```
 //!
 //! The layer goes directly above `ClassifyLayer`, below the others, so that it sees each attempt
-//! and its verdict. The layers above it tell it each route's state and each host's pace.
+//! and its verdict. The layers above it tell it each route's state and each host's pace, and
+//! `GatewayAuthLayer`, below it, the gateway's state.
 //!
 //! Where `GatewayClient`'s tunnel carries the traffic, bytes are those on the gateway connection,
 //! both ways, as they are billed. Elsewhere they are estimated from the response's size.
@@ -26,6 +27,7 @@
 //! before the first request.
 
 mod figures;
+mod gateway;
 mod layer;
 #[cfg_attr(not(feature = "metrics"), path = "no_metrics.rs")]
 mod metrics;

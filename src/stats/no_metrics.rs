@@ -1,7 +1,9 @@
 //! A no-op exporter, for builds without the `metrics` feature.
 
 use super::figures::Sample;
-use crate::RouteState;
+use crate::{RouteState, gateway::status::GatewayStatus};
+
+pub(super) fn gateway(_: &GatewayStatus) {}
 
 pub(super) struct Labels;
 

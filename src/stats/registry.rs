@@ -7,12 +7,14 @@ use tokio::time::Instant;
 
 use super::{
     figures::{Figures, Sample},
+    gateway::LatestStatus,
     metrics::{Labels, Meters},
     snapshot::{OTHER, Row},
 };
 use crate::{
     RouteState,
     attempt::{Observer, Pace},
+    gateway::status::GatewayStatus,
     settings::LayerConfig,
     util::time::later,
 };
@@ -28,6 +30,7 @@ pub(super) struct Registry {
     routes: RwLock<Routes>,
     other: Arc<Tally>,
     labels: Labels,
+    pub(super) gateway: Arc<LatestStatus>,
 }
 
 struct Routes {
@@ -43,6 +46,7 @@ pub(super) struct Tally {
     half_window: Duration,
     counts: Mutex<Counts>,
     meters: Meters,
+    gateway: Arc<LatestStatus>,
 }
 
 struct Counts {
@@ -60,6 +64,7 @@ impl From<&LayerConfig<Options>> for Registry {
     fn from(config: &LayerConfig<Options>) -> Self {
         let options = config.settings;
         let labels = Labels::new(options.max_routes);
+        let gateway = Arc::default();
         Self {
             options,
             routes: RwLock::new(Routes {
@@ -67,8 +72,9 @@ impl From<&LayerConfig<Options>> for Registry {
                 count: 0,
                 next_sweep: Instant::now(),
             }),
-            other: Tally::new(OTHER, "", options, &labels),
+            other: Tally::new(OTHER, "", options, &labels, &gateway),
             labels,
+            gateway,
         }
     }
 }
@@ -100,7 +106,7 @@ impl Registry {
             Some(tally) => tally,
             None if is_full(&routes) => self.other.clone(),
             None => {
-                let tally = Tally::new(host, country, self.options, &self.labels);
+                let tally = Tally::new(host, country, self.options, &self.labels, &self.gateway);
                 routes
                     .by_host
                     .entry(host.into())
@@ -141,13 +147,19 @@ impl Registry {
         let tallies = routes.by_host.values().flatten().chain([&self.other]);
         tallies
             .map(|tally| tally.row(now))
-            .filter(|row| row.total.attempts() > 0)
+            .filter(|row| row.total.attempts() > 0 || row.total.bytes() > 0)
             .collect()
     }
 }
 
 impl Tally {
-    fn new(host: &str, country: &str, options: Options, labels: &Labels) -> Arc<Self> {
+    fn new(
+        host: &str,
+        country: &str,
+        options: Options,
+        labels: &Labels,
+        gateway: &Arc<LatestStatus>,
+    ) -> Arc<Self> {
         let half_window = options.window / 2;
         let turns_at = later(Instant::now(), half_window);
         let counts = Mutex::new(Counts {
@@ -164,6 +176,7 @@ impl Tally {
             half_window,
             counts,
             meters: labels.meters(host, country),
+            gateway: gateway.clone(),
         })
     }
 
@@ -224,6 +237,10 @@ impl Observer for Tally {
             self.counts.lock().pace = Some((Instant::now(), *pace));
             self.meters.pace(pace.rate());
         }
+    }
+
+    fn on_gateway(&self, status: &GatewayStatus) {
+        self.gateway.set(status);
     }
 
     fn on_bytes(&self, count: u64) {

@@ -17,11 +17,9 @@ use super::{
 use crate::{
     Attempt, BoxError, Class, Error, Lease,
     attempt::{Observer, Stage},
+    gateway::meter::head_size,
     util::{self, Handle, host::Host, inner_accessors, opaque_debug},
 };
-
-/// The `: ` and the line break of a header line.
-const HEADER_PUNCTUATION: usize = 4;
 
 /// Counts each attempt. See the [module docs](crate::stats).
 #[derive(Clone, Debug)]
@@ -109,11 +107,6 @@ where
 
 /// The bytes of a response, for a transport that does not count them.
 fn estimated_size<B: Body>(response: &Response<B>) -> u64 {
-    let head: usize = response
-        .headers()
-        .iter()
-        .map(|(name, value)| name.as_str().len() + value.len() + HEADER_PUNCTUATION)
-        .sum();
     let body = response.body().size_hint().lower();
-    body.saturating_add(head as u64)
+    body.saturating_add(head_size(response.headers()))
 }

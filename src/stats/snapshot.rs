@@ -6,10 +6,13 @@ use super::Figures;
 use crate::{
     Class, RouteState,
     attempt::{LearnedLimit, Pace},
+    gateway::status::{GatewayState, GatewayStatus},
 };
 
 /// The host of the row that takes all routes past the bound. No real host has this name.
 pub(super) const OTHER: &str = "(other)";
+
+const BYTES_PER_GIGABYTE: f64 = 1e9;
 
 /// The columns of the printed table.
 const TITLES: [&str; 15] = [
@@ -22,6 +25,7 @@ const TITLES: [&str; 15] = [
 pub struct Snapshot {
     hosts: Vec<Row>,
     routes: Vec<Row>,
+    gateway: Option<GatewayStatus>,
 }
 
 /// The statistics of one host or route.
@@ -36,7 +40,7 @@ pub struct Row {
 }
 
 impl Snapshot {
-    pub(super) fn new(mut routes: Vec<Row>) -> Self {
+    pub(super) fn new(mut routes: Vec<Row>, gateway: Option<GatewayStatus>) -> Self {
         routes.sort_by(|a, b| (&a.host, &a.country).cmp(&(&b.host, &b.country)));
         let mut hosts = Vec::new();
         for routes in routes.chunk_by_mut(|a, b| a.host == b.host) {
@@ -49,7 +53,11 @@ impl Snapshot {
             host.country = None;
             hosts.push(host);
         }
-        Self { hosts, routes }
+        Self {
+            hosts,
+            routes,
+            gateway,
+        }
     }
 
     /// One row a host, by name.
@@ -60,6 +68,25 @@ impl Snapshot {
     /// One row a route, by host and country.
     pub fn routes(&self) -> &[Row] {
         &self.routes
+    }
+
+    /// The gateway's status, once a request has been to a `GatewayAuthLayer` below.
+    pub fn gateway(&self) -> Option<&GatewayStatus> {
+        self.gateway.as_ref()
+    }
+
+    /// What all requests have cost, given [`price_per_gigabyte`](crate::Gateway::price_per_gigabyte).
+    pub fn cost(&self) -> Option<f64> {
+        let price = self.gateway.as_ref()?.price_per_gigabyte?;
+        let bytes: f64 = self.hosts.iter().map(|it| it.total.bytes() as f64).sum();
+        Some(bytes / BYTES_PER_GIGABYTE * price)
+    }
+
+    /// What a thousand validated pages have cost, failures included. See [`cost`](Self::cost).
+    pub fn cost_per_thousand_pages(&self) -> Option<f64> {
+        let cost = self.cost()?;
+        let pages: u64 = self.hosts.iter().map(|host| host.total.pages()).sum();
+        (pages > 0).then(|| cost / pages as f64 * 1000.0)
     }
 }
 
@@ -145,7 +172,8 @@ impl Row {
 }
 
 /// One line a route, and one more for a host that has several. `t/r/i` splits the retry ratio, in
-/// percent, into Transient, Rate and Identity. A line for each learned limit follows the table.
+/// percent, into Transient, Rate and Identity. A line for each learned limit follows the table,
+/// then the gateway's status, and then the cost.
 impl fmt::Display for Snapshot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut lines = vec![TITLES.map(str::to_owned)];
@@ -180,6 +208,17 @@ impl fmt::Display for Snapshot {
             if let Some(limit) = host.learned_limit() {
                 write!(f, "\n{}: {limit}", host.host)?;
             }
+        }
+        let is_notable =
+            |it: &&GatewayStatus| it.state() != GatewayState::Up || it.connection_limit().is_some();
+        if let Some(status) = self.gateway().filter(is_notable) {
+            write!(f, "\ngateway: {status}")?;
+        }
+        if let Some(cost) = self.cost() {
+            write!(f, "\ncost: {cost:.4}")?;
+        }
+        if let Some(cost) = self.cost_per_thousand_pages() {
+            write!(f, "; {cost:.4} for a thousand pages")?;
         }
         Ok(())
     }

@@ -23,7 +23,10 @@ use super::{
     site::{Hit, Peer, Site, script},
     tls::{HTTP1, TestCertificate},
 };
-use crate::{BoxError, Credentials, util::opaque_debug};
+use crate::{
+    BoxError, Credentials,
+    util::{host::is_plain, opaque_debug},
+};
 
 /// A transport that answers from memory. Put it where `GatewayClient` would be.
 ///
@@ -167,8 +170,12 @@ where
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let site = self.0.clone();
         let mut peer = Peer::default();
-        if let Some(credentials) = Credentials::take(&mut request) {
+        if let Some((credentials, pass)) = Credentials::take_with_pass(&mut request) {
             peer.username = credentials.username().to_owned();
+            // A tunnel opens at once, as far as the account can tell.
+            if !is_plain(&request) {
+                pass.accepted();
+            }
         }
         Box::pin(async move {
             let (head, body) = request.into_parts();

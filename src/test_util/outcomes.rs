@@ -64,6 +64,10 @@ pub fn error(kind: ErrorKind) -> Error {
 /// No attempts were made, so [`Error::attempts`] is empty.
 pub fn exhausted(reason: Reason) -> Error {
     let class = match reason {
+        Reason::Barred => {
+            let refusal = Verdict::of_gateway(StatusCode::FORBIDDEN, &HeaderMap::new(), false);
+            return Error::barred(refusal);
+        }
         Reason::WaitTooLong => Class::Rate,
         Reason::FixedIdentity => Class::Identity,
         _ => Class::Transient,

@@ -74,7 +74,7 @@ pub enum Scope {
     Pace,
     /// The route: the site itself failed.
     Route,
-    /// The gateway. It counts against no host, session or route.
+    /// The gateway. It counts against no host, session, route or retry budget.
     Gateway,
     /// Nothing: a success, or a failure in this process.
     None,

@@ -11,6 +11,9 @@ type Cause = dyn StdError + 'static;
 /// How many causes are looked at, in case an error's sources form a loop.
 const MAX_CAUSES: usize = 32;
 
+/// What rustls and OpenSSL say of a certificate that they reject.
+const BAD_CERTIFICATE: [&str; 2] = ["invalid peer certificate", "certificate verify failed"];
+
 /// The error and all of its causes, outermost first.
 pub(crate) fn chain(error: &Cause) -> impl Iterator<Item = &Cause> {
     // `io::Error::source` skips the error that it wraps.
@@ -39,15 +42,24 @@ pub(crate) fn judge(error: &Cause) -> Verdict {
         // These come from types that are private, or that belong to a TLS crate of the user's
         // choice, so their text is all there is to go by.
         let text = cause.to_string();
-        if text.contains("invalid peer certificate") || text.contains("certificate verify failed") {
+        if BAD_CERTIFICATE.iter().any(|words| text.contains(words)) {
             return Verdict {
                 sent: false,
+                bad_certificate: true,
                 ..Verdict::new(Class::Terminal, Party::Site, text)
             };
         }
-        if text.ends_with("proxy authentication required") {
+        // hyper-util's tunnel has the first wording. Some versions of reqwest 0.12 have the second.
+        if text.ends_with("proxy authorization required")
+            || text.ends_with("proxy authentication required")
+        {
             let status = StatusCode::PROXY_AUTHENTICATION_REQUIRED;
             return Verdict::of_gateway(status, &HeaderMap::new(), false);
+        }
+        if let Some(what) = text.strip_prefix("tunnel error: ")
+            && !chain(cause).any(is_out_of_sockets)
+        {
+            return judge_tunnel(what, &verdict.rule);
         }
         if text.starts_with("client error (User") || text.starts_with("invalid URL") {
             return Verdict::new(
@@ -81,6 +93,27 @@ pub(crate) fn judge(error: &Cause) -> Verdict {
     verdict
 }
 
+/// Judges a failure of hyper-util's CONNECT tunnel, which reqwest uses.
+fn judge_tunnel(what: &str, root_cause: &str) -> Verdict {
+    match what {
+        "failed to create underlying connection"
+        | "io error establishing tunnel"
+        | "unexpected end of file" => {
+            Verdict::unreachable(format!("cannot connect to the gateway: {root_cause}"))
+        }
+        _ => Verdict::no_tunnel(format!("the gateway opened no tunnel: {what}")),
+    }
+}
+
+/// Whether no TCP connection could be made. Behind a gateway, the only one is to the gateway.
+pub(crate) fn is_failed_dial(error: &Cause) -> bool {
+    let is_dial = |cause: &Cause| {
+        let text = cause.to_string();
+        text.starts_with("tcp connect error") || text.starts_with("dns error") || is_refused(cause)
+    };
+    chain(error).any(is_dial)
+}
+
 /// Whether the other end closed or reset a connection that had been open.
 fn is_broken_connection(cause: &Cause) -> bool {
     use io::ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
@@ -100,7 +133,7 @@ fn is_broken_connection(cause: &Cause) -> bool {
     )
 }
 
-fn is_out_of_sockets(cause: &Cause) -> bool {
+pub(crate) fn is_out_of_sockets(cause: &Cause) -> bool {
     const ENFILE: i32 = 23;
     const EMFILE: i32 = 24;
     cause.downcast_ref::<io::Error>().is_some_and(|error| {

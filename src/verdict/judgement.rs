@@ -40,6 +40,11 @@ pub struct Verdict {
     pub(crate) refused: bool,
     /// The cause is gone, as when the password has changed. The retry needs no backoff or budget.
     pub(crate) cured: bool,
+    /// The gateway could not take the request, which may go back to wait for it. It is `refused`
+    /// too, so it is no attempt.
+    pub(crate) requeued: bool,
+    /// The site's certificate could not be verified.
+    pub(crate) bad_certificate: bool,
     pub(crate) partial: bool,
     /// The whole body is in memory, so the site is no longer serving it.
     pub(crate) buffered: bool,
@@ -64,6 +69,8 @@ impl Verdict {
             sent: party == Party::Site,
             refused: false,
             cured: false,
+            requeued: false,
+            bad_certificate: false,
             partial: false,
             buffered: false,
             concluded: false,
@@ -190,17 +197,29 @@ impl Verdict {
     pub(crate) fn of_gateway(status: StatusCode, headers: &HeaderMap, forward: bool) -> Self {
         let (class, scope) = match status.as_u16() {
             429 => (Class::Rate, Scope::Gateway),
-            509 => (Class::Terminal, Scope::Gateway),
+            401 | 402 | 407 | 509 => (Class::Terminal, Scope::Gateway),
             408 | 500..=599 => (Class::Transient, Scope::Exit),
-            _ => (Class::Terminal, Scope::Gateway),
+            // A gateway cannot know that a URL is dead.
+            _ => (Class::Transient, Scope::Gateway),
         };
         Self {
             status: Some(status),
             wait: wait::retry_after(headers),
             // A gateway that fails while forwarding may have passed the request on first.
-            sent: forward && class == Class::Transient,
+            sent: forward && scope == Scope::Exit,
             scope,
             ..Self::new(class, Party::Gateway, BY_STATUS)
+        }
+    }
+
+    /// The gateway's failure, once it is known that trying again now would not help.
+    pub(crate) fn lasting(self) -> Self {
+        Self {
+            class: Class::Terminal,
+            party: Party::Gateway,
+            scope: Scope::Gateway,
+            concluded: false,
+            ..self
         }
     }
 
@@ -226,7 +245,10 @@ impl Verdict {
     /// Whether this is a failure with no answer, which was put down to the site for want of a
     /// better cause.
     pub(crate) fn is_unexplained(&self) -> bool {
-        self.class == Class::Transient && self.party == Party::Site && self.status.is_none()
+        self.class == Class::Transient
+            && self.party == Party::Site
+            && self.status.is_none()
+            && !self.bad_certificate
     }
 }
 

@@ -253,7 +253,7 @@ async fn on_plain_http_a_marked_answer_is_the_gateways() {
         let class = if party == Party::Site {
             Class::Identity
         } else {
-            Class::Terminal
+            Class::Transient
         };
         assert_eq!(
             (verdict(&result).party(), verdict(&result).class()),
@@ -270,12 +270,16 @@ async fn the_password_is_in_no_message_or_span() {
     let mut server = TestGateway::start(script([]));
     let gateway = Gateway::new(&server.url(), ACCOUNT, SECRET).unwrap();
     let once = IdentityRetryLayer::new().defaults(Retries::new().max_attempts(1));
-    let layer = EgressLayer::new(gateway).retry(once);
+    let layer = EgressLayer::new(gateway).retry(once.clone());
     let client = layer.layer(server.transport());
 
     let mut errors = join_all([URL, "http://shop.test/"].map(|url| fetch(&client, get(url)))).await;
     server.set_password(SECRET);
     server.refuse_connect(Some(Reply::status(503)));
+    // A refused account is not dialled again so soon.
+    let gateway = Gateway::new(&server.url(), ACCOUNT, SECRET).unwrap();
+    let layer = EgressLayer::new(gateway.wait_for_gateway(Duration::ZERO)).retry(once);
+    let client = layer.layer(server.transport());
     errors.push(fetch(&client, get(URL)).await);
     server.stop().await;
     errors.push(fetch(&client, get(URL)).await);

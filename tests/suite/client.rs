@@ -140,7 +140,7 @@ async fn a_refused_connect_is_the_gateways_error_with_its_status_and_headers() {
         (402, Terminal, Kind::Gateway),
         (407, Terminal, Kind::Gateway),
         (509, Terminal, Kind::Gateway),
-        (403, Terminal, Kind::Terminal),
+        (403, Transient, Kind::Transport),
         (408, Transient, Kind::Transport),
         (429, Rate, Kind::Transport),
         (502, Transient, Kind::Transport),
@@ -446,7 +446,10 @@ async fn an_https_gateway_is_reached_over_a_tls_connector_and_says_so_without_on
         tokio::io::copy_bidirectional(&mut outer, &mut inner).await
     });
     let layer = GatewayAuthLayer::new(Gateway::new(&url, ACCOUNT, PASSWORD).unwrap());
-    let error = fetch(&layer.layer(server.transport()), get(URL))
+    let without_tls = GatewayClient::from_fn(|tunnel| {
+        Client::builder(TokioExecutor::new()).build(tls::over(tunnel))
+    });
+    let error = fetch(&layer.layer(without_tls), get(URL))
         .await
         .unwrap_err();
     assert!(error.to_string().contains("Tunnel::over"), "{error}");

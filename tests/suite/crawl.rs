@@ -217,9 +217,78 @@ async fn a_refused_login_stops_the_other_jobs_while_the_output_is_held_up() {
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
         .spawn();
-    eventually("the login is refused", || crawl.server.count() >= 2).await;
-    sleep(secs(1.0)).await;
+    // After the page come a run of four refusals, and four probes. The next is due 2 s later.
+    eventually("the refusal is confirmed", || crawl.server.count() >= 9).await;
+    sleep(secs(3.0)).await;
     let output = child.unwrap().wait_with_output().await.unwrap();
     assert!(!output.status.success());
-    assert_within(crawl.server.count() as f64, 2.0, 3.0);
+    assert_eq!(crawl.server.count(), 9);
+}
+
+#[tokio::test]
+async fn running_out_of_file_descriptors_loses_no_job() {
+    let crawl = Crawl::new(|_| Reply::page().after(0.3));
+    // The sessions' idle connections take half of the descriptors, and the rest want more.
+    let sticky = |n| format!("{{\"url\": \"http://s{n}.test/\", \"session\": \"{n}\"}}\n");
+    let rotating = |n| format!("http://r{n}.test/\n");
+    let jobs: String = (0..1500)
+        .map(sticky)
+        .chain((0..3000).map(rotating))
+        .collect();
+    let config = "[defaults]\nmax_attempts = 1";
+    fs::write(crawl.folder.path().join("egress.toml"), config).unwrap();
+    let (outcomes, output) = crawl.run(jobs.as_bytes(), "--jobs jobs").await;
+    let printed = String::from_utf8_lossy(&output.stderr);
+    let pages = outcomes.iter().filter(|(_, outcome)| outcome == "ok");
+    assert_eq!(pages.count(), 4500);
+    assert!(printed.contains("os error 24"), "{printed}");
+}
+
+#[tokio::test]
+async fn max_bytes_stops_the_run_whatever_the_config_says() {
+    let crawl = Crawl::new(|_| Reply::ok(vec![b'a'; 10_000]));
+    let config = "[gateway]\nmax_bytes = 1_000_000_000\nprice_per_gigabyte = 3";
+    fs::write(crawl.folder.path().join("egress.toml"), config).unwrap();
+    let jobs = "https://shop.test/\n".repeat(200);
+    let (_, output) = crawl
+        .run(jobs.as_bytes(), "--jobs jobs --max-bytes 300000")
+        .await;
+    let printed = String::from_utf8_lossy(&output.stderr);
+    assert!(!output.status.success());
+    for text in [
+        "`max_bytes` is 300000",
+        "gateway: spent",
+        "for a thousand pages",
+    ] {
+        assert!(printed.contains(text), "{printed}");
+    }
+    assert_within(crawl.server.bytes() as f64, 300_000.0, 420_000.0);
+}
+
+#[tokio::test]
+async fn a_config_file_names_the_gateway_and_the_default_lease() {
+    let crawl = Crawl::new(script([]));
+    let config = format!(
+        "[gateway]\naddress = {:?}\naccount = \"other\"\npassword_file = \"secret\"\n\
+         username_template = \"{{account}}[-{{country}}][-{{city}}][-{{session:4}}]\"\n\
+         [lease]\ncountry = \"de\"\ncity = \"Köln\"\n[defaults]\nconcurrency = 1",
+        crawl.server.url()
+    );
+    fs::write(crawl.folder.path().join("egress.toml"), config).unwrap();
+    fs::write(crawl.folder.path().join("secret"), PASSWORD).unwrap();
+    let jobs = r#"https://shop.test/
+        {"url": "https://shop.test/", "session": "s"}
+        {"url": "https://shop.test/", "country": "fr"}"#;
+    let mut command = crawl.command(jobs.as_bytes(), "--jobs jobs");
+    let output = command.env_clear().output().await.unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let mut names: Vec<_> = crawl
+        .server
+        .hits()
+        .into_iter()
+        .map(|hit| hit.username)
+        .collect();
+    names.sort();
+    let sticky = format!("other-de-koln-{:.4}", SessionId::new("s", 0));
+    assert_eq!(names, ["other-de-koln", &sticky, "other-fr"]);
 }

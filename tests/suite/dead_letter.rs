@@ -63,8 +63,8 @@ async fn what_may_succeed_later_is_parked_and_nothing_else() {
         ("open", ErrorKind::RouteUnavailable, true),
         ("later", ErrorKind::Exhausted, true),
         ("later", ErrorKind::Overloaded, true),
-        ("login", ErrorKind::Gateway, true),
         ("gone", ErrorKind::Terminal, false),
+        ("login", ErrorKind::Gateway, true),
     ] {
         let error = fetch(&client, get(&format!("http://{host}.test/")))
             .await

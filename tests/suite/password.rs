@@ -139,16 +139,17 @@ async fn the_source_is_read_once_and_then_at_most_once_a_second() {
     assert_eq!(reads.load(SeqCst), 1);
 
     let start = Instant::now();
-    for _ in 0..3 {
-        assert!(
-            wave()
-                .await
-                .into_iter()
-                .all(|result| result.unwrap_err().kind() == ErrorKind::Gateway)
-        );
+    let mut waves = 0;
+    while since(start) < 10.0 {
+        assert!(wave().await.iter().all(Result::is_err));
+        waves += 1;
     }
-    assert_eq!((reads.load(SeqCst), site.count()), (4, 400));
-    assert_within(since(start), 3.0, 3.1);
+    assert!(waves > 3);
+    assert_within(reads.load(SeqCst) as f64, 4.0, 1.0 + since(start));
+    for result in wave().await {
+        assert_eq!(result.unwrap_err().kind(), ErrorKind::Gateway);
+    }
+    assert_within(site.count() as f64, 200.0, 210.0);
 }
 
 #[tokio::test(start_paused = true)]

@@ -135,3 +135,70 @@ async fn squid_logs_the_leases_and_refuses_a_wrong_password() {
         );
     }
 }
+
+/// nginx ends TLS on a port of its own, and passes each connection on to `backend`.
+fn tls_front(folder: &Path, backend: u16) -> (Process, u16) {
+    let modules = ["/usr/lib/nginx/modules", "/usr/lib64/nginx/modules"];
+    let mut modules = modules
+        .iter()
+        .map(|at| Path::new(at).join("ngx_stream_module.so"));
+    // Some builds have the module built in.
+    let load = match modules.find(|path| path.exists()) {
+        Some(module) => format!("load_module {};", module.display()),
+        None => String::new(),
+    };
+    let (port, (certificate, key)) = (free_port(), tls::pem());
+    let config = format!(
+        "{load}
+        daemon off; master_process off; pid nginx.pid;
+        events {{}}
+        stream {{
+          server {{
+            listen 127.0.0.1:{port} ssl;
+            ssl_certificate front.pem; ssl_certificate_key front.key;
+            proxy_pass 127.0.0.1:{backend};
+          }}
+        }}"
+    );
+    fs::write(folder.join("front.pem"), certificate).unwrap();
+    fs::write(folder.join("front.key"), key).unwrap();
+    fs::write(folder.join("nginx.conf"), config).unwrap();
+    let mut command = Command::new("nginx");
+    command.arg("-p").arg(folder);
+    command.args(["-e", "nginx.log", "-c", "nginx.conf"]);
+    (Process::serve(&mut command, port), port)
+}
+
+#[tokio::test]
+#[ignore = "needs squid and nginx, which .ci/test installs"]
+async fn an_https_gateway_is_reached_over_verified_tls() {
+    let folder = tempfile::tempdir().unwrap();
+    let sticky = format!("customer-acme-sid-{}-ttl-600", SessionId::new("s", 0));
+    let (_squid, backend) = squid(folder.path(), &["customer-acme", &sticky]);
+    let (_nginx, port) = tls_front(folder.path(), backend);
+    let client = |password, tls| {
+        let gateway = Gateway::new(&format!("https://127.0.0.1:{port}"), ACCOUNT, password);
+        EgressLayer::new(gateway.unwrap()).layer(GatewayClient::rustls_with(tls))
+    };
+
+    let site = Mock::new(|hit| Reply::ok(hit.body.clone()));
+    let large = Bytes::from(vec![b'a'; 500_000]);
+    for (scheme, secure) in [("https", true), ("http", false)] {
+        let url = format!("{scheme}://{}/", site.listen(secure).await);
+        let trusting = client("secret", tls::client());
+        for lease in [Lease::rotating(), Lease::sticky("s"), Lease::sticky("s")] {
+            let request = Request::post(&url).extension(lease);
+            let request = request.body(Full::new(large.clone())).unwrap();
+            assert!(*fetch(&trusting, request).await.unwrap().body() == large);
+        }
+        let error = fetch(&client("wrong", tls::client()), get(&url)).await;
+        assert_eq!(error.unwrap_err().kind(), ErrorKind::Gateway);
+
+        let strangers = test_util::TestCertificate::new(["127.0.0.1"]).unwrap();
+        let error = fetch(&client("secret", strangers.client_config()), get(&url)).await;
+        let error = error.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Config);
+        assert!(error.to_string().contains("root certificates"), "{error}");
+    }
+    assert_eq!(site.count(), 6);
+}

@@ -1,0 +1,72 @@
+//! One request's wait for the account's leave to go to the gateway.
+
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use crate::{
+    Error,
+    gateway::{
+        account::{Account, Permit, Waiting},
+        pass::Pass,
+        targets::{Needs, Target},
+    },
+};
+
+pub(super) struct Admission {
+    account: Arc<Account>,
+    target: Target,
+    needs: Needs,
+    state: State,
+}
+
+enum State {
+    Outside,
+    Queued(Waiting),
+    Admitted(Permit),
+}
+
+impl Admission {
+    pub(super) fn new(account: Arc<Account>, target: Target, needs: Needs) -> Self {
+        Self {
+            account,
+            target,
+            needs,
+            state: State::Outside,
+        }
+    }
+
+    /// Takes a permit, if that needs no wait. Returns whether it has one.
+    pub(super) fn try_enter(&mut self) -> Result<bool, Error> {
+        if let Some(permit) = self.account.try_admit(&self.target, self.needs)? {
+            self.state = State::Admitted(permit);
+        }
+        Ok(matches!(self.state, State::Admitted(_)))
+    }
+
+    pub(super) fn poll_enter(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        if matches!(self.state, State::Outside) && !self.try_enter()? {
+            self.state = State::Queued(self.account.wait(&self.target));
+        }
+        if let State::Queued(waiting) = &mut self.state {
+            self.state = State::Admitted(ready!(Pin::new(waiting).poll(cx))?);
+        }
+        Poll::Ready(self.account.spend.check())
+    }
+
+    /// Gives the permit back, for a request that cannot use it soon.
+    pub(super) fn leave(&mut self) {
+        self.state = State::Outside;
+    }
+
+    /// Hands the permit on, as the request is sent.
+    pub(super) fn pass(&mut self) -> Pass {
+        let permit = match std::mem::replace(&mut self.state, State::Outside) {
+            State::Admitted(permit) => permit,
+            State::Outside | State::Queued(_) => Permit::default(),
+        };
+        Pass::new(self.account.clone(), self.target.clone(), permit)
+    }
+}

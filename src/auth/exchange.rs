@@ -1,0 +1,263 @@
+//! A request that is with the transport, and what its result says of the gateway.
+
+use std::{sync::Arc, time::Duration};
+
+use http::{Response, StatusCode, header::CONTENT_ENCODING};
+use secrecy::ExposeSecret;
+
+use super::{answer, certificates::Certificates};
+use crate::{
+    Attempt, Class, Credentials, Error, ErrorKind, Gateway, Party, Scope, Verdict,
+    attempt::{Exit, Observer, Phase},
+    gateway::{
+        cause::Cause,
+        health::Ruling,
+        meter::{BodyMeter, EncodedLength, Meter, content_length, head_size},
+        pass::Pass,
+        password::Secret,
+    },
+    verdict::failure,
+};
+
+/// How often a request is sent again, at no cost, after failures that nothing explains.
+const MAX_UNEXPLAINED: u32 = 8;
+/// A request that is dropped after this long with no connection has timed out, and was not just
+/// cancelled.
+const UNANSWERED: Duration = Duration::from_secs(2);
+
+const NOT_TAKEN: &str = "GatewayAuthLayer must be directly above GatewayClient, or a transport \
+    that calls `Credentials::take`. A client that is already built cannot use the gateway: build \
+    it inside `GatewayClient::from_fn(|tunnel| builder.build(tunnel))`";
+
+pub(super) struct Exchange {
+    pub(super) attempt: Attempt,
+    pub(super) exit: Exit,
+    pub(super) credentials: Credentials,
+    pub(super) password: Secret,
+    pub(super) pass: Pass,
+    pub(super) meter: Arc<Meter>,
+    /// It is for an `http://` URL, so the gateway can answer in the site's place.
+    pub(super) plain: bool,
+    pub(super) canary: bool,
+    /// Its method is HEAD, so a `Content-Length` stands for no bytes.
+    pub(super) head_only: bool,
+}
+
+impl Exchange {
+    /// Returns the response if it came from the site by way of the gateway, and otherwise an error.
+    pub(super) fn screen<B>(
+        &self,
+        result: Result<Response<B>, Error>,
+        gateway: &Gateway,
+    ) -> Result<Response<B>, Error> {
+        if !self.attempt.were_credentials_taken() {
+            return Err(match result {
+                Err(error) if explains_itself(error.verdict()) => error,
+                Err(error) => Error::config(NOT_TAKEN).caused_by(error),
+                Ok(_) => Error::config(NOT_TAKEN),
+            });
+        }
+        let mut response = result.map_err(|error| self.explain(error, gateway))?;
+        self.bill(&mut response);
+        if !(self.plain && answer::is_gateways(response.status(), response.headers(), gateway)) {
+            return Ok(response);
+        }
+        // The body is dropped: a proxy's error page can quote the request, credentials and all.
+        let (head, _body) = response.into_parts();
+        tracing::debug!(target: "tower_egress", status = head.status.as_u16(), "the gateway answered");
+        let verdict = Verdict::of_gateway(head.status, &head.headers, true);
+        let error = Error::judged(verdict).with_headers(head.headers);
+        #[cfg(feature = "hyper")]
+        let error = match head.extensions.get::<hyper::ext::ReasonPhrase>() {
+            Some(phrase) => error.with_reason_phrase(String::from_utf8_lossy(phrase.as_bytes())),
+            None => error,
+        };
+        Err(self.explain(error, gateway))
+    }
+
+    /// Counts a response of the site's in the gateway's favour.
+    pub(super) fn served<B>(&self, response: &mut Response<B>, certificates: &Certificates) {
+        self.pass.served();
+        if !self.plain {
+            certificates.mark_good(self.pass.host());
+        }
+        if self.exit.session().is_none() {
+            return;
+        }
+        let status = response.status();
+        let may_retire = self.attempt.facts().can_be_retried();
+        if self.plain && may_retire && answer::may_be_a_lost_exit(status) {
+            let verdict = Verdict::of_head(status, response.headers());
+            self.exit.report(&verdict.with_scope(Scope::Exit));
+        }
+        response.extensions_mut().insert(self.exit.clone());
+    }
+
+    /// Holds a failure against the gateway if it is the gateway's, and returns what it means.
+    pub(super) fn failed(
+        &self,
+        error: Error,
+        gateway: &Gateway,
+        certificates: &Certificates,
+    ) -> Error {
+        if error.verdict().refused {
+            return error;
+        }
+        // A connection that the cap has cut can fail with any error.
+        if let Err(spent) = self.pass.account().spend.check() {
+            return spent.in_place_of(error);
+        }
+        if error.verdict().bad_certificate {
+            return self.judge_certificate(error, certificates);
+        }
+        let Some(cause) = cause_of(&error, gateway) else {
+            return error;
+        };
+        let password = gateway.password.fixed().is_none();
+        let password = password.then(|| self.password.clone());
+        let ruling = self.pass.failed(cause, error.verdict(), password);
+        if self.canary {
+            return error;
+        }
+        let is_out_of_excuses = self.attempt.facts().requeues >= MAX_UNEXPLAINED;
+        match ruling {
+            Ruling::Stop => self.pass.account().stopped().in_place_of(error),
+            Ruling::Wait => requeue(error, cause),
+            Ruling::Unexplained if !is_out_of_excuses => requeue(error, cause),
+            Ruling::Unexplained | Ruling::Barred if cause.is_refusal() => {
+                Error::barred(error.verdict().clone()).in_place_of(error)
+            }
+            _ if cause == Cause::NoExit => rejudge(error, Class::Transient, Scope::Exit),
+            _ if cause == Cause::Busy => rejudge(error, Class::Rate, Scope::Gateway),
+            _ => error,
+        }
+    }
+
+    /// Puts the gateway's own words in the verdict on its answer, and blames it for a failed dial.
+    fn explain(&self, mut error: Error, gateway: &Gateway) -> Error {
+        let verdict = error.verdict();
+        if verdict.is_unexplained() && !verdict.sent && failure::is_failed_dial(&error) {
+            let why = format!("cannot connect to the gateway: {}", verdict.rule);
+            return error.rejudged(Verdict::unreachable(why));
+        }
+        let Some(status) = gateways_status(&error) else {
+            return error;
+        };
+        let phrase = error.take_reason_phrase();
+        if let Some(reason) = answer::reason(status, phrase, error.headers(), gateway) {
+            let reason = answer::sanitize(reason, &self.credentials, self.password.expose_secret());
+            error.verdict_mut().rule = reason.into();
+        }
+        error
+    }
+
+    /// Gives the response its bill. If the transport counts no bytes, they are estimated.
+    fn bill<B>(&self, response: &mut Response<B>) {
+        let has_body = !self.head_only && response.status() != StatusCode::NOT_MODIFIED;
+        let declared = content_length(response.headers()).filter(|_| has_body);
+        let is_metered = self.attempt.is_metered();
+        if !is_metered {
+            let size = head_size(response.headers()).saturating_add(declared.unwrap_or(0));
+            self.meter.on_bytes(size);
+        }
+
+        let encoded = declared.filter(|_| response.headers().contains_key(CONTENT_ENCODING));
+        let estimates = !is_metered && declared.is_none();
+        let extensions = response.extensions_mut();
+        extensions.insert(self.meter.bill.clone());
+        if let Some(length) = encoded {
+            extensions.insert(EncodedLength(length));
+        }
+        if estimates || self.pass.account().spend.is_capped() {
+            extensions.insert(BodyMeter::new(self.meter.clone(), estimates));
+        }
+    }
+
+    /// An exit can intercept TLS, so its certificate is checked against another exit's.
+    fn judge_certificate(&self, error: Error, certificates: &Certificates) -> Error {
+        self.pass.served();
+        let facts = self.attempt.facts();
+        let exits = facts.bad_certificates.saturating_add(1);
+        let can_try_another = facts.can_be_retried() && !self.canary;
+        if !can_try_another || certificates.is_sites_fault(self.pass.host(), exits) {
+            return error;
+        }
+        tracing::debug!(target: "tower_egress", exits, "a bad certificate is tried on another exit");
+        self.exit.retire("it showed a bad certificate");
+        let mut error = rejudge(error, Class::Transient, Scope::Request);
+        error.verdict_mut().cured = true;
+        error
+    }
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        // A timeout above this layer drops the request, and so can be seen only from here.
+        let waited = self.pass.dialing_for();
+        if waited >= Some(UNANSWERED) && self.attempt.phase() == Phase::Connecting {
+            let verdict = Phase::Connecting.verdict("timed out");
+            self.pass.failed(Cause::Unreachable, &verdict, None);
+            let status = self.pass.account().status();
+            self.meter.observers.on_gateway(&status);
+        }
+        self.pass.end();
+    }
+}
+
+/// Whether a service below says why it stopped the request before it needed the credentials.
+fn explains_itself(verdict: &Verdict) -> bool {
+    verdict.refused || verdict.scope == Scope::Gateway
+}
+
+/// The status of the gateway's answer to this very request.
+fn gateways_status(error: &Error) -> Option<StatusCode> {
+    let verdict = error.verdict();
+    (verdict.status).filter(|_| verdict.party == Party::Gateway && !verdict.refused)
+}
+
+fn cause_of(error: &Error, gateway: &Gateway) -> Option<Cause> {
+    if let Some(status) = gateways_status(error) {
+        return Some(Cause::of_status(status, gateway.meaning_of(status)));
+    }
+    if error.verdict().scope == Scope::Gateway {
+        return Some(Cause::Unreachable);
+    }
+    let is_local = error.verdict().is_local_refusal();
+    let out_of_sockets = is_local && failure::chain(error).any(failure::is_out_of_sockets);
+    out_of_sockets.then_some(Cause::OutOfSockets)
+}
+
+/// Whether the gateway's answer may be due to the password. tinyproxy, for one, says 401.
+pub(super) fn is_refused_login(error: &Error) -> bool {
+    matches!(gateways_status(error).map(u16::from), Some(401 | 407))
+}
+
+/// The same failure, as one that may pass.
+fn rejudge(mut error: Error, class: Class, scope: Scope) -> Error {
+    let verdict = error.verdict_mut();
+    verdict.class = class;
+    verdict.scope = scope;
+    error.with_kind(ErrorKind::Transport)
+}
+
+/// The same failure, as one after which the request goes back to wait for the gateway.
+fn requeue(error: Error, cause: Cause) -> Error {
+    let class = match cause {
+        Cause::Busy => Class::Rate,
+        _ => Class::Transient,
+    };
+    let mut error = rejudge(error, class, Scope::Gateway);
+    let verdict = error.verdict_mut();
+    verdict.refused = true;
+    verdict.requeued = true;
+    error
+}
+
+/// The refusal of a password that has since changed.
+pub(super) fn cured(error: Error) -> Error {
+    let mut error = rejudge(error, Class::Transient, Scope::Gateway);
+    let verdict = error.verdict_mut();
+    verdict.cured = true;
+    verdict.rule = "the password has changed".into();
+    error
+}

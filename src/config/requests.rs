@@ -1,0 +1,70 @@
+//! The `[lease]`, `[redirect]` and `[transport]` tables.
+
+use std::time::Duration;
+
+use super::{table::Table, value::Value};
+use crate::{Lease, gateway::login::Login, settings::ensure};
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct LeaseTable(pub(crate) Lease);
+
+impl Table for LeaseTable {
+    const KEYS: &[&str] = &[
+        "session", "ttl", "country", "region", "city", "asn", "strict",
+    ];
+
+    fn set(&mut self, key: &str, value: Value) -> Result<(), String> {
+        let lease = self.0.clone();
+        self.0 = match key {
+            "session" => lease.named(&value.text()?),
+            "ttl" => {
+                let ttl: Duration = value.try_into()?;
+                ensure(!ttl.is_zero(), "`ttl` must be above zero")?;
+                lease.ttl(ttl)
+            }
+            "country" => lease.country(value.text()?),
+            "region" => lease.region(value.text()?),
+            "city" => lease.city(value.text()?),
+            "asn" => lease.asn(value.try_into()?),
+            _ => lease.strict(value.try_into()?),
+        };
+        Login::new("", "", &self.0).map(drop)
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct RedirectTable {
+    pub(crate) max_hops: Option<u32>,
+}
+
+impl Table for RedirectTable {
+    const KEYS: &[&str] = &["max_hops"];
+
+    fn set(&mut self, _: &str, value: Value) -> Result<(), String> {
+        self.max_hops = Some(value.try_into()?);
+        Ok(())
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct TransportTable {
+    pub(super) connect_timeout: Option<Duration>,
+    pub(super) max_cached: Option<usize>,
+    pub(super) idle_timeout: Option<Duration>,
+}
+
+impl Table for TransportTable {
+    const KEYS: &[&str] = &["connect_timeout", "max_cached", "idle_timeout"];
+
+    fn set(&mut self, key: &str, value: Value) -> Result<(), String> {
+        match key {
+            "connect_timeout" => self.connect_timeout = Some(value.try_into()?),
+            "max_cached" => self.max_cached = Some(value.try_into()?),
+            _ => self.idle_timeout = Some(value.try_into()?),
+        }
+        ensure(
+            self.connect_timeout != Some(Duration::ZERO),
+            "`connect_timeout` must be above zero",
+        )
+    }
+}

@@ -1,0 +1,96 @@
+//! Reads a table key by key. Each is checked as it is read, so that the format can say where it is.
+
+use std::{fmt, marker::PhantomData};
+
+use serde::{
+    Deserialize, Deserializer,
+    de::{self, DeserializeSeed, MapAccess, Visitor},
+};
+
+use super::value::Value;
+
+/// The settings of one table.
+pub(super) trait Table: Default {
+    const KEYS: &[&str];
+
+    /// Sets one of the [`KEYS`](Self::KEYS), and checks the result.
+    fn set(&mut self, key: &str, value: Value) -> Result<(), String>;
+
+    /// A sentence for whoever wrote this unknown key, or nothing.
+    fn hint(_key: &str) -> &'static str {
+        ""
+    }
+}
+
+/// A table that has been read.
+#[derive(Default)]
+pub(super) struct Read<T>(pub(super) T);
+
+impl<'de, T: Table> Deserialize<'de> for Read<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_map(Self::default())
+    }
+}
+
+impl<'de, T: Table> Visitor<'de> for Read<T> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a table of settings")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some(key) = map.next_key_seed(KeySeed::<T>(PhantomData))? {
+            map.next_value_seed(ValueSeed {
+                table: &mut self.0,
+                key: &key,
+            })?;
+        }
+        Ok(self)
+    }
+}
+
+/// Reads a key of `T`.
+struct KeySeed<T>(PhantomData<T>);
+
+impl<'de, T: Table> DeserializeSeed<'de> for KeySeed<T> {
+    type Value = String;
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<String, D::Error> {
+        let key = String::deserialize(deserializer)?;
+        if T::KEYS.contains(&key.as_str()) {
+            return Ok(key);
+        }
+        let hint = T::hint(&key);
+        let keys = T::KEYS.join(", ");
+        Err(de::Error::custom(format!(
+            "unknown key `{key}`. {hint}The keys are: {keys}"
+        )))
+    }
+}
+
+/// Reads the value of `key` into `table`.
+struct ValueSeed<'a, T> {
+    table: &'a mut T,
+    key: &'a str,
+}
+
+impl<'de, T: Table> DeserializeSeed<'de> for ValueSeed<'_, T> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
+        let Self { table, key } = self;
+        let result = Value::deserialize(deserializer).map_err(|_| "it cannot be read".to_owned());
+        let with_key = |why: String| {
+            if why.starts_with('`') {
+                why
+            } else {
+                format!("`{key}`: {why}")
+            }
+        };
+        result
+            .and_then(|value| table.set(key, value))
+            .map_err(with_key)
+            .map_err(de::Error::custom)
+    }
+}

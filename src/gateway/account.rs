@@ -1,0 +1,459 @@
+//! The state that all requests of one account share, and the queue for its connections.
+
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use parking_lot::{Mutex, MutexGuard};
+use smol_str::SmolStr;
+use tokio::{
+    sync::{Notify, oneshot},
+    task::JoinHandle,
+    time::{Instant, timeout_at},
+};
+
+use super::{
+    address::Gateway,
+    cause::Cause,
+    health::{Failure, Gate, Health, Ruling, Ticket},
+    password::{Secret, same},
+    pools::{Pools, RECLAIM_INTERVAL},
+    queue::Queue,
+    spend::Spend,
+    status::{GatewayState, GatewayStatus},
+    targets::{Needs, Target},
+};
+use crate::{Error, Verdict, store::Fleet, util::time::FOREVER};
+
+pub(crate) struct Account {
+    pub(crate) spend: Spend,
+    wait_for_gateway: Duration,
+    state: Mutex<State>,
+    /// Wakes the task that serves the queue.
+    changed: Notify,
+}
+
+struct State {
+    health: Health,
+    /// The slots that exist: connections that are open or being opened.
+    held: usize,
+    queue: Queue<Waiter>,
+    /// The task that serves the queue. It ends when the queue is empty.
+    server: Option<JoinHandle<()>>,
+    /// Transports that keep connections between requests. They ask for a slot when they dial.
+    pools: Pools,
+    /// The latest failure that was held against the gateway.
+    trouble: Option<Verdict>,
+    /// The password of the latest refusal, if its source can change.
+    refused_password: Option<Secret>,
+    status: GatewayStatus,
+}
+
+struct Waiter {
+    host: SmolStr,
+    since: Instant,
+    sender: oneshot::Sender<Result<Permit, Error>>,
+}
+
+/// Leave to go to the gateway.
+#[derive(Default)]
+pub(crate) struct Permit {
+    pub(super) dial: Option<Dial>,
+    pub(super) slot: Option<Arc<Slot>>,
+}
+
+/// One of the account's connections. Dropping it makes room for another.
+pub(crate) struct Slot {
+    account: Arc<Account>,
+    /// The host that the queue counts it for.
+    counted_for: Option<SmolStr>,
+}
+
+/// A dial whose outcome has yet to be reported.
+pub(super) struct Dial {
+    account: Arc<Account>,
+    /// `None` once it has been.
+    ticket: Option<Ticket>,
+    pub(super) began: Instant,
+}
+
+/// A place in the queue. Dropping it leaves the queue.
+pub(crate) struct Waiting {
+    account: Arc<Account>,
+    host: SmolStr,
+    id: u64,
+    receiver: oneshot::Receiver<Result<Permit, Error>>,
+}
+
+impl Account {
+    pub(crate) fn new(gateway: &Gateway, fleet: Option<Fleet>) -> Arc<Self> {
+        let plan = &gateway.plan;
+        let health = Health::new(plan.max_connections, plan.wait_for_gateway);
+        let status = GatewayStatus::new(gateway.authority(), plan.price_per_gigabyte);
+        Arc::new(Self {
+            spend: Spend::new(gateway, fleet),
+            wait_for_gateway: plan.wait_for_gateway,
+            state: Mutex::new(State {
+                health,
+                held: 0,
+                queue: Queue::default(),
+                server: None,
+                pools: Pools::default(),
+                trouble: None,
+                refused_password: None,
+                status,
+            }),
+            changed: Notify::new(),
+        })
+    }
+
+    /// Returns a permit if one can be had without waiting.
+    pub(crate) fn try_admit(
+        self: &Arc<Self>,
+        target: &Target,
+        needs: Needs,
+    ) -> Result<Option<Permit>, Error> {
+        self.spend.check()?;
+        let now = Instant::now();
+        let mut state = self.lock_at(now);
+        if needs.sticky && !state.pools.is_empty() {
+            // The transport asks for a slot if it has to dial.
+            if !needs.plain {
+                return Ok(Some(Permit::default()));
+            }
+            if !state.health.is_in_doubt() {
+                let dial = Some(self.begin_dial(&mut state, 0, now));
+                return Ok(Some(Permit { dial, slot: None }));
+            }
+        }
+        // On `http://`, the gateway may have barred only some of the host's URLs.
+        if !needs.plain
+            && !needs.canary
+            && let Some(refusal) = state.health.targets().fresh_refusal(target, now)
+        {
+            return Err(Error::barred(refusal.clone()).not_attempted());
+        }
+        match state.health.gate(state.held, now) {
+            Gate::Open | Gate::Probe if state.queue.is_empty() => {}
+            Gate::Probe | Gate::Closed(_) | Gate::Stopped if needs.canary => {}
+            Gate::Stopped => return Err(self.stop_error(&state).not_attempted()),
+            _ => return Ok(None),
+        }
+        // Until there is a limit to share, connections need not be counted by host.
+        let host = state
+            .health
+            .capacity()
+            .reported()
+            .map(|_| target.host.clone());
+        if let Some(host) = &host {
+            state.queue.hold(host);
+        }
+        Ok(Some(self.grant(&mut state, host, now)))
+    }
+
+    /// Joins the queue for a permit.
+    pub(crate) fn wait(self: &Arc<Self>, target: &Target) -> Waiting {
+        let host = target.host.clone();
+        tracing::trace!(target: "tower_egress", %host, "waiting for the gateway");
+        let (sender, receiver) = oneshot::channel();
+        let waiter = Waiter {
+            host: host.clone(),
+            since: Instant::now(),
+            sender,
+        };
+        let mut state = self.state.lock();
+        let id = state.queue.push(&host, waiter);
+        if state.server.as_ref().is_none_or(JoinHandle::is_finished) {
+            state.server = Some(tokio::spawn(self.clone().serve_queue()));
+        }
+        Waiting {
+            account: self.clone(),
+            host,
+            id,
+            receiver,
+        }
+    }
+
+    /// Notes that a transport keeps connections, and will close them when asked.
+    #[cfg(feature = "hyper")]
+    pub(crate) fn add_pool(&self, pool: std::sync::Weak<dyn super::pools::Reclaim>) {
+        self.state.lock().pools.add(pool);
+    }
+
+    #[cfg(feature = "hyper")]
+    pub(crate) fn has_worked(&self) -> bool {
+        self.state.lock().health.has_worked()
+    }
+
+    /// The password that the account is refused under, if its source can change.
+    pub(crate) fn refused_password(&self) -> Option<Secret> {
+        let state = self.state.lock();
+        let is_refused = state.health.state() == GatewayState::Refused;
+        state.refused_password.clone().filter(|_| is_refused)
+    }
+
+    /// Ends a refusal of the account, if it was of another password than this.
+    pub(crate) fn use_password(&self, password: &Secret) {
+        let mut state = self.state.lock();
+        let refused = &mut state.refused_password;
+        if refused.take_if(|old| !same(old, password)).is_some() {
+            state.health.on_new_password();
+            self.unlock(state);
+        }
+    }
+
+    /// Returns the status, and logs a change of state.
+    pub(crate) fn status(&self) -> GatewayStatus {
+        let mut guard = self.state.lock();
+        let State { health, status, .. } = &mut *guard;
+        let from = status.state;
+        let state = if self.spend.is_spent() {
+            GatewayState::Spent
+        } else {
+            health.state()
+        };
+        status.update(
+            state,
+            health.capacity().reported(),
+            health.targets().barred(),
+        );
+        let status = status.clone();
+        let trouble = (state != from).then(|| guard.trouble.clone());
+        drop(guard);
+        if let Some(trouble) = trouble {
+            status.announce(from, trouble);
+        }
+        status
+    }
+
+    /// The error that ends requests while the account is refused, or the gateway stays down.
+    pub(crate) fn stopped(&self) -> Error {
+        self.stop_error(&self.state.lock())
+    }
+
+    /// Starts a dial that had no permit, so that its failure can be reported.
+    pub(super) fn late_dial(self: &Arc<Self>) -> Dial {
+        self.begin_dial(&mut self.state.lock(), 0, Instant::now())
+    }
+
+    /// Hands out permits, or errors, for as long as anyone waits.
+    async fn serve_queue(self: Arc<Self>) {
+        let mut next_reclaim = Instant::now();
+        loop {
+            let now = Instant::now();
+            let until = match self.next_step(now) {
+                Step::Answer(waiter, answer) => {
+                    waiter.sender.send(answer).ok();
+                    continue;
+                }
+                Step::Sleep(until) => until,
+                Step::Reclaim { .. } if now < next_reclaim => next_reclaim,
+                Step::Reclaim { count, since } => {
+                    let pools = self.state.lock().pools.clone();
+                    pools.reclaim(count, now - since);
+                    next_reclaim = now + RECLAIM_INTERVAL;
+                    next_reclaim
+                }
+                Step::End => return,
+            };
+            timeout_at(until, self.changed.notified()).await.ok();
+        }
+    }
+
+    fn next_step(self: &Arc<Self>, now: Instant) -> Step {
+        let mut state = self.lock_at(now);
+        let Some(since) = state.queue.peek().map(|waiter| waiter.since) else {
+            state.server = None;
+            return Step::End;
+        };
+        let gate = state.health.gate(state.held, now);
+        let waiter = match gate {
+            Gate::Open | Gate::Stopped => state.queue.pop(),
+            Gate::Probe => state.queue.pop_in_rotation(),
+            Gate::Closed(until) => return Step::Sleep(until),
+            Gate::NoRoom(until) => {
+                let count = (state.queue.len()).saturating_sub(state.health.capacity().lingering());
+                if count == 0 || state.pools.is_empty() {
+                    return Step::Sleep(until.unwrap_or(now + FOREVER));
+                }
+                return Step::Reclaim { count, since };
+            }
+        };
+        let Some(waiter) = waiter else {
+            return Step::Sleep(now);
+        };
+        if gate == Gate::Stopped {
+            state.queue.release(&waiter.host);
+            return Step::Answer(waiter, Err(self.stop_error(&state).not_attempted()));
+        }
+        let permit = self.grant(&mut state, Some(waiter.host.clone()), now);
+        Step::Answer(waiter, Ok(permit))
+    }
+
+    /// The permit must not be dropped before the lock is released.
+    fn grant(
+        self: &Arc<Self>,
+        state: &mut State,
+        counted_for: Option<SmolStr>,
+        now: Instant,
+    ) -> Permit {
+        state.held += 1;
+        let dial = Some(self.begin_dial(state, state.held, now));
+        let slot = Some(Arc::new(Slot {
+            account: self.clone(),
+            counted_for,
+        }));
+        Permit { dial, slot }
+    }
+
+    fn begin_dial(self: &Arc<Self>, state: &mut State, load: usize, now: Instant) -> Dial {
+        Dial {
+            account: self.clone(),
+            ticket: Some(state.health.begin(load, now)),
+            began: now,
+        }
+    }
+
+    fn stop_error(&self, state: &State) -> Error {
+        let unknown = || Verdict::unreachable("the gateway is unavailable".to_owned());
+        let trouble = state.trouble.clone().unwrap_or_else(unknown);
+        let is_refused = state.health.state() == GatewayState::Refused;
+        Error::gateway_stopped(trouble, (!is_refused).then_some(self.wait_for_gateway))
+    }
+
+    fn lock_at(&self, now: Instant) -> MutexGuard<'_, State> {
+        let mut state = self.state.lock();
+        state.health.advance(now);
+        state
+    }
+
+    /// Releases the lock after a change that may let a waiter go.
+    fn unlock(&self, state: MutexGuard<'_, State>) {
+        let has_waiters = !state.queue.is_empty();
+        drop(state);
+        if has_waiters {
+            self.changed.notify_one();
+        }
+    }
+}
+
+/// What the task that serves the queue does next, with the lock released.
+enum Step {
+    Answer(Waiter, Result<Permit, Error>),
+    Sleep(Instant),
+    Reclaim { count: usize, since: Instant },
+    End,
+}
+
+impl Dial {
+    /// Reports that the gateway accepted the dial.
+    pub(super) fn accepted(mut self, target: &Target) {
+        let Some(ticket) = self.ticket.take() else {
+            return;
+        };
+        let now = Instant::now();
+        let mut state = self.account.lock_at(now);
+        let demand = state.held + state.queue.len();
+        state.health.on_accepted(ticket, target, demand, now);
+        self.account.unlock(state);
+    }
+
+    /// Reports the dial's failure, under a `password` whose source can change.
+    pub(super) fn failed(
+        mut self,
+        target: &Target,
+        cause: Cause,
+        verdict: &Verdict,
+        password: Option<Secret>,
+    ) -> Ruling {
+        let Some(ticket) = self.ticket.take() else {
+            return Ruling::Failed;
+        };
+        let now = Instant::now();
+        let mut state = self.account.lock_at(now);
+        let failure = Failure {
+            cause,
+            target,
+            verdict,
+            others: state.held.saturating_sub(1),
+            has_waiters: !state.queue.is_empty(),
+        };
+        let was_barred = state.health.targets().is_faulty(target.key(cause));
+        let ruling = state.health.on_failure(ticket, &failure, now);
+        // A straggler's failure does not replace the reason why requests are being stopped.
+        let is_straggler = matches!(ruling, Ruling::Failed | Ruling::Barred);
+        if !(is_straggler && state.health.is_in_doubt()) {
+            state.trouble = Some(verdict.clone());
+        }
+        if ruling == Ruling::Stop && cause.is_refusal() {
+            state.refused_password = password;
+        }
+        self.account.unlock(state);
+
+        let host = &target.host;
+        tracing::debug!(target: "tower_egress", %host, ?cause, ?ruling, "a dial failed");
+        if ruling == Ruling::Barred && !was_barred {
+            tracing::warn!(
+                target: "tower_egress",
+                event = "gateway_barred",
+                %host,
+                cause = %verdict,
+                "the gateway bars a host or lease"
+            );
+        }
+        ruling
+    }
+}
+
+impl Drop for Dial {
+    fn drop(&mut self) {
+        if let Some(ticket) = self.ticket.take() {
+            let mut state = self.account.state.lock();
+            state.health.abandon(ticket);
+            self.account.unlock(state);
+        }
+    }
+}
+
+#[cfg(feature = "hyper")]
+impl Slot {
+    pub(crate) fn account(&self) -> &Account {
+        &self.account
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        let mut state = self.account.state.lock();
+        state.held -= 1;
+        if let Some(host) = &self.counted_for {
+            state.queue.release(host);
+        }
+        state.health.on_close(Instant::now());
+        self.account.unlock(state);
+    }
+}
+
+impl Future for Waiting {
+    type Output = Result<Permit, Error>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let answer = ready!(Pin::new(&mut self.receiver).poll(cx));
+        // The sender is dropped unanswered only if the runtime is shutting down.
+        let permit = answer.map_err(|closed| Error::new(closed).unsent())??;
+        self.account.spend.check()?;
+        Poll::Ready(Ok(permit))
+    }
+}
+
+impl Drop for Waiting {
+    fn drop(&mut self) {
+        let waiter = self.account.state.lock().queue.remove(&self.host, self.id);
+        if waiter.is_some() {
+            self.account.changed.notify_one();
+        }
+    }
+}

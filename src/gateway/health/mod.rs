@@ -1,0 +1,281 @@
+//! Tells the account's state from what happens to its dials.
+//!
+//! No two gateways agree on statuses, so a failure alone proves little. The evidence is:
+//!
+//! - **A run**: several dials in a row have failed. Runs go by the order in which dials began,
+//!   since refusals come back sooner than successes.
+//! - **The load**: a dial is *light* if the gateway has had as many connections open before. A
+//!   run that is not light lowers the [`Capacity`]. A light one starts an [`Inquiry`].
+//! - **The target**: failures of one host or lease, while others are served, are that target's own.
+
+mod inquiry;
+mod rulings;
+mod runs;
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use self::{
+    inquiry::{Finding, Inquiry},
+    runs::Runs,
+};
+use super::{
+    capacity::Capacity,
+    cause::Cause,
+    status::GatewayState,
+    targets::{Target, Targets},
+};
+use crate::Verdict;
+
+/// Until the login has worked, a wrong password costs only this many refusals.
+const STARTING_DIALS: usize = 8;
+/// Exits can be slow, so the limit on dials at the start is lifted after this long.
+const STARTING_TIME: Duration = Duration::from_secs(2);
+/// This many failures to find an exit, with no success between, are a shortage.
+const SHORTAGE: u32 = 20;
+
+/// One dial that was let through.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ticket {
+    number: u64,
+    /// The connections that were open or being opened when it began, itself included. It is 0
+    /// for a request on a connection that was open already.
+    load: usize,
+    /// How many dials had failed when it began.
+    failures: u64,
+    /// The load that was proven when it began.
+    proven: usize,
+}
+
+/// A dial's failure.
+pub(crate) struct Failure<'a> {
+    pub(super) cause: Cause,
+    pub(super) target: &'a Target,
+    pub(super) verdict: &'a Verdict,
+    /// The other connections that are open or being opened.
+    pub(super) others: usize,
+    /// Other requests are waiting to dial.
+    pub(super) has_waiters: bool,
+}
+
+/// What becomes of a request whose dial has failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ruling {
+    /// It is an ordinary failed attempt.
+    Failed,
+    /// Nothing is known yet. It may be sent again at no cost, a few times.
+    Unexplained,
+    /// The gateway is down, full or in doubt. The request may wait for it, at no cost.
+    Wait,
+    /// Its host or lease is barred.
+    Barred,
+    /// The account is refused, or the gateway has been down for too long.
+    Stop,
+}
+
+/// Whether a dial may begin.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Gate {
+    Open,
+    /// One may, to find out the gateway's state.
+    Probe,
+    /// Not before a connection closes, or until this time.
+    NoRoom(Option<Instant>),
+    /// Not before a dial ends, or until this time.
+    Closed(Instant),
+    /// Requests fail at once.
+    Stopped,
+}
+
+pub(crate) struct Health {
+    capacity: Capacity,
+    targets: Targets,
+    inquiry: Option<Inquiry>,
+    wait_for_gateway: Duration,
+    first_dial: Option<Instant>,
+    /// The gateway has accepted the login.
+    worked: bool,
+    /// It has never worked, and a run of dials got no answer.
+    never_reached: bool,
+    /// The most connections that it is known to allow.
+    proven: usize,
+    next_number: u64,
+    /// The dials that have not ended.
+    pending: usize,
+    failures: u64,
+    /// The highest number among the dials that succeeded.
+    last_accepted: Option<u64>,
+    runs: Runs,
+    bars_in_a_row: u32,
+    no_exits_in_a_row: u32,
+}
+
+impl Health {
+    pub(super) fn new(max_connections: usize, wait_for_gateway: Duration) -> Self {
+        Self {
+            capacity: Capacity::new(max_connections),
+            targets: Targets::default(),
+            inquiry: None,
+            wait_for_gateway,
+            first_dial: None,
+            worked: false,
+            never_reached: false,
+            proven: 1,
+            next_number: 0,
+            pending: 0,
+            failures: 0,
+            last_accepted: None,
+            runs: Runs::default(),
+            bars_in_a_row: 0,
+            no_exits_in_a_row: 0,
+        }
+    }
+
+    pub(super) fn state(&self) -> GatewayState {
+        match self.inquiry.as_ref().map(Inquiry::finding) {
+            Some(Finding::Refused) => GatewayState::Refused,
+            Some(Finding::Down) => GatewayState::Down,
+            Some(Finding::Full) => GatewayState::Full,
+            _ if self.never_reached => GatewayState::Down,
+            _ if self.is_short_of_exits() => GatewayState::NoExits,
+            _ if self.capacity.confirmed().is_some() => GatewayState::Full,
+            _ if self.targets.barred() > 0 => GatewayState::Barring,
+            _ => GatewayState::Up,
+        }
+    }
+
+    pub(super) fn capacity(&self) -> &Capacity {
+        &self.capacity
+    }
+
+    pub(super) fn targets(&self) -> &Targets {
+        &self.targets
+    }
+
+    #[cfg(feature = "hyper")]
+    pub(super) fn has_worked(&self) -> bool {
+        self.worked
+    }
+
+    pub(super) fn is_in_doubt(&self) -> bool {
+        self.inquiry.is_some()
+    }
+
+    /// Lets time pass.
+    pub(super) fn advance(&mut self, now: Instant) {
+        self.capacity.advance(now);
+        self.targets.sweep(now);
+    }
+
+    /// Whether a dial may begin, with `held` connections open or being opened.
+    pub(super) fn gate(&self, held: usize, now: Instant) -> Gate {
+        let has_room = self.capacity.has_room(held, now);
+        let no_room = || Gate::NoRoom(self.capacity.next_change(now));
+        let Some(inquiry) = &self.inquiry else {
+            let start_ends = self.first_dial.unwrap_or(now) + STARTING_TIME;
+            if !self.worked && self.pending >= STARTING_DIALS && now < start_ends {
+                return Gate::Closed(start_ends);
+            }
+            return if has_room { Gate::Open } else { no_room() };
+        };
+        // A light probe does not wait for a limit that may have been cut for no good reason.
+        let has_room = has_room || (held < self.proven && self.capacity.is_under_stated(held));
+        if has_room && now >= inquiry.next_probe() {
+            return Gate::Probe;
+        }
+        match inquiry.stops_at(self.wait_for_gateway) {
+            Some(stop) if now >= stop => Gate::Stopped,
+            _ if !has_room => no_room(),
+            Some(stop) => Gate::Closed(stop.min(inquiry.next_probe())),
+            None => Gate::Closed(inquiry.next_probe()),
+        }
+    }
+
+    /// Notes that a dial begins, which makes `load` connections.
+    pub(super) fn begin(&mut self, load: usize, now: Instant) -> Ticket {
+        let number = self.next_number;
+        self.next_number += 1;
+        self.pending += 1;
+        self.first_dial.get_or_insert(now);
+        if let Some(inquiry) = &mut self.inquiry {
+            inquiry.begin_probe(number, now);
+        }
+        Ticket {
+            number,
+            load,
+            failures: self.failures,
+            proven: self.proven,
+        }
+    }
+
+    /// Notes that a dial has ended in a way that says nothing of the gateway.
+    pub(super) fn abandon(&mut self, ticket: Ticket) {
+        self.runs.skip(ticket.number);
+        self.end(ticket);
+    }
+
+    fn end(&mut self, ticket: Ticket) {
+        self.pending -= 1;
+        if let Some(inquiry) = &mut self.inquiry {
+            inquiry.end_probe(ticket.number);
+        }
+    }
+
+    pub(super) fn on_close(&mut self, now: Instant) {
+        self.capacity.on_close(now);
+    }
+
+    /// Forgets a refusal of the account, since the password has changed.
+    pub(super) fn on_new_password(&mut self) {
+        self.runs.clear();
+        self.end_inquiry();
+    }
+
+    /// Counts a dial that the gateway accepted, while `demand` connections are held or wanted.
+    pub(super) fn on_accepted(
+        &mut self,
+        ticket: Ticket,
+        target: &Target,
+        demand: usize,
+        now: Instant,
+    ) {
+        self.end(ticket);
+        self.on_answered(ticket);
+        self.targets.mark_served(target);
+        self.last_accepted = self.last_accepted.max(Some(ticket.number));
+        self.bars_in_a_row = 0;
+        self.no_exits_in_a_row = 0;
+
+        let capacity = &mut self.capacity;
+        if let Some(limit) = capacity.on_accepted(ticket.number, self.next_number, demand, now) {
+            self.proven = self.proven.min(limit);
+        }
+        // Any dial that has failed since may have been counted in this one's load.
+        let failed_since = usize::try_from(self.failures - ticket.failures).unwrap_or(usize::MAX);
+        self.proven = self.proven.max(ticket.load.saturating_sub(failed_since));
+    }
+
+    fn is_short_of_exits(&self) -> bool {
+        self.no_exits_in_a_row >= SHORTAGE
+    }
+
+    /// Notes that the gateway took the login, which ends an inquiry if this dial was a probe.
+    fn on_answered(&mut self, ticket: Ticket) {
+        self.worked = true;
+        self.never_reached = false;
+        let Some(inquiry) = self.inquiry.take_if(|it| it.is_probe(ticket.number)) else {
+            return;
+        };
+        if !inquiry.is_explained_by_load() {
+            self.capacity.undo_cuts();
+        }
+    }
+
+    fn end_inquiry(&mut self) {
+        self.inquiry = None;
+        self.capacity.undo_cuts();
+    }
+}

@@ -1,0 +1,195 @@
+//! What a failed dial is put down to.
+
+use tokio::time::Instant;
+
+use super::{
+    Failure, Health, Ruling, SHORTAGE, Ticket,
+    inquiry::{Finding, Inquiry},
+};
+use crate::gateway::{cause::Cause, recent::Key};
+
+/// How many failures put a target at fault. It is twice that at a connection limit, where any dial
+/// can be unlucky.
+const STRIKES: u32 = 3;
+/// After this many hosts in a row were barred with no success between, the account is in doubt.
+const MAX_BARS_IN_A_ROW: u32 = 8;
+/// Out of file descriptors, one in this many is left for the rest of the program.
+const SPARE_SOCKETS: usize = 16;
+
+impl Health {
+    /// Counts a dial that has failed, and says what becomes of its request.
+    pub(crate) fn on_failure(
+        &mut self,
+        ticket: Ticket,
+        failure: &Failure<'_>,
+        now: Instant,
+    ) -> Ruling {
+        self.end(ticket);
+        self.failures += 1;
+        let cause = failure.cause;
+        let key = failure.target.key(cause);
+        let light = ticket.load <= ticket.proven.min(self.proven) || !cause.can_mean_full();
+        if !light {
+            // A dial of the same burst may have overtaken this one, and counted it as open.
+            self.proven = self.proven.min(ticket.proven.max(failure.others));
+        }
+        match cause {
+            Cause::Account => self.refuse(failure, now),
+            Cause::Barred => self.blame_target(failure, now),
+            Cause::OutOfSockets => self.on_out_of_sockets(failure.others, now),
+            Cause::NoExit => self.on_no_exit(ticket),
+            Cause::Unavailable if self.is_no_sign_of_a_limit(key, light) => self.on_no_exit(ticket),
+            Cause::Unreachable if !self.worked => {
+                self.never_reached |= self.runs.fail(ticket.number);
+                Ruling::Failed
+            }
+            Cause::Unreachable => self.weigh(ticket, failure, light, now),
+            _ if self.targets.is_faulty(key) => {
+                self.inquiry
+                    .take_if(|it| it.is_ended_by_any_answer(ticket.number));
+                self.blame_target(failure, now)
+            }
+            _ if self.is_first_login_refused(failure) => self.refuse(failure, now),
+            _ if light && self.strike(key, cause, now) => {
+                self.bars_in_a_row += u32::from(cause.is_refusal());
+                self.runs.clear();
+                self.inquiry.take_if(|inquiry| inquiry.is_about(key));
+                self.capacity.undo_cuts();
+                self.blame_target(failure, now)
+            }
+            _ if light && self.is_singled_out(key) => {
+                self.runs.skip(ticket.number);
+                self.unexplained(cause)
+            }
+            _ => self.weigh(ticket, failure, light, now),
+        }
+    }
+
+    /// Holds a failure against the gateway as a whole.
+    fn weigh(
+        &mut self,
+        ticket: Ticket,
+        failure: &Failure<'_>,
+        light: bool,
+        now: Instant,
+    ) -> Ruling {
+        let cause = failure.cause;
+        let is_run = self.runs.fail(ticket.number) || self.inquiry.is_some();
+        if is_run && cause.can_mean_full() {
+            let floor = if light { 0 } else { self.proven };
+            let level = failure.others.max(floor);
+            self.capacity.cut(level, self.next_number, now);
+        }
+        let key = failure.target.key(cause);
+        let may_be_barred = cause != Cause::Unreachable && self.may_be_barred_unseen(key, cause);
+        let Some(inquiry) = &mut self.inquiry else {
+            if (is_run && light) || (cause == Cause::Login && !self.worked) {
+                self.inquiry = Some(Inquiry::new(self.next_number, key, now));
+                return Ruling::Wait;
+            }
+            return match (light, self.capacity.is_limited()) {
+                (false, true) => Ruling::Wait,
+                (false, false) => Ruling::Unexplained,
+                (true, _) => self.unexplained(cause),
+            };
+        };
+
+        // While other connections are open, "too many" may be the plain truth.
+        let telling = light && (cause != Cause::Busy || failure.others == 0);
+        if inquiry.is_probe(ticket.number) {
+            inquiry.on_failed_probe(cause, key, telling, may_be_barred, now);
+        }
+        if inquiry.finding() == Finding::NoExits {
+            self.no_exits_in_a_row = SHORTAGE;
+            self.end_inquiry();
+            return Ruling::Failed;
+        }
+        match inquiry.stops_at(self.wait_for_gateway) {
+            Some(stop) if now >= stop => Ruling::Stop,
+            _ => Ruling::Wait,
+        }
+    }
+
+    /// Counts a failure against its target, and returns whether the target is at fault.
+    fn strike(&mut self, key: Key, cause: Cause, now: Instant) -> bool {
+        let needed = match self.capacity.confirmed() {
+            Some(_) if cause.can_mean_full() => 2 * STRIKES,
+            _ => STRIKES,
+        };
+        self.targets.strike(key, self.next_number, now) >= needed
+            && (self.is_singled_out(key) || self.may_be_barred_unseen(key, cause))
+    }
+
+    /// Whether the gateway has served others since this target began to fail.
+    fn is_singled_out(&self, key: Key) -> bool {
+        let since = self.targets.failing_since(key);
+        since.is_some() && self.last_accepted >= since
+    }
+
+    /// Rules on a light failure that is no part of a run.
+    fn unexplained(&self, cause: Cause) -> Ruling {
+        if cause == Cause::Unavailable && !self.capacity.is_limited() {
+            return Ruling::Failed;
+        }
+        Ruling::Unexplained
+    }
+
+    /// Whether a target has never been served, by an account that seems to be in order.
+    ///
+    /// A plan seldom runs out just as a new host comes up, so this needs no success of another host.
+    fn may_be_barred_unseen(&self, key: Key, cause: Cause) -> bool {
+        (self.worked || cause == Cause::Forbidden)
+            && !self.targets.was_served(key)
+            && self.bars_in_a_row < MAX_BARS_IN_A_ROW
+    }
+
+    fn blame_target(&mut self, failure: &Failure<'_>, now: Instant) -> Ruling {
+        let is_refusal = failure.cause.is_refusal();
+        let refusal = is_refusal.then(|| failure.verdict.clone());
+        let key = failure.target.key(failure.cause);
+        self.targets.mark_faulty(key, refusal, now);
+        if is_refusal {
+            Ruling::Barred
+        } else {
+            Ruling::Failed
+        }
+    }
+
+    /// Whether the login has never worked, and nothing that is under way could show that it does.
+    fn is_first_login_refused(&self, failure: &Failure<'_>) -> bool {
+        let is_about_the_account = match failure.cause {
+            Cause::Login => true,
+            Cause::Payment => !failure.has_waiters && self.next_number == 1,
+            _ => false,
+        };
+        is_about_the_account && !self.worked && self.pending == 0
+    }
+
+    fn refuse(&mut self, failure: &Failure<'_>, now: Instant) -> Ruling {
+        let key = failure.target.key(failure.cause);
+        let inquiry = Inquiry::new(self.next_number, key, now);
+        self.inquiry.get_or_insert(inquiry).conclude_refused(now);
+        Ruling::Stop
+    }
+
+    fn on_out_of_sockets(&mut self, others: usize, now: Instant) -> Ruling {
+        if others == 0 {
+            return Ruling::Failed;
+        }
+        let level = others - others / SPARE_SOCKETS;
+        self.capacity.cut(level, self.next_number, now);
+        Ruling::Wait
+    }
+
+    /// Whether a 503 is best read as a missing exit, or a site that the exit cannot reach.
+    fn is_no_sign_of_a_limit(&self, key: Key, light: bool) -> bool {
+        let is_new_host = light && !self.capacity.is_limited() && !self.targets.was_served(key);
+        is_new_host || self.is_short_of_exits()
+    }
+
+    fn on_no_exit(&mut self, ticket: Ticket) -> Ruling {
+        self.on_answered(ticket);
+        self.no_exits_in_a_row = self.no_exits_in_a_row.saturating_add(1);
+        Ruling::Failed
+    }
+}

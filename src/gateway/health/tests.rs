@@ -1,0 +1,156 @@
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{Failure, Gate, Health, Ruling, STARTING_DIALS, STARTING_TIME, Ticket};
+use crate::{
+    Lease, Verdict,
+    gateway::{cause::Cause, status::GatewayState, targets::Target},
+};
+
+const WAIT_FOR_GATEWAY: Duration = Duration::from_secs(60);
+
+struct Bench {
+    health: Health,
+    now: Instant,
+}
+
+impl Bench {
+    fn new() -> Self {
+        Self {
+            health: Health::new(usize::MAX, WAIT_FOR_GATEWAY),
+            now: Instant::now(),
+        }
+    }
+
+    /// A gateway that has served the host `a` with this many tunnels open.
+    fn proven(tunnels: usize) -> Self {
+        let mut bench = Self::new();
+        bench.accept("a", tunnels);
+        bench
+    }
+
+    fn accept(&mut self, host: &str, load: usize) {
+        let ticket = self.health.begin(load, self.now);
+        let target = Target::new(host, &Lease::rotating());
+        (self.health).on_accepted(ticket, &target, load, self.now);
+    }
+
+    fn fail(&mut self, ticket: Ticket, host: &str, cause: Cause) -> Ruling {
+        self.fail_beside(ticket, ticket.load - 1, host, cause)
+    }
+
+    fn fail_beside(&mut self, ticket: Ticket, others: usize, host: &str, cause: Cause) -> Ruling {
+        let failure = Failure {
+            cause,
+            target: &Target::new(host, &Lease::rotating()),
+            verdict: &Verdict::transport("no"),
+            others,
+            has_waiters: false,
+        };
+        self.health.on_failure(ticket, &failure, self.now)
+    }
+
+    /// Waits until the gate lets a dial through, which then fails.
+    fn dial_and_fail(&mut self, host: &str, load: usize, cause: Cause) -> Ruling {
+        self.now += Duration::from_millis(200);
+        if let Gate::Closed(until) = self.health.gate(load - 1, self.now) {
+            self.now = until;
+        }
+        let ticket = self.health.begin(load, self.now);
+        self.fail(ticket, host, cause)
+    }
+}
+
+#[test]
+fn few_dials_begin_until_the_login_has_worked() {
+    let mut bench = Bench::new();
+    for load in 1..=STARTING_DIALS {
+        assert_eq!(bench.health.gate(load - 1, bench.now), Gate::Open);
+        bench.health.begin(load, bench.now);
+    }
+    let closed = Gate::Closed(bench.now + STARTING_TIME);
+    assert_eq!(bench.health.gate(STARTING_DIALS, bench.now), closed);
+    bench.accept("a", 1);
+    assert_eq!(bench.health.gate(STARTING_DIALS, bench.now), Gate::Open);
+}
+
+#[test]
+fn a_first_407_waits_for_the_dials_beside_it() {
+    let mut bench = Bench::new();
+    let tickets = [1, 2].map(|load| bench.health.begin(load, bench.now));
+    let rulings = tickets.map(|ticket| bench.fail(ticket, "a", Cause::Login));
+    assert_eq!(rulings, [Ruling::Wait, Ruling::Stop]);
+    assert_eq!(bench.health.gate(0, bench.now), Gate::Stopped);
+    bench.health.on_new_password();
+    assert_eq!(bench.health.gate(0, bench.now), Gate::Open);
+}
+
+#[test]
+fn the_same_status_is_a_limit_above_the_proven_load_and_a_refusal_under_it() {
+    let mut full = Bench::proven(10);
+    let mut refused = Bench::proven(10);
+    for _ in 0..8 {
+        assert_ne!(full.dial_and_fail("a", 11, Cause::Login), Ruling::Stop);
+        refused.dial_and_fail("a", 1, Cause::Login);
+    }
+    full.accept("a", 10);
+    assert_eq!(full.health.state(), GatewayState::Full);
+    assert_eq!(full.health.capacity().reported(), Some(10));
+    assert_eq!(refused.health.state(), GatewayState::Refused);
+}
+
+#[test]
+fn a_host_that_was_served_before_is_barred_only_if_others_still_are() {
+    let mut bench = Bench::proven(10);
+    let rulings = [(); 6].map(|()| {
+        bench.accept("b", 1);
+        bench.dial_and_fail("a", 1, Cause::Unknown)
+    });
+    assert_eq!(rulings[..5], [Ruling::Unexplained; 5]);
+    assert_eq!(rulings[5], Ruling::Barred);
+    assert_eq!(bench.health.state(), GatewayState::Barring);
+    bench.accept("a", 1);
+    assert_eq!(bench.health.state(), GatewayState::Up);
+}
+
+#[test]
+fn an_outage_stops_requests_after_the_wait_and_leaves_no_limit_behind() {
+    let mut bench = Bench::proven(10);
+    let start = bench.now;
+    while bench.dial_and_fail("a", 1, Cause::Unreachable) != Ruling::Stop {}
+    assert_eq!((bench.now - start).as_secs(), WAIT_FOR_GATEWAY.as_secs());
+    assert_eq!(bench.health.state(), GatewayState::Down);
+    bench.accept("a", 1);
+    assert_eq!(bench.health.state(), GatewayState::Up);
+    assert_eq!(bench.health.gate(1000, bench.now), Gate::Open);
+}
+
+#[test]
+fn a_page_that_was_under_way_does_not_end_an_outage() {
+    let mut bench = Bench::proven(10);
+    let slow = bench.health.begin(1, bench.now);
+    for _ in 0..5 {
+        bench.dial_and_fail("a", 2, Cause::Unreachable);
+    }
+    let target = Target::new("a", &Lease::rotating());
+    bench.health.on_accepted(slow, &target, 1, bench.now);
+    assert_eq!(bench.health.state(), GatewayState::Down);
+}
+
+#[test]
+fn a_dial_that_overtakes_others_does_not_prove_their_load() {
+    let mut bench = Bench::proven(2);
+    let burst: Vec<_> = (3..=9)
+        .map(|it| bench.health.begin(it, bench.now))
+        .collect();
+    let target = Target::new("a", &Lease::rotating());
+    bench.health.on_accepted(burst[6], &target, 9, bench.now);
+    for (ticket, others) in burst[..6].iter().zip((3..9).rev()) {
+        bench.fail_beside(*ticket, others, "a", Cause::Login);
+    }
+    // Three tunnels stay open, and a fourth is always refused.
+    for _ in 0..20 {
+        assert_eq!(bench.dial_and_fail("a", 4, Cause::Login), Ruling::Wait);
+    }
+}

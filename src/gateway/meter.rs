@@ -1,0 +1,73 @@
+//! Charges an attempt's bytes to its request and to the account.
+
+use std::sync::Arc;
+
+use http::{HeaderMap, header::CONTENT_LENGTH};
+
+use super::account::Account;
+use crate::{
+    Bill, Error,
+    attempt::{Observer, Observers},
+};
+
+/// The `: ` and the line break of a header line.
+const HEADER_PUNCTUATION: usize = 4;
+
+pub(crate) struct Meter {
+    pub(crate) account: Arc<Account>,
+    pub(crate) bill: Bill,
+    /// The attempt's other observers. They are told if its bytes reach the cap.
+    pub(crate) observers: Observers,
+}
+
+impl Observer for Meter {
+    fn on_bytes(&self, count: u64) {
+        self.bill.add(count);
+        let spend = &self.account.spend;
+        let was_spent = spend.is_spent();
+        spend.add(count);
+        if !was_spent && spend.is_spent() {
+            self.observers.on_gateway(&self.account.status());
+        }
+    }
+}
+
+/// A response extension, with which `ClassifyLayer` keeps a body within the spending cap.
+#[derive(Clone)]
+pub(crate) struct BodyMeter {
+    meter: Arc<Meter>,
+    /// The transport does not count its bytes, and the body's length was not declared.
+    estimates: bool,
+}
+
+/// A response extension: the `Content-Length` of an encoded body, which decoding it removes.
+#[derive(Clone, Copy)]
+pub(crate) struct EncodedLength(pub(crate) u64);
+
+impl BodyMeter {
+    pub(crate) fn new(meter: Arc<Meter>, estimates: bool) -> Self {
+        Self { meter, estimates }
+    }
+
+    /// Notes that `count` more bytes of the body have been read.
+    pub(crate) fn add(&self, count: u64) {
+        if self.estimates {
+            self.meter.on_bytes(count);
+        }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        self.meter.account.spend.check_under_way()
+    }
+}
+
+pub(crate) fn content_length(headers: &HeaderMap) -> Option<u64> {
+    headers.get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok()
+}
+
+/// The bytes that these headers take in HTTP/1.
+pub(crate) fn head_size(headers: &HeaderMap) -> u64 {
+    let lines = headers.iter();
+    let sizes = lines.map(|(name, value)| name.as_str().len() + value.len() + HEADER_PUNCTUATION);
+    sizes.sum::<usize>() as u64
+}

@@ -1,0 +1,135 @@
+//! One attempt's dealings with the account.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+
+#[cfg(feature = "hyper")]
+use super::{account::Slot, targets::Needs};
+use super::{
+    account::{Account, Permit},
+    cause::Cause,
+    health::Ruling,
+    password::Secret,
+    targets::Target,
+};
+use crate::Verdict;
+
+/// Holds an attempt's permit while the request is with the transport. Clones share it.
+///
+/// `GatewayClient` moves the slot to the connection that it opens, and reports the reply to CONNECT
+/// as it comes. With any other transport, the slot is held until the response's head arrives.
+#[derive(Clone)]
+pub(crate) struct Pass(Arc<Inner>);
+
+struct Inner {
+    account: Arc<Account>,
+    target: Target,
+    /// `None` once the attempt has ended.
+    permit: Mutex<Option<Permit>>,
+}
+
+impl Pass {
+    pub(crate) fn new(account: Arc<Account>, target: Target, permit: Permit) -> Self {
+        Self(Arc::new(Inner {
+            account,
+            target,
+            permit: Mutex::new(Some(permit)),
+        }))
+    }
+
+    pub(crate) fn account(&self) -> &Arc<Account> {
+        &self.0.account
+    }
+
+    pub(crate) fn host(&self) -> &str {
+        &self.0.target.host
+    }
+
+    /// How long the dial has gone without an outcome, if there is one.
+    pub(crate) fn dialing_for(&self) -> Option<Duration> {
+        let permit = self.0.permit.lock();
+        Some(permit.as_ref()?.dial.as_ref()?.began.elapsed())
+    }
+
+    /// Reports that the gateway has opened a tunnel, or passed a response on. The slot is then the
+    /// connection's alone.
+    pub(crate) fn served(&self) {
+        let permit = self.take();
+        if let Some(dial) = permit.dial {
+            dial.accepted(&self.0.target);
+        }
+    }
+
+    /// Reports that the gateway has accepted the request, which keeps its slot.
+    #[cfg(feature = "test-util")]
+    pub(crate) fn accepted(&self) {
+        let dial = (self.0.permit.lock().as_mut()).and_then(|permit| permit.dial.take());
+        if let Some(dial) = dial {
+            dial.accepted(&self.0.target);
+        }
+    }
+
+    /// Reports that the gateway failed the request, under a `password` whose source can change.
+    pub(crate) fn failed(
+        &self,
+        cause: Cause,
+        verdict: &Verdict,
+        password: Option<Secret>,
+    ) -> Ruling {
+        let permit = self.take();
+        let dial = permit.dial.unwrap_or_else(|| self.0.account.late_dial());
+        // The slot is freed afterwards, so that nobody takes it before the limit has been cut.
+        dial.failed(&self.0.target, cause, verdict, password)
+    }
+
+    /// Gives back whatever has not been used, as the attempt ends.
+    pub(crate) fn end(&self) {
+        let permit = self.0.permit.lock().take();
+        drop(permit);
+    }
+
+    fn take(&self) -> Permit {
+        let mut permit = self.0.permit.lock();
+        permit.as_mut().map(std::mem::take).unwrap_or_default()
+    }
+}
+
+#[cfg(feature = "hyper")]
+impl Pass {
+    /// Returns a slot for a new connection, and waits for one if the request has none to spare.
+    pub(crate) async fn slot(&self, plain: bool) -> Result<Arc<Slot>, crate::Error> {
+        let account = &self.0.account;
+        account.spend.check()?;
+        if let Some(slot) = self.unused_slot() {
+            return Ok(slot);
+        }
+        let needs = Needs {
+            sticky: false,
+            plain,
+            canary: false,
+        };
+        self.release();
+        let target = &self.0.target;
+        let permit = match account.try_admit(target, needs)? {
+            Some(permit) => permit,
+            None => account.wait(target).await?,
+        };
+        let slot = crate::util::required(permit.slot.clone())?;
+        if let Some(ours) = &mut *self.0.permit.lock() {
+            *ours = permit;
+        }
+        Ok(slot)
+    }
+
+    /// Gives the permit back, for a request that cannot use it soon.
+    pub(crate) fn release(&self) {
+        drop(self.take());
+    }
+
+    fn unused_slot(&self) -> Option<Arc<Slot>> {
+        let permit = self.0.permit.lock();
+        let slot = permit.as_ref()?.slot.as_ref()?;
+        (Arc::strong_count(slot) == 1).then(|| slot.clone())
+    }
+}

@@ -1,0 +1,237 @@
+//! Which hosts and leases the gateway serves, and which it does not.
+
+use std::{collections::HashMap, time::Duration};
+
+use smol_str::SmolStr;
+use tokio::time::Instant;
+
+use super::{
+    cause::Cause,
+    recent::{Key, Recent},
+};
+use crate::{Lease, Verdict};
+
+/// Failures must go on for this long to be put down to their target. One burst is not enough.
+const SUSPECT_FOR: Duration = Duration::from_secs(1);
+/// How long a target's failures are remembered after the last of them.
+const REMEMBER_FOR: Duration = Duration::from_secs(60);
+/// How long a barred target is not dialled after each refusal.
+const RETRY_BARRED_AFTER: Duration = Duration::from_secs(5);
+/// The most targets with failures that are remembered. Past it, the oldest is forgotten.
+const MAX_FAILING: usize = 1024;
+
+/// What a request asks the gateway for: a host, from a place.
+#[derive(Clone, Debug)]
+pub(crate) struct Target {
+    pub(crate) host: SmolStr,
+    route: Key,
+    place: Key,
+}
+
+impl Target {
+    pub(crate) fn new(host: &str, lease: &Lease) -> Self {
+        let place = Key::of((
+            lease.get_country(),
+            lease.get_region(),
+            lease.get_city(),
+            lease.get_asn(),
+        ));
+        Self {
+            host: host.into(),
+            route: Key::of((host, place)),
+            place,
+        }
+    }
+
+    /// What a failure can be about. The login holds the place, but not the host.
+    pub(super) fn key(&self, cause: Cause) -> Key {
+        if cause == Cause::Login {
+            self.place
+        } else {
+            self.route
+        }
+    }
+}
+
+/// What a request needs before it goes to the transport.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Needs {
+    /// It may find a connection of its session open.
+    pub(crate) sticky: bool,
+    /// It is for an `http://` URL, so the gateway judges it even on an open connection.
+    pub(crate) plain: bool,
+    /// It is meant to find out the gateway's state, so it does not wait for a probe.
+    pub(crate) canary: bool,
+}
+
+/// A target that has failed, and has not been served since.
+struct Suspect {
+    strikes: u32,
+    /// The number of the first dial that began after its first failure.
+    next_dial: u64,
+    first: Instant,
+    last: Instant,
+}
+
+/// A target whose failures are its own, and say nothing of the account.
+struct Faulty {
+    /// The gateway's refusal. There is none if it only fails to reach the target.
+    refusal: Option<Verdict>,
+    last: Instant,
+}
+
+#[derive(Default)]
+pub(super) struct Targets {
+    served: Recent,
+    suspects: HashMap<Key, Suspect>,
+    faulty: HashMap<Key, Faulty>,
+    /// How many of `faulty` have a refusal.
+    barred: usize,
+    next_sweep: Option<Instant>,
+}
+
+impl Targets {
+    pub(super) fn mark_served(&mut self, target: &Target) {
+        for key in [target.route, target.place] {
+            self.served.insert(key);
+            if !self.suspects.is_empty() {
+                self.suspects.remove(&key);
+            }
+            if !self.faulty.is_empty() {
+                self.remove_faulty(key);
+            }
+        }
+    }
+
+    pub(super) fn was_served(&self, key: Key) -> bool {
+        self.served.contains(key)
+    }
+
+    /// Counts a failure against a target. Returns its failures, or 0 while they are only a burst.
+    pub(super) fn strike(&mut self, key: Key, next_dial: u64, now: Instant) -> u32 {
+        if let Some(oldest) = oldest_if_full(&self.suspects, |suspect| suspect.last) {
+            self.suspects.remove(&oldest);
+        }
+        let suspect = self.suspects.entry(key).or_insert(Suspect {
+            strikes: 0,
+            next_dial,
+            first: now,
+            last: now,
+        });
+        suspect.strikes = suspect.strikes.saturating_add(1);
+        suspect.last = now;
+        if now - suspect.first < SUSPECT_FOR {
+            return 0;
+        }
+        suspect.strikes
+    }
+
+    /// The number of the first dial that began after a target's first failure.
+    pub(super) fn failing_since(&self, key: Key) -> Option<u64> {
+        Some(self.suspects.get(&key)?.next_dial)
+    }
+
+    pub(super) fn mark_faulty(&mut self, key: Key, refusal: Option<Verdict>, now: Instant) {
+        self.suspects.remove(&key);
+        self.remove_faulty(key);
+        if let Some(oldest) = oldest_if_full(&self.faulty, |faulty| faulty.last) {
+            self.remove_faulty(oldest);
+        }
+        self.barred += usize::from(refusal.is_some());
+        self.faulty.insert(key, Faulty { refusal, last: now });
+    }
+
+    pub(super) fn is_faulty(&self, key: Key) -> bool {
+        self.faulty.contains_key(&key)
+    }
+
+    /// The refusal that another dial would get, if the target was barred a moment ago.
+    pub(super) fn fresh_refusal(&self, target: &Target, now: Instant) -> Option<&Verdict> {
+        if self.barred == 0 {
+            return None;
+        }
+        [target.route, target.place]
+            .iter()
+            .filter_map(|key| self.faulty.get(key))
+            .filter(|faulty| now - faulty.last < RETRY_BARRED_AFTER)
+            .find_map(|faulty| faulty.refusal.as_ref())
+    }
+
+    pub(super) fn barred(&self) -> usize {
+        self.barred
+    }
+
+    /// Forgets old failures.
+    pub(super) fn sweep(&mut self, now: Instant) {
+        if self.next_sweep.is_some_and(|next| now < next) {
+            return;
+        }
+        self.next_sweep = Some(now + SUSPECT_FOR);
+        self.suspects.retain(|_, it| now - it.last < REMEMBER_FOR);
+        self.faulty.retain(|_, it| now - it.last < REMEMBER_FOR);
+        let refused = self.faulty.values().filter(|it| it.refusal.is_some());
+        self.barred = refused.count();
+    }
+
+    fn remove_faulty(&mut self, key: Key) {
+        if let Some(faulty) = self.faulty.remove(&key) {
+            self.barred -= usize::from(faulty.refusal.is_some());
+        }
+    }
+}
+
+fn oldest_if_full<T>(map: &HashMap<Key, T>, last: impl Fn(&T) -> Instant) -> Option<Key> {
+    if map.len() < MAX_FAILING {
+        return None;
+    }
+    let (key, _) = map.iter().min_by_key(|(_, value)| last(value))?;
+    Some(*key)
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::time::Instant;
+
+    use super::{Cause, MAX_FAILING, REMEMBER_FOR, RETRY_BARRED_AFTER, Target, Targets};
+    use crate::{Lease, Verdict};
+
+    fn bar(targets: &mut Targets, host: &str, cause: Cause, now: Instant) {
+        let key = Target::new(host, &Lease::rotating()).key(cause);
+        targets.mark_faulty(key, Some(Verdict::transport("no")), now);
+    }
+
+    #[test]
+    fn a_refused_login_bars_a_place_and_any_other_refusal_a_host() {
+        let now = Instant::now();
+        for (cause, expected) in [
+            (Cause::Login, [true, true, false]),
+            (Cause::Forbidden, [true, false, false]),
+        ] {
+            let mut targets = Targets::default();
+            bar(&mut targets, "a", cause, now);
+            let asked = [
+                Target::new("a", &Lease::sticky("s")),
+                Target::new("b", &Lease::rotating()),
+                Target::new("a", &Lease::rotating().country("de")),
+            ];
+            let barred = asked.map(|target| targets.fresh_refusal(&target, now).is_some());
+            assert_eq!(barred, expected);
+        }
+    }
+
+    #[test]
+    fn bars_are_bounded_and_expire() {
+        let (mut targets, now) = (Targets::default(), Instant::now());
+        for host in 0..2 * MAX_FAILING {
+            bar(&mut targets, &host.to_string(), Cause::Forbidden, now);
+        }
+        bar(&mut targets, "a", Cause::Forbidden, now);
+        assert_eq!(targets.barred(), MAX_FAILING);
+
+        let target = Target::new("a", &Lease::rotating());
+        let later = now + RETRY_BARRED_AFTER;
+        assert!(targets.fresh_refusal(&target, later).is_none());
+        targets.sweep(now + REMEMBER_FOR);
+        assert_eq!(targets.barred(), 0);
+    }
+}

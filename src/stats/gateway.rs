@@ -1,0 +1,34 @@
+//! The gateway's latest status.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+
+use super::metrics;
+use crate::gateway::status::GatewayStatus;
+
+#[derive(Default)]
+pub(super) struct LatestStatus {
+    /// The version of `status`. Nearly every report repeats it, and so needs no lock.
+    version: AtomicU64,
+    status: Mutex<Option<GatewayStatus>>,
+}
+
+impl LatestStatus {
+    pub(super) fn get(&self) -> Option<GatewayStatus> {
+        self.status.lock().clone()
+    }
+
+    /// Takes a report, unless a later one has overtaken it.
+    pub(super) fn set(&self, status: &GatewayStatus) {
+        if status.version <= self.version.load(Relaxed) {
+            return;
+        }
+        // The gauges are set under the lock, so that they cannot disagree with the snapshot.
+        let mut latest = self.status.lock();
+        if self.version.fetch_max(status.version, Relaxed) < status.version {
+            *latest = Some(status.clone());
+            metrics::gateway(status);
+        }
+    }
+}

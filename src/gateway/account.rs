@@ -62,6 +62,7 @@ struct Waiter {
 #[derive(Default)]
 pub(crate) struct Permit {
     pub(super) dial: Option<Dial>,
+    #[cfg_attr(not(feature = "hyper"), expect(dead_code, reason = "it is only held"))]
     pub(super) slot: Option<Arc<Slot>>,
 }
 

@@ -20,11 +20,16 @@ const LINGER: Duration = Duration::from_millis(20);
 /// This many connections, and a quarter more, count as the same level.
 const SAME_LEVEL: usize = 4;
 
+/// How many refusals at the limit lower it, if no dial has succeeded at their load meanwhile.
+const REFUSALS_AT_LIMIT: u32 = 4;
+
 pub(super) struct Capacity {
     stated: usize,
     learned: Option<Learned>,
     /// The learned limit, once a dial has succeeded under it.
     confirmed: Option<usize>,
+    /// The latest refusals at the limit: how many there were, and the lowest of their loads.
+    refused_at_limit: Option<(u32, usize)>,
     /// When each connection that has just closed stops counting, the earliest first.
     lingering: VecDeque<Instant>,
 }
@@ -54,6 +59,7 @@ impl Capacity {
             stated,
             learned: None,
             confirmed: None,
+            refused_at_limit: None,
             lingering: VecDeque::new(),
         }
     }
@@ -149,6 +155,27 @@ impl Capacity {
             next_round: next_dial,
             next_rise: now + hold,
         });
+    }
+
+    /// Counts the refusal of a dial that made `load` connections.
+    ///
+    /// A limit that is a little too high draws no run, since other dials succeed in between.
+    pub(super) fn on_refused(&mut self, load: usize, next_dial: u64, now: Instant) {
+        if self.learned.as_ref().is_none_or(|it| load < it.level) {
+            return;
+        }
+        let (count, lowest) = self.refused_at_limit.take().unwrap_or((0, load));
+        let lowest = lowest.min(load);
+        if count + 1 < REFUSALS_AT_LIMIT {
+            self.refused_at_limit = Some((count + 1, lowest));
+        } else {
+            self.cut(lowest - 1, next_dial, now);
+        }
+    }
+
+    /// Notes that a dial which made `load` connections has succeeded.
+    pub(super) fn on_load_accepted(&mut self, load: usize) {
+        self.refused_at_limit.take_if(|(_, lowest)| load >= *lowest);
     }
 
     /// Takes back the cuts that no success has confirmed: the load was not the trouble.
@@ -252,6 +279,19 @@ mod tests {
         capacity.cut(1, 3, now);
         capacity.undo_cuts();
         assert_eq!(limit(&capacity, now), Some(40));
+    }
+
+    #[test]
+    fn refusals_at_the_limit_lower_it_unless_that_load_is_also_accepted() {
+        for (accepted, expected) in [(40, 40), (41, 41)] {
+            let now = Instant::now();
+            let mut capacity = cut_to(41, now);
+            for _ in 0..10 {
+                capacity.on_refused(41, 1, now);
+                capacity.on_load_accepted(accepted);
+            }
+            assert_eq!(limit(&capacity, now), Some(expected));
+        }
     }
 
     #[test]

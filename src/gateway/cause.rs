@@ -69,6 +69,9 @@ impl Cause {
 
     /// Whether a gateway might fail in this way because too many connections are open.
     pub(super) fn can_mean_full(self) -> bool {
-        self != Self::Forbidden
+        !matches!(
+            self,
+            Self::Forbidden | Self::NoExit | Self::Account | Self::Barred
+        )
     }
 }

@@ -11,8 +11,7 @@ use super::{
 };
 use crate::{Lease, Verdict};
 
-/// Failures must go on for this long to be put down to their target. One burst is not enough.
-const SUSPECT_FOR: Duration = Duration::from_secs(1);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a target's failures are remembered after the last of them.
 const REMEMBER_FOR: Duration = Duration::from_secs(60);
 /// How long a barred target is not dialled after each refusal.
@@ -65,12 +64,12 @@ pub(crate) struct Needs {
 }
 
 /// A target that has failed, and has not been served since.
-struct Suspect {
-    strikes: u32,
-    /// The number of the first dial that began after its first failure.
-    next_dial: u64,
-    first: Instant,
-    last: Instant,
+pub(super) struct Suspect {
+    pub(super) strikes: u32,
+    pub(super) first: Instant,
+    pub(super) last: Instant,
+    /// If a dial from this number on succeeds, others are served while this target is not.
+    since: u64,
 }
 
 /// A target whose failures are its own, and say nothing of the account.
@@ -107,28 +106,25 @@ impl Targets {
         self.served.contains(key)
     }
 
-    /// Counts a failure against a target. Returns its failures, or 0 while they are only a burst.
-    pub(super) fn strike(&mut self, key: Key, next_dial: u64, now: Instant) -> u32 {
+    /// Counts a failure against a target.
+    pub(super) fn strike(&mut self, key: Key, since: u64, now: Instant) -> &Suspect {
         if let Some(oldest) = oldest_if_full(&self.suspects, |suspect| suspect.last) {
             self.suspects.remove(&oldest);
         }
         let suspect = self.suspects.entry(key).or_insert(Suspect {
             strikes: 0,
-            next_dial,
+            since,
             first: now,
             last: now,
         });
         suspect.strikes = suspect.strikes.saturating_add(1);
         suspect.last = now;
-        if now - suspect.first < SUSPECT_FOR {
-            return 0;
-        }
-        suspect.strikes
+        suspect
     }
 
-    /// The number of the first dial that began after a target's first failure.
+    /// The number of the dial from which a target has been failing.
     pub(super) fn failing_since(&self, key: Key) -> Option<u64> {
-        Some(self.suspects.get(&key)?.next_dial)
+        Some(self.suspects.get(&key)?.since)
     }
 
     pub(super) fn mark_faulty(&mut self, key: Key, refusal: Option<Verdict>, now: Instant) {
@@ -166,7 +162,7 @@ impl Targets {
         if self.next_sweep.is_some_and(|next| now < next) {
             return;
         }
-        self.next_sweep = Some(now + SUSPECT_FOR);
+        self.next_sweep = Some(now + SWEEP_INTERVAL);
         self.suspects.retain(|_, it| now - it.last < REMEMBER_FOR);
         self.faulty.retain(|_, it| now - it.last < REMEMBER_FOR);
         let refused = self.faulty.values().filter(|it| it.refusal.is_some());

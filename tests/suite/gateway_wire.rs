@@ -286,7 +286,8 @@ async fn an_error_has_the_gateways_own_words_and_no_secret() {
 async fn an_error_on_plain_http_is_the_gateways_only_if_the_gateway_marked_it() {
     use Party::{Gateway, Site};
     let denied = "error=http_request_denied";
-    let cases: &[(u16, &[(&str, &str)], Party)] = &[
+    type Headers<'a> = &'a [(&'a str, &'a str)];
+    let cases: &[(u16, Headers<'_>, Party)] = &[
         (502, &[("x-soax-error", "no exit")], Gateway),
         (
             520,

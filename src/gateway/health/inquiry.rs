@@ -84,7 +84,12 @@ impl Inquiry {
 
     /// Whether a success would show that the gateway was only full.
     pub(super) fn is_explained_by_load(&self) -> bool {
-        self.evidence == 0 || self.finding == Finding::Full
+        match self.finding {
+            Finding::Full => true,
+            // The first probe can come before the gateway has noticed that connections have closed.
+            Finding::Undecided => self.evidence <= WEIGHT,
+            Finding::Down | Finding::NoExits | Finding::Refused => false,
+        }
     }
 
     pub(super) fn next_probe(&self) -> Instant {

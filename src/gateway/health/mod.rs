@@ -250,6 +250,7 @@ impl Health {
         self.no_exits_in_a_row = 0;
 
         let capacity = &mut self.capacity;
+        capacity.on_load_accepted(ticket.load);
         if let Some(limit) = capacity.on_accepted(ticket.number, self.next_number, demand, now) {
             self.proven = self.proven.min(limit);
         }

@@ -1,5 +1,7 @@
 //! What a failed dial is put down to.
 
+use std::time::Duration;
+
 use tokio::time::Instant;
 
 use super::{
@@ -11,6 +13,10 @@ use crate::gateway::{cause::Cause, recent::Key};
 /// How many failures put a target at fault. It is twice that at a connection limit, where any dial
 /// can be unlucky.
 const STRIKES: u32 = 3;
+/// They must go on for this long, since one burst proves little...
+const SUSPECT_FOR: Duration = Duration::from_secs(1);
+/// ...unless it is this large, and others are being served.
+const MANY_STRIKES: u32 = 24;
 /// After this many hosts in a row were barred with no success between, the account is in doubt.
 const MAX_BARS_IN_A_ROW: u32 = 8;
 /// Out of file descriptors, one in this many is left for the rest of the program.
@@ -33,6 +39,9 @@ impl Health {
             // A dial of the same burst may have overtaken this one, and counted it as open.
             self.proven = self.proven.min(ticket.proven.max(failure.others));
         }
+        if cause.can_mean_full() && !self.targets.is_faulty(key) {
+            self.capacity.on_refused(ticket.load, self.next_number, now);
+        }
         match cause {
             Cause::Account => self.refuse(failure, now),
             Cause::Barred => self.blame_target(failure, now),
@@ -50,7 +59,7 @@ impl Health {
                 self.blame_target(failure, now)
             }
             _ if self.is_first_login_refused(failure) => self.refuse(failure, now),
-            _ if light && self.strike(key, cause, now) => {
+            _ if light && self.strike(ticket, key, cause, now) => {
                 self.bars_in_a_row += u32::from(cause.is_refusal());
                 self.runs.clear();
                 self.inquiry.take_if(|inquiry| inquiry.is_about(key));
@@ -111,13 +120,26 @@ impl Health {
     }
 
     /// Counts a failure against its target, and returns whether the target is at fault.
-    fn strike(&mut self, key: Key, cause: Cause, now: Instant) -> bool {
+    fn strike(&mut self, ticket: Ticket, key: Key, cause: Cause, now: Instant) -> bool {
         let needed = match self.capacity.confirmed() {
             Some(_) if cause.can_mean_full() => 2 * STRIKES,
             _ => STRIKES,
         };
-        self.targets.strike(key, self.next_number, now) >= needed
-            && (self.is_singled_out(key) || self.may_be_barred_unseen(key, cause))
+        // Dials can overtake each other, so at the very end of a plan a later one may succeed. For
+        // a target that was served until then, only one that began after the failure counts.
+        let since = if self.targets.was_served(key) {
+            self.next_number
+        } else {
+            ticket.number
+        };
+        let suspect = self.targets.strike(key, since, now);
+        let is_persistent =
+            suspect.strikes >= needed && suspect.last - suspect.first >= SUSPECT_FOR;
+        let is_overwhelming = suspect.strikes >= MANY_STRIKES;
+        if self.is_singled_out(key) {
+            return is_persistent || is_overwhelming;
+        }
+        is_persistent && self.may_be_barred_unseen(key, cause)
     }
 
     /// Whether the gateway has served others since this target began to fail.

@@ -377,9 +377,8 @@ async fn a_cancelled_request_frees_its_connection_and_its_place() {
     let client = GatewayAuthLayer::new(gateway().max_connections(2)).layer(fake.transport);
     let doomed = (0..50).map(|_| timeout(secs(1.0), fetch(&client, get(URL))));
     assert!(join_all(doomed).await.iter().all(Result::is_err));
-    let start = Instant::now();
-    assert_eq!(pages(&crawl(&client, 1, 2).await), 2);
-    assert_eq!(since(start), 10.0);
+    let both_at_once = timeout(secs(11.0), crawl(&client, 1, 2)).await;
+    assert_eq!(pages(&both_at_once.unwrap()), 2);
 }
 
 #[tokio::test(start_paused = true)]

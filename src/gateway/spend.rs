@@ -14,10 +14,10 @@ use tokio::{sync::Notify, time::Instant};
 use super::address::Gateway;
 use crate::{
     Error, ErrorKind, SessionId,
-    store::{Fleet, KeyType, Script},
+    store::{Fleet, Script},
 };
 
-static ADD: Script = Script::new(&[("spend", KeyType::State)], include_str!("spend.lua"));
+static ADD: Script = Script::new(&["spend"], include_str!("spend.lua"));
 
 /// A worker reports at once when it has spent this part of the cap...
 const STEPS: u64 = 100;
@@ -96,7 +96,7 @@ impl Spend {
             shared.hurry.notify_one();
         }
         if !shared.is_reporting.swap(true, SeqCst) {
-            shared.fleet.background(counter.clone().report());
+            tokio::spawn(counter.clone().report());
         }
     }
 
@@ -154,7 +154,8 @@ impl Counter {
         let Some(shared) = &self.shared else { return };
         let unreported = || self.ours.load(SeqCst) - shared.reported.load(SeqCst);
         loop {
-            shared.fleet.collect_batch(BATCH_TIME, &shared.hurry).await;
+            let hurried = shared.hurry.notified();
+            tokio::time::timeout(BATCH_TIME, hurried).await.ok();
             let is_delivered = self.exchange(shared, unreported()).await;
             shared.is_reporting.store(false, SeqCst);
             // Whoever added bytes during the call has left them to this task.
@@ -169,13 +170,13 @@ impl Counter {
         let known = (shared.reported.load(SeqCst)).saturating_add(self.theirs.load(SeqCst));
         let call = ADD
             .call(&shared.tag)
-            .arg("bytes", bytes)
-            .arg("at_least", known)
-            .arg("lifetime", LIFETIME.as_secs());
+            .arg(bytes)
+            .arg(known)
+            .arg(LIFETIME.as_secs());
         let Some(reply) = shared.fleet.run(call).await else {
             return false;
         };
-        let total = reply.number("total") as u64;
+        let total = reply.number(0) as u64;
         tracing::trace!(target: "tower_egress", bytes, total, "heard what the fleet has spent");
         let reported = shared.reported.fetch_add(bytes, SeqCst) + bytes;
         // A mere question can cross a report, and then its total may hold any of our bytes.

@@ -205,9 +205,10 @@ async fn a_second_run_on_the_same_redis_keeps_off_the_exit_that_was_blocked() {
 
 #[tokio::test]
 async fn a_refused_login_stops_the_other_jobs_while_the_output_is_held_up() {
-    // The first page fills the pipe, so the program cannot get to the refusal's line.
+    // The first page fills the pipe, so the program cannot get to the refusal's line. It comes late,
+    // so that the other jobs have been started by then.
     let crawl = Crawl::new(|hit| match hit.number {
-        0 => Reply::ok("a".repeat(1 << 20)),
+        0 => Reply::ok("a".repeat(1 << 20)).after(0.5),
         _ => Reply::status(407),
     });
     let config = "[defaults]\nconcurrency = 1\nrate = 10";

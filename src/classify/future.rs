@@ -17,6 +17,7 @@ use super::{
 use crate::{
     Bill, BoxError, Class, Error, ErrorKind, Scope, Verdict,
     util::{opaque_debug, polled_after_completion, required},
+    verdict::failure::is_undecodable,
 };
 
 pin_project! {
@@ -168,7 +169,11 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
             return error.rejudged(verdict);
         }
         let cause = format!("the body failed: {}", error.verdict().rule());
-        error.rejudged(Verdict::transport(cause).with_status(self.head.status))
+        let mut verdict = Verdict::transport(cause).with_status(self.head.status);
+        if is_undecodable(&error) {
+            verdict.scope = Scope::Request;
+        }
+        error.rejudged(verdict)
     }
 
     fn conclude(

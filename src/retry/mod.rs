@@ -47,6 +47,7 @@
 
 mod backoff;
 mod budget;
+mod budgets;
 mod excerpt;
 mod future;
 mod layer;

@@ -21,7 +21,6 @@ mod gateway_state;
 mod gateway_wire;
 mod limit;
 mod manners;
-mod pace;
 mod password;
 mod retry;
 mod signatures;

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use tokio::{sync::Semaphore, time::Instant};
 
 use super::{
-    health::{Event, Health, Status},
+    health::{Event, Health, RECOGNITION, Status},
     settings::BreakerValues,
 };
 use crate::{
@@ -18,8 +18,6 @@ use crate::{
 pub(super) const MEMORY: Duration = Duration::from_secs(600);
 /// The most seconds for which a failing route waits to hear from the requests under way.
 const LONGEST_HEARING: f64 = 5.0;
-/// In a fleet, the seconds after which other workers' results should have come.
-const FLEET_HEARING: f64 = 1.0;
 /// While a probe is out, others are told to come back after this many seconds, or after the
 /// cooldown if that is shorter.
 const PROBE_WAIT: f64 = 1.0;
@@ -138,12 +136,12 @@ impl RouteEntry {
             ended: Arc::new(Semaphore::new(0)),
             trial_sent: false,
         });
-        if awaits_trial && (moment.fleet.is_none() || elapsed >= FLEET_HEARING) {
+        if awaits_trial && (moment.fleet.is_none() || elapsed >= RECOGNITION) {
             hearing.trial_sent = true;
             return Decision::Go { probe: None };
         }
         let next_look = if awaits_trial {
-            FLEET_HEARING
+            RECOGNITION
         } else {
             LONGEST_HEARING
         };
@@ -160,9 +158,11 @@ impl RouteEntry {
     fn awaits_trial(&self, moment: Moment<'_>) -> bool {
         let health = self.health.state();
         let trial_sent = (self.hearing.as_ref()).is_some_and(|hearing| hearing.trial_sent);
-        let is_in_doubt =
-            health.may_be_limited() || (moment.fleet.is_some() && health.has_worked());
-        !trial_sent && is_in_doubt && health.has_long_run(moment.rules)
+        let has_long_run = health.has_long_run(moment.rules);
+        let was_held_back = has_long_run && health.may_be_limited();
+        let fleet_may_know_more = moment.fleet.is_some()
+            && (health.failed_in_crowd() || (has_long_run && health.has_worked()));
+        !trial_sent && (was_held_back || fleet_may_know_more)
     }
 }
 

@@ -27,6 +27,7 @@ pub(super) enum Evidence {
 #[cfg_attr(feature = "redis", serde(default))]
 pub(super) struct Failure {
     pub(super) cause: String,
+    pub(super) at: f64,
     pub(super) url: u32,
     pub(super) is_retry: bool,
     /// The sticky exit that it is held against.
@@ -35,6 +36,8 @@ pub(super) struct Failure {
     pub(super) broke_at: Option<f64>,
     /// The limiter has put it down to the host's pace.
     pub(super) is_pace: bool,
+    /// Its worker had other requests under way on the route.
+    pub(super) in_crowd: bool,
 }
 
 impl Evidence {
@@ -63,11 +66,13 @@ impl Failure {
         let may_share = verdict.scope == Scope::Connection && attempt.exit().is_none();
         Self {
             cause: verdict.to_string(),
+            at: now,
             url,
             is_retry: attempt.number() > 1,
             exit: session.map(|id| (id.to_u64() >> u32::BITS) as u32),
             broke_at: may_share.then_some(now),
             is_pace,
+            in_crowd: false,
         }
     }
 

@@ -13,6 +13,8 @@ use crate::{RouteState, store::replica::Machine};
 
 /// Allows for rounding between seconds and instants.
 const ROUNDING: f64 = 1e-6;
+/// A limit is recognised within about this many seconds of its first refusals, even by a fleet.
+pub(super) const RECOGNITION: f64 = 1.0;
 const ONLY_RATE: &str = "nothing but rate limits";
 
 #[derive(Debug, Default)]
@@ -132,6 +134,10 @@ impl Health {
         self.failures.iter().any(|failure| failure.is_pace)
     }
 
+    pub(super) fn failed_in_crowd(&self) -> bool {
+        self.failures.iter().any(|failure| failure.in_crowd)
+    }
+
     /// Takes the failures that 0.1.0 kept in a list of their own, oldest first.
     pub(super) fn import(&mut self, failures: impl Iterator<Item = Failure>) {
         if self.failures.is_empty() {
@@ -191,6 +197,12 @@ impl Health {
         if was_overtaken || self.streak >= rules.failures_in_a_row {
             self.count_run_once();
         }
+        // A request that was sent after a rest has passed, so the burst before it was a limit.
+        if let Some(since) = self.failing_since
+            && admitted >= since + RECOGNITION
+        {
+            self.forgive_since(since - RECOGNITION);
+        }
         self.streak = 0;
         self.window.push(false, rules.health_window);
         self.review(rules, None);
@@ -199,6 +211,7 @@ impl Health {
     fn count_failure(&mut self, failure: &Failure, outcome: &Outcome, rules: &BreakerValues) {
         // The pace excuses only a route that has worked.
         if failure.is_pace && self.window.has_success() {
+            self.forgive_since(outcome.at - RECOGNITION);
             self.count_run_once();
             return self.review(rules, None);
         }
@@ -218,10 +231,18 @@ impl Health {
     /// The run of failures had one cause that is not the route, such as a section or a limit.
     fn count_run_once(&mut self) {
         for _ in 1..self.streak.min(self.window.len()) {
-            self.window.pop();
+            self.window.pop_failure();
             self.failures.pop_back();
         }
         self.streak = self.streak.min(1);
+    }
+
+    fn forgive_since(&mut self, start: f64) {
+        while self.failures.back().is_some_and(|last| last.at >= start) {
+            self.failures.pop_back();
+            self.window.pop_failure();
+            self.streak = self.streak.saturating_sub(1);
+        }
     }
 
     /// Applies the rules to the window. Only a failure, at `failed_at`, can start a route failing.

@@ -52,9 +52,12 @@ impl Permit {
         let observers = result.map(|(_, attempt)| attempt.observers());
         let urgency = self.route.with(observers, |entry, moment| {
             entry.under_way = entry.under_way.saturating_sub(1);
-            let evidence = result.map_or(Evidence::Nothing, |(verdict, attempt)| {
+            let mut evidence = result.map_or(Evidence::Nothing, |(verdict, attempt)| {
                 Evidence::of(verdict, attempt, self.url, moment.now)
             });
+            if let Evidence::Failure(failure) = &mut evidence {
+                failure.in_crowd = entry.under_way > 0;
+            }
             let urgency = match evidence {
                 Evidence::Nothing if probe.is_none() => return None,
                 Evidence::Failure(_) => Urgency::Now,
@@ -84,8 +87,8 @@ impl Permit {
         };
         let route = self.route.clone();
         fleet.background(async move {
+            let _lease = lease;
             replica::flush(&route).await;
-            drop(lease);
         });
     }
 }

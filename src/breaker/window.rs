@@ -34,9 +34,11 @@ impl Window {
         }
     }
 
-    /// Takes back the latest result.
-    pub(super) fn pop(&mut self) {
-        self.0.pop();
+    /// Takes back the latest failure.
+    pub(super) fn pop_failure(&mut self) {
+        if let Some(index) = self.0.rfind(FAILURE) {
+            self.0.remove(index);
+        }
     }
 }
 

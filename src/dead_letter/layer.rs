@@ -1,40 +1,14 @@
-use std::time::Duration;
-
 use tower_layer::Layer;
 
-use super::{queue::DeadLetterQueue, service::DeadLetter};
+use super::{
+    queue::DeadLetterQueue,
+    service::DeadLetter,
+    settings::{Parking, ParkingValues},
+};
 use crate::{
     CloneBody, CopyFn,
-    settings::{HostSettings, LayerConfig, LazyState, PerHost, per_host_methods, settings},
+    settings::{HostSettings, LazyState, PerHost, per_host_methods},
 };
-
-settings! {
-    /// How [`DeadLetterLayer`] parks a host's requests.
-    pub struct Parking => ParkingValues {
-        /// How long after parking a letter is due. A site that asks for longer gets up to a day.
-        /// The default is 1 hour.
-        replay_after: Duration = Duration::from_secs(3600),
-        /// Whether sensitive headers, and a login in the URL, are stored. Off by default.
-        ///
-        /// A header is sensitive if it is marked so, or its name contains `auth`, `cookie`, `token`,
-        /// `secret`, `password`, `session` or `api-key`. `Proxy-Authorization` is never stored.
-        sensitive_headers: bool = false,
-        /// The longest request body that is parked, in bytes. The default is 16 MiB.
-        max_body: usize = 16 << 20,
-    }
-}
-
-impl ParkingValues {
-    fn check(&self) -> Result<(), String> {
-        Ok(())
-    }
-}
-
-impl From<&LayerConfig<HostSettings<Parking>>> for PerHost<ParkingValues> {
-    fn from(config: &LayerConfig<HostSettings<Parking>>) -> Self {
-        config.settings.resolve()
-    }
-}
 
 /// Applies [`DeadLetter`]. See the [module docs](crate::dead_letter).
 #[derive(Clone, Debug)]

@@ -3,8 +3,17 @@ use std::{fmt, time::SystemTime};
 use bytes::Bytes;
 use http::{Request, Uri};
 
-use super::{record::Record, service::PARKED};
+use super::record::Record;
 use crate::ErrorKind;
+
+/// The failures that may not happen again.
+pub(super) const PARKED: [ErrorKind; 5] = [
+    ErrorKind::Exhausted,
+    ErrorKind::RouteUnavailable,
+    ErrorKind::Overloaded,
+    ErrorKind::Gateway,
+    ErrorKind::Transport,
+];
 
 /// A parked request, taken for replay.
 ///

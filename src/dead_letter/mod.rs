@@ -53,10 +53,12 @@ mod record;
 #[cfg(feature = "redis")]
 mod redis;
 mod service;
+mod settings;
 
 pub use self::{
-    layer::{DeadLetterLayer, Parking},
+    layer::DeadLetterLayer,
     letter::Letter,
     queue::{DeadLetterQueue, Replay},
     service::{DeadLetter, ResponseFuture},
+    settings::Parking,
 };

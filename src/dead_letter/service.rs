@@ -10,7 +10,7 @@ use http_body_util::{BodyExt, Limited};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::{DeadLetterQueue, layer::ParkingValues, record::Record};
+use super::{DeadLetterQueue, letter::PARKED, record::Record, settings::ParkingValues};
 use crate::{
     BoxError, CloneBody, CopyBody, Error, ErrorKind, Lease,
     attempt::marks::{Applied, CanaryMark},
@@ -86,15 +86,6 @@ where
         ResponseFuture { state }
     }
 }
-
-/// The failures that may not happen again.
-pub(super) const PARKED: [ErrorKind; 5] = [
-    ErrorKind::Exhausted,
-    ErrorKind::RouteUnavailable,
-    ErrorKind::Overloaded,
-    ErrorKind::Gateway,
-    ErrorKind::Transport,
-];
 
 /// The most that a site's wish holds a letter back. Some sites put an epoch time in `Retry-After`.
 const LONGEST_ASKED: Duration = Duration::from_secs(24 * 3600);

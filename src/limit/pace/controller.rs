@@ -20,6 +20,7 @@ const HOPELESS_PAUSES: f64 = 2.0;
 
 #[derive(Debug, Default)]
 #[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "redis", serde(default))]
 pub(in crate::limit) struct Controller {
     traffic: Traffic,
     search: RateSearch,
@@ -253,6 +254,24 @@ mod tests {
         });
         assert!(controller.allowance().is_unlimited());
         assert_eq!(controller.learned(), None);
+    }
+
+    #[cfg(all(feature = "redis", feature = "dead-letter"))]
+    #[test]
+    fn a_stored_controller_of_format_version_1_opens_whole() {
+        use serde_json::Value;
+
+        use crate::store::Stored;
+
+        let fixture = include_str!("../../../tests/fixtures/pace-v1.json");
+        let fixture: Value = serde_json::from_str(fixture).unwrap();
+        let controller = Controller::decode(&fixture.encode()).unwrap();
+        assert_eq!(serde_json::to_value(&controller).unwrap(), fixture);
+        let conclusion = controller.learned().unwrap().to_string();
+        assert_eq!(
+            conclusion,
+            "limited to 20 a second and 3 at once; refuses with 503"
+        );
     }
 
     #[test]

@@ -59,6 +59,7 @@ pub(super) enum Finding {
 
 #[derive(Debug, Default)]
 #[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "redis", serde(default))]
 pub(super) struct Experiment {
     watches: [Watch; Signal::SILENT],
     cold: Option<ColdStart>,

@@ -12,6 +12,7 @@ const BLOCK: u32 = 32;
 /// A count of results, and of the refusals among them.
 #[derive(Clone, Copy, Debug, Default)]
 #[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "redis", serde(default))]
 pub(super) struct Tally {
     pub(super) results: u32,
     pub(super) refusals: u32,
@@ -35,6 +36,7 @@ impl Tally {
 
 #[derive(Debug, Default)]
 #[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "redis", serde(default))]
 pub(super) struct Noise {
     share: f64,
     /// How many results `share` rests on.

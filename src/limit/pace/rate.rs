@@ -78,6 +78,7 @@ pub(super) struct Measure {
 
 #[derive(Debug, Default)]
 #[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "redis", serde(default))]
 pub(super) struct RateSearch {
     /// Requests a second. `None` while the host is not paced.
     pace: Option<f64>,
@@ -97,6 +98,7 @@ pub(super) struct RateSearch {
 /// What the next measure is made from.
 #[derive(Debug, Default)]
 #[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "redis", serde(default))]
 struct Span {
     start: Mark,
     /// While there is no pace, where the span will start next.

@@ -22,6 +22,7 @@ const LEAST_TRIAL: usize = 10;
 /// Results, by how many other requests were under way when each was sent.
 #[derive(Debug, Default)]
 #[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "redis", serde(default))]
 pub(super) struct Levels {
     tallies: Vec<Tally>,
     /// The seconds that all the requests which passed have taken.

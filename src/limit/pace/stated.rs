@@ -22,6 +22,7 @@ const RETRIES_IN_A_ROW: u32 = 4;
 
 #[derive(Debug, Default)]
 #[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "redis", serde(default))]
 pub(super) struct Stated {
     strikes: f64,
     last_refusal: f64,

@@ -10,6 +10,7 @@ const RUN: u32 = 3;
 
 #[derive(Debug, Default)]
 #[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "redis", serde(default))]
 pub(super) struct Suspects {
     /// The exit that was refused last, and how many times in a row.
     session: Option<u64>,

@@ -12,6 +12,7 @@ const REORDERING: f64 = 1.0;
 /// A ticket's number and time.
 #[derive(Clone, Copy, Debug, Default)]
 #[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "redis", serde(default))]
 pub(super) struct Mark {
     pub(super) number: u64,
     pub(super) at: f64,
@@ -28,6 +29,7 @@ impl From<Ticket> for Mark {
 
 #[derive(Debug, Default)]
 #[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "redis", serde(default))]
 pub(super) struct Traffic {
     /// The highest ticket that has been seen.
     latest: Option<Mark>,

@@ -47,6 +47,7 @@ const BELIEVED_NOISE: f64 = 0.6;
 
 #[derive(Debug, Default)]
 #[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "redis", serde(default))]
 pub(super) struct Watch {
     pub(super) noise: Noise,
     /// Those since the allowance last changed.

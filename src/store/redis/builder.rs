@@ -12,9 +12,10 @@ use tokio::{runtime::Handle, sync::watch};
 use super::{
     FORMAT, Inner, Redis,
     clock::ServerClock,
-    connection::{Connection, Target},
+    connection::Target,
     failure::is_outage,
-    supervisor::supervise,
+    supervisor::{establish, supervise},
+    worker::Worker,
 };
 use crate::{Error, settings::ensure, util::time::FOREVER};
 
@@ -109,29 +110,23 @@ impl RedisBuilder {
             certificates: self.root_certificates.map(roots),
         };
         let prefix = format!("{}:{FORMAT}", self.prefix);
-        let number = fastrand::u64(..) ^ u64::from(std::process::id());
         let inner = Arc::new(Inner {
-            channels: format!("{prefix}:wake:"),
+            worker: Arc::new(Worker::new(&prefix, self.lease)),
             prefix,
             timeout: self.timeout,
-            lease: self.lease,
             fallback: self.fallback,
-            // The names of 0.1.0 have no `w`, which is how `line.lua` tells them apart.
-            worker: format!("w{number:016x}"),
             runtime: Handle::try_current().map_err(|error| Error::config(error.to_string()))?,
             connection: Default::default(),
             backlog: Default::default(),
             clock: ServerClock::new(),
             connected: Default::default(),
             cause: Default::default(),
-            next_id: Default::default(),
-            claims: Default::default(),
             orphans: Default::default(),
             open_routes: Default::default(),
             flushes: watch::Sender::new(0),
             posted: watch::Sender::new(()),
         });
-        match Connection::establish(&target, &inner).await {
+        match establish(&target, &inner).await {
             Ok(()) => inner.connected.store(true, Relaxed),
             Err(error) if is_outage(&error) => inner.warn_lost(&error.to_string()),
             Err(error) => {

@@ -13,6 +13,7 @@ use tracing::Instrument;
 use super::{Held, Redis, connection::Connection, failure::Failure};
 use crate::store::{Call, Reply, Script};
 
+static CLOCK: Script = Script::new(&[], "reply('now', NOW) return REPLY");
 static REPAIR: Script = Script::new(&[], include_str!("repair.lua"));
 
 impl Redis {
@@ -126,12 +127,16 @@ impl Redis {
 
     pub(super) async fn eval(&self, keys: &[String], call: &Call) -> Result<Reply, Failure> {
         let mut connection = self.connection()?;
+        self.in_time(connection.eval(&self.0.worker, keys, call))
+            .await
+    }
+
+    /// Keeps this worker's reading of Redis's clock from drifting.
+    pub(super) async fn read_clock(&self) {
         let asked = Instant::now();
-        let reply = self.in_time(connection.eval(&self.0, keys, call)).await?;
-        if let Some(now) = reply.optional_number("now") {
-            self.0.clock.set(now, asked);
+        if let Some(reply) = self.run(CLOCK.call("clock")).await {
+            self.0.clock.set(reply.number("now"), asked);
         }
-        Ok(reply)
     }
 
     pub(super) async fn ping(&self) -> Result<(), Failure> {

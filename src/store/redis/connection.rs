@@ -3,7 +3,6 @@
 use std::{
     collections::HashMap,
     sync::{Arc, Weak},
-    time::Duration,
 };
 
 use redis::{
@@ -13,16 +12,8 @@ use redis::{
     io::tcp::TcpSettings,
 };
 
-use tokio::time::Instant;
-
-use super::{Inner, held::LEASE};
-use crate::{
-    store::{Call, Reply},
-    util::time::seconds,
-};
-
-/// How long one attempt to connect may take. No request waits for it.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+use super::worker::Worker;
+use crate::store::{Call, Reply};
 
 /// Where Redis is. It holds the password, so it has no `Debug`.
 pub(super) struct Target {
@@ -37,38 +28,7 @@ pub(super) enum Connection {
 }
 
 impl Connection {
-    /// Gives `inner` a connection that answers. It succeeds if that runs scripts and takes writes too.
-    pub(super) async fn establish(target: &Target, inner: &Arc<Inner>) -> RedisResult<()> {
-        let establish = async {
-            // A cluster connection reconnects by itself, and knows more nodes than the URL names.
-            let cluster = inner
-                .connection
-                .read()
-                .clone()
-                .filter(|c| matches!(c, Self::Cluster(_)));
-            let mut connection = match cluster {
-                Some(cluster) => cluster,
-                None => Self::open(target, inner).await?,
-            };
-            connection.ping().await?;
-            *inner.connection.write() = Some(connection.clone());
-            let key = format!("{}:{{worker:{}}}:alive", inner.prefix, inner.worker);
-            let check = LEASE
-                .call("")
-                .arg("operation", "check")
-                .arg("id", &inner.worker);
-            let asked = Instant::now();
-            let reply = connection.eval(inner, &[key], &check).await?;
-            inner.clock.set(reply.number("now"), asked);
-            Ok(())
-        };
-        let timed_out = |_| std::io::Error::from(std::io::ErrorKind::TimedOut);
-        tokio::time::timeout(CONNECT_TIMEOUT, establish)
-            .await
-            .map_err(timed_out)?
-    }
-
-    async fn open(target: &Target, inner: &Arc<Inner>) -> RedisResult<Self> {
+    pub(super) async fn open(target: &Target, worker: &Arc<Worker>) -> RedisResult<Self> {
         let tcp = TcpSettings::default().set_nodelay(true);
         let settings = target
             .address
@@ -87,12 +47,12 @@ impl Connection {
         let config = AsyncConnectionConfig::new()
             .set_connection_timeout(None)
             .set_response_timeout(None)
-            .set_push_sender(waker(Arc::downgrade(inner)));
+            .set_push_sender(waker(Arc::downgrade(worker)));
         let mut single = client
             .get_multiplexed_async_connection_with_config(&config)
             .await
             .map_err(without_login)?;
-        let channel = format!("{}{}", inner.channels, inner.worker);
+        let channel = format!("{}{}", worker.channels, worker.name);
 
         // Unlike INFO, HELLO is open to every user.
         let mut hello: HashMap<String, Value> =
@@ -113,7 +73,7 @@ impl Connection {
         let mut builder = ClusterClient::builder([address])
             .use_protocol(ProtocolVersion::RESP3)
             .tcp_settings(tcp)
-            .push_sender(waker(Arc::downgrade(inner)));
+            .push_sender(waker(Arc::downgrade(worker)));
         if let Some(certificates) = target.certificates.clone() {
             builder = builder.certs(certificates);
         }
@@ -124,7 +84,7 @@ impl Connection {
 
     pub(super) async fn eval(
         &mut self,
-        inner: &Inner,
+        worker: &Worker,
         keys: &[String],
         call: &Call,
     ) -> RedisResult<Reply> {
@@ -140,8 +100,8 @@ impl Connection {
                 .arg(keys.len())
                 .arg(keys)
                 .arg(&call.args);
-            command.arg("channels").arg(&inner.channels);
-            command.arg("lease").arg(inner.lease.as_secs_f64());
+            command.arg("channels").arg(&worker.channels);
+            command.arg("lease").arg(worker.lease.as_secs_f64());
             command
         };
         let reply = match self.query(&command("EVALSHA", sha)).await {
@@ -176,21 +136,12 @@ fn without_login(error: RedisError) -> RedisError {
     (ErrorKind::RESP3NotSupported, why).into()
 }
 
-/// Delivers what a script publishes: the id of a lease, and perhaps the seconds of a pause.
-fn waker(inner: Weak<Inner>) -> impl Fn(PushInfo) -> Result<(), ()> + Send + Sync + 'static {
+/// Hands the messages on the worker's channel to it.
+fn waker(worker: Weak<Worker>) -> impl Fn(PushInfo) -> Result<(), ()> + Send + Sync + 'static {
     move |push| {
-        let inner = inner.upgrade().ok_or(())?;
-        let (PushKind::Message, [_, Value::BulkString(message)]) = (push.kind, &push.data[..])
-        else {
-            return Ok(());
-        };
-        let message = String::from_utf8_lossy(message);
-        let (id, pause) = message.split_once(' ').unwrap_or((&message, ""));
-        if let Some(claim) = inner.claims.lock().get(id) {
-            match pause.parse() {
-                Ok(pause) => claim.pause_for(seconds(pause)),
-                Err(_) => claim.wake(),
-            }
+        let worker = worker.upgrade().ok_or(())?;
+        if let (PushKind::Message, [_, Value::BulkString(message)]) = (push.kind, &push.data[..]) {
+            worker.deliver(&String::from_utf8_lossy(message));
         }
         Ok(())
     }

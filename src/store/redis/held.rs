@@ -1,39 +1,12 @@
 //! Leases on Redis: renewed while this process holds them, and expiring when it dies.
 
-use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
+use std::{sync::Arc, time::Duration};
+
+use super::{
+    Redis,
+    claim::{Claim, Mailbox},
 };
-
-use parking_lot::Mutex;
-use tokio::{sync::Notify, time::Instant};
-
-use super::Redis;
-use crate::{
-    store::{Call, KeyType, Script},
-    util::time::later,
-};
-
-pub(super) static LEASE: Script =
-    Script::new(&[("alive", KeyType::SortedSet)], include_str!("lease.lua"));
-
-pub(super) struct Claim {
-    key: String,
-    id: Arc<str>,
-    wake: Notify,
-    /// The end of a pause that a script has announced to this lease's holder.
-    pause: Mutex<Option<Instant>>,
-}
-
-/// Receives what scripts publish for one lease.
-pub(crate) struct Mailbox(Arc<Claim>);
-
-impl Mailbox {
-    /// The end of a pause that has been announced since the last call.
-    pub(crate) fn take_pause(&self) -> Option<Instant> {
-        self.0.pause.lock().take()
-    }
-}
+use crate::store::Call;
 
 /// A member of a sorted set that is scored by expiry. Dropping it removes the member.
 ///
@@ -47,19 +20,10 @@ pub(crate) struct Held {
 impl Redis {
     /// Prepares a lease in the first key of `call`.
     pub(crate) fn hold(&self, call: &Call) -> Held {
-        let id: Arc<str> =
-            format!("{}:{}", self.0.worker, self.0.next_id.fetch_add(1, Relaxed)).into();
         let key = self.keys(call).into_iter().next().unwrap_or_default();
-        let claim = Arc::new(Claim {
-            key,
-            id: id.clone(),
-            wake: Notify::new(),
-            pause: Mutex::new(None),
-        });
-        self.0.claims.lock().insert(id, claim.clone());
         Held {
             redis: self.clone(),
-            claim,
+            claim: self.0.worker.claim(key),
         }
     }
 
@@ -82,28 +46,6 @@ impl Redis {
                 redis.0.orphans.lock().push(claim);
             }
         });
-    }
-}
-
-impl Claim {
-    pub(super) fn wake(&self) {
-        self.wake.notify_one();
-    }
-
-    pub(super) fn pause_for(&self, pause: Duration) {
-        let mut until = self.pause.lock();
-        *until = (*until).max(Some(later(Instant::now(), pause)));
-    }
-
-    fn keys(&self) -> &[String] {
-        std::slice::from_ref(&self.key)
-    }
-
-    fn call(&self, operation: &str) -> Call {
-        LEASE
-            .call("")
-            .arg("operation", operation)
-            .arg("id", &self.id)
     }
 }
 
@@ -134,7 +76,7 @@ impl Held {
     }
 
     fn unregister(&self) -> Option<Arc<Claim>> {
-        self.redis.0.claims.lock().remove(self.id())
+        self.redis.0.worker.claims.lock().remove(self.id())
     }
 }
 

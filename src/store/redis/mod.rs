@@ -3,6 +3,7 @@
 mod backlog;
 mod builder;
 mod calls;
+mod claim;
 mod clock;
 mod connection;
 mod failure;
@@ -10,13 +11,13 @@ mod held;
 mod open_routes;
 mod stored;
 mod supervisor;
+mod worker;
 
 use std::{
-    collections::HashMap,
     fmt,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -26,15 +27,12 @@ use tokio::{runtime::Handle, sync::watch};
 
 pub use self::builder::RedisBuilder;
 use self::{
-    backlog::Backlog, clock::ServerClock, connection::Connection, held::Claim,
-    open_routes::OpenRoutes,
+    backlog::Backlog, claim::Claim, clock::ServerClock, connection::Connection,
+    open_routes::OpenRoutes, worker::Worker,
 };
-pub(crate) use self::{
-    held::{Held, Mailbox},
-    stored::Stored,
-};
-use super::Table;
-use crate::{Error, ErrorKind};
+pub(crate) use self::{claim::Mailbox, held::Held, stored::Stored};
+use super::Reply;
+use crate::{Error, ErrorKind, util::host::Host};
 
 /// The version of every key's name and content.
 const FORMAT: &str = "v1";
@@ -68,11 +66,8 @@ struct Inner {
     /// The user's prefix and the format version.
     prefix: String,
     timeout: Duration,
-    lease: Duration,
     fallback: bool,
-    worker: String,
-    /// The start of the name of each worker's channel.
-    channels: String,
+    worker: Arc<Worker>,
     runtime: Handle,
     connection: RwLock<Option<Connection>>,
     backlog: Backlog,
@@ -80,16 +75,13 @@ struct Inner {
     connected: AtomicBool,
     /// Why it was last lost.
     cause: Mutex<String>,
-    next_id: AtomicU64,
-    /// The leases that this process holds or waits for, by id.
-    claims: Mutex<HashMap<Arc<str>, Arc<Claim>>>,
     /// Leases that ended while Redis could not be told.
     orphans: Mutex<Vec<Arc<Claim>>>,
     /// Each call in the background holds a receiver.
     posted: watch::Sender<()>,
     /// How many calls of `flush` are waiting.
     flushes: watch::Sender<usize>,
-    open_routes: Table<OpenRoutes>,
+    open_routes: OpenRoutes,
 }
 
 /// Counts one call of `flush` for as long as it lives.
@@ -136,6 +128,16 @@ impl Redis {
         self.0.clock.now()
     }
 
+    /// Keeps the list of a host's open routes that came with a reply.
+    pub(crate) fn note_open_routes(&self, host: &Host, reply: &Reply) {
+        self.0.open_routes.note(host, reply);
+    }
+
+    /// Whether a route is open, if Redis said so or otherwise a moment ago.
+    pub(crate) fn heard_open(&self, host: &Host, country: &str) -> Option<bool> {
+        self.0.open_routes.heard_open(host, country)
+    }
+
     /// Whether a layer may decide alone, now that Redis cannot.
     pub(crate) fn allow_fallback(&self) -> Result<(), Error> {
         if self.0.fallback {
@@ -152,8 +154,8 @@ impl Inner {
             return;
         }
         self.warn_lost(cause);
-        for claim in self.claims.lock().values() {
-            claim.wake();
+        for claim in self.worker.claims.lock().values() {
+            claim.wake.notify_one();
         }
     }
 

@@ -7,21 +7,23 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::Redis;
 use crate::{
-    store::{Entry, Reply, Retention},
+    store::{Entry, Reply, Retention, Table},
     util::host::Host,
 };
 
 /// How long a list is believed.
 const LIFETIME: Duration = Duration::from_millis(250);
 
-pub(super) struct OpenRoutes {
+#[derive(Default)]
+pub(super) struct OpenRoutes(Table<List>);
+
+struct List {
     heard: Instant,
     countries: Vec<String>,
 }
 
-impl Entry for OpenRoutes {
+impl Entry for List {
     fn retention(&self, now: Instant) -> Retention {
         if now - self.heard < LIFETIME {
             Retention::Pinned
@@ -31,23 +33,21 @@ impl Entry for OpenRoutes {
     }
 }
 
-impl Redis {
-    /// Keeps the list that came with a reply.
-    pub(crate) fn note_open_routes(&self, host: &Host, reply: &Reply) {
+impl OpenRoutes {
+    pub(super) fn note(&self, host: &Host, reply: &Reply) {
         let heard = Instant::now();
-        let empty = || OpenRoutes {
+        let empty = || List {
             heard,
             countries: Vec::new(),
         };
-        self.0.open_routes.with(host.key(), heard, empty, |list| {
+        self.0.with(host.key(), heard, empty, |list| {
             list.heard = heard;
             list.countries = reply.texts("open_route").map(str::to_owned).collect();
         });
     }
 
-    /// Whether a route is open, if Redis said so or otherwise a moment ago.
-    pub(crate) fn heard_open(&self, host: &Host, country: &str) -> Option<bool> {
-        self.0.open_routes.get(host.key(), |list| {
+    pub(super) fn heard_open(&self, host: &Host, country: &str) -> Option<bool> {
+        self.0.get(host.key(), |list| {
             let open = list.countries.iter().any(|open| open == country);
             (list.heard.elapsed() < LIFETIME).then_some(open)
         })?

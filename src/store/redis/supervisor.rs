@@ -5,13 +5,17 @@ use std::{
     time::Duration,
 };
 
+use redis::RedisResult;
 use tokio::time::Instant;
 
 use super::{
     Inner, Redis,
+    claim::LEASE,
     connection::{Connection, Target},
 };
 
+/// How long one attempt to connect may take. No request waits for it.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// How often the connection is checked.
 const TICK: Duration = Duration::from_millis(500);
 /// Leases are renewed this many at a time, so that requests' calls are not stuck behind thousands.
@@ -41,7 +45,8 @@ pub(super) async fn supervise(inner: Weak<Inner>, target: Target, lease: Duratio
         }
         if renewed.elapsed() >= lease / 3 {
             renewed = Instant::now();
-            let claims: Vec<_> = redis.0.claims.lock().values().cloned().collect();
+            redis.read_clock().await;
+            let claims: Vec<_> = redis.0.worker.claims.lock().values().cloned().collect();
             for batch in claims.chunks(RENEWAL_BATCH) {
                 for claim in batch {
                     redis.renew(claim.clone());
@@ -52,8 +57,36 @@ pub(super) async fn supervise(inner: Weak<Inner>, target: Target, lease: Duratio
     }
 }
 
+/// Gives `inner` a connection that answers. It succeeds if that runs scripts and takes writes too.
+pub(super) async fn establish(target: &Target, inner: &Inner) -> RedisResult<()> {
+    let timed_out = |_| std::io::Error::from(std::io::ErrorKind::TimedOut);
+    tokio::time::timeout(CONNECT_TIMEOUT, connect_and_check(target, inner))
+        .await
+        .map_err(timed_out)?
+}
+
+async fn connect_and_check(target: &Target, inner: &Inner) -> RedisResult<()> {
+    let worker = &inner.worker;
+    let known = inner.connection.read().clone();
+    let mut connection = match known {
+        // A cluster connection reconnects by itself, and knows more nodes than the URL names.
+        Some(cluster @ Connection::Cluster(_)) => cluster,
+        _ => Connection::open(target, worker).await?,
+    };
+    connection.ping().await?;
+    *inner.connection.write() = Some(connection.clone());
+
+    let key = format!("{}:{{worker:{}}}:alive", inner.prefix, worker.name);
+    let check = LEASE.call("").arg("operation", "check");
+    let check = check.arg("id", &worker.name);
+    let asked = Instant::now();
+    let reply = connection.eval(worker, &[key], &check).await?;
+    inner.clock.set(reply.number("now"), asked);
+    Ok(())
+}
+
 async fn resume(redis: &Redis, target: &Target) -> bool {
-    if Connection::establish(target, &redis.0).await.is_err() {
+    if establish(target, &redis.0).await.is_err() {
         return false;
     }
     // A server that answers, but too slowly, would be lost again at the next request's expense.

@@ -9,9 +9,6 @@ const FAILURES: u32 = 5;
 const ANSWERS_PER_TRIAL: u32 = 2;
 /// While nothing passes, the ends take turns after this many failures. The back can be broken too.
 const FAILURES_PER_TURN: u32 = 3;
-/// After a step, this many answers show that the new pace passes. Until then, a request that has
-/// failed more than once waits.
-const CAUTIOUS_ANSWERS: u32 = 15;
 
 /// Where in a queue a request is taken from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,8 +31,8 @@ pub(super) struct Detour {
     answers: u32,
     /// The latest result from the back was an answer.
     back_passes: bool,
-    /// How many more answers the latest step needs.
-    caution: u32,
+    /// Refusals are likely, so a request that has failed more than once waits.
+    is_cautious: bool,
 }
 
 impl Detour {
@@ -56,12 +53,12 @@ impl Detour {
     pub(super) fn most_retries(&self, pick: Pick) -> Option<u32> {
         match pick {
             Pick::FreshTrial | Pick::Back => Some(0),
-            _ => (self.caution > 0).then_some(1),
+            _ => self.is_cautious.then_some(1),
         }
     }
 
-    pub(super) fn slowed(&mut self) {
-        self.caution = CAUTIOUS_ANSWERS;
+    pub(super) fn set_cautious(&mut self, is_cautious: bool) {
+        self.is_cautious = is_cautious;
     }
 
     /// The request that [`pick`](Self::pick) chose has left the queue.
@@ -93,7 +90,6 @@ impl Detour {
     pub(super) fn answer(&mut self, pick: Pick) {
         self.failures = 0;
         self.detour_failures = 0;
-        self.caution = self.caution.saturating_sub(1);
         if self.is_on && pick == Pick::Back {
             self.answers = self.answers.saturating_add(1);
             self.back_passes = true;
@@ -105,7 +101,7 @@ impl Detour {
     pub(super) fn got_through(&mut self, pick: Pick) {
         if matches!(pick, Pick::Trial | Pick::FreshTrial) {
             *self = Self {
-                caution: self.caution,
+                is_cautious: self.is_cautious,
                 ..Self::default()
             };
         }

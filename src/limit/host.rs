@@ -172,13 +172,14 @@ impl HostState {
         effect
     }
 
-    /// What there is to tell of the pace, after a result with this `effect`.
+    /// Takes in the controller's latest state, and returns what there is to tell of it.
     pub(super) fn news(&mut self, effect: Effect) -> News {
         let share = self.member.as_ref().and_then(|it| it.share.as_ref());
         let (controller, limit) = match share {
             Some(share) => (&share.controller, &share.limit),
             None => (self.controller.state(), &self.limit),
         };
+        (self.queue.detour).set_cautious(controller.expects_refusals());
         self.reported.update(controller, limit, effect)
     }
 

@@ -94,9 +94,6 @@ impl Permit {
             Some(fleet) => state.observe_in_fleet(seen, fleet),
             None => state.observe_alone(seen),
         };
-        if effect.slowed_for.is_some() {
-            state.queue.detour.slowed();
-        }
         (*self.effect.get_or_init(|| effect), urgency)
     }
 

@@ -125,6 +125,7 @@ impl Crawl {
                 dice: Mutex::new(Rng::with_seed(!self.seed)),
                 tally: Mutex::default(),
             });
+            let _log = std::env::var_os("PACE_LOG").map(|_| log(self.seed, world.start));
             self.start_work(&world);
             sleep(self.seconds).await;
             std::mem::take(&mut *world.tally.lock())
@@ -259,6 +260,20 @@ impl World {
     fn now(&self) -> f64 {
         self.start.elapsed().as_secs_f64()
     }
+}
+
+/// Prints this thread's events, each with its seed and its simulated time.
+fn log(seed: u64, start: Instant) -> tracing::subscriber::DefaultGuard {
+    let writer = move || {
+        eprint!("seed {seed} {:.2}", start.elapsed().as_secs_f64());
+        io::stderr()
+    };
+    let subscriber = tracing_subscriber::fmt()
+        .with_max_level(tracing::Level::DEBUG)
+        .with_ansi(false)
+        .without_time()
+        .with_writer(writer);
+    tracing::subscriber::set_default(subscriber.finish())
 }
 
 async fn sleep(seconds: f64) {

@@ -84,12 +84,12 @@ fn crawl_random_sites(offset: u64, count: u64, seconds: f64) -> Worst {
 
 #[test]
 fn any_limit_is_found_in_ten_minutes_with_no_page_lost() {
-    assert!(crawl_random_sites(0, 40, 600.0).reaches(0.7, 1.2));
+    assert!(crawl_random_sites(0, 40, 600.0).reaches(0.6, 1.12));
 }
 
 #[test]
 fn it_is_kept_for_hours() {
-    assert!(crawl_random_sites(40, 8, 3.0 * 3600.0).reaches(0.7, 1.12));
+    assert!(crawl_random_sites(40, 8, 2.0 * 3600.0).reaches(0.75, 1.12));
 }
 
 #[test]

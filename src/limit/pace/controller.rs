@@ -72,6 +72,12 @@ impl Controller {
         experiment.map(Experiment::mode).unwrap_or_default()
     }
 
+    /// Whether the pace is being tried out, so that a refusal would be no surprise.
+    pub(in crate::limit) fn expects_refusals(&self) -> bool {
+        let is_proven = self.search.is_safe() && self.search.answers() >= CONFIRMING_ANSWERS;
+        self.search.pace().is_some() && !is_proven
+    }
+
     pub(in crate::limit) fn has_answered(&self) -> bool {
         self.has_answered
     }

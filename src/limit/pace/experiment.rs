@@ -308,9 +308,11 @@ impl Experiment {
         // The rate to beat must be a good measure.
         let may_guess = !is_doubted && !noise.is_high() && context.search.has_steady_span();
         let noise = noise.bound();
-        let slots = self
-            .levels
-            .limit(noise, may_guess.then_some(measure.rate))?;
+        let pace = context.seen.ticket.allowance.rate?;
+        // The client may not be sending all that the pace allows.
+        let pace = pace.min(context.traffic.rate());
+        let rate_to_beat = may_guess.then_some(measure.rate);
+        let slots = self.levels.limit(noise, pace, rate_to_beat)?;
         let is_fewer = (self.slots.as_ref()).is_none_or(|known| slots < known.proven());
         (is_fewer && self.is_slowed_for(signal)).then_some(slots)
     }

@@ -9,6 +9,9 @@ const MAX_LEVEL: usize = 256;
 const REFUSED_ABOVE: f64 = 0.6;
 /// A level is worth a try, whatever its share, if it promises this many times the measured rate.
 const PROMISE: f64 = 1.05;
+/// Refusals by a limit on concurrency start near the pace that it allows. A level that allows less
+/// than this share of the pace is a coincidence.
+const LEAST_OF_PACE: f64 = 0.7;
 /// One refusal proves nothing.
 const LEAST_REFUSALS: u32 = 2;
 
@@ -43,7 +46,7 @@ impl Levels {
 
     /// The number of requests at once under which there are no refusals but `noise`, if that
     /// explains them well, or would give more pages than `rate_to_beat`.
-    pub(super) fn limit(&self, noise: f64, rate_to_beat: Option<f64>) -> Option<usize> {
+    pub(super) fn limit(&self, noise: f64, pace: f64, rate_to_beat: Option<f64>) -> Option<usize> {
         let excess = |tally: Tally| f64::from(tally.refusals) - noise * f64::from(tally.results);
         let all = sum(&self.tallies);
         let slots = (0..self.tallies.len())
@@ -57,7 +60,8 @@ impl Levels {
         // Little's law.
         let rate = slots as f64 * f64::from(all.results - all.refusals) / self.time;
         let promises = rate_to_beat.is_some_and(|to_beat| rate >= PROMISE * to_beat);
-        (explains || promises).then_some(slots)
+        let keeps_up = rate >= LEAST_OF_PACE * pace;
+        (keeps_up && (explains || promises)).then_some(slots)
     }
 }
 
@@ -165,7 +169,7 @@ mod tests {
             tallies: counts.iter().map(tally).collect(),
             time: counts.iter().map(|(answers, _)| f64::from(*answers)).sum(),
         };
-        levels.limit(0.0, Some(rate_to_beat))
+        levels.limit(0.0, rate_to_beat, Some(rate_to_beat))
     }
 
     #[test]
@@ -176,6 +180,7 @@ mod tests {
         );
         assert_eq!(limit(&[(9, 0), (9, 0), (9, 0), (20, 3)], 3.0), None);
         assert_eq!(limit(&[(9, 0), (9, 0), (9, 0), (20, 3)], 2.5), Some(3));
+        assert_eq!(limit(&[(9, 0), (9, 0), (0, 2)], 3.0), None);
         assert_eq!(limit(&[(9, 3), (9, 3), (0, 2)], 1.0), None);
     }
 

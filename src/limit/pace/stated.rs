@@ -15,6 +15,9 @@ const FORGIVEN_NOISE: f64 = 3.0;
 /// The noise is a moving average over about this many results, and never more than `MAX_NOISE`.
 const NOISE_MEMORY: f64 = 100.0;
 const MAX_NOISE: f64 = 0.1;
+/// More noise than this takes two refusals at a safe pace. The site then has strays, and a step for
+/// each would add up.
+const STRAYS: f64 = 0.012;
 /// After this many seconds with no refusal, one shows that the pace has grown past the limit.
 const QUIET: f64 = 15.0;
 /// A retry may be of a URL that is always refused. Only this many in a row are about the host.
@@ -101,7 +104,8 @@ impl Stated {
         } else {
             wait > 0.0 && !self.lone_step_taken
         };
-        if is_lone && !may_step_alone {
+        let is_stray = was_quiet && search.is_safe() && self.noise > STRAYS;
+        if is_lone && (is_stray || !may_step_alone) {
             return false;
         }
         self.lone_step_taken = is_lone && !was_quiet;

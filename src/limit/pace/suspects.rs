@@ -33,10 +33,11 @@ impl Suspects {
             self.run = 0;
         }
         self.run = self.run.saturating_add(1);
-        if self.blamed.is_none() && self.run.max(seen.retries.saturating_add(1)) >= RUN {
+        let is_suspect = self.run.max(seen.retries.saturating_add(1)) >= RUN;
+        if is_suspect && self.blamed.is_none() {
             self.blamed = seen.session;
         }
-        self.blamed == seen.session
+        is_suspect && self.blamed == seen.session
     }
 
     pub(super) fn step(&mut self) {

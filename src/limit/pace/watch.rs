@@ -21,7 +21,7 @@ struct Bar {
 /// While the pace is past the measure, a limit is expected, and two refusals in a row show it.
 const EXPECTED_ALARM: Bar = Bar {
     surprise: 4.0,
-    spacing: 10.0,
+    spacing: 3.0,
 };
 /// At other times, it takes three.
 const UNEXPECTED_ALARM: Bar = Bar {
@@ -43,7 +43,7 @@ const SILENCE_REFUSALS: usize = 12;
 
 /// A measure adds back only this share of the noise. If it added too much, the limit's own
 /// refusals would be learned as noise.
-const BELIEVED_NOISE: f64 = 0.6;
+const BELIEVED_NOISE: f64 = 0.5;
 
 #[derive(Debug, Default)]
 #[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]

@@ -31,8 +31,8 @@ pub(super) struct Detour {
     answers: u32,
     /// The latest result from the back was an answer.
     back_passes: bool,
-    /// Refusals are likely, so a request that has failed more than once waits.
-    is_cautious: bool,
+    /// While refusals are likely, a request that has failed more often than this waits.
+    most_retries: Option<u32>,
 }
 
 impl Detour {
@@ -53,12 +53,12 @@ impl Detour {
     pub(super) fn most_retries(&self, pick: Pick) -> Option<u32> {
         match pick {
             Pick::FreshTrial | Pick::Back => Some(0),
-            _ => self.is_cautious.then_some(1),
+            _ => self.most_retries,
         }
     }
 
-    pub(super) fn set_cautious(&mut self, is_cautious: bool) {
-        self.is_cautious = is_cautious;
+    pub(super) fn set_most_retries(&mut self, most_retries: Option<u32>) {
+        self.most_retries = most_retries;
     }
 
     /// The request that [`pick`](Self::pick) chose has left the queue.
@@ -101,7 +101,7 @@ impl Detour {
     pub(super) fn got_through(&mut self, pick: Pick) {
         if matches!(pick, Pick::Trial | Pick::FreshTrial) {
             *self = Self {
-                is_cautious: self.is_cautious,
+                most_retries: self.most_retries,
                 ..Self::default()
             };
         }

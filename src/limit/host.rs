@@ -179,7 +179,7 @@ impl HostState {
             Some(share) => (&share.controller, &share.limit),
             None => (self.controller.state(), &self.limit),
         };
-        (self.queue.detour).set_cautious(controller.expects_refusals());
+        (self.queue.detour).set_most_retries(controller.most_retries());
         self.reported.update(controller, limit, effect)
     }
 

@@ -15,6 +15,9 @@ use crate::{
 
 /// A measure is reported as the site's limit once this many requests have passed under it.
 const CONFIRMING_ANSWERS: f64 = 15.0;
+/// Refusals come in clusters. A third attempt waits for this many answers in a row, and a later one
+/// for twice as many.
+const CALM_ANSWERS: u32 = 15;
 /// A host is hopeless once it has answered nothing but Rate for this many times `max_pause`.
 const HOPELESS_PAUSES: f64 = 2.0;
 
@@ -28,6 +31,8 @@ pub(in crate::limit) struct Controller {
     /// There is none until the first refusal that does not say 429.
     experiment: Option<Box<Experiment>>,
     has_answered: bool,
+    /// Answers since the last refusal that did not say 429.
+    answers_since_refusal: u32,
     only_rate_since: Option<f64>,
     /// What the host was last slowed for.
     cause: Option<Refusal>,
@@ -72,10 +77,17 @@ impl Controller {
         experiment.map(Experiment::mode).unwrap_or_default()
     }
 
-    /// Whether the pace is being tried out, so that a refusal would be no surprise.
-    pub(in crate::limit) fn expects_refusals(&self) -> bool {
+    /// The most times that a request may have failed, to be risked now. Those that have failed
+    /// more often should wait while others go.
+    pub(in crate::limit) fn most_retries(&self) -> Option<u32> {
+        self.search.pace()?;
         let is_proven = self.search.is_safe() && self.search.answers() >= CONFIRMING_ANSWERS;
-        self.search.pace().is_some() && !is_proven
+        if !is_proven {
+            return Some(1);
+        }
+        let is_quiet = self.experiment.as_ref().is_some_and(|it| !it.is_noisy());
+        let calm = self.answers_since_refusal / CALM_ANSWERS;
+        (is_quiet && calm < 2).then_some(1 + calm)
     }
 
     pub(in crate::limit) fn has_answered(&self) -> bool {
@@ -182,6 +194,11 @@ impl Machine for Controller {
         let is_rate = matches!(seen.outcome, Outcome::SlowDown { .. });
         self.only_rate_since = is_rate.then(|| self.only_rate_since.unwrap_or(seen.now));
         self.has_answered |= seen.outcome == Outcome::Answered;
+        self.answers_since_refusal = match seen.outcome {
+            Outcome::Answered => self.answers_since_refusal.saturating_add(1),
+            Outcome::SlowDown { .. } => self.answers_since_refusal,
+            Outcome::Refused(_) => 0,
+        };
 
         let mut effect = Effect::default();
         if !limit.adaptive || self.traffic.is_renumbered(seen.ticket) {

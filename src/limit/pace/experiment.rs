@@ -123,6 +123,11 @@ impl Experiment {
         }
     }
 
+    /// Whether many requests are refused at any pace.
+    pub(super) fn is_noisy(&self) -> bool {
+        self.watches.iter().any(|watch| watch.noise.is_high())
+    }
+
     /// Whether the pace is being held still, so that a result says nothing of the limit.
     pub(super) fn is_holding(&self) -> bool {
         self.silence.is_some() || self.calibration.is_some()
@@ -153,8 +158,7 @@ impl Experiment {
         }
 
         let is_due = seen.now >= self.calibrated_at + CALIBRATION_LIFETIME;
-        let is_noisy = self.watches.iter().any(|watch| watch.noise.is_high());
-        if is_due && is_noisy && self.calibration.is_none() {
+        if is_due && self.is_noisy() && self.calibration.is_none() {
             self.calibration = Some(Calibration::new(context.traffic.rate(), seen.now));
         }
         None
@@ -203,7 +207,8 @@ impl Experiment {
         // Where exits are known to be blocked, a request that is blocked twice needs a new one.
         let exit_is_blamed =
             by_sticky_exit && (self.suspects.blames(seen) || (is_noisy && seen.retries > 0));
-        Finding::pace_if(self.is_slowed_for(signal) && !exit_is_blamed)
+        let is_crowded = by_sticky_exit && self.suspects.is_crowded();
+        Finding::pace_if(is_crowded || (self.is_slowed_for(signal) && !exit_is_blamed))
     }
 
     /// The first answer has come. If the refusals before it were a surge, takes the first step.

@@ -7,6 +7,8 @@ use super::observation::Observation;
 
 /// An exit is a suspect after this many refusals in a row, or of one request.
 const RUN: u32 = 3;
+/// From this many refusals of requests that one exit had under way together, a limit is as likely.
+const CROWD: u32 = 6;
 
 #[derive(Debug, Default)]
 #[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
@@ -15,6 +17,9 @@ pub(super) struct Suspects {
     /// The exit that was refused last, and how many times in a row.
     session: Option<u64>,
     run: u32,
+    /// How many of its requests that were under way at `crowded_at` have been refused.
+    crowd: u32,
+    crowded_at: f64,
     /// The exit that has been blamed since the last step.
     blamed: Option<u64>,
 }
@@ -31,13 +36,25 @@ impl Suspects {
         if seen.session != self.session {
             self.session = seen.session;
             self.run = 0;
+            self.crowd = 0;
         }
+        if self.crowd == 0 || seen.ticket.at >= self.crowded_at {
+            self.crowd = 0;
+            self.crowded_at = seen.now;
+        }
+        self.crowd = self.crowd.saturating_add(1);
         self.run = self.run.saturating_add(1);
         let is_suspect = self.run.max(seen.retries.saturating_add(1)) >= RUN;
         if is_suspect && self.blamed.is_none() {
             self.blamed = seen.session;
         }
         is_suspect && self.blamed == seen.session
+    }
+
+    /// Whether the latest refusal is one of a crowd. Its exit has had the blame for the first few,
+    /// and the rest must not spend the retry budget before the cause is known.
+    pub(super) fn is_crowded(&self) -> bool {
+        self.crowd >= CROWD
     }
 
     pub(super) fn step(&mut self) {
@@ -49,6 +66,23 @@ impl Suspects {
 mod tests {
     use super::*;
     use crate::limit::pace::observation::Outcome;
+
+    #[test]
+    fn a_crowd_is_of_requests_that_were_under_way_together() {
+        let is_crowded = |gap: f64| {
+            let mut suspects = Suspects::default();
+            for number in 0..6 {
+                let sent = 1.0 + gap * number as f64;
+                let mut seen = Observation::example(number, sent, Outcome::Answered);
+                seen.now = sent + 0.5;
+                seen.session = Some(1);
+                suspects.blames(&seen);
+            }
+            suspects.is_crowded()
+        };
+        assert!(is_crowded(0.01));
+        assert!(!is_crowded(1.0));
+    }
 
     #[test]
     fn one_exit_is_blamed_for_each_step() {

@@ -45,6 +45,11 @@ const SILENCE_REFUSALS: usize = 12;
 /// refusals would be learned as noise.
 const BELIEVED_NOISE: f64 = 0.5;
 
+/// A span whose mean is under this share of the last pace was mostly growth, and measures too low.
+const STEADY_SHARE: f64 = 0.7;
+/// A stretch with fewer answers than this is too coarse to raise a measure.
+const FINE_STRETCH: f64 = 8.0;
+
 #[derive(Debug, Default)]
 #[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "redis", serde(default))]
@@ -83,9 +88,21 @@ impl Watch {
         }
         let noise = BELIEVED_NOISE * self.noise.share();
         let whole = search.measure(refused, signal, noise, 0.0, traffic);
+        let latest = measure_stretch(stretch, noise);
+
+        let pace = search.pace().unwrap_or_default().min(traffic.rate());
+        let was_growing = whole.rate < STEADY_SHARE * pace;
+        let can_measure_stretch =
+            pace * SHORTEST_MEASURE >= FINE_STRETCH && !self.is_surge() && !self.noise.is_high();
+        if was_growing && can_measure_stretch {
+            let latest = latest?;
+            if stretch.accepted >= FINE_STRETCH && latest.rate > whole.rate {
+                return Some(latest);
+            }
+        }
         // Fast growth spends the site's burst too. What has passed since then is the limit alone.
         let grew_fast = is_paced && search.tolerance().is_none();
-        let latest = measure_stretch(stretch, noise).filter(|latest| {
+        let latest = latest.filter(|latest| {
             grew_fast && latest.confidence == Confidence::Measured && latest.rate < whole.rate
         });
         Some(latest.unwrap_or(whole))

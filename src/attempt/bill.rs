@@ -5,8 +5,6 @@ use std::sync::{
     atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use http::Request;
-
 /// The bytes that the gateway bills for one request, over all of its attempts and redirects.
 ///
 /// `GatewayAuthLayer` puts it in each response's extensions. It keeps counting while the body is
@@ -35,9 +33,14 @@ impl Bill {
     }
 
     /// Returns the request's bill, which is added if it has none. Copies of the request share it.
-    pub(crate) fn of<B>(request: &mut Request<B>) -> Self {
-        let new = || Self(Arc::default());
-        request.extensions_mut().get_or_insert_with(new).clone()
+    #[cfg(feature = "tower-http")]
+    pub(crate) fn of<B>(request: &mut http::Request<B>) -> Self {
+        let bill = request.extensions_mut().get_or_insert_with(Self::new);
+        bill.clone()
+    }
+
+    pub(crate) fn new() -> Self {
+        Self(Arc::default())
     }
 
     pub(crate) fn add(&self, bytes: u64) {

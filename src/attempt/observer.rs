@@ -36,7 +36,11 @@ pub trait Observer: Send + Sync {
 
 /// An attempt's observers, at most one of each type. Clones are cheap.
 #[derive(Clone, Default)]
-pub(crate) struct Observers(Option<Arc<[Entry]>>);
+pub(crate) struct Observers {
+    entries: Option<Arc<[Entry]>>,
+    /// It hears only of bytes. Every attempt through a gateway has one.
+    meter: Option<Arc<dyn Observer>>,
+}
 
 type Entry = (TypeId, Arc<dyn Observer>);
 
@@ -50,10 +54,18 @@ impl Observers {
         for entry in others.entries() {
             self.insert_entry(entry.clone());
         }
+        if let Some(meter) = &others.meter {
+            self.set_meter(meter.clone());
+        }
     }
 
+    pub(crate) fn set_meter(&mut self, meter: Arc<dyn Observer>) {
+        self.meter = Some(meter);
+    }
+
+    /// Whether there is none but the meter.
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_none()
+        self.entries.is_none()
     }
 
     pub(crate) fn downgrade(&self) -> WeakObservers {
@@ -63,16 +75,16 @@ impl Observers {
 
     fn insert_entry(&mut self, entry: Entry) {
         if self.is_empty() {
-            self.0 = Some(Arc::new([entry]));
+            self.entries = Some(Arc::new([entry]));
             return;
         }
         let kind = entry.0;
         let others = self.entries().iter().filter(|other| other.0 != kind);
-        self.0 = Some(others.cloned().chain([entry]).collect());
+        self.entries = Some(others.cloned().chain([entry]).collect());
     }
 
     fn entries(&self) -> &[Entry] {
-        self.0.as_deref().unwrap_or_default()
+        self.entries.as_deref().unwrap_or_default()
     }
 }
 
@@ -94,6 +106,9 @@ impl WeakObservers {
 
 impl Observer for Observers {
     fn on_bytes(&self, count: u64) {
+        if let Some(meter) = &self.meter {
+            meter.on_bytes(count);
+        }
         for (_, observer) in self.entries() {
             observer.on_bytes(count);
         }

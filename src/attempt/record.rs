@@ -18,6 +18,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
+    bill::Bill,
     observer::{Observer, Observers},
     pacer::{Checkpoint, Pacer, SendCheck},
     phase::Phase,
@@ -78,6 +79,8 @@ pub(crate) struct Facts {
     pub(crate) time_allowed: Option<Range<Instant>>,
     /// When failures retire a session. With `None`, they never do.
     pub(crate) retirement: Option<Retirement>,
+    /// The bill that the request's attempts share.
+    pub(crate) bill: Option<Bill>,
 }
 
 impl Facts {
@@ -273,6 +276,19 @@ impl Attempt {
         let fork = attempt.fork(request);
         fork.0.stages.store(bit, Relaxed);
         fork
+    }
+
+    /// The bill that a layer above has started for the request, or else a new one.
+    pub(crate) fn bill_of<B>(request: &Request<B>) -> Bill {
+        let extensions = request.extensions();
+        let of_attempt = (extensions.get::<Self>()).and_then(|it| it.0.facts.bill.as_ref());
+        let started = of_attempt.or_else(|| extensions.get());
+        started.cloned().unwrap_or_else(Bill::new)
+    }
+
+    /// Sets the observer that charges the attempt's bytes.
+    pub(crate) fn set_meter(&self, meter: Arc<dyn Observer>) {
+        self.0.links.lock().observers.set_meter(meter);
     }
 
     pub(crate) fn facts(&self) -> &Facts {

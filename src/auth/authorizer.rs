@@ -7,7 +7,7 @@ use secrecy::ExposeSecret;
 
 use super::{admission::Admission, certificates::Certificates, exchange::Exchange};
 use crate::{
-    Attempt, Bill, Credentials, Error, ErrorKind, Gateway, Lease,
+    Attempt, Credentials, Error, ErrorKind, Gateway, Lease,
     attempt::marks::CanaryMark,
     gateway::{
         account::Account,
@@ -76,9 +76,10 @@ impl Authorizer {
     /// Prepares the request's wait for the gateway.
     pub(super) fn admission<B>(&self, request: &Request<B>) -> Result<Admission, Error> {
         self.options.gateway.plan.check().map_err(Error::config)?;
-        check_url(request)?;
+        let host = Host::of(request);
+        check_url(request, &host)?;
         let lease = self.lease(request);
-        let target = Target::new(Host::of(request).as_str(), lease);
+        let target = Target::new(host.name(), lease);
         let needs = Needs {
             sticky: lease.get_session().is_some(),
             plain: is_plain(request),
@@ -152,10 +153,10 @@ impl Authorizer {
 
         let meter = Arc::new(Meter {
             account: self.account.clone(),
-            bill: Bill::of(request),
+            bill: Attempt::bill_of(request),
             observers: attempt.observers(),
         });
-        attempt.observe(meter.clone());
+        attempt.set_meter(meter.clone());
         Ok(Box::new(Exchange {
             attempt: attempt.clone(),
             exit: identity.exit,
@@ -223,11 +224,10 @@ impl Authorizer {
     }
 }
 
-fn check_url<B>(request: &Request<B>) -> Result<(), Error> {
+fn check_url<B>(request: &Request<B>, host: &Host) -> Result<(), Error> {
     let uri = request.uri();
     let is_http = uri.scheme() == Some(&Scheme::HTTPS) || is_plain(request);
-    let has_host = uri.host().is_some_and(|host| host.contains(|c| c != '.'));
-    if is_http && has_host {
+    if is_http && !host.as_str().is_empty() {
         return Ok(());
     }
     let why = "bad URL: it must be absolute, and start with http:// or https://";

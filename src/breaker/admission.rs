@@ -44,6 +44,9 @@ pub(super) fn admit<B>(routes: &Handle<Routes>, request: &Request<B>) -> Result<
             .into(),
     };
     let url = url_number(request.uri());
+    if let Some(now) = route.enter_if_quiet() {
+        return Ok(Admission::Granted(Some(permit(route, url, now, None))));
+    }
 
     let is_up_to_date = match &routes.fleet {
         Some(fleet) if fleet.is_connected() => is_up_to_date(&route, fleet)?,

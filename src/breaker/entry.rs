@@ -82,6 +82,13 @@ impl RouteEntry {
         self.health.apply(event, moment.rules, moment.fleet);
     }
 
+    /// Whether the route is healthy, and has nothing to announce and nobody waiting on it.
+    pub(super) fn is_quiet(&self) -> bool {
+        self.announced == RouteState::Healthy
+            && self.hearing.is_none()
+            && self.health.state().is_flawless()
+    }
+
     /// Decides on a request. One that may go counts as under way.
     pub(super) fn decide(&mut self, moment: Moment<'_>) -> Decision {
         let now = moment.now;

@@ -117,7 +117,23 @@ impl Health {
     }
 
     pub(super) fn has_failures(&self) -> bool {
-        self.window.failures() > 0 || self.only_rate_since > 0.0
+        self.window.has_failure() || self.only_rate_since > 0.0
+    }
+
+    /// Whether it is closed, and nothing in its window counts against it.
+    pub(super) fn is_flawless(&self) -> bool {
+        !self.open
+            && !self.degraded
+            && self.failing_since.is_none()
+            && self.streak == 0
+            && !self.has_failures()
+    }
+
+    /// Counts a success on a route that [`is_flawless`](Self::is_flawless), which it then stays.
+    fn count_routine_success(&mut self, rules: &BreakerValues) {
+        if self.window.len() < rules.health_window {
+            self.window.push(false, rules.health_window);
+        }
     }
 
     /// Whether it is failing by a run of failures, and not only by their share.
@@ -163,6 +179,7 @@ impl Health {
             Evidence::Rate => return self.count_rate(rules, now),
             Evidence::Neutral => {}
             Evidence::Success if self.open => self.count_good_probe(rules, now),
+            Evidence::Success if self.is_flawless() => self.count_routine_success(rules),
             Evidence::Success => self.count_success(outcome.admitted, rules),
             Evidence::Failure(_) if self.open => self.trip(self.cause.clone(), rules, now),
             Evidence::Failure(failure) => self.count_failure(failure, outcome, rules),

@@ -6,7 +6,7 @@ use super::{
     routes::Route,
 };
 use crate::{
-    Attempt, Verdict,
+    Attempt, Class, Verdict,
     store::{
         Held,
         replica::{self, Urgency},
@@ -41,6 +41,9 @@ impl Permit {
     }
 
     pub(super) fn record(mut self, verdict: &Verdict, attempt: &Attempt) {
+        let is_routine = verdict.class == Class::Ok && self.probe.is_none();
+        self.is_recorded =
+            is_routine && (self.route).succeed_if_quiet(self.admitted, &attempt.observers());
         self.end(Some((verdict, attempt)));
     }
 

@@ -7,7 +7,8 @@ use tokio::{sync::Semaphore, time::Instant};
 
 use super::{
     entry::{MEMORY, Moment, RouteEntry},
-    health::Health,
+    evidence::Evidence,
+    health::{Event, Health, Outcome},
     scripts,
     settings::{Breaker, BreakerValues},
 };
@@ -98,6 +99,49 @@ impl Route {
         Ok(result)
     }
 
+    /// Admits a request to a quiet route that no fleet shares, as most are. Returns the time.
+    pub(super) fn enter_if_quiet(&self) -> Option<f64> {
+        if self.routes.fleet.is_some() {
+            return None;
+        }
+        let now = Instant::now();
+        let entered = self.routes.table.get(self.key(), |entry| {
+            let enters = entry.is_quiet() && now < entry.needed_until + MEMORY;
+            if enters {
+                entry.under_way += 1;
+                entry.needed_until = now;
+            }
+            enters
+        })?;
+        entered.then(|| self.routes.clock.read(now))
+    }
+
+    /// Counts a success on such a route, where its time does not matter. Returns whether it did.
+    pub(super) fn succeed_if_quiet(&self, admitted: f64, observers: &Observers) -> bool {
+        let (None, Ok(rules)) = (&self.routes.fleet, self.rules()) else {
+            return false;
+        };
+        let counted = self.routes.table.get(self.key(), |entry| {
+            let counts = entry.is_quiet();
+            if counts {
+                let outcome = Outcome {
+                    evidence: Evidence::Success,
+                    admitted,
+                    at: admitted,
+                    probe: None,
+                };
+                entry.under_way = entry.under_way.saturating_sub(1);
+                entry.health.apply(Event::Result(outcome), rules, None);
+            }
+            counts
+        });
+        let counted = counted == Some(true);
+        if counted {
+            self.tell(observers, RouteState::Healthy);
+        }
+        counted
+    }
+
     /// The error for a request that may come back in `wait` seconds.
     pub(super) fn refusal(&self, wait: f64) -> Error {
         let found = self.routes.table.get(self.key(), |entry| {
@@ -131,16 +175,19 @@ impl Route {
         if aftermath.opened {
             replica::share(self, Urgency::Now);
         }
-        let mut state = aftermath.state;
         if let Some((before, cause)) = aftermath.change {
-            self.announce(before, state, cause.as_deref());
+            self.announce(before, aftermath.state, cause.as_deref());
         }
-        if aftermath.observers.is_empty() {
+        self.tell(&aftermath.observers, aftermath.state);
+    }
+
+    fn tell(&self, observers: &Observers, mut state: RouteState) {
+        if observers.is_empty() {
             return;
         }
         // Another thread may have told them of a newer state first, so check after each telling.
         loop {
-            aftermath.observers.on_route_state(state);
+            observers.on_route_state(state);
             match self.routes.table.get(self.key(), |entry| entry.announced) {
                 Some(current) if current != state => state = current,
                 _ => return,

@@ -22,6 +22,10 @@ impl Window {
         self.0.bytes().filter(|byte| *byte == FAILURE as u8).count() as u32
     }
 
+    pub(super) fn has_failure(&self) -> bool {
+        self.0.contains(FAILURE)
+    }
+
     pub(super) fn has_success(&self) -> bool {
         self.0.contains(SUCCESS)
     }

@@ -355,8 +355,13 @@ impl Dial {
         let Some(ticket) = self.ticket.take() else {
             return;
         };
-        let now = Instant::now();
-        let mut state = self.account.lock_at(now);
+        let mut state = self.account.state.lock();
+        // Only a learned limit depends on the time.
+        let mut now = self.began;
+        if state.health.capacity().is_limited() {
+            now = Instant::now();
+            state.health.advance(now);
+        }
         let demand = state.held + state.queue.len();
         state.health.on_accepted(ticket, target, demand, now);
         self.account.unlock(state);
@@ -433,7 +438,9 @@ impl Drop for Slot {
         if let Some(host) = &self.counted_for {
             state.queue.release(host);
         }
-        state.health.on_close(Instant::now());
+        if state.health.capacity().is_limited() {
+            state.health.on_close(Instant::now());
+        }
         self.account.unlock(state);
     }
 }

@@ -28,7 +28,7 @@ pub(crate) struct Target {
 }
 
 impl Target {
-    pub(crate) fn new(host: &str, lease: &Lease) -> Self {
+    pub(crate) fn new(host: &SmolStr, lease: &Lease) -> Self {
         let place = Key::of((
             lease.get_country(),
             lease.get_region(),
@@ -36,7 +36,7 @@ impl Target {
             lease.get_asn(),
         ));
         Self {
-            host: host.into(),
+            host: host.clone(),
             route: Key::of((host, place)),
             place,
         }
@@ -192,7 +192,7 @@ mod tests {
     use crate::{Lease, Verdict};
 
     fn bar(targets: &mut Targets, host: &str, cause: Cause, now: Instant) {
-        let key = Target::new(host, &Lease::rotating()).key(cause);
+        let key = Target::new(&host.into(), &Lease::rotating()).key(cause);
         targets.mark_faulty(key, Some(Verdict::transport("no")), now);
     }
 
@@ -206,9 +206,9 @@ mod tests {
             let mut targets = Targets::default();
             bar(&mut targets, "a", cause, now);
             let asked = [
-                Target::new("a", &Lease::sticky("s")),
-                Target::new("b", &Lease::rotating()),
-                Target::new("a", &Lease::rotating().country("de")),
+                Target::new(&"a".into(), &Lease::sticky("s")),
+                Target::new(&"b".into(), &Lease::rotating()),
+                Target::new(&"a".into(), &Lease::rotating().country("de")),
             ];
             let barred = asked.map(|target| targets.fresh_refusal(&target, now).is_some());
             assert_eq!(barred, expected);
@@ -224,7 +224,7 @@ mod tests {
         bar(&mut targets, "a", Cause::Forbidden, now);
         assert_eq!(targets.barred(), MAX_FAILING);
 
-        let target = Target::new("a", &Lease::rotating());
+        let target = Target::new(&"a".into(), &Lease::rotating());
         let later = now + RETRY_BARRED_AFTER;
         assert!(targets.fresh_refusal(&target, later).is_none());
         targets.sweep(now + REMEMBER_FOR);

@@ -90,6 +90,11 @@ impl Gate {
         (now + ROUNDING < self.paused_until).then_some(Decision::PausedUntil(self.paused_until))
     }
 
+    /// Whether there has ever been a pause or a refusal.
+    pub(super) fn has_stopped(&self) -> bool {
+        self.paused_until > 0.0 || self.refused_until > 0.0
+    }
+
     /// Whether a request may be sent, beside `open` others.
     pub(super) fn decide(&mut self, limit: &LimitValues, open: usize, now: f64) -> Decision {
         self.adjust(limit, now);

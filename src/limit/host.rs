@@ -185,7 +185,7 @@ impl HostState {
 
     /// Starts afresh if the host has not been used for a long time.
     pub(super) fn forget_if_idle(&mut self, now: Instant) {
-        let is_old = now.saturating_duration_since(self.used) >= MEMORY;
+        let is_old = now >= self.used + MEMORY;
         if is_old && self.retention(now) == Retention::Expired {
             *self = Self::new(self.limit.clone(), now);
         }

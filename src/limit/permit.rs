@@ -127,8 +127,13 @@ impl Permit {
 
     fn turn(&self, checkpoint: Option<Checkpoint>) -> Result<Turn, Error> {
         let Applicant { hosts, host, .. } = &self.applicant;
-        let now = Instant::now();
         let announced = self.mailbox.as_ref().and_then(Mailbox::take_pause);
+        let is_free =
+            |state: &mut HostState| state.limit.rate.is_infinite() && !state.gate.has_stopped();
+        if announced.is_none() && hosts.table.get(host.key(), is_free) == Some(true) {
+            return Ok(Turn::Now);
+        }
+        let now = Instant::now();
         hosts.with(host, now, |state| {
             let clock = state.clock;
             let now = clock.read(now);

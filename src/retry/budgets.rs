@@ -62,10 +62,10 @@ impl From<&LayerConfig<HostSettings<Retries>>> for Budgets {
 }
 
 impl Handle<Budgets> {
-    /// Credits one first attempt.
-    pub(super) fn earn(&self, host: &Host, settings: &RetryValues) {
+    /// Credits the first attempt of a request that arrived at `began`.
+    pub(super) fn earn(&self, host: &Host, settings: &RetryValues, began: Instant) {
         let fleet = self.fleet.as_ref();
-        self.with(host, |budget| {
+        self.with_at(host, began, |budget| {
             budget.apply(Event::FirstAttempt, settings, fleet);
         });
         if fleet.is_some() {
@@ -96,13 +96,21 @@ impl Handle<Budgets> {
     }
 
     fn with<R>(&self, host: &Host, act: impl FnOnce(&mut Replica<Budget>) -> R) -> R {
-        let now = Instant::now();
+        self.with_at(host, Instant::now(), act)
+    }
+
+    fn with_at<R>(
+        &self,
+        host: &Host,
+        now: Instant,
+        act: impl FnOnce(&mut Replica<Budget>) -> R,
+    ) -> R {
         let fresh = || HostBudget {
             budget: Replica::default(),
             used: now,
         };
         self.table.with(host.key(), now, fresh, |entry| {
-            if now - entry.used >= MEMORY {
+            if now >= entry.used + MEMORY {
                 entry.budget.reset();
             }
             entry.used = entry.used.max(now);

@@ -56,7 +56,7 @@ impl Progress {
         let host = Host::of(request);
         let began = Instant::now();
         let deadline = budgets.settings.get(host.as_str())?.deadline;
-        let bill = Bill::of(request);
+        let bill = Attempt::bill_of(request);
         let extensions = request.extensions();
         Ok(Self {
             budgets,
@@ -110,6 +110,7 @@ impl Progress {
             cause: self.failures.last().map(Verdict::class),
             time_allowed: self.deadline.map(|end| self.began..end),
             retirement: Some(retirement),
+            bill: Some(self.bill.clone()),
         };
         Ok(Attempt::start(request, facts))
     }
@@ -144,7 +145,7 @@ impl Progress {
             return Ok(verdict);
         }
         if self.failures.is_empty() {
-            self.budgets.earn(&self.host, self.settings()?);
+            self.budgets.earn(&self.host, self.settings()?, self.began);
         }
         if verdict.class != Class::Ok {
             self.failures.push(verdict.clone());

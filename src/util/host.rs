@@ -74,6 +74,11 @@ impl Host {
     }
 
     #[inline]
+    pub(crate) fn name(&self) -> &SmolStr {
+        &self.name
+    }
+
+    #[inline]
     pub(crate) fn key(&self) -> Key<'_> {
         Key {
             hash: self.hash,
@@ -91,7 +96,8 @@ impl fmt::Display for Host {
 
 /// Whether an authority is already a normalized host, as most are.
 fn is_normalized(name: &str) -> bool {
-    let needs_change = |byte: u8| matches!(byte, b'A'..=b'Z' | b':' | b'@');
+    // The range holds `:`, `@` and the capitals. No authority has the few other bytes in it.
+    let needs_change = |byte: u8| matches!(byte, b':'..=b'Z');
     !name.ends_with('.') && !name.bytes().any(needs_change)
 }
 

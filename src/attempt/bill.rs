@@ -24,7 +24,8 @@ use http::Request;
 /// ```
 ///
 /// Requests that overlap on one HTTP/2 connection have the right total, but each byte goes to the
-/// latest of them. With a transport that does not count its bytes, they are estimated.
+/// latest of them. A tunnel that was dialled ahead is on the bill of the request that uses it, or on
+/// none. With a transport that does not count its bytes, they are estimated.
 #[derive(Clone, Debug)]
 pub struct Bill(Arc<AtomicU64>);
 
@@ -36,8 +37,12 @@ impl Bill {
 
     /// Returns the request's bill, which is added if it has none. Copies of the request share it.
     pub(crate) fn of<B>(request: &mut Request<B>) -> Self {
-        let new = || Self(Arc::default());
-        request.extensions_mut().get_or_insert_with(new).clone()
+        let bill = request.extensions_mut().get_or_insert_with(Self::new);
+        bill.clone()
+    }
+
+    pub(crate) fn new() -> Self {
+        Self(Arc::default())
     }
 
     pub(crate) fn add(&self, bytes: u64) {

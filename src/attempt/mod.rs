@@ -26,6 +26,7 @@
 //! }
 //! ```
 
+pub(crate) mod ahead;
 pub(crate) mod bill;
 pub(crate) mod deferred;
 pub(crate) mod marks;
@@ -40,7 +41,7 @@ pub use self::{
     observer::Observer,
     phase::Phase,
     record::Attempt,
-    report::{LearnedLimit, Pace, RouteState},
+    report::{DialOutcome, DialReport, LearnedLimit, Pace, RouteState},
 };
 pub(crate) use self::{
     observer::{Observers, WeakObservers},

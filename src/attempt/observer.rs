@@ -5,7 +5,7 @@ use std::{
     sync::{Arc, Weak},
 };
 
-use super::report::{Pace, RouteState};
+use super::report::{DialReport, Pace, RouteState};
 use crate::gateway::status::GatewayStatus;
 
 /// Hears what only other layers know of an attempt. Add one with
@@ -16,6 +16,11 @@ pub trait Observer: Send + Sync {
     /// The connection to the gateway carried `count` more bytes, in either direction.
     fn on_bytes(&self, count: u64) {
         let _ = count;
+    }
+
+    /// A dial for the request's route has been used, or has ended unused.
+    fn on_dial(&self, dial: &DialReport) {
+        let _ = dial;
     }
 
     /// The pace of the request's host, now that its result has been counted.
@@ -41,7 +46,7 @@ pub(crate) struct Observers(Option<Arc<[Entry]>>);
 type Entry = (TypeId, Arc<dyn Observer>);
 
 impl Observers {
-    pub(super) fn insert<O: Observer + 'static>(&mut self, observer: Arc<O>) {
+    pub(crate) fn insert<O: Observer + 'static>(&mut self, observer: Arc<O>) {
         self.insert_entry((TypeId::of::<O>(), observer));
     }
 
@@ -96,6 +101,12 @@ impl Observer for Observers {
     fn on_bytes(&self, count: u64) {
         for (_, observer) in self.entries() {
             observer.on_bytes(count);
+        }
+    }
+
+    fn on_dial(&self, dial: &DialReport) {
+        for (_, observer) in self.entries() {
+            observer.on_dial(dial);
         }
     }
 

@@ -18,6 +18,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
+    ahead::Scout,
     observer::{Observer, Observers},
     pacer::{Checkpoint, Pacer, SendCheck},
     phase::Phase,
@@ -29,6 +30,9 @@ use crate::{
 
 /// How many forks an attempt remembers. Only a request that is kept as a template has more.
 const MAX_FORKS: usize = 16;
+/// How often a request that the site did not process is sent again at no cost. A server that ends
+/// its connections early turns a request away a few times; one that always does so has a fault.
+const MAX_RESENDS: u32 = 32;
 
 /// One try at sending a request. It is in the request's extensions, and clones share it.
 ///
@@ -46,7 +50,9 @@ struct Record {
     unpassed: AtomicU8,
     credentials_taken: AtomicBool,
     metered: AtomicBool,
+    timed_out: AtomicBool,
     exit: OnceLock<Exit>,
+    scout: OnceLock<Box<Scout>>,
     links: Mutex<Links>,
 }
 
@@ -54,6 +60,8 @@ struct Record {
 struct Links {
     pacer: Option<Arc<dyn Pacer>>,
     observers: Observers,
+    /// When the request was handed to a connection, if the transport says so.
+    sent_at: Option<Instant>,
     /// Oldest first.
     forks: Vec<Attempt>,
 }
@@ -65,6 +73,8 @@ pub(crate) struct Facts {
     pub(crate) retries: u32,
     /// How many times the gateway could not take the request. Those were no attempts.
     pub(crate) requeues: u32,
+    /// How many times the site did not process the request. Nor were those.
+    pub(crate) resends: u32,
     /// How many exits have shown the request, or its flow, a bad certificate.
     pub(crate) bad_certificates: u32,
     /// When the request, or its flow, first arrived.
@@ -215,7 +225,10 @@ impl Attempt {
             return;
         }
         let phase = self.phase();
-        if verdict.is_unexplained() && phase != Phase::Sent {
+        if verdict.unprocessed && self.0.facts.resends < MAX_RESENDS {
+            verdict.scope = Scope::None;
+            verdict.refused = self.0.facts.can_be_retried();
+        } else if verdict.is_unexplained() && phase != Phase::Sent {
             *verdict = phase.verdict(&verdict.rule);
         }
         self.charge(verdict, self.exit().as_ref());
@@ -290,6 +303,35 @@ impl Attempt {
         SendCheck::new(self.pacer(), checkpoint)
     }
 
+    pub(crate) fn set_scout(&self, scout: Scout) {
+        self.0.scout.set(Box::new(scout)).ok();
+    }
+
+    /// There is one while a limiter above has yet to learn what is below it.
+    pub(crate) fn scout(&self) -> Option<&Scout> {
+        self.0.scout.get().map(Box::as_ref)
+    }
+
+    /// Notes that the request is handed to a connection. The last call counts.
+    #[cfg(feature = "hyper")]
+    pub(crate) fn mark_sent(&self) {
+        self.0.links.lock().sent_at = Some(Instant::now());
+    }
+
+    #[cfg_attr(not(any(feature = "hyper", feature = "stats")), expect(dead_code))]
+    pub(crate) fn sent_at(&self) -> Option<Instant> {
+        self.0.links.lock().sent_at
+    }
+
+    pub(crate) fn mark_timed_out(&self) {
+        self.0.timed_out.store(true, Relaxed);
+    }
+
+    #[cfg(feature = "hyper")]
+    pub(crate) fn has_timed_out(&self) -> bool {
+        self.0.timed_out.load(Relaxed)
+    }
+
     pub(crate) fn set_exit(&self, exit: Exit) {
         // `Stage::Auth` forks an attempt before it could be given a second exit.
         self.0.exit.set(exit).ok();
@@ -326,7 +368,9 @@ impl Attempt {
             unpassed: AtomicU8::new(0),
             credentials_taken: AtomicBool::new(false),
             metered: AtomicBool::new(false),
+            timed_out: AtomicBool::new(false),
             exit: OnceLock::new(),
+            scout: OnceLock::new(),
             links: Mutex::new(links),
         }))
     }
@@ -341,7 +385,7 @@ impl Attempt {
         let inherited = Links {
             pacer: links.pacer.clone(),
             observers: links.observers.clone(),
-            forks: Vec::new(),
+            ..Links::default()
         };
         let fork = Self::new(facts, inherited);
         if links.forks.len() == MAX_FORKS {

@@ -1,6 +1,6 @@
 //! What observers are told.
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
 /// What a circuit breaker makes of a route.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -29,6 +29,57 @@ impl RouteState {
 impl fmt::Display for RouteState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.as_str())
+    }
+}
+
+/// What became of one dial to the gateway.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DialReport {
+    pub(crate) outcome: DialOutcome,
+    pub(crate) setup_time: Option<Duration>,
+    pub(crate) is_rival: bool,
+}
+
+impl DialReport {
+    /// Whether the dial served a request.
+    pub fn outcome(&self) -> DialOutcome {
+        self.outcome
+    }
+
+    /// How long it took until the connection was ready, if it ever was.
+    pub fn setup_time(&self) -> Option<Duration> {
+        self.setup_time
+    }
+
+    /// Whether it was started to race a slow dial.
+    pub fn is_rival(&self) -> bool {
+        self.is_rival
+    }
+}
+
+/// Whether a dial served a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DialOutcome {
+    /// Its connection was handed to an HTTP client.
+    Used,
+    /// It lost a race, its request went away, or its tunnel was closed while it waited.
+    Wasted,
+    /// It ended in an error.
+    Failed,
+}
+
+impl DialOutcome {
+    #[cfg(feature = "stats")]
+    pub(crate) const ALL: [Self; 3] = [Self::Used, Self::Wasted, Self::Failed];
+
+    /// The name in snake case, as it appears in metrics.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Used => "used",
+            Self::Wasted => "wasted",
+            Self::Failed => "failed",
+        }
     }
 }
 

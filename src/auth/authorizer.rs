@@ -51,7 +51,7 @@ pub(crate) struct Authorizer {
 /// An exit, and the credentials that ask the gateway for it.
 pub(super) struct Identity {
     exit: Exit,
-    credentials: Credentials,
+    pub(super) credentials: Credentials,
     password: Secret,
 }
 

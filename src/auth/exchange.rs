@@ -5,18 +5,19 @@ use std::{sync::Arc, time::Duration};
 use http::{Response, StatusCode, header::CONTENT_ENCODING};
 use secrecy::ExposeSecret;
 
-use super::{answer, certificates::Certificates};
+use super::certificates::Certificates;
 use crate::{
-    Attempt, Class, Credentials, Error, ErrorKind, Gateway, Party, Scope, Verdict,
+    Attempt, Class, Credentials, Error, ErrorKind, Gateway, Scope, Verdict,
     attempt::{Exit, Observer, Phase},
     gateway::{
+        answer,
+        blame::{self, cause_of, gateways_status},
         cause::Cause,
         health::Ruling,
         meter::{BodyMeter, EncodedLength, Meter, content_length, head_size},
         pass::Pass,
         password::Secret,
     },
-    verdict::failure,
 };
 
 /// How often a request is sent again, at no cost, after failures that nothing explains.
@@ -133,22 +134,9 @@ impl Exchange {
         }
     }
 
-    /// Puts the gateway's own words in the verdict on its answer, and blames it for a failed dial.
-    fn explain(&self, mut error: Error, gateway: &Gateway) -> Error {
-        let verdict = error.verdict();
-        if verdict.is_unexplained() && !verdict.sent && failure::is_failed_dial(&error) {
-            let why = format!("cannot connect to the gateway: {}", verdict.rule);
-            return error.rejudged(Verdict::unreachable(why));
-        }
-        let Some(status) = gateways_status(&error) else {
-            return error;
-        };
-        let phrase = error.take_reason_phrase();
-        if let Some(reason) = answer::reason(status, phrase, error.headers(), gateway) {
-            let reason = answer::sanitize(reason, &self.credentials, self.password.expose_secret());
-            error.verdict_mut().rule = reason.into();
-        }
-        error
+    fn explain(&self, error: Error, gateway: &Gateway) -> Error {
+        let password = self.password.expose_secret();
+        blame::explain(error, gateway, &self.credentials, password)
     }
 
     /// Gives the response its bill. If the transport counts no bytes, they are estimated.
@@ -207,24 +195,6 @@ impl Drop for Exchange {
 /// Whether a service below says why it stopped the request before it needed the credentials.
 fn explains_itself(verdict: &Verdict) -> bool {
     verdict.refused || verdict.scope == Scope::Gateway
-}
-
-/// The status of the gateway's answer to this very request.
-fn gateways_status(error: &Error) -> Option<StatusCode> {
-    let verdict = error.verdict();
-    (verdict.status).filter(|_| verdict.party == Party::Gateway && !verdict.refused)
-}
-
-fn cause_of(error: &Error, gateway: &Gateway) -> Option<Cause> {
-    if let Some(status) = gateways_status(error) {
-        return Some(Cause::of_status(status, gateway.meaning_of(status)));
-    }
-    if error.verdict().scope == Scope::Gateway {
-        return Some(Cause::Unreachable);
-    }
-    let is_local = error.verdict().is_local_refusal();
-    let out_of_sockets = is_local && failure::chain(error).any(failure::is_out_of_sockets);
-    out_of_sockets.then_some(Cause::OutOfSockets)
 }
 
 /// Whether the gateway's answer may be due to the password. tinyproxy, for one, says 401.

@@ -55,12 +55,12 @@
 //! `IdentityRetryLayer` sends such a request again, and counts no attempt for it.
 
 mod admission;
-mod answer;
 mod authorizer;
 mod certificates;
 mod exchange;
 mod future;
 mod layer;
+mod planner;
 mod service;
 
 pub use self::{future::ResponseFuture, layer::GatewayAuthLayer, service::GatewayAuth};

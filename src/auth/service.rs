@@ -6,6 +6,7 @@ use tower_service::Service;
 use super::{
     authorizer::Authorizer,
     future::{Held, ResponseFuture, State},
+    planner::EarlyLogin,
 };
 use crate::{
     Attempt, BoxError, Error,
@@ -78,6 +79,9 @@ where
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let attempt = Attempt::at(Stage::Auth, &mut request);
+        if let Some(scout) = attempt.scout() {
+            scout.add(EarlyLogin(self.authorizer.clone()));
+        }
         let state = self.start(request, &attempt).unwrap_or_else(|error| {
             release_readiness(&mut self.inner);
             State::Failed { error: Some(error) }

@@ -13,10 +13,10 @@ use super::{
     scripts,
 };
 use crate::{
-    Error, Lease,
+    Error,
     attempt::marks::CanaryMark,
     store::{Fleet, replica},
-    util::{BoxFuture, Handle, host::Host, time::seconds},
+    util::{BoxFuture, Handle, time::seconds},
 };
 
 /// Timers have a grain of a millisecond, so a shorter wait might not pass any time.
@@ -29,20 +29,10 @@ pub(super) enum Admission {
 }
 
 pub(super) fn admit<B>(routes: &Handle<Routes>, request: &Request<B>) -> Result<Admission, Error> {
-    let host = Host::of(request);
-    let per_country = routes.rules.get(host.as_str())?.per_country;
+    let route = Route::of(routes, request)?;
     if CanaryMark::is_on(request) {
         return Ok(Admission::Granted(None));
     }
-    let lease = request.extensions().get::<Lease>().filter(|_| per_country);
-    let route = Route {
-        routes: routes.clone(),
-        host,
-        country: lease
-            .and_then(Lease::get_country)
-            .unwrap_or_default()
-            .into(),
-    };
     let url = url_number(request.uri());
 
     let is_up_to_date = match &routes.fleet {

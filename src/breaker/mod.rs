@@ -41,6 +41,7 @@ mod future;
 mod health;
 mod layer;
 mod permit;
+mod planner;
 mod routes;
 mod scripts;
 mod service;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use http::Request;
 use smol_str::SmolStr;
 use tokio::{sync::Semaphore, time::Instant};
 
@@ -12,7 +13,7 @@ use super::{
     settings::{Breaker, BreakerValues},
 };
 use crate::{
-    Error, ErrorKind, RouteState,
+    Error, ErrorKind, Lease, RouteState,
     attempt::{Observer, Observers},
     settings::{HostSettings, LayerConfig, PerHost},
     store::{
@@ -64,6 +65,18 @@ struct Aftermath {
 }
 
 impl Route {
+    pub(super) fn of<B>(routes: &Handle<Routes>, request: &Request<B>) -> Result<Self, Error> {
+        let host = Host::of(request);
+        let per_country = routes.rules.get(host.as_str())?.per_country;
+        let lease = request.extensions().get::<Lease>().filter(|_| per_country);
+        let country = lease.and_then(Lease::get_country).unwrap_or_default();
+        Ok(Self {
+            routes: routes.clone(),
+            host,
+            country: country.into(),
+        })
+    }
+
     pub(super) fn rules(&self) -> Result<&BreakerValues, Error> {
         self.routes.rules.get(self.host.as_str())
     }

@@ -6,6 +6,7 @@ use tower_service::Service;
 use super::{
     admission::{Admission, admit},
     future::{ResponseFuture, State},
+    planner::RouteCheck,
     routes::Routes,
 };
 use crate::{
@@ -39,6 +40,9 @@ where
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let attempt = Attempt::at(Stage::Breaker, &mut request);
+        if let Some(scout) = attempt.scout() {
+            scout.add(RouteCheck(self.routes.clone()));
+        }
         let mut permit = None;
         let state = match admit(&self.routes, &request) {
             Ok(Admission::Granted(granted)) => {

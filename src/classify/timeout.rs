@@ -48,6 +48,7 @@ impl Timeout {
             // Only the deadline gets here, and the retry layer ends the request for that.
             return Poll::Pending;
         }
+        attempt.mark_timed_out();
         let allowed = Duration::from_millis(allowed.as_millis() as u64);
         tracing::debug!(target: "tower_egress", ?phase, ?allowed, "the attempt timed out");
         let verdict = phase.verdict(&format!("timed out after {allowed:?}"));

@@ -9,6 +9,7 @@ use std::{
 };
 
 use hashlink::LinkedHashMap;
+use http::Request;
 use parking_lot::Mutex;
 use tokio::{task::JoinHandle, time::Instant};
 
@@ -17,16 +18,24 @@ use crate::{
     Credentials, Error, Lease,
     gateway::{pass::Pass, pools::Reclaim},
     identity::credentials::Sticky,
-    util::time::FOREVER,
+    util::{
+        host::{Host, is_plain},
+        time::FOREVER,
+    },
 };
 
-/// An idle client outlives its timeout by at most a quarter.
-const SWEEPS_PER_TIMEOUT: u32 = 4;
+/// An idle client outlives its timeout by at most an eighth.
+const SWEEPS_PER_TIMEOUT: u32 = 8;
 /// Keeps a timeout of zero from making a busy loop.
 const MIN_SWEEP_PERIOD: Duration = Duration::from_millis(10);
 
 /// A lease and an origin. With a client for each origin, bounding clients bounds sockets.
 type Key = (Lease, String);
+
+pub(super) fn origin<B>(request: &Request<B>) -> String {
+    let scheme = if is_plain(request) { "http://" } else { "" };
+    [scheme, Host::of(request).as_str()].concat()
+}
 
 pub(super) struct Cache<C> {
     pub(super) capacity: usize,
@@ -50,6 +59,15 @@ struct Entry<C> {
     used: Instant,
 }
 
+impl<C> Entry<C> {
+    fn serves(&self, credentials: &Credentials, now: Instant) -> bool {
+        now < self.expires
+            && self.credentials.proxy_authorization() == credentials.proxy_authorization()
+            && self.credentials.gateway() == credentials.gateway()
+            && !self.connections.is_stale()
+    }
+}
+
 impl<C> Drop for Entry<C> {
     fn drop(&mut self) {
         self.connections.leave_cache();
@@ -69,6 +87,22 @@ impl<C> Cache<C> {
             state,
         })
     }
+
+    /// Whether the identity has a connection to the origin, or a request that is opening one.
+    pub(super) fn is_warm(
+        &self,
+        credentials: &Credentials,
+        sticky: &Sticky,
+        origin: String,
+    ) -> bool {
+        let state = self.state.lock();
+        let entry = state.entries.get(&(sticky.lease.clone(), origin));
+        entry.is_some_and(|entry| {
+            let connections = &entry.connections;
+            entry.serves(credentials, Instant::now())
+                && (connections.is_warm() || !connections.is_idle())
+        })
+    }
 }
 
 impl<C: Clone + Send + 'static> Cache<C> {
@@ -84,11 +118,8 @@ impl<C: Clone + Send + 'static> Cache<C> {
         let key = (sticky.lease.clone(), origin);
         let now = Instant::now();
         let find = |state: &mut State<C>| {
-            let entry = state.entries.to_back(&key).filter(|entry| {
-                now < entry.expires
-                    && entry.credentials.proxy_authorization() == credentials.proxy_authorization()
-                    && entry.credentials.gateway() == credentials.gateway()
-            })?;
+            let entry = state.entries.to_back(&key);
+            let entry = entry.filter(|entry| entry.serves(credentials, now))?;
             entry.used = now;
             let found = (entry.client.clone(), entry.connections.clone());
             self.trim(state);

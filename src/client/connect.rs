@@ -14,7 +14,7 @@ const LONGEST_REPLY: usize = 32 * 1024;
 const MAX_HEADERS: usize = 100;
 /// Enough for a usual reply in one read.
 const READ_SIZE: usize = 512;
-const HTTPS_PORT: u16 = 443;
+pub(super) const HTTPS_PORT: u16 = 443;
 
 /// Opens a tunnel to `target`. Returns whatever the gateway sent after its reply.
 pub(super) async fn connect<T>(

@@ -5,6 +5,7 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
+use http::Version;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -26,6 +27,10 @@ struct State {
     credentials_read: bool,
     /// A response came though the tunnel was never used.
     tunnel_bypassed: bool,
+    /// Its latest connection speaks HTTP/2.
+    is_http2: bool,
+    /// A request timed out on a connection that others share, so the client is to be replaced.
+    is_stale: bool,
     /// The cache's count of open connections, while this client is in the cache.
     open_in_cache: Option<Arc<AtomicUsize>>,
     /// The latest request. It answers for a dial that is not tied to one.
@@ -72,6 +77,8 @@ impl Connections {
             tunnel_used: false,
             credentials_read: false,
             tunnel_bypassed: false,
+            is_http2: false,
+            is_stale: false,
             open_in_cache,
             latest: (pass.clone(), Observers::default()),
             opening: None,
@@ -110,10 +117,36 @@ impl Connections {
         state.tunnel_kept && !state.tunnel_bypassed
     }
 
+    pub(super) fn mark_tunnel_used(&self) {
+        self.0.lock().tunnel_used = true;
+    }
+
+    pub(super) fn is_http2(&self) -> bool {
+        self.0.lock().is_http2
+    }
+
+    pub(super) fn set_http2(&self, is_http2: bool) {
+        self.0.lock().is_http2 = is_http2;
+    }
+
+    pub(super) fn is_stale(&self) -> bool {
+        self.0.lock().is_stale
+    }
+
+    /// Notes that a request got no answer. hyper closes an HTTP/1 connection then, but would go on
+    /// using an HTTP/2 one.
+    pub(super) fn on_timeout(&self) {
+        let mut state = self.0.lock();
+        let is_news = state.is_http2 && !std::mem::replace(&mut state.is_stale, true);
+        drop(state);
+        if is_news {
+            tracing::debug!(target: "tower_egress", "a request timed out, so its connection is replaced");
+        }
+    }
+
     pub(super) fn opened(&self) {
         let mut state = self.0.lock();
         state.open += 1;
-        state.tunnel_used = true;
         if let Some(count) = &state.open_in_cache {
             count.fetch_add(1, Relaxed);
         }
@@ -134,10 +167,11 @@ impl Connections {
 
     /// Notes that a request has ended. Returns whether the client connects through its tunnel,
     /// which one such as reqwest does not.
-    pub(super) fn request_ended(&self, answered: bool) -> bool {
+    pub(super) fn request_ended(&self, answer: Option<Version>) -> bool {
         let mut state = self.0.lock();
-        if answered && !state.tunnel_used {
-            state.tunnel_bypassed = true;
+        if let Some(version) = answer {
+            state.tunnel_bypassed |= !state.tunnel_used;
+            state.is_http2 = version == Version::HTTP_2;
         }
         state.tunnel_used
     }
@@ -155,21 +189,31 @@ impl Connections {
 
     pub(super) fn role(&self) -> Role {
         let mut state = self.0.lock();
-        if let Some(opening) = &state.opening
-            && !opening.is_closed()
-        {
-            return Role::Follower(opening.clone());
-        }
-        if state.is_warm() {
-            return Role::Alone;
-        }
-        let opening = state.opening.insert(Arc::new(Semaphore::new(1))).clone();
-        let permit = opening.try_acquire_owned();
-        permit.map_or(Role::Alone, |permit| Role::Leader(Lead(permit)))
+        let must_dial = !state.is_warm();
+        state.role(must_dial)
+    }
+
+    /// The role of a request that none of the open connections could take.
+    pub(super) fn role_in_dial(&self) -> Role {
+        self.0.lock().role(true)
     }
 }
 
 impl State {
+    fn role(&mut self, must_dial: bool) -> Role {
+        if let Some(opening) = &self.opening
+            && !opening.is_closed()
+        {
+            return Role::Follower(opening.clone());
+        }
+        if !must_dial {
+            return Role::Alone;
+        }
+        let opening = self.opening.insert(Arc::new(Semaphore::new(1))).clone();
+        let permit = opening.try_acquire_owned();
+        permit.map_or(Role::Alone, |permit| Role::Leader(Lead(permit)))
+    }
+
     fn is_warm(&self) -> bool {
         self.open > 0 || self.tunnel_bypassed
     }

@@ -4,46 +4,62 @@
 //! started it. So the attempt is kept in a task-local value for the length of each poll. If the
 //! request gets another connection first, hyper finishes the dial in the background, with no attempt.
 
-use std::{future::poll_fn, pin::pin, task::Poll, time::Duration};
-
-use http::Uri;
-use tokio::time::sleep;
-use tower_service::Service;
-
-use crate::{
-    Attempt, BoxError, Error, ErrorKind,
-    attempt::{Observers, Phase},
-    gateway::pass::Pass,
+use std::{
+    cell::{Cell, RefCell},
+    future::poll_fn,
+    pin::pin,
+    sync::Arc,
+    task::Poll,
 };
 
-/// A connection that has waited this long for its request's turn is closed, and dialled again
-/// then. Gateways and sites close connections that stay silent, and other hosts can use its slot.
-const MAX_IDLE: Duration = Duration::from_secs(10);
+use http::Uri;
+use tower_service::Service;
+
+use super::{connections::Lead, spares::Order};
+use crate::{Attempt, Bill, BoxError, Error, ErrorKind, attempt::Phase, gateway::pass::Pass};
 
 tokio::task_local! {
-    static ATTEMPT: Attempt;
-    static PASS: Pass;
+    static ERRAND: Errand;
 }
 
-/// Runs a client's response future. The request counts as sent unless a dial is holding it up.
-pub(super) async fn on_behalf_of<F: Future>(attempt: &Attempt, pass: Pass, future: F) -> F::Output {
-    let mut future = pin!(ATTEMPT.scope(attempt.clone(), PASS.scope(pass, future)));
-    let output = poll_fn(|cx| {
-        attempt.set_phase(Phase::Sent);
-        future.as_mut().poll(cx)
-    });
-    output.await
+/// What a connector needs to know of the request that it dials for.
+pub(super) struct Errand {
+    pub(super) attempt: Attempt,
+    pub(super) pass: Pass,
+    pub(super) bill: Option<Bill>,
+    /// The tunnel that was ordered while the request was queued.
+    pub(super) order: Cell<Option<Arc<Order>>>,
+    /// Other requests wait for this one's connection.
+    pub(super) lead: RefCell<Option<Lead>>,
 }
 
-/// The pass and the observers of the request that is dialling, if a request is.
-pub(super) fn current_request() -> Option<(Pass, Observers)> {
-    let observers = ATTEMPT.try_with(Attempt::observers).ok()?;
-    Some((PASS.try_with(Pass::clone).ok()?, observers))
+impl Errand {
+    /// Runs a client's response future.
+    pub(super) fn run<F: Future>(self, future: F) -> impl Future<Output = F::Output> {
+        ERRAND.scope(self, future)
+    }
+
+    /// Returns `None` if no request is waiting for the current dial.
+    pub(super) fn with<R>(act: impl FnOnce(&Self) -> R) -> Option<R> {
+        ERRAND.try_with(act).ok()
+    }
+
+    pub(super) fn take_order(&self) -> Option<Arc<Order>> {
+        self.order.take()
+    }
+
+    pub(super) fn is_leading(&self) -> bool {
+        self.lead.borrow().is_some()
+    }
+
+    pub(super) fn lead(&self, lead: Option<Lead>) {
+        self.lead.replace(lead);
+    }
 }
 
 /// Waits for a slot, but gives up if the request is sent on another connection meanwhile.
 pub(super) async fn queue<T>(slot: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-    let has_request = || ATTEMPT.try_with(|_| ()).is_ok();
+    let has_request = || Errand::with(|_| ()).is_some();
     let had_request = has_request();
     let mut slot = pin!(in_phase(Phase::Queued, slot));
     let output = poll_fn(|cx| {
@@ -63,46 +79,12 @@ pub(super) async fn in_phase<F: Future>(phase: Phase, step: F) -> F::Output {
     let output = poll_fn(|cx| {
         report(Phase::Sent);
         let polled = step.as_mut().poll(cx);
-        if polled.is_pending() && ATTEMPT.try_with(Attempt::phase) == Ok(Phase::Sent) {
+        if polled.is_pending() && Errand::with(|it| it.attempt.phase()) == Some(Phase::Sent) {
             report(phase);
         }
         polled
     });
     output.await
-}
-
-/// Opens a connection with `dial`, and holds it until the host's rate and pause allow a send.
-pub(super) async fn until_ready_to_send<T, E, F>(mut dial: impl FnMut() -> F) -> Result<T, E>
-where
-    F: Future<Output = Result<T, E>>,
-    E: From<Error>,
-{
-    let mut connection = Some(dial().await?);
-    if let Ok(attempt) = ATTEMPT.try_with(Attempt::clone) {
-        attempt.set_phase(Phase::Tunneling);
-        let mut turn = pin!(attempt.ready_to_send());
-        let mut idle = pin!(sleep(MAX_IDLE));
-        let waited = poll_fn(|cx| {
-            // Without a pass, the request has been sent on another connection.
-            let Ok(pass) = PASS.try_with(Pass::clone) else {
-                return Poll::Ready(Ok(()));
-            };
-            let polled = turn.as_mut().poll(cx);
-            if polled.is_pending() && connection.is_some() && idle.as_mut().poll(cx).is_ready() {
-                tracing::debug!(target: "tower_egress", "a tunnel waited too long, so it is closed");
-                connection = None;
-                pass.release();
-            }
-            polled
-        });
-        waited.await?;
-        report(Phase::Sent);
-    }
-    match connection {
-        Some(connection) => Ok(connection),
-        // It does not wait again: under a slow rate, that might never end.
-        None => dial().await,
-    }
 }
 
 /// Makes a connector ready, and calls it.
@@ -115,6 +97,6 @@ where
     connector.call(target).await.map_err(Into::into)
 }
 
-fn report(phase: Phase) {
-    ATTEMPT.try_with(|attempt| attempt.set_phase(phase)).ok();
+pub(super) fn report(phase: Phase) {
+    Errand::with(|errand| errand.attempt.set_phase(phase));
 }

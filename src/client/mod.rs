@@ -42,10 +42,15 @@ mod connect;
 mod connections;
 mod dial;
 mod liveness;
+mod obtain;
+mod open;
+mod opener;
 #[cfg(feature = "rustls")]
 mod rustls;
 mod service;
+mod spares;
 mod stream;
+mod supplier;
 mod tunnel;
 
 #[cfg(feature = "rustls")]

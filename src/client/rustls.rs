@@ -4,32 +4,41 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
+    time::Duration,
 };
 
 use http::{Request, Response, Uri};
 use http_body::Body;
 use hyper::body::Incoming;
-use hyper_rustls::HttpsConnector;
+use hyper_rustls::{HttpsConnector, MaybeHttpsStream};
 use hyper_util::{
     client::legacy::{self, Client, connect::HttpConnector},
-    rt::TokioExecutor,
+    rt::{TokioExecutor, TokioTimer},
 };
 use rustls::{ClientConfig, RootCertStore, client::Resumption, crypto};
 use tower_service::Service;
 
 use super::{
-    dial::{self, reach},
+    dial,
+    obtain::{Openers, Owner},
+    open::open,
+    opener::{Dial, Opened, Opener},
     service::GatewayClient,
-    tunnel::Tunnel,
+    stream::{Link, TunnelStream},
 };
 use crate::{
     BoxError, Error,
     attempt::Phase,
-    util::{BoxFuture, opaque_debug},
+    gateway::account::Slot,
+    util::{BoxFuture, opaque_debug, required},
 };
 
 /// The TLS sessions that one sticky identity remembers. They take about 3 KB.
 const SESSIONS_PER_IDENTITY: usize = 32;
+/// An HTTP/2 connection with open requests is pinged after this much silence...
+const PING_AFTER: Duration = Duration::from_secs(5);
+/// ...and closed if it stays silent for this long. A slow exit answers within a few seconds.
+const PING_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The client that [`GatewayClient::rustls`] builds for each identity. `B` is the request body.
 pub struct RustlsClient<B>(Client<Connector, B>);
@@ -83,19 +92,46 @@ where
             config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         }
         config.resumption = Resumption::disabled();
-        let rotating = Arc::new(config);
-        let builder = Client::builder(TokioExecutor::new());
+        let config = Arc::new(config);
+        let shared = opener(to_gateway.clone(), config.clone());
+        let mut builder = Client::builder(TokioExecutor::new());
+        builder
+            .timer(TokioTimer::new())
+            .http2_keep_alive_interval(PING_AFTER)
+            .http2_keep_alive_timeout(PING_TIMEOUT);
         Self::from_fn(move |tunnel| {
-            let mut config = rotating.clone();
+            let mut own = shared.clone();
             if tunnel.credentials().session().is_some() {
-                Arc::make_mut(&mut config).resumption =
-                    Resumption::in_memory_sessions(SESSIONS_PER_IDENTITY);
+                let mut config = ClientConfig::clone(&config);
+                config.resumption = Resumption::in_memory_sessions(SESSIONS_PER_IDENTITY);
+                own = opener(to_gateway.clone(), Arc::new(config));
             }
-            let tunnel = tunnel.without_waiting().over(to_gateway.clone());
-            let connector = HttpsConnector::from((tunnel, config));
-            RustlsClient(builder.build(Connector(connector)))
+            let idle_timeout = tunnel.owner.idle_timeout;
+            let connector = Connector(Arc::new(Route {
+                owner: tunnel.owner,
+                openers: Openers {
+                    own,
+                    shared: shared.clone(),
+                },
+            }));
+            RustlsClient(
+                builder
+                    .clone()
+                    .pool_idle_timeout(idle_timeout)
+                    .build(connector),
+            )
         })
     }
+}
+
+/// Opens a tunnel, and for `https://` completes the TLS handshake with the site.
+fn opener(to_gateway: ToGateway, config: Arc<ClientConfig>) -> Opener {
+    Opener::new(move |dial: Dial, slot| {
+        let target = dial.target.clone();
+        let tunnel = OneTunnel(Some((to_gateway.clone(), dial, slot)));
+        let opening = HttpsConnector::from((tunnel, config.clone())).call(target);
+        dial::in_phase(Phase::Tunneling, opening)
+    })
 }
 
 /// Reaches an `http://` gateway over TCP, and an `https://` one over TLS.
@@ -126,30 +162,68 @@ where
     }
 }
 
-/// TLS over a tunnel. A new connection waits for its request's turn after the handshake.
-#[derive(Clone)]
-struct Connector(HttpsConnector<Tunnel<ToGateway>>);
-
 type ToGateway = HttpsConnector<HttpConnector>;
+type Plain = TunnelStream<<ToGateway as Service<Uri>>::Response>;
+type Stream = MaybeHttpsStream<Plain>;
+
+/// TLS over a tunnel. A connection counts as ready once its handshake is done.
+#[derive(Clone)]
+struct Connector(Arc<Route>);
+
+struct Route {
+    owner: Owner,
+    openers: Openers,
+}
 
 impl Service<Uri> for Connector {
-    type Response = <HttpsConnector<Tunnel<ToGateway>> as Service<Uri>>::Response;
+    type Response = Stream;
     type Error = BoxError;
-    type Future = BoxFuture<Result<Self::Response, BoxError>>;
+    type Future = BoxFuture<Result<Stream, BoxError>>;
 
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         Poll::Ready(Ok(()))
     }
 
     fn call(&mut self, target: Uri) -> Self::Future {
-        let connector = self.0.clone();
-        Box::pin(dial::until_ready_to_send(move || {
-            let mut connector = connector.clone();
-            let target = target.clone();
-            dial::in_phase(Phase::Tunneling, async move {
-                reach(&mut connector, target).await
-            })
-        }))
+        let route = self.0.clone();
+        Box::pin(async move { route.owner.connect(&route.openers, target).await })
+    }
+}
+
+/// Carries out one dial, as the connector that hyper-rustls needs below it.
+struct OneTunnel(Option<(ToGateway, Dial, Arc<Slot>)>);
+
+impl Service<Uri> for OneTunnel {
+    type Response = Plain;
+    type Error = Error;
+    type Future = BoxFuture<Result<Plain, Error>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, _: Uri) -> Self::Future {
+        let parts = self.0.take();
+        Box::pin(async move {
+            let (to_gateway, dial, slot) = required(parts)?;
+            open(to_gateway, dial, slot).await
+        })
+    }
+}
+
+impl Opened for Stream {
+    fn link(&mut self) -> &mut Link {
+        match self {
+            Self::Http(tunnel) => tunnel.link(),
+            Self::Https(tls) => tls.inner_mut().get_mut().0.inner_mut().link(),
+        }
+    }
+
+    fn is_closed(&mut self) -> bool {
+        match self {
+            Self::Http(tunnel) => tunnel.is_closed(),
+            Self::Https(tls) => tls.inner_mut().get_mut().0.inner_mut().io().read_ahead(),
+        }
     }
 }
 

@@ -1,4 +1,5 @@
 use std::{
+    cell::{Cell, RefCell},
     future::poll_fn,
     pin::{Pin, pin},
     sync::Arc,
@@ -8,31 +9,40 @@ use std::{
 
 use http::{Extensions, Request, Response, header::PROXY_AUTHORIZATION};
 use hyper_util::client::legacy::connect::{CaptureConnection, capture_connection};
+use tokio::time::Instant;
 use tower_service::Service;
 
 use super::{
     Tunnel,
-    cache::Cache,
+    cache::{self, Cache},
     connections::{Connections, Role},
-    dial,
+    dial::Errand,
+    obtain::Owner,
+    spares::{Options, Orders, Spares},
     stream::Payer,
+    supplier::Ahead,
 };
 use crate::{
     Attempt, BoxError, Credentials, Error,
     adapters::encoding,
-    attempt::Phase,
+    attempt::{Phase, ahead::Reservation},
     gateway::pass::Pass,
-    util::{
-        self, BoxFuture,
-        host::{Host, is_plain},
-        opaque_debug,
-    },
+    util::{self, BoxFuture, host::is_plain, opaque_debug},
 };
 
 /// Half of the usual limit on open files.
 const DEFAULT_MAX_CACHED: usize = 512;
-const DEFAULT_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+/// Gateways close a tunnel that has been idle for 30 s.
+const DEFAULT_IDLE_TIMEOUT: Duration = Duration::from_secs(25);
 const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
+const DEFAULT_SPARES: Options = Options {
+    // A quarter of the usual limit on open files.
+    max_spare: 256,
+    race_budget: 0.1,
+};
+/// A request that is dropped this long after it was sent has met some layer's timeout, and was not
+/// just cancelled.
+const UNANSWERED: Duration = Duration::from_secs(2);
 
 const IGNORED: &str = "the closure of `GatewayClient::from_fn` ignored its tunnel, so its client \
     would not use the gateway: build the client inside it, as in `|tunnel| builder.build(tunnel)`";
@@ -44,6 +54,7 @@ const IGNORED: &str = "the closure of `GatewayClient::from_fn` ignored its tunne
 pub struct GatewayClient<C> {
     build: Arc<dyn Fn(Tunnel) -> C + Send + Sync>,
     cache: Arc<Cache<C>>,
+    spares: Arc<Spares>,
     connect_timeout: Duration,
 }
 
@@ -54,6 +65,7 @@ impl<C> Clone for GatewayClient<C> {
         Self {
             build: self.build.clone(),
             cache: self.cache.clone(),
+            spares: self.spares.clone(),
             ..*self
         }
     }
@@ -70,6 +82,7 @@ impl<C> GatewayClient<C> {
         Self {
             build: Arc::new(build),
             cache: Cache::new(DEFAULT_MAX_CACHED, DEFAULT_IDLE_TIMEOUT),
+            spares: Spares::new(DEFAULT_SPARES),
             connect_timeout: DEFAULT_CONNECT_TIMEOUT,
         }
     }
@@ -89,9 +102,30 @@ impl<C> GatewayClient<C> {
         self
     }
 
-    /// How long a sticky session's client is kept unused. The default is 60 s.
+    /// How long a sticky session's client is kept unused. The default is 25 s, since gateways
+    /// close idle tunnels at 30.
     pub fn idle_timeout(mut self, timeout: Duration) -> Self {
         self.cache = Cache::new(self.cache.capacity, timeout);
+        self
+    }
+
+    /// How many tunnels may be [dialled ahead](crate::client#dialling-ahead) at once, over all
+    /// hosts. The default, 256, suits `ulimit -n 1024`. With 0, none is.
+    pub fn max_spare(mut self, count: usize) -> Self {
+        self.spares = Spares::new(Options {
+            max_spare: count,
+            ..self.spares.options
+        });
+        self
+    }
+
+    /// How many more dials [racing](crate::client#racing) may add, as a share from 0 to 1. About
+    /// that share of dials, the slowest, get a rival. The default is 0.1. With 0, none does.
+    pub fn race_budget(mut self, share: f64) -> Self {
+        self.spares = Spares::new(Options {
+            race_budget: share,
+            ..self.spares.options
+        });
         self
     }
 }
@@ -136,6 +170,15 @@ impl<C: Clone + Send + 'static> GatewayClient<C> {
 
         let (mut client, connections) = self.client_for(&request, &credentials, &pass)?;
         let attempt = Attempt::of(&mut request);
+        if let Some(scout) = attempt.scout() {
+            scout.finish(Ahead {
+                orders: Orders::new(self.spares.clone()),
+                cache: self.cache.clone(),
+                connect_timeout: self.connect_timeout,
+            });
+        }
+        let reservation = request.extensions_mut().remove::<Reservation>();
+        let order = reservation.and_then(|Reservation(mut held)| held.remove());
         let _active = connections.begin_request(pass.clone(), attempt.observers());
         let is_sticky = credentials.sticky().is_some();
         if is_sticky && connections.has_tunnel() {
@@ -165,20 +208,18 @@ impl<C: Clone + Send + 'static> GatewayClient<C> {
             attempt.ready_to_send().await?;
         }
 
-        let mut capture = is_sticky.then(|| capture_connection(&mut request));
-        let response = dial::on_behalf_of(&attempt, pass.clone(), client.call(request));
-        let mut response = pin!(response);
-        let result = poll_fn(|cx| {
-            let polled = response.as_mut().poll(cx).map_err(Error::new);
-            // hyper marks the connection as captured within this future, so no wake-up is missed.
-            if let Some(capture) = capture.take_if(|it| it.connection_metadata().is_some()) {
-                lead = None;
-                take_over_payment(&capture, &attempt);
-            }
-            polled
-        });
-        let mut result = result.await;
-        if connections.request_ended(result.is_ok()) {
+        let errand = Errand {
+            attempt: attempt.clone(),
+            pass,
+            bill: request.extensions().get().cloned(),
+            order: Cell::new(order),
+            lead: RefCell::new(lead),
+        };
+        let capture = is_sticky.then(|| capture_connection(&mut request));
+        let response = pin!(client.call(request));
+        let response = follow(response, &attempt, &connections, capture);
+        let mut result = errand.run(response).await.map_err(Error::new);
+        if connections.request_ended(result.as_ref().ok().map(Response::version)) {
             attempt.record_bytes(0);
         }
         if let Ok(response) = &mut result {
@@ -196,11 +237,13 @@ impl<C: Clone + Send + 'static> GatewayClient<C> {
     ) -> Result<(C, Arc<Connections>), Error> {
         let build = |connections: &Arc<Connections>| {
             tracing::trace!(target: "tower_egress", session = ?credentials.session(), "new client");
-            let tunnel = Tunnel::new(
-                credentials.clone(),
-                self.connect_timeout,
-                connections.clone(),
-            );
+            let tunnel = Tunnel::new(Owner {
+                credentials: credentials.clone(),
+                timeout: self.connect_timeout,
+                idle_timeout: self.cache.idle_timeout,
+                connections: connections.clone(),
+                spares: self.spares.clone(),
+            });
             let client = (self.build)(tunnel);
             if connections.will_use_gateway() {
                 Ok(client)
@@ -212,20 +255,66 @@ impl<C: Clone + Send + 'static> GatewayClient<C> {
             let connections = Connections::new(pass, None);
             return Ok((build(&connections)?, connections));
         };
-        let scheme = if is_plain(request) { "http://" } else { "" };
-        let origin = [scheme, Host::of(request).as_str()].concat();
+        let origin = cache::origin(request);
         self.cache.get(credentials, sticky, origin, pass, build)
     }
 }
 
+/// Runs a client's response future. The request counts as sent unless a dial is holding it up.
+async fn follow<F: Future>(
+    mut response: Pin<&mut F>,
+    attempt: &Attempt,
+    connections: &Connections,
+    mut capture: Option<CaptureConnection>,
+) -> F::Output {
+    let mut watch = Watch(Some((attempt, connections)));
+    let mut has_connection = false;
+    attempt.mark_sent();
+    let output = poll_fn(|cx| {
+        attempt.set_phase(Phase::Sent);
+        let polled = response.as_mut().poll(cx);
+        // hyper marks the connection as captured within this future, so no wake-up is missed.
+        if let Some(capture) = capture.take_if(|it| it.connection_metadata().is_some()) {
+            has_connection = true;
+            take_over(&capture, attempt, connections);
+        }
+        // hyper dials again if the connection turns out to be closed.
+        if has_connection && attempt.phase() == Phase::Sent {
+            Errand::with(|errand| errand.lead(None));
+        }
+        polled
+    });
+    let output = output.await;
+    watch.0 = None;
+    output
+}
+
 /// Has an attempt pay for the bytes of the connection that its request was given.
-fn take_over_payment(capture: &CaptureConnection, attempt: &Attempt) {
+fn take_over(capture: &CaptureConnection, attempt: &Attempt, connections: &Connections) {
     let mut extras = Extensions::new();
     if let Some(connected) = &*capture.connection_metadata() {
         connected.get_extras(&mut extras);
+        connections.set_http2(connected.is_negotiated_h2());
     }
     if let Some(payer) = extras.get::<Payer>() {
         payer.set(attempt.observers());
+    }
+    attempt.mark_sent();
+}
+
+/// Sees a timeout in a layer above, which drops the request's future.
+struct Watch<'a>(Option<(&'a Attempt, &'a Connections)>);
+
+impl Drop for Watch<'_> {
+    fn drop(&mut self) {
+        let Some((attempt, connections)) = self.0 else {
+            return;
+        };
+        let is_overdue = |sent: Instant| sent.elapsed() >= UNANSWERED;
+        let has_timed_out = attempt.has_timed_out() || attempt.sent_at().is_some_and(is_overdue);
+        if has_timed_out && attempt.phase() == Phase::Sent {
+            connections.on_timeout();
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::{
     io::{self, IoSlice},
     pin::Pin,
     sync::Arc,
-    task::{Context, Poll, ready},
+    task::{Context, Poll, Waker, ready},
 };
 
 use bytes::Bytes;
@@ -23,6 +23,11 @@ use crate::{
     util::opaque_debug,
 };
 
+/// The most that is read from an idle connection to see whether it has ended. Session tickets and
+/// HTTP/2 settings take far less.
+const MAX_READ_AHEAD: usize = 16 * 1024;
+const READ_AHEAD_STEP: usize = 1024;
+
 /// A connection through the gateway, made by [`Tunnel`](super::Tunnel).
 pub struct TunnelStream<T> {
     // hyper's read buffer cannot say how much was read without `unsafe`. tokio's can.
@@ -34,20 +39,28 @@ opaque_debug!(TunnelStream<T>);
 pub(super) struct Counted<T> {
     // Declared first, so that the socket is closed before its slot is freed.
     io: TokioIo<T>,
-    link: Link,
-    /// Bytes that came with the reply to CONNECT, and belong to the tunnel.
+    pub(super) link: Link,
+    /// Bytes of the tunnel that came with the reply to CONNECT, or while it was idle.
     pub(super) unread: Bytes,
     has_written: bool,
 }
 
 /// What ties a connection to its client and its account.
 pub(super) struct Link {
-    pub(super) connections: Arc<Connections>,
+    /// There is none until a client has taken the connection.
+    pub(super) client: Option<Arc<Connections>>,
     pub(super) slot: Arc<Slot>,
     pub(super) payer: Payer,
     pub(super) liveness: Liveness,
     /// It is no tunnel: the gateway forwards each request.
     pub(super) forwards: bool,
+}
+
+impl Link {
+    pub(super) fn join(&mut self, client: &Arc<Connections>) {
+        client.opened();
+        self.client = Some(client.clone());
+    }
 }
 
 /// The observers of the latest request on one connection. They are told of its bytes.
@@ -71,7 +84,6 @@ impl Payer {
 
 impl<T> TunnelStream<T> {
     pub(super) fn new(io: T, link: Link) -> Self {
-        link.connections.opened();
         Self {
             io: TokioIo::new(Counted {
                 io: TokioIo::new(io),
@@ -89,7 +101,9 @@ impl<T> TunnelStream<T> {
 
 impl<T> Drop for Counted<T> {
     fn drop(&mut self) {
-        self.link.connections.closed();
+        if let Some(client) = &self.link.client {
+            client.closed();
+        }
     }
 }
 
@@ -126,6 +140,26 @@ impl<T> Counted<T> {
             Err(_) => ready!(self.poll_liveness(cx))?,
         }
         Poll::Ready(result)
+    }
+}
+
+impl<T: Read + Unpin> Counted<T> {
+    /// Moves whatever has arrived to `unread`. Returns whether the connection has ended.
+    pub(super) fn read_ahead(&mut self) -> bool {
+        let mut cx = Context::from_waker(Waker::noop());
+        let mut space = [0; READ_AHEAD_STEP];
+        while self.unread.len() < MAX_READ_AHEAD {
+            let mut buf = ReadBuf::new(&mut space);
+            match Pin::new(&mut self.io).poll_read(&mut cx, &mut buf) {
+                Poll::Pending => return false,
+                Poll::Ready(Ok(())) if !buf.filled().is_empty() => {
+                    self.link.payer.charge(buf.filled().len());
+                    self.unread = [&self.unread, buf.filled()].concat().into();
+                }
+                Poll::Ready(_) => return true,
+            }
+        }
+        false
     }
 }
 

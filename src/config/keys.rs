@@ -45,7 +45,7 @@ macro_rules! keys {
 }
 
 keys! {
-    limit { concurrency rate burst adaptive follow_quota max_pause max_queue max_wait grace }
+    limit { concurrency rate burst adaptive follow_quota max_pause max_queue max_wait dial_ahead grace }
     rules { timeout body_limit max_response head_only signatures min_length }
     retries {
         max_attempts backoff max_backoff max_retry_after deadline wait_when_open transient_budget

@@ -164,6 +164,12 @@ impl Config {
         if let Some(timeout) = self.transport.idle_timeout {
             transport = transport.idle_timeout(timeout);
         }
+        if let Some(count) = self.transport.max_spare {
+            transport = transport.max_spare(count);
+        }
+        if let Some(share) = self.transport.race_budget {
+            transport = transport.race_budget(share);
+        }
         transport
     }
 

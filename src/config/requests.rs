@@ -51,15 +51,32 @@ pub(crate) struct TransportTable {
     pub(super) connect_timeout: Option<Duration>,
     pub(super) max_cached: Option<usize>,
     pub(super) idle_timeout: Option<Duration>,
+    pub(super) max_spare: Option<usize>,
+    pub(super) race_budget: Option<f64>,
 }
 
 impl Table for TransportTable {
-    const KEYS: &[&str] = &["connect_timeout", "max_cached", "idle_timeout"];
+    const KEYS: &[&str] = &[
+        "connect_timeout",
+        "max_cached",
+        "idle_timeout",
+        "max_spare",
+        "race_budget",
+    ];
 
     fn set(&mut self, key: &str, value: Value) -> Result<(), String> {
         match key {
             "connect_timeout" => self.connect_timeout = Some(value.try_into()?),
             "max_cached" => self.max_cached = Some(value.try_into()?),
+            "max_spare" => self.max_spare = Some(value.try_into()?),
+            "race_budget" => {
+                let share = value.try_into()?;
+                ensure(
+                    (0.0..=1.0).contains(&share),
+                    "`race_budget` must be from 0 to 1",
+                )?;
+                self.race_budget = Some(share);
+            }
             _ => self.idle_timeout = Some(value.try_into()?),
         }
         ensure(

@@ -4,7 +4,6 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
-    time::Duration,
 };
 
 use parking_lot::{Mutex, MutexGuard};
@@ -30,7 +29,7 @@ use crate::{Error, Verdict, store::Fleet, util::time::FOREVER};
 
 pub(crate) struct Account {
     pub(crate) spend: Spend,
-    wait_for_gateway: Duration,
+    pub(super) gateway: Gateway,
     state: Mutex<State>,
     /// Wakes the task that serves the queue.
     changed: Notify,
@@ -96,7 +95,7 @@ impl Account {
         let status = GatewayStatus::new(gateway.authority(), plan.price_per_gigabyte);
         Arc::new(Self {
             spend: Spend::new(gateway, fleet),
-            wait_for_gateway: plan.wait_for_gateway,
+            gateway: gateway.clone(),
             state: Mutex::new(State {
                 health,
                 held: 0,
@@ -143,16 +142,22 @@ impl Account {
             Gate::Stopped => return Err(self.stop_error(&state).not_attempted()),
             _ => return Ok(None),
         }
-        // Until there is a limit to share, connections need not be counted by host.
-        let host = state
-            .health
-            .capacity()
-            .reported()
-            .map(|_| target.host.clone());
-        if let Some(host) = &host {
-            state.queue.hold(host);
-        }
-        Ok(Some(self.grant(&mut state, host, now)))
+        Ok(Some(self.grant_at_once(&mut state, target, now)))
+    }
+
+    /// Returns a permit for a dial that no request needs yet, if the account has room to spare.
+    #[cfg(feature = "hyper")]
+    pub(super) fn try_admit_spare(
+        self: &Arc<Self>,
+        target: &Target,
+        is_rival: bool,
+    ) -> Option<Permit> {
+        let now = Instant::now();
+        let mut state = self.lock_at(now);
+        let has_room = !self.spend.is_spent()
+            && state.queue.is_empty()
+            && state.health.allows_spare(target, state.held, is_rival, now);
+        has_room.then(|| self.grant_at_once(&mut state, target, now))
     }
 
     /// Joins the queue for a permit.
@@ -294,6 +299,16 @@ impl Account {
         Step::Answer(waiter, Ok(permit))
     }
 
+    fn grant_at_once(self: &Arc<Self>, state: &mut State, target: &Target, now: Instant) -> Permit {
+        // Until there is a limit to share, connections need not be counted by host.
+        let limit = state.health.capacity().reported();
+        let host = limit.map(|_| target.host.clone());
+        if let Some(host) = &host {
+            state.queue.hold(host);
+        }
+        self.grant(state, host, now)
+    }
+
     /// The permit must not be dropped before the lock is released.
     fn grant(
         self: &Arc<Self>,
@@ -322,7 +337,8 @@ impl Account {
         let unknown = || Verdict::unreachable("the gateway is unavailable".to_owned());
         let trouble = state.trouble.clone().unwrap_or_else(unknown);
         let is_refused = state.health.state() == GatewayState::Refused;
-        Error::gateway_stopped(trouble, (!is_refused).then_some(self.wait_for_gateway))
+        let waited = self.gateway.plan.wait_for_gateway;
+        Error::gateway_stopped(trouble, (!is_refused).then_some(waited))
     }
 
     fn lock_at(&self, now: Instant) -> MutexGuard<'_, State> {

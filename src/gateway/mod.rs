@@ -2,6 +2,8 @@
 
 pub(crate) mod account;
 pub(crate) mod address;
+pub(crate) mod answer;
+pub(crate) mod blame;
 mod capacity;
 pub(crate) mod cause;
 pub(crate) mod health;

@@ -122,6 +122,16 @@ impl Pass {
         Ok(slot)
     }
 
+    /// Returns a pass and a slot for a spare dial to the same target, if the account has room.
+    pub(crate) fn for_spare(&self, is_rival: bool) -> Option<(Self, Arc<Slot>)> {
+        let Inner {
+            account, target, ..
+        } = &*self.0;
+        let permit = account.try_admit_spare(target, is_rival)?;
+        let slot = permit.slot.clone()?;
+        Some((Self::new(account.clone(), target.clone(), permit), slot))
+    }
+
     /// Gives the permit back, for a request that cannot use it soon.
     pub(crate) fn release(&self) {
         drop(self.take());

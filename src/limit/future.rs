@@ -1,5 +1,6 @@
 use std::{
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
@@ -15,8 +16,8 @@ use super::{
     waiter::{Arrival, Waiter, arrive},
 };
 use crate::{
-    Attempt, BoxError, Error,
-    attempt::{Phase, deferred::DeferredCall},
+    Attempt, BoxError, Error, Party,
+    attempt::{Phase, ahead::Survey, deferred::DeferredCall},
     util::{Handle, opaque_debug, polled_after_completion, required},
 };
 
@@ -39,7 +40,7 @@ pin_project! {
     #[project = StateProj]
     pub(super) enum State<F> {
         // Until its first poll, the future holds no slot and no place in the queue.
-        New { hosts: Option<Handle<Hosts>> },
+        New { hosts: Option<Handle<Hosts>>, survey: Option<Arc<Survey>> },
         Queued { waiter: Box<Waiter> },
         // It has a slot, and waits for the inner service.
         Admitted,
@@ -65,6 +66,11 @@ where
         // This comes before the slot is freed, so that the next request in the queue cannot be
         // sent through an exit that is about to be retired.
         let verdict = this.attempt.conclude(&mut result);
+        if let Some(scout) = this.attempt.scout()
+            && verdict.party == Party::Site
+        {
+            scout.give_up();
+        }
         let (headers, finished) = match &result {
             Ok(response) => {
                 let finished = verdict.buffered || response.body().is_end_stream();
@@ -96,11 +102,11 @@ where
         };
         loop {
             let next = match this.state.as_mut().project() {
-                StateProj::New { hosts } => {
+                StateProj::New { hosts, survey } => {
                     attempt.set_phase(Phase::Queued);
                     let hosts = required(hosts.take())?;
                     let call = required(this.call.as_deref_mut())?;
-                    match arrive(hosts, call.request()?, attempt)? {
+                    match arrive(hosts, survey.take(), call.request()?, attempt)? {
                         Arrival::Admitted(slot) => {
                             *this.slot = admit(slot, call);
                             State::Admitted
@@ -109,8 +115,12 @@ where
                     }
                 }
                 StateProj::Queued { waiter } => {
-                    let slot = ready!(waiter.poll(cx))?;
-                    *this.slot = admit(slot, required(this.call.as_deref_mut())?);
+                    let call = required(this.call.as_deref_mut())?;
+                    let polled = waiter.poll(cx);
+                    if polled.is_pending() {
+                        waiter.dial_ahead(call.request()?);
+                    }
+                    *this.slot = admit(ready!(polled)?, call);
                     State::Admitted
                 }
                 StateProj::Admitted => {

@@ -8,6 +8,7 @@ use super::{
     checkpoints::Checkpoints,
     failing_routes::FailingRoutes,
     gate::{Decision, Gate},
+    lookahead::{HORIZON, Lookahead},
     news::{News, Reported},
     pace::{Controller, Effect, Observation},
     queue::Queue,
@@ -34,6 +35,7 @@ pub(super) struct HostState {
     pub(super) controller: Replica<Controller>,
     pub(super) failing_routes: FailingRoutes,
     pub(super) queue: Queue,
+    lookahead: Lookahead,
     /// How many of this process's requests have a slot.
     pub(super) open: usize,
     pub(super) clock: Clock,
@@ -68,6 +70,7 @@ impl HostState {
             controller: Replica::default(),
             failing_routes: FailingRoutes::default(),
             queue: Queue::default(),
+            lookahead: Lookahead::default(),
             open: 0,
             clock: Clock::starting_at(now),
             used: now,
@@ -112,6 +115,20 @@ impl HostState {
         let ticket = self.gate.send(self.open, now);
         self.open += 1;
         ticket
+    }
+
+    /// Counts a request that has got its slot, and whose transport can dial ahead.
+    pub(super) fn count_departure(&mut self, waited: Duration, lead_time: Duration, now: f64) {
+        let slots = self.limit.concurrency;
+        (self.lookahead).depart(waited.as_secs_f64(), lead_time.as_secs_f64(), slots, now);
+    }
+
+    /// How many requests at the front of the queue should have a tunnel on its way.
+    pub(super) fn window(&self, now: f64) -> usize {
+        if self.gate.binds_until() > now + HORIZON {
+            return 0;
+        }
+        self.lookahead.window(now).min(self.limit.dial_ahead)
     }
 
     /// Keeps to this worker's share of the limits. `usual` workers share a host that is new.

@@ -1,3 +1,5 @@
+use std::sync::Arc;
+
 use tower_layer::Layer;
 
 use super::{hosts::Hosts, service::HostLimit, settings::Limit};
@@ -61,6 +63,7 @@ impl<S> Layer<S> for HostLimitLayer {
         HostLimit {
             inner,
             hosts: self.setup.state().clone(),
+            survey: Arc::default(),
         }
     }
 }

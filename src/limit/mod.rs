@@ -54,6 +54,7 @@ mod gate;
 mod host;
 mod hosts;
 mod layer;
+mod lookahead;
 mod news;
 mod outcome;
 mod pace;

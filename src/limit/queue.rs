@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, task::Waker};
 use tokio::time::Instant;
 
 use super::detour::{Detour, Pick};
+use crate::attempt::ahead::MAX_IDLE;
 
 /// How many retries at the front can be passed over.
 const MAX_SKIPPED: usize = 256;
@@ -19,9 +20,17 @@ pub(super) struct Place {
     retries: u32,
 }
 
+struct Entry {
+    waker: Waker,
+    /// When it was last told to have a tunnel dialled.
+    cued: Option<Instant>,
+    /// It has yet to act on that.
+    is_cued: bool,
+}
+
 #[derive(Default)]
 pub(super) struct Queue {
-    places: BTreeMap<Place, Waker>,
+    places: BTreeMap<Place, Entry>,
     arrivals: u64,
     /// The one request that is asking the fleet for a slot. Nothing may overtake it.
     asking: Option<(Place, Pick)>,
@@ -45,14 +54,41 @@ impl Queue {
             number: self.arrivals,
             retries,
         };
-        self.places.insert(place, Waker::noop().clone());
+        let entry = Entry {
+            waker: Waker::noop().clone(),
+            cued: None,
+            is_cued: false,
+        };
+        self.places.insert(place, entry);
         place
     }
 
     pub(super) fn set_waker(&mut self, place: Place, waker: &Waker) {
-        if let Some(stored) = self.places.get_mut(&place) {
-            stored.clone_from(waker);
+        if let Some(entry) = self.places.get_mut(&place) {
+            entry.waker.clone_from(waker);
         }
+    }
+
+    /// Tells the first `window` requests to have a tunnel dialled, unless they have one on order.
+    /// Returns the wakers of all but the request at `caller`.
+    pub(super) fn cue(&mut self, window: usize, caller: Place, now: Instant) -> Vec<Waker> {
+        let mut wakers = Vec::new();
+        for (place, entry) in self.places.iter_mut().take(window) {
+            if entry.cued.is_some_and(|at| now < at + MAX_IDLE) {
+                continue;
+            }
+            entry.cued = Some(now);
+            entry.is_cued = true;
+            if *place != caller {
+                wakers.push(entry.waker.clone());
+            }
+        }
+        wakers
+    }
+
+    pub(super) fn take_cue(&mut self, place: Place) -> bool {
+        let entry = self.places.get_mut(&place);
+        entry.is_some_and(|entry| std::mem::take(&mut entry.is_cued))
     }
 
     /// Why the request at `place` is the next in turn, if it is.
@@ -69,16 +105,16 @@ impl Queue {
     /// Returns the request's waker, which must not be dropped under a lock.
     pub(super) fn leave(&mut self, place: Place) -> Option<Waker> {
         self.asking.take_if(|(asking, _)| *asking == place);
-        self.places.remove(&place)
+        Some(self.places.remove(&place)?.waker)
     }
 
     pub(super) fn next_waker(&self) -> Option<Waker> {
         let (next, _) = self.next()?;
-        self.places.get(&next).cloned()
+        Some(self.places.get(&next)?.waker.clone())
     }
 
     pub(super) fn wakers(&self) -> impl Iterator<Item = Waker> {
-        self.places.values().cloned()
+        self.places.values().map(|entry| entry.waker.clone())
     }
 
     fn next(&self) -> Option<(Place, Pick)> {

@@ -1,4 +1,7 @@
-use std::task::{Context, Poll};
+use std::{
+    sync::Arc,
+    task::{Context, Poll},
+};
 
 use http::{Request, Response};
 use http_body::Body;
@@ -11,7 +14,12 @@ use super::{
 };
 use crate::{
     Attempt, BoxError, Error,
-    attempt::{Stage, deferred::DeferredCall, pacer::SendCheck},
+    attempt::{
+        Stage,
+        ahead::{Scout, Survey},
+        deferred::DeferredCall,
+        pacer::SendCheck,
+    },
     util::{Handle, inner_accessors},
 };
 
@@ -20,6 +28,8 @@ use crate::{
 pub struct HostLimit<S> {
     pub(super) inner: S,
     pub(super) hosts: Handle<Hosts>,
+    /// Services that share limits may have different transports, so each has its own.
+    pub(super) survey: Arc<Survey>,
 }
 
 impl<S> HostLimit<S> {
@@ -40,10 +50,15 @@ where
     }
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
+        let attempt = Attempt::at(Stage::Limit, &mut request);
+        if !self.survey.is_done() {
+            attempt.set_scout(Scout::new(self.survey.clone()));
+        }
         ResponseFuture {
-            attempt: Attempt::at(Stage::Limit, &mut request),
+            attempt,
             state: State::New {
                 hosts: Some(self.hosts.clone()),
+                survey: self.survey.is_of_use().then(|| self.survey.clone()),
             },
             call: Some(DeferredCall::new(&self.inner, request, SendCheck::none())),
             slot: None,

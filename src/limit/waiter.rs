@@ -1,7 +1,7 @@
 //! A request's way into its host's queue, and out of it.
 
 use std::{
-    sync::atomic::Ordering::Relaxed,
+    sync::{Arc, atomic::Ordering::Relaxed},
     task::{Context, Poll, Waker, ready},
     time::Duration,
 };
@@ -22,6 +22,7 @@ use super::{
 };
 use crate::{
     Attempt, Error, ErrorKind, Lease,
+    attempt::ahead::{Pipeline, Survey},
     util::{
         BoxFuture, Handle,
         host::Host,
@@ -45,13 +46,21 @@ enum Reception {
 /// Admits a request at once, or else puts it in the queue.
 pub(super) fn arrive<B>(
     hosts: Handle<Hosts>,
+    survey: Option<Arc<Survey>>,
     request: &Request<B>,
     attempt: &Attempt,
 ) -> Result<Arrival, Error> {
     let now = Instant::now();
     let host = Host::of(request);
     let in_fleet = hosts.fleet.is_some();
-    let reception = hosts.with(&host, now, |state| receive(state, attempt, in_fleet, now))?;
+    let lead_time = lead_time(survey.as_deref());
+    let reception = hosts.with(&host, now, |state| {
+        let reception = receive(state, attempt, in_fleet, now);
+        if let (Reception::Admit(..), Some(lead_time)) = (&reception, lead_time) {
+            state.count_departure(Duration::ZERO, lead_time, state.clock.read(now));
+        }
+        reception
+    })?;
     let country = request.extensions().get().and_then(Lease::get_country);
     let applicant = Applicant {
         hosts,
@@ -71,12 +80,18 @@ pub(super) fn arrive<B>(
             gives_up: None,
             timer: Timer::default(),
             asking: None,
+            survey,
+            is_cued: false,
         }))),
         Reception::Full { max_queue } => Err(overloaded(format!(
             "the queue for {} is full, at {max_queue} requests",
             applicant.host
         ))),
     }
+}
+
+fn lead_time(survey: Option<&Survey>) -> Option<Duration> {
+    survey?.pipeline().map(Pipeline::lead_time)
 }
 
 fn receive(state: &mut HostState, attempt: &Attempt, in_fleet: bool, now: Instant) -> Reception {
@@ -116,6 +131,9 @@ pub(super) struct Waiter {
     gives_up: Option<Instant>,
     timer: Timer,
     asking: Option<BoxFuture<Answer>>,
+    survey: Option<Arc<Survey>>,
+    /// Its turn is near, and no tunnel has been ordered for it.
+    is_cued: bool,
 }
 
 /// Which gate decides.
@@ -167,6 +185,23 @@ impl Waiter {
         }
     }
 
+    /// Has a tunnel dialled for the request, if its turn has come near.
+    pub(super) fn dial_ahead<B>(&mut self, request: &mut Request<B>) {
+        let is_cued = std::mem::take(&mut self.is_cued);
+        let survey = self.survey.as_deref().filter(|_| is_cued);
+        let Some(pipeline) = survey.and_then(Survey::pipeline) else {
+            return;
+        };
+        let mut stand_in = Request::new(());
+        *stand_in.uri_mut() = request.uri().clone();
+        if let Some(lease) = request.extensions().get::<Lease>() {
+            stand_in.extensions_mut().insert(lease.clone());
+        }
+        if let Some(reservation) = pipeline.reserve(stand_in) {
+            request.extensions_mut().insert(reservation);
+        }
+    }
+
     fn step(&mut self, answer: Option<&Answer>, waker: &Waker) -> Result<Step, Error> {
         let Applicant { hosts, host, .. } = required(self.applicant.as_ref())?;
         let is_asking = self.asking.is_some();
@@ -180,7 +215,8 @@ impl Waiter {
             (Some(_), Some(_)) => Authority::Fleet,
         };
         let now = Instant::now();
-        let (step, next) = hosts.with(host, now, |state| {
+        let lead_time = lead_time(self.survey.as_deref());
+        let (step, next, cued) = hosts.with(host, now, |state| {
             let max_wait = state.limit.max_wait;
             self.gives_up = (max_wait != Duration::MAX).then(|| later(self.arrived, max_wait));
             state.queue.set_waker(self.place, waker);
@@ -197,14 +233,22 @@ impl Waiter {
                 state.used = now;
                 state.queue.leave(self.place);
                 state.queue.detour.taken(pick);
+                if let Some(lead_time) = lead_time {
+                    state.count_departure(now - self.arrived, lead_time, clock);
+                }
                 if state.open < state.limit.concurrency {
                     next = state.queue.next_waker();
                 }
             }
-            (step, next)
+            let mut cued = Vec::new();
+            if lead_time.is_some() {
+                cued = state.queue.cue(state.window(clock), self.place, now);
+                self.is_cued |= state.queue.take_cue(self.place);
+            }
+            (step, next, cued)
         })?;
-        if let Some(next) = next {
-            next.wake();
+        for waker in next.into_iter().chain(cued) {
+            waker.wake();
         }
         Ok(step)
     }

@@ -33,6 +33,8 @@ enum Plan {
     Retry(Duration),
     /// Go back to the gateway after this wait. It costs no attempt and no budget.
     Requeue(Duration),
+    /// Send it again at once, since the site did not process it. That costs nothing either.
+    Resend,
     RestartFlow(Arc<FlowRun>),
     /// Wait for an open route, until this time at the latest.
     WaitForRoute(Instant),
@@ -64,6 +66,12 @@ impl Progress {
                 sleep(wait).await;
                 Ok(self)
             }
+            Plan::Resend => {
+                let cause = error.verdict();
+                tracing::debug!(target: "tower_egress", host = %self.host, %cause, "sent again");
+                self.resends += 1;
+                Ok(self)
+            }
             Plan::RestartFlow(run) => {
                 let refused = self.restart_flow(&run, error.verdict(), &settings).await;
                 let error = error.with_kind(ErrorKind::SessionRetired);
@@ -78,6 +86,14 @@ impl Progress {
     fn plan(&mut self, failure: &Failure, settings: &RetryValues) -> Plan {
         if self.canary {
             return Plan::Fail;
+        }
+        let verdict = failure.error.verdict();
+        // `Attempt` bounds these.
+        if verdict.unprocessed && verdict.refused {
+            return match failure.has_copy {
+                true => Plan::Resend,
+                false => Plan::GiveUp(Reason::BodyNotCopied),
+            };
         }
         match (failure.error.kind(), &self.run) {
             (ErrorKind::RouteUnavailable, _) if failure.has_copy => {

@@ -39,6 +39,8 @@ pub(super) struct Progress {
     pub(super) failures: Vec<Verdict>,
     /// How many times the gateway could not take the request.
     pub(super) requeues: u32,
+    /// How many times the site did not process it.
+    pub(super) resends: u32,
     bill: Bill,
 }
 
@@ -71,6 +73,7 @@ impl Progress {
             route_wait_ends: None,
             failures: Vec::new(),
             requeues: 0,
+            resends: 0,
             bill,
         })
     }
@@ -87,8 +90,10 @@ impl Progress {
             failures: settings.failures_to_retire,
         };
         let mut arrival = self.began;
-        let mut resumed =
-            !self.failures.is_empty() || self.requeues > 0 || self.route_wait_ends.is_some();
+        let mut resumed = !self.failures.is_empty()
+            || self.requeues > 0
+            || self.resends > 0
+            || self.route_wait_ends.is_some();
         let bad_certificates = self.failures.iter().filter(|it| it.bad_certificate);
         let mut bad_certificates = bad_certificates.count() as u32;
         if let Some(run) = &self.run {
@@ -104,6 +109,7 @@ impl Progress {
         let facts = Facts {
             retries: self.failures.len() as u32,
             requeues: self.requeues,
+            resends: self.resends,
             bad_certificates,
             arrival: Some(arrival),
             resumed,

@@ -1,17 +1,12 @@
-//! Counters and a latency histogram for a span of time.
+//! Counters and histograms for a span of time.
 
 use std::time::Duration;
 
-use hdrhistogram::Histogram;
-
-use crate::Class;
-
-/// The unit of the latency histogram.
-const TICK: Duration = Duration::from_micros(100);
-/// Longer latencies are recorded as this, which bounds the histogram's size.
-const MAX_LATENCY: Duration = Duration::from_secs(3600);
-/// The histogram's precision: two digits keep quantiles within 1%.
-const SIGNIFICANT_DIGITS: u8 = 2;
+use super::durations::Durations;
+use crate::{
+    Class,
+    attempt::{DialOutcome, DialReport},
+};
 
 /// One attempt, as it is counted.
 pub(super) struct Sample {
@@ -21,6 +16,8 @@ pub(super) struct Sample {
     /// The class of the failure that it retried.
     pub(super) retried: Option<Class>,
     pub(super) latency: Duration,
+    /// The part of that since the request was sent, if the site answered.
+    pub(super) site_time: Option<Duration>,
 }
 
 /// Metrics for the attempts in a span of time. A ratio is `None` while its denominator is zero.
@@ -30,7 +27,12 @@ pub struct Figures {
     retries: [u64; Class::ALL.len()],
     pages: u64,
     pub(super) bytes: u64,
-    latency: Option<Histogram<u64>>,
+    dials: [u64; DialOutcome::ALL.len()],
+    raced_dials: u64,
+    latency: Durations<2>,
+    // Every route has these, so they are coarser, and an eighth of the size.
+    setup_time: Durations<1>,
+    site_time: Durations<1>,
 }
 
 impl Figures {
@@ -71,12 +73,41 @@ impl Figures {
 
     /// The median time from an attempt's start to its verdict, within 1%.
     pub fn p50(&self) -> Option<Duration> {
-        self.quantile(0.5)
+        self.latency.quantile(0.5)
     }
 
     /// The 95th percentile of the time from an attempt's start to its verdict.
     pub fn p95(&self) -> Option<Duration> {
-        self.quantile(0.95)
+        self.latency.quantile(0.95)
+    }
+
+    /// A quantile, from 0 to 1, of the time that a dial takes until its connection is ready, within
+    /// 7%. A request does not wait for it if the tunnel was dialled ahead.
+    ///
+    /// This and the other figures on dials need `GatewayClient` below.
+    pub fn setup_time(&self, quantile: f64) -> Option<Duration> {
+        self.setup_time.quantile(quantile)
+    }
+
+    /// A quantile, from 0 to 1, of the time from sending a request on an open connection to the
+    /// verdict on the site's answer, within 7%.
+    pub fn site_time(&self, quantile: f64) -> Option<Duration> {
+        self.site_time.quantile(quantile)
+    }
+
+    /// Returns how many dials to the gateway have ended.
+    pub fn dials(&self) -> u64 {
+        self.dials.iter().sum()
+    }
+
+    /// Returns how many of them ended in this way.
+    pub fn dials_of(&self, outcome: DialOutcome) -> u64 {
+        self.dials[outcome as usize]
+    }
+
+    /// Returns how many dials were so slow that they got a rival.
+    pub fn raced_dials(&self) -> u64 {
+        self.raced_dials
     }
 
     /// Bytes per attempt.
@@ -93,18 +124,6 @@ impl Figures {
         self.attempts() - self.retries.iter().sum::<u64>()
     }
 
-    fn quantile(&self, quantile: f64) -> Option<Duration> {
-        let ticks = self.latency.as_ref()?.value_at_quantile(quantile);
-        Some(TICK * u32::try_from(ticks).ok()?)
-    }
-
-    fn histogram(&mut self) -> Option<&mut Histogram<u64>> {
-        if self.latency.is_none() {
-            self.latency = Histogram::new(SIGNIFICANT_DIGITS).ok();
-        }
-        self.latency.as_mut()
-    }
-
     pub(super) fn count(&mut self, sample: &Sample) {
         self.attempts[sample.class as usize] += 1;
         if sample.page {
@@ -113,9 +132,17 @@ impl Figures {
         if let Some(class) = sample.retried {
             self.retries[class as usize] += 1;
         }
-        let ticks = sample.latency.min(MAX_LATENCY).as_micros() / TICK.as_micros();
-        if let Some(histogram) = self.histogram() {
-            histogram.record(ticks as u64).ok();
+        self.latency.record(sample.latency);
+        if let Some(time) = sample.site_time {
+            self.site_time.record(time);
+        }
+    }
+
+    pub(super) fn count_dial(&mut self, dial: &DialReport) {
+        self.dials[dial.outcome() as usize] += 1;
+        self.raced_dials += u64::from(dial.is_rival());
+        if let Some(time) = dial.setup_time() {
+            self.setup_time.record(time);
         }
     }
 
@@ -126,11 +153,13 @@ impl Figures {
         }
         self.pages += other.pages;
         self.bytes = self.bytes.saturating_add(other.bytes);
-        if let Some(theirs) = &other.latency
-            && let Some(histogram) = self.histogram()
-        {
-            histogram.add(theirs).ok();
+        for outcome in DialOutcome::ALL {
+            self.dials[outcome as usize] += other.dials[outcome as usize];
         }
+        self.raced_dials += other.raced_dials;
+        self.latency.add(&other.latency);
+        self.setup_time.add(&other.setup_time);
+        self.site_time.add(&other.site_time);
     }
 }
 

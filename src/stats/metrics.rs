@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use super::{figures::Sample, snapshot::OTHER};
 use crate::{
     Class, RouteState,
+    attempt::{DialOutcome, DialReport},
     gateway::status::{GatewayState, GatewayStatus},
 };
 
@@ -16,6 +17,10 @@ const RETRIES: &str = "egress_retries_total";
 const PAGES: &str = "egress_pages_total";
 const BYTES: &str = "egress_transferred_bytes_total";
 const DURATION: &str = "egress_attempt_duration_seconds";
+const SITE_DURATION: &str = "egress_site_duration_seconds";
+const SETUP_DURATION: &str = "egress_setup_duration_seconds";
+const DIALS: &str = "egress_dials_total";
+const RACED_DIALS: &str = "egress_raced_dials_total";
 const STATE: &str = "egress_route_state";
 const PACE: &str = "egress_host_pace_per_second";
 const GATEWAY_STATE: &str = "egress_gateway_state";
@@ -102,8 +107,16 @@ struct Series {
     pages: Counter,
     bytes: Counter,
     duration: Histogram,
+    site_duration: OnceLock<Histogram>,
+    dials: OnceLock<DialSeries>,
     state: OnceLock<Gauge>,
     pace: OnceLock<Gauge>,
+}
+
+struct DialSeries {
+    outcomes: [Counter; DialOutcome::ALL.len()],
+    raced: Counter,
+    setup_duration: Histogram,
 }
 
 impl Meters {
@@ -126,6 +139,8 @@ impl Meters {
                 pages: counter!(PAGES, route()),
                 bytes: counter!(BYTES, route()),
                 duration: histogram!(DURATION, route()),
+                site_duration: OnceLock::new(),
+                dials: OnceLock::new(),
                 state: OnceLock::new(),
                 pace: OnceLock::new(),
             }
@@ -142,6 +157,32 @@ impl Meters {
             series.pages.increment(1);
         }
         series.duration.record(sample.latency);
+        if let Some(time) = sample.site_time {
+            let register = || histogram!(SITE_DURATION, self.labels.to_vec());
+            series.site_duration.get_or_init(register).record(time);
+        }
+    }
+
+    pub(super) fn dial(&self, dial: &DialReport) {
+        let series = self.series().dials.get_or_init(|| {
+            let route = || self.labels.to_vec();
+            let by_outcome = |outcome: DialOutcome| {
+                let label = Label::new("outcome", outcome.as_str());
+                counter!(DIALS, [route(), vec![label]].concat())
+            };
+            DialSeries {
+                outcomes: DialOutcome::ALL.map(by_outcome),
+                raced: counter!(RACED_DIALS, route()),
+                setup_duration: histogram!(SETUP_DURATION, route()),
+            }
+        });
+        series.outcomes[dial.outcome() as usize].increment(1);
+        if dial.is_rival() {
+            series.raced.increment(1);
+        }
+        if let Some(time) = dial.setup_time() {
+            series.setup_duration.record(time);
+        }
     }
 
     pub(super) fn route(&self, state: RouteState) {
@@ -186,6 +227,21 @@ fn describe() {
         DURATION,
         Unit::Seconds,
         "Time from an attempt's start to its verdict."
+    );
+    metrics::describe_histogram!(
+        SITE_DURATION,
+        Unit::Seconds,
+        "Time from sending a request on an open connection to the verdict on the site's answer."
+    );
+    metrics::describe_histogram!(
+        SETUP_DURATION,
+        Unit::Seconds,
+        "Time from the start of a dial until its connection is ready."
+    );
+    metrics::describe_counter!(DIALS, "Dials to the gateway: used, wasted or failed.");
+    metrics::describe_counter!(
+        RACED_DIALS,
+        "Dials that were so slow that they got a rival."
     );
     metrics::describe_gauge!(STATE, "The route's state: 0 healthy, 1 degraded, 2 open.");
     metrics::describe_gauge!(

@@ -26,6 +26,7 @@
 //! With the `metrics` feature the same statistics go to the `metrics` facade. Install the recorder
 //! before the first request.
 
+mod durations;
 mod figures;
 mod gateway;
 mod layer;

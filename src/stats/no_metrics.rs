@@ -1,7 +1,7 @@
 //! A no-op exporter, for builds without the `metrics` feature.
 
 use super::figures::Sample;
-use crate::{RouteState, gateway::status::GatewayStatus};
+use crate::{RouteState, attempt::DialReport, gateway::status::GatewayStatus};
 
 pub(super) fn gateway(_: &GatewayStatus) {}
 
@@ -21,6 +21,7 @@ pub(super) struct Meters;
 
 impl Meters {
     pub(super) fn count(&self, _: &Sample) {}
+    pub(super) fn dial(&self, _: &DialReport) {}
     pub(super) fn route(&self, _: RouteState) {}
     pub(super) fn pace(&self, _: Option<f64>) {}
     pub(super) fn bytes(&self, _: u64) {}

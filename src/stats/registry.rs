@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     RouteState,
-    attempt::{Observer, Pace},
+    attempt::{DialReport, Observer, Pace},
     gateway::status::GatewayStatus,
     settings::LayerConfig,
     util::time::later,
@@ -241,6 +241,11 @@ impl Observer for Tally {
 
     fn on_gateway(&self, status: &GatewayStatus) {
         self.gateway.set(status);
+    }
+
+    fn on_dial(&self, dial: &DialReport) {
+        self.counts(Instant::now()).current.count_dial(dial);
+        self.meters.dial(dial);
     }
 
     fn on_bytes(&self, count: u64) {

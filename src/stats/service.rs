@@ -15,8 +15,8 @@ use super::{
     registry::{Registry, Tally},
 };
 use crate::{
-    Attempt, BoxError, Class, Error, Lease,
-    attempt::{Observer, Stage},
+    Attempt, BoxError, Class, Error, Lease, Party,
+    attempt::{Observer, Stage, ahead::Planner},
     gateway::meter::head_size,
     util::{self, Handle, host::Host, inner_accessors, opaque_debug},
 };
@@ -52,12 +52,28 @@ where
         let tally = self.registry.tally(host.as_str(), country, started);
         let attempt = Attempt::at(Stage::Stats, &mut request);
         attempt.observe(tally.clone());
+        if let Some(scout) = attempt.scout() {
+            scout.add(SpareCounter(self.registry.clone()));
+        }
         ResponseFuture {
             future: self.inner.call(request),
             tally,
             attempt,
             started,
         }
+    }
+}
+
+/// Has the tunnels that are dialled ahead counted under their route, whether they are used or not.
+struct SpareCounter(Handle<Registry>);
+
+impl Planner for SpareCounter {
+    fn plan(&self, stand_in: &mut Request<()>) -> bool {
+        let host = Host::of(stand_in);
+        let country = Lease::country_of(stand_in);
+        let tally = self.0.tally(host.as_str(), country, Instant::now());
+        Attempt::of(stand_in).observe(tally);
+        true
     }
 }
 
@@ -88,11 +104,14 @@ where
         let verdict = this.attempt.conclude(&mut result);
         let now = Instant::now();
         if !verdict.refused {
+            let answered = verdict.status.filter(|_| verdict.party == Party::Site);
+            let sent_at = answered.and_then(|_| this.attempt.sent_at());
             let sample = Sample {
                 class: verdict.class,
                 page: verdict.class == Class::Ok && verdict.status.is_some_and(|s| s.is_success()),
                 retried: this.attempt.facts().cause,
                 latency: now - *this.started,
+                site_time: sent_at.map(|sent_at| now - sent_at),
             };
             this.tally.count(&sample, now);
         }

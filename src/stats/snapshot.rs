@@ -5,7 +5,7 @@ use tokio::time::Instant;
 use super::Figures;
 use crate::{
     Class, RouteState,
-    attempt::{LearnedLimit, Pace},
+    attempt::{DialOutcome, LearnedLimit, Pace},
     gateway::status::{GatewayState, GatewayStatus},
 };
 
@@ -138,6 +138,20 @@ impl Row {
         self
     }
 
+    /// Sums up the dials and the site's time, once a request has been answered on a new connection.
+    fn dialling(&self) -> Option<String> {
+        let total = &self.total;
+        Some(format!(
+            "set-up {} ms and site {} ms at the median; {} dials, {} raced, {} wasted, {} failed",
+            total.setup_time(0.5)?.as_millis(),
+            total.site_time(0.5)?.as_millis(),
+            total.dials(),
+            total.raced_dials(),
+            total.dials_of(DialOutcome::Wasted),
+            total.dials_of(DialOutcome::Failed),
+        ))
+    }
+
     fn cells(&self, country: &str) -> [String; TITLES.len()] {
         fn or_dash<T>(value: Option<T>, write: impl FnOnce(T) -> String) -> String {
             value.map_or_else(|| "-".to_owned(), write)
@@ -173,7 +187,7 @@ impl Row {
 
 /// One line a route, and one more for a host that has several. `t/r/i` splits the retry ratio, in
 /// percent, into Transient, Rate and Identity. A line for each learned limit follows the table,
-/// then the gateway's status, and then the cost.
+/// then one on all dials, the gateway's status, and the cost.
 impl fmt::Display for Snapshot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut lines = vec![TITLES.map(str::to_owned)];
@@ -208,6 +222,10 @@ impl fmt::Display for Snapshot {
             if let Some(limit) = host.learned_limit() {
                 write!(f, "\n{}: {limit}", host.host)?;
             }
+        }
+        let all = self.hosts.iter().cloned().reduce(Row::merge);
+        if let Some(dialling) = all.as_ref().and_then(Row::dialling) {
+            write!(f, "\ndialling: {dialling}")?;
         }
         let is_notable =
             |it: &&GatewayStatus| it.state() != GatewayState::Up || it.connection_limit().is_some();

@@ -83,7 +83,8 @@ pub(crate) fn judge(error: &Cause) -> Verdict {
             };
         }
         let dialing = text == "client error (Connect)" || (!connected && is_refused(cause));
-        if dialing || is_unprocessed_stream(cause) {
+        verdict.unprocessed |= is_unprocessed_stream(cause);
+        if dialing || verdict.unprocessed {
             verdict.sent = false;
         }
     }

@@ -43,6 +43,8 @@ pub struct Verdict {
     /// The gateway could not take the request, which may go back to wait for it. It is `refused`
     /// too, so it is no attempt.
     pub(crate) requeued: bool,
+    /// The site has said that it did not process the request, as HTTP/2 can.
+    pub(crate) unprocessed: bool,
     /// The site's certificate could not be verified.
     pub(crate) bad_certificate: bool,
     pub(crate) partial: bool,
@@ -70,6 +72,7 @@ impl Verdict {
             refused: false,
             cured: false,
             requeued: false,
+            unprocessed: false,
             bad_certificate: false,
             partial: false,
             buffered: false,

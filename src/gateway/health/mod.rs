@@ -194,6 +194,25 @@ impl Health {
         }
     }
 
+    /// Whether a dial that no request needs yet may begin.
+    ///
+    /// Dialling ahead leaves a quarter of a limit free. Nearer to it, spares would be dialled only
+    /// to be closed again for other hosts' requests.
+    #[cfg(feature = "hyper")]
+    pub(super) fn allows_spare(
+        &self,
+        target: &Target,
+        held: usize,
+        is_rival: bool,
+        now: Instant,
+    ) -> bool {
+        let headroom = if is_rival { 0 } else { held / 3 + 1 };
+        (self.worked || is_rival)
+            && self.gate(held + headroom, now) == Gate::Open
+            && !self.is_short_of_exits()
+            && self.targets.fresh_refusal(target, now).is_none()
+    }
+
     /// Notes that a dial begins, which makes `load` connections.
     pub(super) fn begin(&mut self, load: usize, now: Instant) -> Ticket {
         let number = self.next_number;

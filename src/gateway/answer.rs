@@ -51,7 +51,7 @@ const CDN_NAMES: [&str; 8] = [
 const MAX_REASON: usize = 300;
 
 /// Whether an answer to an `http://` request is the gateway's own.
-pub(super) fn is_gateways(status: StatusCode, headers: &HeaderMap, gateway: &Gateway) -> bool {
+pub(crate) fn is_gateways(status: StatusCode, headers: &HeaderMap, gateway: &Gateway) -> bool {
     if status.as_u16() < 400 {
         return false;
     }
@@ -67,7 +67,7 @@ pub(super) fn is_gateways(status: StatusCode, headers: &HeaderMap, gateway: &Gat
 }
 
 /// Whether an unmarked answer to an `http://` request may still mean that the exit has failed.
-pub(super) fn may_be_a_lost_exit(status: StatusCode) -> bool {
+pub(crate) fn may_be_a_lost_exit(status: StatusCode) -> bool {
     matches!(status.as_u16(), 502 | 504 | 590..=599)
 }
 
@@ -111,7 +111,7 @@ fn split_unquoted(text: &str, separator: char) -> impl Iterator<Item = &str> {
 }
 
 /// What the gateway says of its answer: its reason phrase, and the text of its error headers.
-pub(super) fn reason(
+pub(crate) fn reason(
     status: StatusCode,
     phrase: Option<String>,
     headers: Option<&HeaderMap>,
@@ -132,7 +132,7 @@ pub(super) fn reason(
 }
 
 /// Makes the gateway's text fit to be logged. A gateway can quote the login that it refused.
-pub(super) fn sanitize(mut text: String, credentials: &Credentials, password: &str) -> String {
+pub(crate) fn sanitize(mut text: String, credentials: &Credentials, password: &str) -> String {
     let header = credentials.proxy_authorization().to_str();
     let token = header.unwrap_or_default().trim_start_matches("Basic ");
     for secret in [

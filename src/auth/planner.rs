@@ -1,0 +1,37 @@
+//! Writes the credentials under which a tunnel is dialled ahead.
+
+use http::Request;
+
+use super::authorizer::Authorizer;
+use crate::{Attempt, Error, Lease, attempt::ahead::Planner, util::Handle};
+
+pub(super) struct EarlyLogin(pub(super) Handle<Authorizer>);
+
+impl Planner for EarlyLogin {
+    fn plan(&self, stand_in: &mut Request<()>) -> bool {
+        // The request itself will meet any error, and report it.
+        self.authorize(stand_in).unwrap_or(false)
+    }
+}
+
+impl EarlyLogin {
+    fn authorize(&self, stand_in: &mut Request<()>) -> Result<bool, Error> {
+        let authorizer = &self.0;
+        let Some(password) = authorizer.options.gateway.password.known() else {
+            return Ok(false);
+        };
+        // Only Redis knows whether another worker has retired the exit.
+        if authorizer.shared_session(stand_in).is_some() {
+            return Ok(false);
+        }
+        if let Some(lease) = stand_in.extensions_mut().get_mut::<Lease>() {
+            // A flow is bound to an exit by its first send, not by a dial.
+            lease.run = None;
+        }
+        let attempt = Attempt::of(stand_in);
+        let pass = authorizer.admission(stand_in)?.pass();
+        let identity = authorizer.identify(stand_in, &attempt, &password)?;
+        identity.credentials.seal(stand_in, &attempt, pass);
+        Ok(true)
+    }
+}

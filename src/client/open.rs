@@ -1,0 +1,92 @@
+//! Opens one connection: to the gateway, and for `https://` on through it.
+
+use std::{future::poll_fn, sync::Arc};
+
+use http::Uri;
+use hyper::rt::{Read, Write};
+use tokio::time::{Instant, timeout_at};
+use tower_service::Service;
+
+use super::{
+    connect,
+    dial::{self, reach},
+    liveness::Liveness,
+    opener::Dial,
+    stream::{Link, Payer, TunnelStream},
+};
+use crate::{
+    BoxError, Class, Error, Party, Verdict,
+    attempt::Phase,
+    gateway::{account::Slot, pass::Pass},
+    util::{host::is_plain_uri, time::later},
+};
+
+pub(super) async fn open<C>(
+    mut dialer: C,
+    dial: Dial,
+    slot: Arc<Slot>,
+) -> Result<TunnelStream<C::Response>, Error>
+where
+    C: Service<Uri, Error: Into<BoxError>, Future: Send> + Send + 'static,
+    C::Response: Read + Write + Unpin + Send,
+{
+    let Dial { timeout, pass, .. } = dial;
+    let forwards = is_plain_uri(&dial.target);
+    let deadline = later(Instant::now(), timeout);
+    let gateway = dial.credentials.gateway();
+    let dialing = timeout_at(deadline, reach(&mut dialer, gateway.clone()));
+    let io = match dial::in_phase(Phase::Connecting, dialing).await {
+        Ok(Ok(io)) => io,
+        Ok(Err(cause)) => return Err(unreachable_gateway(gateway, cause, &pass)),
+        Err(elapsed) => return Err(unreachable_gateway(gateway, elapsed.into(), &pass)),
+    };
+    let link = Link {
+        client: None,
+        slot,
+        payer: Payer::new(dial.observers),
+        liveness: Liveness::new(dialer, gateway.clone()),
+        forwards,
+    };
+    let mut stream = TunnelStream::new(io, link);
+    if forwards {
+        return Ok(stream);
+    }
+
+    let authorization = dial.credentials.proxy_authorization();
+    let opening = connect::connect(stream.io(), &dial.target, authorization);
+    let Ok(opened) = dial::in_phase(Phase::Tunneling, timeout_at(deadline, opening)).await else {
+        // One exit can hang, and so can the whole gateway.
+        if pass.account().has_worked() {
+            let check = poll_fn(|cx| stream.io().poll_liveness(cx));
+            let checked = dial::in_phase(Phase::Tunneling, check).await;
+            checked.map_err(Error::new)?;
+        }
+        let why = format!("the gateway did not reply to CONNECT within {timeout:?}");
+        return Err(connect::failed(why));
+    };
+    stream.io().unread = opened?;
+    pass.served();
+    Ok(stream)
+}
+
+fn unreachable_gateway(gateway: &Uri, cause: BoxError, pass: &Pass) -> Error {
+    let error = Error::new(cause);
+    let verdict = error.verdict();
+    let why = format!(
+        "cannot connect to the gateway at {gateway}: {}",
+        verdict.rule
+    );
+    // Once the gateway has worked, the set-up is right, and the fault may pass.
+    if verdict.class == Class::Terminal && !verdict.refused && !pass.account().has_worked() {
+        let hint = if verdict.bad_certificate {
+            "the transport's root certificates must include the gateway's"
+        } else {
+            "for an https:// gateway, give `Tunnel::over` a TLS connector that trusts it"
+        };
+        return Error::config(format!("{why}; {hint}"));
+    }
+    if verdict.party == Party::Local {
+        return error;
+    }
+    error.rejudged(Verdict::unreachable(why))
+}

@@ -1,0 +1,128 @@
+//! How long dials take.
+//!
+//! The dials that have finished are the fast ones, so their times alone would make every dial of a
+//! burst look slow. A Kaplan–Meier estimate also counts those that are under way or were given up,
+//! as having taken at least so long.
+
+use std::{collections::VecDeque, time::Duration};
+
+use tokio::time::Instant;
+
+/// How many dials that have ended are remembered.
+const HISTORY: usize = 512;
+/// How many dials are timed at once. The others are left out, which favours no outcome.
+const MAX_TIMED: usize = 256;
+/// Fewer dials than this give no estimate.
+const MIN_SAMPLES: usize = 16;
+
+#[derive(Default)]
+pub(super) struct Times {
+    ended: VecDeque<Sample>,
+    /// When each dial that is being timed began.
+    under_way: Vec<Instant>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Sample {
+    time: Duration,
+    /// It had not finished by then.
+    is_censored: bool,
+}
+
+impl Times {
+    /// Returns whether the dial is timed. If so, [`end`](Self::end) must follow.
+    pub(super) fn begin(&mut self, now: Instant) -> bool {
+        let is_timed = self.under_way.len() < MAX_TIMED;
+        if is_timed {
+            self.under_way.push(now);
+        }
+        is_timed
+    }
+
+    pub(super) fn end(&mut self, began: Instant, has_finished: bool, now: Instant) {
+        if let Some(at) = self.under_way.iter().position(|it| *it == began) {
+            self.under_way.swap_remove(at);
+        }
+        if self.ended.len() == HISTORY {
+            self.ended.pop_front();
+        }
+        self.ended.push_back(Sample {
+            time: now - began,
+            is_censored: !has_finished,
+        });
+    }
+
+    /// The time within which each of these shares of dials finishes, where that is known yet.
+    pub(super) fn quantiles<const N: usize>(
+        &self,
+        shares: [f64; N],
+        now: Instant,
+    ) -> [Option<Duration>; N] {
+        let under_way = self.under_way.iter().map(|began| Sample {
+            time: now - *began,
+            is_censored: true,
+        });
+        let mut samples: Vec<_> = self.ended.iter().copied().chain(under_way).collect();
+        let mut quantiles = [None; N];
+        if samples.len() < MIN_SAMPLES {
+            return quantiles;
+        }
+        samples.sort_unstable();
+        let mut unfinished = 1.0;
+        for (passed, sample) in samples.iter().enumerate() {
+            if sample.is_censored {
+                continue;
+            }
+            unfinished *= 1.0 - 1.0 / (samples.len() - passed) as f64;
+            for (quantile, share) in quantiles.iter_mut().zip(shares) {
+                if 1.0 - unfinished >= share {
+                    quantile.get_or_insert(sample.time);
+                }
+            }
+        }
+        quantiles
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use tokio::time::Instant;
+
+    use super::Times;
+
+    /// The quantiles in ms, `elapsed` ms into a burst of 100 dials that take from 1 to 100 ms.
+    fn during_a_burst(elapsed: u64) -> [Option<u128>; 2] {
+        let mut times = Times::default();
+        let start = Instant::now();
+        let at = |ms| start + Duration::from_millis(ms);
+        for _ in 0..100 {
+            assert!(times.begin(start));
+        }
+        for ms in 1..=elapsed {
+            times.end(start, true, at(ms));
+        }
+        let quantiles = times.quantiles([0.495, 0.895], at(elapsed));
+        quantiles.map(|time| Some(time?.as_millis()))
+    }
+
+    #[test]
+    fn a_quantile_is_unknown_until_that_share_has_finished() {
+        assert_eq!(during_a_burst(40), [None, None]);
+        assert_eq!(during_a_burst(80), [Some(50), None]);
+        assert_eq!(during_a_burst(95), [Some(50), Some(90)]);
+    }
+
+    #[test]
+    fn dials_that_were_given_up_early_do_not_count_as_fast() {
+        let mut times = Times::default();
+        let start = Instant::now();
+        for (ms, has_finished) in [(1, false), (1, false), (70, true)].repeat(20) {
+            times.begin(start);
+            times.end(start, has_finished, start + Duration::from_millis(ms));
+        }
+        let expected = [Some(Duration::from_millis(70))];
+        assert_eq!(times.quantiles([0.5], start), expected);
+    }
+}

@@ -1,0 +1,56 @@
+//! Orders a tunnel for the stand-in of a queued request.
+
+use std::{sync::Arc, time::Duration};
+
+use http::Request;
+
+use super::{
+    cache::{self, Cache},
+    opener::Dial,
+    spares::Orders,
+};
+use crate::{
+    Attempt, Credentials,
+    attempt::ahead::{Planner, Supplier},
+    util::host::is_plain,
+};
+
+pub(super) struct Ahead<C> {
+    pub(super) orders: Arc<Orders>,
+    pub(super) cache: Arc<Cache<C>>,
+    pub(super) connect_timeout: Duration,
+}
+
+impl<C: Send> Planner for Ahead<C> {
+    fn plan(&self, stand_in: &mut Request<()>) -> bool {
+        let Some((credentials, pass)) = Credentials::take_with_pass(stand_in) else {
+            return false;
+        };
+        // For `http://`, the gateway chooses the exit when it gets the request.
+        if is_plain(stand_in) {
+            return false;
+        }
+        if let Some(sticky) = credentials.sticky()
+            && (self.cache).is_warm(&credentials, sticky, cache::origin(stand_in))
+        {
+            return true;
+        }
+        let order = self.orders.place(Dial {
+            credentials,
+            target: stand_in.uri().clone(),
+            timeout: self.connect_timeout,
+            pass,
+            observers: Attempt::of(stand_in).observers(),
+        });
+        if let Some(order) = order {
+            stand_in.extensions_mut().insert(Arc::new(order));
+        }
+        true
+    }
+}
+
+impl<C: Send> Supplier for Ahead<C> {
+    fn lead_time(&self) -> Duration {
+        self.orders.lead_time()
+    }
+}

@@ -22,7 +22,8 @@ use std::sync::{
 /// ```
 ///
 /// Requests that overlap on one HTTP/2 connection have the right total, but each byte goes to the
-/// latest of them. With a transport that does not count its bytes, they are estimated.
+/// latest of them. A tunnel that was dialled ahead is on the bill of the request that uses it, or on
+/// none. With a transport that does not count its bytes, they are estimated.
 #[derive(Clone, Debug)]
 pub struct Bill(Arc<AtomicU64>);
 

@@ -14,15 +14,16 @@
 //! its own host. tower-http's standard policy drops the extensions on a hop to another origin,
 //! and with them the country and the session.
 
-use http::{Method, Request, StatusCode, header::HOST};
+use http::{HeaderMap, Method, Request, StatusCode, Uri, header::HOST};
 use tower_http::follow_redirect::{
     FollowRedirect, FollowRedirectLayer,
     policy::{Action, Attempt, FilterCredentials, Policy},
 };
 
 use crate::{
-    Bill, CloneBody, CopyBody, CopyFn, Error, ErrorKind, attempt::marks::Applied,
-    util::opaque_debug,
+    Bill, CloneBody, CopyBody, CopyFn, Error, ErrorKind,
+    attempt::marks::Applied,
+    util::{host::is_plain_uri, opaque_debug, url},
 };
 
 /// The service that [`layer`] makes.
@@ -35,9 +36,11 @@ pub fn layer() -> FollowRedirectLayer<RedirectPolicy> {
 
 /// Follows redirects with the request's extensions, and its body for 307 and 308.
 ///
-/// `Authorization`, `Cookie` and `Host` are dropped on a hop to another origin. A loop is a
-/// [`Terminal`](ErrorKind::Terminal) error. A redirect that cannot be followed, for want of a
-/// usable `Location` or a copy of the body, is returned as it is.
+/// `Authorization`, `Cookie`, `Host` and any header that is
+/// [marked as sensitive](http::HeaderValue::set_sensitive) are dropped on a hop to another origin.
+/// A login in the URL counts as `Authorization`. A loop is a [`Terminal`](ErrorKind::Terminal)
+/// error. A redirect that cannot be followed, for want of a usable `Location` or a copy of the
+/// body, is returned as it is.
 #[derive(Clone)]
 #[must_use]
 pub struct RedirectPolicy<C = CloneBody> {
@@ -46,6 +49,7 @@ pub struct RedirectPolicy<C = CloneBody> {
     copy: C,
     filter: FilterCredentials,
     changes_host: bool,
+    changes_origin: bool,
     applied: Option<Applied>,
 }
 
@@ -61,6 +65,7 @@ impl RedirectPolicy {
             copy: CloneBody,
             filter,
             changes_host: false,
+            changes_origin: false,
             applied: None,
         }
     }
@@ -94,6 +99,7 @@ impl<C> RedirectPolicy<C> {
             hops,
             filter,
             changes_host,
+            changes_origin,
             applied,
             ..
         } = self;
@@ -103,6 +109,7 @@ impl<C> RedirectPolicy<C> {
             copy,
             filter,
             changes_host,
+            changes_origin,
             applied,
         }
     }
@@ -129,6 +136,7 @@ impl<B, E: From<Error>, C: CopyBody<B>> Policy<B, E> for RedirectPolicy<C> {
         }
         self.hops += 1;
         self.changes_host = attempt.location().authority() != attempt.previous().authority();
+        self.changes_origin = !is_same_origin(attempt.location(), attempt.previous());
         Policy::<B, E>::redirect(&mut self.filter, attempt)
     }
 
@@ -143,10 +151,33 @@ impl<B, E: From<Error>, C: CopyBody<B>> Policy<B, E> for RedirectPolicy<C> {
         if self.changes_host {
             request.headers_mut().remove(HOST);
         }
+        if self.changes_origin {
+            remove_sensitive(request.headers_mut());
+        }
         Policy::<B, E>::on_request(&mut self.filter, request);
+        url::move_login_to_header(request);
     }
 
     fn clone_body(&self, body: &B) -> Option<B> {
         self.copy.copy_body(body)
+    }
+}
+
+fn is_same_origin(a: &Uri, b: &Uri) -> bool {
+    let origin = |uri: &Uri| {
+        let is_plain = is_plain_uri(uri);
+        let default_port = if is_plain { 80 } else { 443 };
+        let host = uri.host().map(str::to_ascii_lowercase);
+        (is_plain, host, uri.port_u16().unwrap_or(default_port))
+    };
+    origin(a) == origin(b)
+}
+
+fn remove_sensitive(headers: &mut HeaderMap) {
+    let sensitive = headers.iter().filter(|(_, value)| value.is_sensitive());
+    let names: Vec<_> = sensitive.map(|(name, _)| name.clone()).collect();
+    for name in names {
+        tracing::debug!(target: "tower_egress", %name, "a sensitive header stays with its origin");
+        headers.remove(name);
     }
 }

@@ -28,6 +28,7 @@ use crate::{
     util::{
         Handle,
         host::{Host, is_plain},
+        url,
     },
 };
 
@@ -134,6 +135,7 @@ impl Authorizer {
         identity: Identity,
         pass: Pass,
     ) -> Result<Box<Exchange>, Error> {
+        url::move_login_to_header(request);
         let plain = is_plain(request);
         let credentials = identity.credentials;
         if plain && self.options.absolute_form {
@@ -225,6 +227,11 @@ impl Authorizer {
 
 fn check_url<B>(request: &Request<B>) -> Result<(), Error> {
     let uri = request.uri();
+    if url::has_bad_port(uri) {
+        return Err(Error::config(
+            "bad URL: its port must be a number up to 65535",
+        ));
+    }
     let is_http = uri.scheme() == Some(&Scheme::HTTPS) || is_plain(request);
     let has_host = uri.host().is_some_and(|host| host.contains(|c| c != '.'));
     if is_http && has_host {

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use http::{HeaderName, HeaderValue, Request, Uri, header, request::Parts};
+use http::{HeaderName, HeaderValue, Request, header, request::Parts};
 use serde::{Deserialize, Serialize};
 use siphasher::sip128::SipHasher24;
 
@@ -158,11 +158,7 @@ impl Record {
         headers.sort_by(|(a, _), (b, _): &(String, StoredBytes)| a.cmp(b));
         let request = StoredRequest {
             method: head.method.to_string(),
-            url: if keep_sensitive {
-                head.uri.to_string()
-            } else {
-                without_login(&head.uri)
-            },
+            url: head.uri.to_string(),
             headers,
             body: (!body.is_empty()).then(|| body.into()),
             lease: head.extensions.get::<Lease>().map(StoredLease::from),
@@ -230,16 +226,6 @@ fn is_sensitive(name: &HeaderName, value: &HeaderValue) -> bool {
         || SENSITIVE_WORDS
             .iter()
             .any(|word| name.as_str().contains(word))
-}
-
-fn without_login(uri: &Uri) -> String {
-    match uri
-        .authority()
-        .and_then(|authority| authority.as_str().rsplit_once('@'))
-    {
-        Some((login, _)) => uri.to_string().replacen(&format!("{login}@"), "", 1),
-        None => uri.to_string(),
-    }
 }
 
 impl From<&[u8]> for StoredBytes {

@@ -110,7 +110,9 @@ impl<B: Body<Error: Into<BoxError>>> Spare<B> {
     }
 
     async fn write(self, error: &Error) -> Result<(), String> {
-        let (head, body) = self.copy.ok_or("its body cannot be copied")?.into_parts();
+        let mut request = self.copy.ok_or("its body cannot be copied")?;
+        util::url::move_login_to_header(&mut request);
+        let (head, body) = request.into_parts();
         let body = Limited::new(body, self.settings.max_body).collect().await;
         let body = body
             .map_err(|error| format!("its body cannot be stored: {error}"))?

@@ -9,7 +9,11 @@ use http::{HeaderMap, StatusCode};
 use tokio::{sync::Semaphore, time::Instant};
 
 pub use self::kind::{ErrorKind, Reason};
-use crate::{Bill, BoxError, Class, Party, Scope, Verdict, util::time::later, verdict::failure};
+use crate::{
+    Bill, BoxError, Class, Party, Scope, Verdict,
+    util::{time::later, url::redact_urls},
+    verdict::failure,
+};
 
 /// The least time between two tries at an open route, however many requests wait for it.
 const TURN_INTERVAL: Duration = Duration::from_millis(50);
@@ -17,7 +21,8 @@ const TURN_INTERVAL: Duration = Duration::from_millis(50);
 /// Why a request returned no validated response.
 ///
 /// Match on [`kind`](Self::kind) to decide what to do. `Display` says what happened and names
-/// the rule that failed. Neither it nor `Debug` prints headers, bodies or credentials.
+/// the rule that failed. Neither it nor `Debug` prints headers, bodies, credentials or a URL's
+/// query values.
 pub struct Error(Box<Inner>);
 
 struct Inner {
@@ -360,10 +365,13 @@ impl fmt::Display for Error {
 
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // A cause's own `Debug` may hold the request's URL, in any form.
+        let causes = failure::chain(self).skip(1);
+        let causes: Vec<_> = causes.map(|it| redact_urls(it.to_string())).collect();
         f.debug_struct("Error")
             .field("kind", &self.0.kind)
             .field("message", &self.to_string())
-            .field("source", &self.0.source)
+            .field("source", &causes)
             .finish_non_exhaustive()
     }
 }

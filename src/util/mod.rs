@@ -3,6 +3,7 @@
 pub(crate) mod host;
 pub(crate) mod text;
 pub(crate) mod time;
+pub(crate) mod url;
 
 use std::{
     fmt,

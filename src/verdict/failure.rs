@@ -5,6 +5,7 @@ use std::{error::Error as StdError, io};
 use http::{HeaderMap, StatusCode};
 
 use super::{Class, Party, Scope, Verdict};
+use crate::util::url::redact_urls;
 
 type Cause = dyn StdError + 'static;
 
@@ -29,9 +30,9 @@ pub(crate) fn chain(error: &Cause) -> impl Iterator<Item = &Cause> {
     causes.take(MAX_CAUSES)
 }
 
-/// The innermost cause's message.
+/// The innermost cause's message, with any URL in it redacted.
 pub(crate) fn root_cause(error: &Cause) -> String {
-    chain(error).last().unwrap_or(error).to_string()
+    redact_urls(chain(error).last().unwrap_or(error).to_string())
 }
 
 /// An error that says nothing more is a transport failure, after which anything may have happened.
@@ -41,7 +42,7 @@ pub(crate) fn judge(error: &Cause) -> Verdict {
     for cause in chain(error) {
         // These come from types that are private, or that belong to a TLS crate of the user's
         // choice, so their text is all there is to go by.
-        let text = cause.to_string();
+        let text = redact_urls(cause.to_string());
         if BAD_CERTIFICATE.iter().any(|words| text.contains(words)) {
             return Verdict {
                 sent: false,

@@ -46,6 +46,7 @@
 //! | --- | --- | --- |
 //! | `hyper` | yes | `GatewayClient`, the transport, on hyper 1 and hyper-util 0.1; finer verdicts on hyper's errors |
 //! | `rustls` | yes | `GatewayClient::rustls` |
+//! | `decode` | yes | `DecodeLayer`, for compressed bodies |
 //! | `tower-http` | yes | the `trace` and `redirect` adapters, and `EgressLayer`, the whole stack |
 //! | `stats` | yes | `StatsLayer` |
 //! | `metrics` | | its figures through the `metrics` facade |
@@ -71,6 +72,8 @@ pub mod classify;
 pub mod client;
 #[cfg(feature = "dead-letter")]
 pub mod dead_letter;
+#[cfg(feature = "decode")]
+pub mod decode;
 pub mod limit;
 pub mod retry;
 #[cfg(feature = "tower-http")]
@@ -79,6 +82,7 @@ pub mod stack;
 pub mod stats;
 #[cfg(feature = "test-util")]
 pub mod test_util;
+pub mod text;
 
 mod adapters;
 #[cfg(feature = "serde")]
@@ -99,6 +103,8 @@ pub use self::client::GatewayClient;
 pub use self::config::Config;
 #[cfg(feature = "dead-letter")]
 pub use self::dead_letter::{DeadLetterLayer, DeadLetterQueue};
+#[cfg(feature = "decode")]
+pub use self::decode::DecodeLayer;
 #[cfg(feature = "tower-http")]
 pub use self::stack::{Egress, EgressLayer};
 #[cfg(feature = "stats")]

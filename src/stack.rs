@@ -21,7 +21,7 @@
 //! ```
 //!
 //! From the top: tracing, dead letters, redirects, retries, host limits, the circuit breaker,
-//! stats, classification, decompression and gateway credentials.
+//! stats, classification, decoding and gateway credentials.
 
 use std::{
     pin::Pin,
@@ -32,11 +32,8 @@ use bytes::Bytes;
 use http::{Request, Response};
 use http_body::{Body, Frame, SizeHint};
 use parking_lot::Mutex;
-use tower_http::{
-    decompression::{Decompression, DecompressionLayer},
-    follow_redirect::FollowRedirectLayer,
-};
-use tower_layer::Layer;
+use tower_http::follow_redirect::FollowRedirectLayer;
+use tower_layer::{Layer, Stack};
 use tower_service::Service;
 
 #[cfg(feature = "serde")]
@@ -47,12 +44,13 @@ use crate::{
     auth::GatewayAuth,
     breaker::CircuitBreaker,
     classify::Classify,
+    decode::{Decode, DecodeLayer},
     limit::HostLimit,
     redirect::{Redirect, RedirectPolicy},
     retry::IdentityRetry,
     stats::{Snapshot, Stats},
-    trace::{self, Trace},
-    util::{BoxFuture, opaque_debug},
+    trace::{Spans, Traced},
+    util::{BoxFuture, framing, opaque_debug},
 };
 
 /// Applies [`Egress`]: every layer, in the right order. See the [module docs](self).
@@ -71,6 +69,7 @@ struct Parts {
     dead_letter: crate::DeadLetterLayer,
     #[cfg(all(feature = "dead-letter", feature = "serde"))]
     config: Option<crate::Config>,
+    spans: Spans,
     redirect: RedirectPolicy,
     retry: IdentityRetryLayer,
     limit: HostLimitLayer,
@@ -107,6 +106,7 @@ impl EgressLayer {
             dead_letter: crate::DeadLetterLayer::off(),
             #[cfg(all(feature = "dead-letter", feature = "serde"))]
             config: None,
+            spans: Spans::new(),
             redirect: RedirectPolicy::new(),
             retry: IdentityRetryLayer::new(),
             limit: HostLimitLayer::new(),
@@ -138,6 +138,8 @@ macro_rules! part_setters {
 
 impl<C> EgressLayer<C> {
     part_setters! {
+        /// Replaces the settings of the trace layer.
+        spans: Spans,
         /// Replaces the redirect policy.
         redirect: RedirectPolicy,
         /// Replaces the retry layer.
@@ -150,6 +152,30 @@ impl<C> EgressLayer<C> {
         stats: StatsLayer,
         /// Replaces the classify layer.
         classify: ClassifyLayer,
+    }
+
+    /// Drops the trace layer: a request gets no span, and no event for its start and end.
+    pub fn without_trace(mut self) -> Self {
+        self.parts.spans = self.parts.spans.enabled(false);
+        self
+    }
+
+    /// Returns this stack with a layer of your own in place of its trace layer.
+    ///
+    /// The two stacks share their state, so this one still gives the [`snapshot`](Self::snapshot).
+    ///
+    /// ```
+    /// # use tower_egress::{EgressLayer, Gateway};
+    /// # let gateway = Gateway::new("http://gateway.example:8000", "acme", "secret")?;
+    /// let egress = EgressLayer::new(gateway);
+    /// let layer = egress.traced_by(tower_http::trace::TraceLayer::new_for_http());
+    /// # Ok::<(), tower_egress::Error>(())
+    /// ```
+    pub fn traced_by<L>(&self, trace: L) -> Stack<Self, L>
+    where
+        C: Clone,
+    {
+        Stack::new(self.clone().without_trace(), trace)
     }
 
     /// Parks what is given up. The dead-letter keys of a [`config`](Self::config) apply to this
@@ -184,6 +210,7 @@ impl<C> EgressLayer<C> {
         self.parts.breaker.setup.replace_if_changed(breaker.setup);
         self.parts.classify = configured!(config, self.parts.classify, rules);
         self.parts.auth = config.apply_to_auth(self.parts.auth);
+        self.parts.spans = config.apply_to_spans(self.parts.spans);
         self.parts.redirect = config.apply_to_redirects(self.parts.redirect);
         #[cfg(feature = "dead-letter")]
         {
@@ -230,7 +257,7 @@ impl<C> EgressLayer<C> {
     }
 }
 
-type PerAttempt<S> = HostLimit<CircuitBreaker<Stats<Classify<Decompression<GatewayAuth<S>>>>>>;
+type PerAttempt<S> = HostLimit<CircuitBreaker<Stats<Classify<Decode<GatewayAuth<S>>>>>>;
 type Redirected<S, C> = Redirect<IdentityRetry<PerAttempt<S>, C>, C>;
 #[cfg(feature = "dead-letter")]
 type Parked<S, C> = crate::dead_letter::DeadLetter<Redirected<S, C>, C>;
@@ -244,7 +271,7 @@ impl<S: Clone, C: Clone> Layer<S> for EgressLayer<C> {
         let parts = &self.parts;
         let copy = || self.copy.clone();
         let inner = parts.auth.layer(transport);
-        let inner = parts.classify.layer(DecompressionLayer::new().layer(inner));
+        let inner = parts.classify.layer(DecodeLayer::new().layer(inner));
         let inner = parts
             .limit
             .layer(parts.breaker.layer(parts.stats.layer(inner)));
@@ -257,13 +284,13 @@ impl<S: Clone, C: Clone> Layer<S> for EgressLayer<C> {
             .clone()
             .copy_body_with(copy())
             .layer(inner);
-        Egress(trace::layer().layer(inner))
+        Egress(parts.spans.clone().into_layer().layer(inner))
     }
 }
 
 /// The whole stack around a transport `S`. See the [module docs](self).
 #[derive(Clone)]
-pub struct Egress<S, C = CloneBody>(Trace<Parked<S, C>>);
+pub struct Egress<S, C = CloneBody>(Traced<Parked<S, C>>);
 
 opaque_debug!(Egress<S, C>);
 
@@ -283,7 +310,8 @@ where
         self.0.poll_ready(cx)
     }
 
-    fn call(&mut self, request: Request<B>) -> ResponseFuture {
+    fn call(&mut self, mut request: Request<B>) -> ResponseFuture {
+        framing::declare_empty_body(&mut request);
         let future = self.0.call(request);
         ResponseFuture(Box::pin(MapBody { future }))
     }

@@ -7,6 +7,7 @@ use futures_util::{Stream, stream};
 use http::{Request, Uri};
 use serde::Deserialize;
 use tower_egress::{BoxError, DeadLetterQueue, Lease, dead_letter::Letter};
+use url::Url;
 
 pub struct Job {
     pub url: String,
@@ -32,24 +33,20 @@ struct Fields {
 /// Blank lines and `#` comments are skipped. An invalid line fails only its own job.
 pub fn read(path: &Path, default: &Lease) -> Result<Vec<Job>, BoxError> {
     let bytes = fs::read(path)?;
-    // A UTF-16 byte order mark, or the zero byte of an ASCII character in UTF-16.
-    if matches!(
-        bytes[..],
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [0, ..] | [_, 0, ..]
-    ) {
-        return Err("the file is UTF-16; save it as UTF-8".into());
-    }
-    let line_end = if bytes.contains(&b'\n') { b'\n' } else { b'\r' };
+    // This reads UTF-16 too, by its byte order mark.
+    let (file, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    let line_end = if file.contains('\n') { '\n' } else { '\r' };
     let mut jobs = Vec::new();
-    for (line, number) in bytes.split(|byte| *byte == line_end).zip(1..) {
-        let text = String::from_utf8_lossy(line);
-        let text = text.trim_start_matches('\u{feff}').trim();
+    for (line, number) in file.split(line_end).zip(1..) {
+        // Files that were joined have a byte order mark at the start of each.
+        let text = line.trim_start_matches('\u{feff}').trim();
         if text.is_empty() || text.starts_with('#') {
             continue;
         }
-        let request = match str::from_utf8(line) {
-            Ok(_) => parse(text, default),
-            Err(_) => Err("the line is not UTF-8".into()),
+        let request = if is_malformed && text.contains(char::REPLACEMENT_CHARACTER) {
+            Err("the line is not UTF-8".into())
+        } else {
+            parse(text, default)
         };
         let json = serde_json::from_str::<serde_json::Value>(text).unwrap_or_default();
         jobs.push(Job {
@@ -74,15 +71,29 @@ fn parse(line: &str, default: &Lease) -> Result<Request<Bytes>, BoxError> {
     };
     let lease = lease(&job, default);
     let method = job.method.as_deref().unwrap_or("GET").trim().to_uppercase();
-    let url = job.url.trim().parse::<Uri>().ok();
-    let url = url.filter(|url| matches!(url.scheme_str(), Some("http" | "https"))).ok_or(
-        "expected a URL that starts with http:// or https:// and has no spaces, or a JSON object",
-    )?;
+    let url = parse_url(&job.url)?;
     Ok(Request::builder()
         .method(method.as_str())
         .uri(url)
         .extension(lease)
         .body(job.body.unwrap_or_default().into())?)
+}
+
+/// Takes a URL as an address bar shows it, with spaces and letters of any script.
+fn parse_url(text: &str) -> Result<Uri, BoxError> {
+    const EXPECTED: &str = "expected a URL that starts with http:// or https://, or a JSON object";
+
+    // A fragment is never sent. With a space before it, it is a comment.
+    let text = text.split('#').next().unwrap_or_default().trim();
+    // `Url` would drop a tab, and so join a second column to the path.
+    if text.contains(char::is_control) {
+        return Err(format!("{EXPECTED}, but found a tab or control character").into());
+    }
+    match Url::parse(text) {
+        Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(url.as_str().parse()?),
+        Ok(_) | Err(url::ParseError::RelativeUrlWithoutBase) => Err(EXPECTED.into()),
+        Err(why) => Err(format!("bad URL: {why}").into()),
+    }
 }
 
 /// The job's lease. The config's supplies the session or the place, if the job names none.

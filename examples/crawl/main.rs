@@ -5,12 +5,14 @@
 //! cargo run --release --example crawl -- --jobs urls.txt --out pages.jsonl
 //! ```
 //!
-//! To copy it, take `jobs.rs` too.
+//! To copy it, take `jobs.rs` and `page.rs` too.
 //!
 //! ```toml
 //! [dependencies]
+//! base64 = "0.23"
 //! bytes = "1"
 //! clap = { version = "4", features = ["derive"] }
+//! encoding_rs = "0.8"
 //! futures-util = "0.3"
 //! http = "1"
 //! http-body-util = "0.1"
@@ -23,9 +25,11 @@
 //! tower-egress = { version = "0.1.1", features = ["dead-letter", "redis", "serde"] }
 //! tracing = "0.1"
 //! tracing-subscriber = "0.3"
+//! url = "2"
 //! ```
 
 mod jobs;
+mod page;
 
 use std::{
     fs::File,
@@ -249,14 +253,17 @@ fn result_line(job: &Job, result: &Fetched) -> Value {
             "parked": error.is_parked(),
             "billed": error.billed_bytes(),
         }),
-        (Ok(page), _) => json!({
-            "url": job.url,
-            // A redirect that could not be followed is no page.
-            "outcome": if page.status().is_success() { "ok" } else { "terminal" },
-            "status": page.status().as_u16(),
-            "billed": page.extensions().get().map(Bill::bytes),
-            "body": String::from_utf8_lossy(page.body()),
-        }),
+        (Ok(page), _) => {
+            let mut line = json!({
+                "url": job.url,
+                // A redirect that could not be followed is no page.
+                "outcome": if page.status().is_success() { "ok" } else { "terminal" },
+                "status": page.status().as_u16(),
+                "billed": page.extensions().get().map(Bill::bytes),
+            });
+            page::add_body(&mut line, page);
+            line
+        }
     }
 }
 

@@ -24,6 +24,10 @@ impl Certificates {
         self.0.lock().good.insert(Key::of(host));
     }
 
+    pub(super) fn is_good(&self, host: &str) -> bool {
+        self.0.lock().good.contains(Key::of(host))
+    }
+
     /// Whether to blame the site, now that one request has met a bad certificate on `exits` exits.
     ///
     /// A site that was blamed before is blamed at once, so that it costs no more sessions.

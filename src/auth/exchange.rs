@@ -110,6 +110,13 @@ impl Exchange {
         if error.verdict().bad_certificate {
             return self.judge_certificate(error, certificates);
         }
+        let verdict = error.verdict();
+        if verdict.unreadable.is_some() && !verdict.sent && certificates.is_good(self.pass.host()) {
+            // A site whose handshakes have worked is having an outage, which must not drop its URLs.
+            let mut error = rejudge(error, Class::Transient, Scope::Exit);
+            error.verdict_mut().unreadable = None;
+            return error;
+        }
         let Some(cause) = cause_of(&error, gateway) else {
             return error;
         };

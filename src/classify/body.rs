@@ -8,11 +8,11 @@ use std::{
 };
 
 use bytes::{Buf, Bytes, BytesMut};
-use http::HeaderMap;
+use http::{HeaderMap, response::Parts};
 use http_body::{Body, Frame, SizeHint};
 use tokio::time::Instant;
 
-use super::allowance::Allowance;
+use super::{allowance::Allowance, ending::Ending, rules::RuleValues};
 use crate::{
     BoxError, Error, Verdict,
     util::opaque_debug,
@@ -37,6 +37,7 @@ opaque_debug!(ResponseBody<B>);
 /// The part of a body that is still to be streamed, and its stall timeout.
 struct Unread<B> {
     reader: Reader<B>,
+    ending: Option<Ending>,
     stall_timeout: Duration,
     stalled_since: Option<Instant>,
     timer: Timer,
@@ -70,7 +71,7 @@ impl<B> Reader<B> {
     }
 
     #[inline]
-    pub(super) fn into_body(mut self, stall_timeout: Duration) -> ResponseBody<B> {
+    pub(super) fn into_body(mut self, head: &Parts, rules: &RuleValues) -> ResponseBody<B> {
         let read = match mem::replace(&mut self.read, Buffer::One(Bytes::new())) {
             Buffer::One(bytes) => bytes,
             Buffer::Joined(bytes) => bytes.freeze(),
@@ -78,7 +79,8 @@ impl<B> Reader<B> {
         let unread = (self.rest.is_some() || self.trailers.is_some()).then(|| {
             Box::new(Unread {
                 reader: self,
-                stall_timeout,
+                ending: Ending::new(head, rules.trust_eof, &read),
+                stall_timeout: rules.timeout,
                 stalled_since: None,
                 timer: Timer::default(),
             })
@@ -177,7 +179,7 @@ impl<B: Body<Error: Into<BoxError>>> Unread<B> {
         }
         if let Poll::Ready(frame) = self.reader.poll_rest(cx) {
             self.stalled_since = None;
-            return Poll::Ready(frame);
+            return Poll::Ready(frame.and_then(|frame| self.check_ending(frame).transpose()));
         }
         let since = *self.stalled_since.get_or_insert_with(Instant::now);
         ready!(self.timer.poll_until(later(since, self.stall_timeout), cx));
@@ -185,6 +187,23 @@ impl<B: Body<Error: Into<BoxError>>> Unread<B> {
         tracing::debug!(target: "tower_egress", timeout = ?self.stall_timeout, "a streamed body stalled");
         let why = format!("the body stalled for {:?}", self.stall_timeout);
         Poll::Ready(Some(Err(Error::judged(Verdict::transport(why)))))
+    }
+
+    /// Returns no frame for an error that is only the end of a whole body.
+    fn check_ending(
+        &mut self,
+        frame: Result<Frame<Bytes>, Error>,
+    ) -> Result<Option<Frame<Bytes>>, Error> {
+        let Some(ending) = &mut self.ending else {
+            return frame.map(Some);
+        };
+        match frame {
+            Ok(frame) => {
+                ending.push(frame.data_ref().map_or(&[], |data| data));
+                Ok(Some(frame))
+            }
+            Err(error) => ending.excuse(error).map(|()| None),
+        }
     }
 }
 

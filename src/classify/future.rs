@@ -1,24 +1,33 @@
 use std::{
+    io,
     pin::Pin,
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use http::{Response, response::Parts};
 use http_body::Body;
 use pin_project_lite::pin_project;
+use tokio::time::{Sleep, sleep};
 
 use super::{
     allowance::Allowance,
     body::{Reader, ResponseBody},
-    judge::Judge,
+    ending::Ending,
+    judge::{Judge, is_redirect},
     rules::RuleValues,
     timeout::Timeout,
 };
 use crate::{
     Bill, BoxError, Class, Error, ErrorKind, Scope, Verdict,
-    util::{opaque_debug, polled_after_completion, required},
-    verdict::failure::is_undecodable,
+    util::{framing::check_transfer_coding, opaque_debug, polled_after_completion, required},
+    verdict::failure::{is_undecodable, root_cause},
 };
+
+/// A redirect's body is read only so that its connection can carry the next hop. These are the most
+/// bytes and time that this is worth.
+const REDIRECT_BODY_LIMIT: usize = 64 << 10;
+const REDIRECT_BODY_WAIT: Duration = Duration::from_millis(250);
 
 pin_project! {
     /// The future of [`Classify`](super::Classify).
@@ -47,6 +56,7 @@ struct Answer<B> {
     head: Parts,
     reader: Reader<B>,
     verdict: Verdict,
+    redirect_wait: Option<Pin<Box<Sleep>>>,
 }
 
 impl<F, B> ResponseFuture<F, B> {
@@ -122,6 +132,7 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
             verdict: judge.head(rules, &head),
             head,
             reader: Reader::new(body, allowance),
+            redirect_wait: None,
         })
     }
 
@@ -133,8 +144,14 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
         timeout: &mut Timeout,
         cx: &mut Context<'_>,
     ) -> Poll<Result<(), Error>> {
+        if is_redirect(&self.head) {
+            if judge.reads_body(rules, &self.head) {
+                ready!(self.poll_drain_redirect(cx));
+            }
+            return Poll::Ready(Ok(()));
+        }
         if judge.has_body(&self.head)
-            && let Err(error) = self.reader.allowance.check_declared(&self.head)
+            && let Err(error) = self.check_head()
         {
             return Poll::Ready(Err(self.cut_short(error)));
         }
@@ -147,13 +164,49 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
             Poll::Pending if self.verdict.class == Class::Rate => Ok(()),
             Poll::Pending => Err(ready!(timeout.poll(&judge.attempt, rules.timeout, cx))),
         };
-        if let Err(error) = read {
+        if let Err(error) = read.or_else(|error| self.check_ending(error, rules)) {
             return Poll::Ready(Err(self.cut_short(error)));
         }
         self.verdict.buffered = self.reader.is_whole();
         self.verdict.partial = !self.verdict.buffered;
         let body = self.reader.buffered();
         Poll::Ready(judge.body(rules, &self.head, body, &mut self.verdict))
+    }
+
+    fn poll_drain_redirect(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        match self.reader.poll_fill(REDIRECT_BODY_LIMIT, cx) {
+            Poll::Ready(Ok(())) => {}
+            Poll::Ready(Err(error)) => {
+                tracing::debug!(target: "tower_egress", %error, "ignoring a redirect's broken body");
+            }
+            Poll::Pending => {
+                let start = || Box::pin(sleep(REDIRECT_BODY_WAIT));
+                ready!(
+                    self.redirect_wait
+                        .get_or_insert_with(start)
+                        .as_mut()
+                        .poll(cx)
+                );
+                tracing::debug!(target: "tower_egress", "not waiting for a redirect's body");
+            }
+        }
+        self.verdict.buffered = self.reader.is_whole();
+        Poll::Ready(())
+    }
+
+    /// Fails if the head shows that the body is too long, or cannot be read.
+    fn check_head(&self) -> Result<(), Error> {
+        self.reader.allowance.check_declared(&self.head)?;
+        check_transfer_coding(&self.head.headers)
+            .map_err(|why| Error::new(io::Error::new(io::ErrorKind::InvalidData, why)))
+    }
+
+    /// Returns `Ok` for an error that is only the end of a whole body.
+    fn check_ending(&self, error: Error, rules: &RuleValues) -> Result<(), Error> {
+        match Ending::new(&self.head, rules.trust_eof, self.reader.buffered()) {
+            Some(ending) => ending.excuse(error),
+            None => Err(error),
+        }
     }
 
     /// A refusal is a refusal, however its body ends. And with a head, the request arrived.
@@ -164,16 +217,18 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
         if self.verdict.class != Class::Ok {
             return error.rejudged(self.verdict.clone());
         }
-        if error.verdict().scope == Scope::Request {
-            let verdict = error.verdict().clone().with_status(self.head.status);
-            return error.rejudged(verdict);
-        }
-        let cause = format!("the body failed: {}", error.verdict().rule());
-        let mut verdict = Verdict::transport(cause).with_status(self.head.status);
-        if is_undecodable(&error) {
-            verdict.scope = Scope::Request;
-        }
-        error.rejudged(verdict)
+        let judged = error.verdict();
+        let verdict = if is_undecodable(&error) {
+            Verdict::unreadable(&root_cause(&error))
+        } else if judged.unreadable.is_some() {
+            // h2 has the same error for a bad head, and for a body that ends early.
+            Verdict::transport(format!("the body failed: {}", root_cause(&error)))
+        } else if judged.scope == Scope::Request {
+            judged.clone()
+        } else {
+            Verdict::transport(format!("the body failed: {}", judged.rule()))
+        };
+        error.rejudged(verdict.with_status(self.head.status))
     }
 
     fn conclude(
@@ -198,7 +253,7 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
             "response judged"
         );
         self.head.extensions.insert(self.verdict);
-        let body = self.reader.into_body(rules.timeout);
+        let body = self.reader.into_body(&self.head, rules);
         Ok(Response::from_parts(self.head, body))
     }
 }

@@ -1,8 +1,12 @@
-//! Just enough HTML parsing to separate a page's visible text from its markup.
+//! Separates a page's visible text from its markup.
 
-use memchr::{memchr, memmem};
+use memchr::memmem;
 
-use crate::util::text::UTF8_BOM;
+use super::hidden::Hidden;
+use crate::util::{
+    html::{Tag, Token, Tokens, starts_with},
+    text::UTF8_BOM,
+};
 
 /// A page with more visible text than this, in bytes that are not whitespace, is not a challenge.
 const MAX_VISIBLE_BYTES: usize = 1500;
@@ -12,27 +16,31 @@ const MAX_VISIBLE_BYTES: usize = 1500;
 const MAX_PIECES: usize = 1000;
 
 /// Text is counted this many bytes at a time, so that a long text is not read to its end.
-const COUNTING_CHUNK: usize = 256;
+const COUNTING_CHUNK: usize = 128;
 
-/// The starts of tags that are not visited. A real page can link to a vendor, allow its frames, or
-/// keep a solved challenge's token in its own URL.
-const IGNORED_TAGS: [&str; 5] = [
-    "/",
-    "a ",
-    "link ",
-    "meta property",
-    "meta http-equiv=\"content-security",
+/// Elements that show nothing of a page's own.
+const SCAFFOLDING: [&str; 10] = [
+    "!doctype", "html", "head", "title", "meta", "style", "script", "noscript", "body", "iframe",
 ];
 
 /// Where in a page a piece of it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Place {
-    /// Inside a tag or a script.
+    /// Inside a script, or the tag of a hidden element.
     Markup,
+    /// Inside the tag of an element that is not hidden.
+    ShownTag,
     /// In the title.
     Title,
-    /// In the visible text.
+    /// In the text. A challenge often hides its words until a script has run.
     Text,
+}
+
+/// Whether a page's style sheets are read, to find what they hide. Real pages have large ones.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Styles {
+    Read,
+    Skip,
 }
 
 /// Returns the body from its first tag, if it starts with one.
@@ -45,74 +53,89 @@ pub(super) fn document(body: &[u8]) -> Option<&[u8]> {
 ///
 /// Returns `false` as soon as the page turns out too large to be a challenge.
 pub(super) fn walk_small_page<'a>(
-    mut rest: &'a [u8],
+    page: &'a [u8],
+    styles: Styles,
     mut visit: impl FnMut(Place, &'a [u8]),
 ) -> bool {
+    let mut hidden = Hidden::default();
     let mut pieces = 0;
     let mut visible_bytes = 0;
-    while !rest.is_empty() {
-        if !rest.starts_with(b"<") {
-            let text = take(&mut rest, |rest| memchr(b'<', rest)).trim_ascii();
-            for chunk in text.chunks(COUNTING_CHUNK) {
-                visible_bytes += chunk.iter().filter(|byte| **byte > b' ').count();
-                if visible_bytes > MAX_VISIBLE_BYTES {
-                    return false;
+    for token in (Tokens { rest: page }) {
+        match token {
+            Token::Text(text) => {
+                let text = text.trim_ascii();
+                if text.is_empty() {
+                    continue;
                 }
-            }
-            if !text.is_empty() {
+                if !hidden.is_inside() {
+                    visible_bytes += count_visible(text, MAX_VISIBLE_BYTES - visible_bytes);
+                }
                 visit(Place::Text, text);
                 pieces += 1;
             }
-        }
-        if rest.starts_with(b"<!--") {
-            take(&mut rest, |rest| {
-                memmem::find(rest, b"-->").map(|at| at + "-->".len())
-            });
-            continue;
-        }
-        let tag = take(&mut rest, |rest| memchr(b'>', rest).map(|at| at + 1));
-        let name = tag.get(1..).unwrap_or_default();
-        let is = |start: &str| starts_with(name, start.as_bytes());
-        if IGNORED_TAGS.into_iter().any(is) {
-            continue;
-        }
-        visit(Place::Markup, tag);
-        pieces += 1;
-        if pieces > MAX_PIECES {
-            return false;
-        }
-        if is("script") {
-            let script = take(&mut rest, |rest| find_closing_tag(rest, b"script"));
-            if memmem::find(tag, b"json").is_none() {
-                visit(Place::Markup, script);
+            Token::End(name) => hidden.end(name),
+            Token::Start(tag) => {
+                let is_hidden = hidden.start(&tag);
+                if is_ignored(&tag) {
+                    continue;
+                }
+                let place = if is_hidden {
+                    Place::Markup
+                } else {
+                    Place::ShownTag
+                };
+                visit(place, tag.source);
                 pieces += 1;
+                if tag.is("title") {
+                    visit(Place::Title, tag.content.trim_ascii());
+                } else if tag.is("script") && memmem::find(tag.source, b"json").is_none() {
+                    visit(Place::Markup, tag.content);
+                } else if tag.is("style") && styles == Styles::Read {
+                    hidden.read_styles(tag.content);
+                }
             }
-        } else if is("style") {
-            take(&mut rest, |rest| find_closing_tag(rest, b"style"));
-        } else if is("title") {
-            let title = take(&mut rest, |rest| memchr(b'<', rest));
-            visit(Place::Title, title.trim_ascii());
-            pieces += 1;
+        }
+        if visible_bytes > MAX_VISIBLE_BYTES || pieces > MAX_PIECES {
+            return false;
         }
     }
     true
 }
 
-/// Splits off everything before the index that `end` finds, or everything if it finds none.
-fn take<'a>(rest: &mut &'a [u8], end: impl FnOnce(&[u8]) -> Option<usize>) -> &'a [u8] {
-    let (taken, left) = rest.split_at(end(rest).unwrap_or(rest.len()));
-    *rest = left;
-    taken
+/// Whether a page has no text or title, and no element that a script could fill.
+pub(super) fn is_blank(page: &[u8]) -> bool {
+    (Tokens { rest: page }).all(|token| match token {
+        Token::Text(text) => text.trim_ascii().is_empty(),
+        Token::Start(tag) if tag.is("title") => tag.content.trim_ascii().is_empty(),
+        Token::Start(tag) => SCAFFOLDING.iter().any(|name| tag.is(name)),
+        Token::End(_) => true,
+    })
 }
 
+/// Counts the bytes that are not whitespace, until they are more than `limit`.
 #[inline]
-fn starts_with(text: &[u8], start: &[u8]) -> bool {
-    text.get(..start.len())
-        .is_some_and(|text| text.eq_ignore_ascii_case(start))
+fn count_visible(text: &[u8], limit: usize) -> usize {
+    let mut count = 0;
+    for chunk in text.chunks(COUNTING_CHUNK) {
+        // Adding in a byte lets the compiler use wide SIMD lanes.
+        let in_chunk: u8 = chunk.iter().map(|byte| u8::from(*byte > b' ')).sum();
+        count += usize::from(in_chunk);
+        if count > limit {
+            break;
+        }
+    }
+    count
 }
 
-fn find_closing_tag(text: &[u8], name: &[u8]) -> Option<usize> {
-    memmem::find_iter(text, b"</").find(|at| starts_with(&text[at + "</".len()..], name))
+/// A real page can link to a vendor, allow its frames, or keep a solved challenge's token in its
+/// own URL.
+#[inline]
+fn is_ignored(tag: &Tag<'_>) -> bool {
+    if tag.is("meta") {
+        return starts_with(tag.source, b"<meta property")
+            || starts_with(tag.source, b"<meta http-equiv=\"content-security");
+    }
+    tag.is("a") || tag.is("link")
 }
 
 #[cfg(test)]
@@ -121,7 +144,7 @@ mod tests {
 
     fn pieces(page: &str) -> Option<Vec<(Place, &str)>> {
         let mut pieces = Vec::new();
-        let small = walk_small_page(page.as_bytes(), |place, piece| {
+        let small = walk_small_page(page.as_bytes(), Styles::Read, |place, piece| {
             if !piece.is_empty() {
                 pieces.push((place, str::from_utf8(piece).unwrap_or_default()));
             }
@@ -138,9 +161,9 @@ mod tests {
     #[test]
     fn separates_title_text_and_markup() {
         let expected = vec![
-            (Markup, "<TITLE>"),
+            (ShownTag, "<TITLE>"),
             (Title, "Wait"),
-            (Markup, "<script>"),
+            (ShownTag, "<script>"),
             (Markup, "a<b"),
             (Text, "Hello"),
         ];
@@ -155,7 +178,10 @@ mod tests {
         let page = "<!-- <b> --><a href=x></a><style>p{}</style><script type=json>1</script>";
         assert_eq!(
             pieces(page),
-            Some(vec![(Markup, "<style>"), (Markup, "<script type=json>")])
+            Some(vec![
+                (ShownTag, "<style>"),
+                (ShownTag, "<script type=json>")
+            ])
         );
     }
 
@@ -165,6 +191,35 @@ mod tests {
         assert!(pieces(&"x ".repeat(MAX_VISIBLE_BYTES + 1)).is_none());
         assert!(pieces(&"<br>".repeat(MAX_PIECES)).is_some());
         assert!(pieces(&"<br>".repeat(MAX_PIECES + 1)).is_none());
+    }
+
+    #[test]
+    fn text_counts_only_where_it_is_shown() {
+        let is_small = |before: &str| pieces(&format!("{before}{}", "x".repeat(2000))).is_some();
+        for hiding in [
+            "<div hidden><div></div><br>",
+            "<p STYLE='color:red; DISPLAY : none !important'>",
+            "<span style=visibility:hidden><p>a<p>b</p>",
+            "<i class='a d-none'>",
+            "<template>",
+            "<noscript>",
+            "<style>@media print{b{top:0}} p{top:0} #a, .b{display:none}</style><i class=b>",
+            "<style>#a{display:none}</style><i id=a>",
+        ] {
+            assert!(is_small(hiding), "{hiding}");
+        }
+        for showing in [
+            "<div hidden></div>",
+            "<img hidden>",
+            "<svg hidden/>",
+            "<body style='display:none'>",
+            "<li hidden>a<li>",
+            "<div><span hidden></div>",
+            "<p aria-hidden=true title='hidden' class=hidden-xs style='overflow:hidden'>",
+            "<style>@media print{.a{display:none} .b{display:none}}</style><i class='a b'>",
+        ] {
+            assert!(!is_small(showing), "{showing}");
+        }
     }
 
     #[test]

@@ -9,6 +9,7 @@ use http::{
 };
 
 use super::{
+    page::Page,
     rulebook::{ChosenRules, Rulebook},
     rules::{Origin, RuleValues},
     signature::{Signatures, holds},
@@ -46,10 +47,11 @@ impl Judge {
     }
 
     fn overrule(&self, rules: &RuleValues, head: &Parts, verdict: &mut Verdict) {
-        if let Some((_, class)) = rules
-            .status
-            .iter()
-            .find(|(status, _)| *status == head.status)
+        if self.chosen.cover_path
+            && let Some((_, class)) = rules
+                .status
+                .iter()
+                .find(|(status, _)| *status == head.status)
         {
             verdict.reclass(*class, "status rule", &head.headers);
         }
@@ -57,8 +59,9 @@ impl Judge {
             return;
         }
         if let Some(signature) = self.signatures(rules).and_then(|all| all.in_head(head)) {
-            verdict.reclass(Class::Identity, signature.name.clone(), &head.headers);
+            verdict.reclass(signature.class, signature.name.clone(), &head.headers);
         } else if head.status.is_redirection()
+            && self.chosen.cover_path
             && let Some(to) = head.headers.get(LOCATION)
             && let Some(text) = rules
                 .block_redirect
@@ -100,12 +103,15 @@ impl Judge {
         if verdict.class == Class::Rate || head.status == StatusCode::PARTIAL_CONTENT {
             return Ok(());
         }
-        let ruled =
-            verdict.class == Class::Ok && head.status.is_success() && rules.has_body_rules();
+        let ruled = verdict.class == Class::Ok
+            && head.status.is_success()
+            && rules.has_body_rules()
+            && self.chosen.cover_path
+            && rules.cover_content_type(&head.headers);
         if let Some(encoding) = encoding(head).filter(|_| !body.is_empty()) {
             let problem = format!(
                 "a body from {} is still encoded as {encoding:?}, so it cannot be judged: put \
-                 DecompressionLayer below ClassifyLayer",
+                 DecodeLayer or DecompressionLayer below ClassifyLayer",
                 self.chosen.host
             );
             if ruled {
@@ -120,22 +126,28 @@ impl Judge {
             }
             return Ok(());
         }
+        let page = Page::new(&head.headers, body);
         if let Some(signature) = self
             .signatures(rules)
-            .and_then(|all| all.in_body(head, body))
+            .and_then(|all| all.in_body(head, &page))
         {
-            verdict.reclass(Class::Identity, signature.name.clone(), &head.headers);
+            verdict.reclass(signature.class, signature.name.clone(), &head.headers);
             return Ok(());
         }
         let origin = Origin {
             host: &self.chosen.host,
             session: (self.attempt.exit_of(&head.extensions)).and_then(Exit::session),
         };
-        if ruled && let Err(rejection) = rules.judge_body(head, body, &origin) {
+        if ruled && let Err(rejection) = rules.judge_body(head, &page, &origin) {
             verdict.reclass(rejection.class, rejection.rule, &head.headers);
         }
         Ok(())
     }
+}
+
+/// Whether the response sends the client elsewhere, so that its body is of no use.
+pub(super) fn is_redirect(head: &Parts) -> bool {
+    matches!(head.status.as_u16(), 301..=303 | 307 | 308) && head.headers.contains_key(LOCATION)
 }
 
 /// The compression that the body still has. Some servers put a charset in this header.

@@ -33,7 +33,12 @@
 //!
 //! A body over [`Rules::max_response`] is a Terminal error, and the rest of it is not downloaded.
 //!
-//! A compressed body cannot be judged: put tower-http's `DecompressionLayer` below this layer.
+//! A compressed body cannot be judged: put `DecodeLayer`, or tower-http's `DecompressionLayer`,
+//! below this layer. For their sake, a request with `Range` asks for no compression.
+//!
+//! A body with no declared length, whose connection ends with no TLS close_notify, is whole only if
+//! it ends with `</html>` or [`Rules::trust_eof`] is on. The body of a redirect is never judged,
+//! and cannot fail it.
 //!
 //! # The timeout
 //!
@@ -43,16 +48,21 @@
 
 mod allowance;
 mod body;
+mod ending;
 mod future;
+mod hidden;
 mod html;
 mod judge;
 mod layer;
 mod needles;
+mod page;
+mod pattern;
 mod rulebook;
 mod rules;
 mod service;
 mod signature;
 mod timeout;
+mod vendors;
 
 pub use self::{
     body::ResponseBody,

@@ -6,7 +6,8 @@ use http::Request;
 
 use super::{
     rules::{RuleValues, Rules},
-    signature::{Signature, Signatures, built_in},
+    signature::{Signature, Signatures},
+    vendors::built_in,
 };
 use crate::{
     Error,
@@ -62,6 +63,8 @@ impl From<&LayerConfig<Options>> for Rulebook {
 pub(super) struct ChosenRules {
     pub(super) host: Host,
     own: Option<Arc<RuleValues>>,
+    /// Whether the rules are for the request's path. Settings and signatures apply either way.
+    pub(super) cover_path: bool,
 }
 
 impl Rulebook {
@@ -74,9 +77,15 @@ impl Rulebook {
             .extensions()
             .get::<Rules>()
             .map(|rules| rules.replacing(hosts));
+        let own = own.transpose().map_err(Error::config)?.map(Arc::new);
+        let cover_path = own
+            .as_deref()
+            .unwrap_or(hosts)
+            .cover_path(request.uri().path());
         Ok(ChosenRules {
             host,
-            own: own.transpose().map_err(Error::config)?.map(Arc::new),
+            own,
+            cover_path,
         })
     }
 

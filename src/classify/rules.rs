@@ -9,14 +9,15 @@ use std::{
     time::Duration,
 };
 
-use http::{StatusCode, response::Parts};
+use http::{HeaderMap, StatusCode, response::Parts};
 use memchr::memmem::Finder;
 use parking_lot::Mutex;
 
-use super::needles::Needles;
+use super::{needles::Needles, page::Page, pattern};
 use crate::{
     Class, SessionId,
     settings::{Settings, ensure, settings},
+    text::charset::media_type,
     util::host::Host,
     util::opaque_debug,
 };
@@ -25,7 +26,7 @@ use crate::{
 /// exits are unlikely to be blocked all at once.
 const SUSPECT_AFTER: usize = 10;
 
-/// How much of a body's end is searched first for `require` text. Quoted that proves a page complete
+/// How much of a body's end is searched first for `require` text. Text that proves a page complete
 /// is usually there.
 const TAIL: usize = 1024;
 
@@ -33,7 +34,11 @@ settings! {
     /// How [`ClassifyLayer`](super::ClassifyLayer) judges a host's responses.
     ///
     /// Rules on the body apply to a 2xx that should have a whole one: not to HEAD, 204, 205 or 206.
-    /// They compare bytes, with case, so the body need not be UTF-8.
+    /// Text is compared with case. It is looked for in the body's bytes, and in its text under the
+    /// charset that it [declares](crate::text).
+    ///
+    /// [`path`](Self::path), [`except_path`](Self::except_path) and
+    /// [`content_type`](Self::content_type) limit the rules to some of a host's responses.
     ///
     /// A host's list of one kind, such as its `require` texts, replaces the default list.
     /// As a request extension, `Rules` that have any text, length, redirect, status or validator
@@ -52,6 +57,9 @@ settings! {
         head_only: bool = false,
         /// Whether challenge [`Signature`](super::Signature)s apply. On by default.
         signatures: bool = true,
+        /// Whether a body with no declared length is whole when its connection ends with no TLS
+        /// close_notify, whatever it holds. A body that was cut then passes too. Off by default.
+        trust_eof: bool = false,
     }
     manual {
         min_length: Option<Arc<Rule<usize>>>,
@@ -60,6 +68,9 @@ settings! {
         block_redirect: Vec<String>,
         status: Vec<(StatusCode, Class)>,
         validate: Option<Arc<Rule<Validator>>>,
+        path: Vec<String>,
+        except_path: Vec<String>,
+        content_type: Vec<String>,
     }
 }
 
@@ -140,6 +151,38 @@ impl Rules {
         self
     }
 
+    /// Adds a path to which the text, length, redirect, status and validator rules are limited.
+    ///
+    /// The pattern must match all of the path, without its query. `*` stands for any characters.
+    ///
+    /// ```
+    /// use tower_egress::Rules;
+    ///
+    /// let rules = Rules::new().require("<article").path("/products/*").except_path("*.jpg");
+    /// ```
+    pub fn path(mut self, pattern: impl Into<String>) -> Self {
+        self.path.get_or_insert_default().push(pattern.into());
+        self
+    }
+
+    /// Adds a path to which those rules do not apply, even if a [`path`](Self::path) matches it.
+    pub fn except_path(mut self, pattern: impl Into<String>) -> Self {
+        self.except_path
+            .get_or_insert_default()
+            .push(pattern.into());
+        self
+    }
+
+    /// Adds a content type, such as `text/html` or `text/*`, to which the text, length and
+    /// validator rules are limited. They apply to a response with no `Content-Type` too.
+    ///
+    /// A block page is usually HTML, whatever was asked for. So limit the rules of an API by path.
+    pub fn content_type(mut self, pattern: impl Into<String>) -> Self {
+        let pattern = pattern.into().to_ascii_lowercase();
+        self.content_type.get_or_insert_default().push(pattern);
+        self
+    }
+
     /// Sets the list of this name to empty, which overrides an inherited one.
     #[cfg(feature = "serde")]
     pub(crate) fn cleared(mut self, list: &str) -> Self {
@@ -148,6 +191,9 @@ impl Rules {
             "reject" => self.reject = Some(Rejects::default()),
             "block_redirect" => self.block_redirect = Some(Vec::new()),
             "status" => self.status = Some(Vec::new()),
+            "path" => self.path = Some(Vec::new()),
+            "except_path" => self.except_path = Some(Vec::new()),
+            "content_type" => self.content_type = Some(Vec::new()),
             _ => {}
         }
         self
@@ -160,7 +206,8 @@ impl Rules {
             .body_limit(host.body_limit)
             .max_response(host.max_response)
             .head_only(host.head_only)
-            .signatures(host.signatures);
+            .signatures(host.signatures)
+            .trust_eof(host.trust_eof);
         let has_own_rules = self.require.is_some()
             || self.reject.is_some()
             || self.block_redirect.is_some()
@@ -174,6 +221,9 @@ impl Rules {
             inherited.status = Some(host.status.clone());
             inherited.min_length = Some(host.min_length.clone());
             inherited.validate = Some(host.validate.clone());
+            inherited.path = Some(host.path.clone());
+            inherited.except_path = Some(host.except_path.clone());
+            inherited.content_type = Some(host.content_type.clone());
         }
         self.clone().or(&inherited).resolve()
     }
@@ -305,7 +355,28 @@ impl RuleValues {
         let rejected = self.reject.texts.iter().all(|rule| !rule.test.is_empty());
         ensure(rejected, "`reject` text must not be empty")?;
         let redirects = self.block_redirect.iter().all(|text| !text.is_empty());
-        ensure(redirects, "`block_redirect` text must not be empty")
+        ensure(redirects, "`block_redirect` text must not be empty")?;
+        for (key, patterns) in [("path", &self.path), ("except_path", &self.except_path)] {
+            for path in patterns {
+                pattern::check_path(key, path)?;
+            }
+        }
+        let mut types = self.content_type.iter();
+        types.try_for_each(|it| pattern::check_content_type(it))
+    }
+
+    pub(super) fn cover_path(&self, path: &str) -> bool {
+        let is_in = |patterns| pattern::any_matches_path(patterns, path);
+        (self.path.is_empty() || is_in(&self.path))
+            && (self.except_path.is_empty() || !is_in(&self.except_path))
+    }
+
+    pub(super) fn cover_content_type(&self, headers: &HeaderMap) -> bool {
+        let is_listed = |name: String| {
+            let mut patterns = self.content_type.iter();
+            patterns.any(|it| pattern::matches(it, &name))
+        };
+        self.content_type.is_empty() || media_type(headers).is_none_or(is_listed)
     }
 
     pub(super) fn has_body_rules(&self) -> bool {
@@ -319,20 +390,23 @@ impl RuleValues {
     pub(super) fn judge_body(
         &self,
         head: &Parts,
-        body: &[u8],
+        page: &Page<'_>,
         origin: &Origin<'_>,
     ) -> Result<(), Rejection> {
+        let body = page.bytes;
         if let Some(rule) = &self.min_length {
             let long_enough = body.len() >= rule.test || body.len() > self.body_limit;
             rule.record(origin, block_unless(long_enough, "min_length", &rule.test))?;
         }
         for rule in &self.require {
-            let tail = &body[body.len().saturating_sub(TAIL)..];
-            let found = rule.test.find(tail).is_some() || rule.test.find(body).is_some();
+            let found = page.search(rule.test.needle().is_ascii(), |body| {
+                let tail = &body[body.len().saturating_sub(TAIL)..];
+                rule.test.find(tail).or_else(|| rule.test.find(body))
+            });
             let text = Quoted(rule.test.needle());
-            rule.record(origin, block_unless(found, "require", &text))?;
+            rule.record(origin, block_unless(found.is_some(), "require", &text))?;
         }
-        self.reject.judge(body, origin)?;
+        self.reject.judge(page, origin)?;
         if let Some(rule) = &self.validate {
             let Validator(validate) = &rule.test;
             rule.record(origin, validate(head, body))?;
@@ -342,14 +416,15 @@ impl RuleValues {
 }
 
 impl Rejects {
-    fn judge(&self, body: &[u8], origin: &Origin<'_>) -> Result<(), Rejection> {
+    fn judge(&self, page: &Page<'_>, origin: &Origin<'_>) -> Result<(), Rejection> {
         if self.texts.is_empty() {
             return Ok(());
         }
         let needles = self
             .needles
             .get_or_init(|| Needles::new(self.texts.iter().map(|rule| &rule.test[..])));
-        if let Some(index) = needles.first_in(body) {
+        let are_ascii = self.texts.iter().all(|rule| rule.test.is_ascii());
+        if let Some(index) = page.search(are_ascii, |body| needles.first_in(body)) {
             // The search stops at one match, so nothing is known about the other texts.
             let rule = &self.texts[index];
             return rule.record(origin, Err(block("reject", &Quoted(&rule.test))));

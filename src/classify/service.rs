@@ -8,7 +8,7 @@ use super::{ResponseBody, ResponseFuture, judge::Judge, rulebook::Rulebook};
 use crate::{
     Attempt, BoxError, Error,
     attempt::Stage,
-    util::{self, Handle, host::Host, inner_accessors},
+    util::{self, Handle, framing, host::Host, inner_accessors},
 };
 
 /// Judges each response and error. See the [module docs](crate::classify).
@@ -40,6 +40,7 @@ where
             Ok(chosen) => chosen,
             Err(error) => return ResponseFuture::failed(error),
         };
+        framing::ask_for_plain_range(request.headers_mut());
         let judge = Judge {
             rulebook: self.rulebook.clone(),
             chosen,

@@ -10,9 +10,11 @@ use http::{
 use memchr::memmem;
 
 use super::{
-    html::{Place, document, walk_small_page},
+    html::{Place, Styles, document, is_blank, walk_small_page},
     needles::Needles,
+    page::Page,
 };
+use crate::Class;
 
 /// Above this size a page is walked before it is searched. Either step can rule out a real page,
 /// but the walk stops early, while the search reads every byte.
@@ -23,6 +25,7 @@ const WALK_FIRST_ABOVE: usize = 32 << 10;
 ///
 /// Any one mark is enough. Marks in the body count only in an HTML page with at most 1,500 bytes
 /// of visible text, so an article or a JSON document that quotes one is not taken for a block.
+/// Text in a hidden element does not count towards those bytes.
 ///
 /// ```
 /// use tower_egress::{ClassifyLayer, classify::Signature};
@@ -33,7 +36,8 @@ const WALK_FIRST_ABOVE: usize = 32 << 10;
 /// ```
 ///
 /// Built in are `cloudflare-challenge`, `cloudflare-block`, `aws-waf`, `vercel`, `datadome`,
-/// `perimeterx`, `akamai`, `imperva`, `amazon`, `anubis`, `google` and `linkedin`.
+/// `perimeterx`, `akamai`, `imperva`, `amazon`, `anubis`, `google`, `linkedin`, `fastly`, `f5`,
+/// `radware`, `siteground` and `sucuri`. There is also `queue-it`, a waiting room, which is Rate.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Signature {
@@ -42,35 +46,20 @@ pub struct Signature {
     headers: Vec<(String, String)>,
     locations: Vec<String>,
     marks: Vec<(Place, String)>,
+    /// A mark in the body counts only beside this one.
+    companion: Option<(Place, String)>,
+    pages: Pages,
+    pub(super) class: Class,
 }
 
-pub(super) fn built_in() -> Vec<Signature> {
-    let named = Signature::new;
-    vec![
-        named("cloudflare-challenge")
-            .header("cf-mitigated", "challenge")
-            .markup("_cf_chl_opt")
-            .markup("cf-browser-verification")
-            .markup("__cf_chl_"),
-        // Cloudflare's ordinary 5xx pages have this mark too.
-        named("cloudflare-block")
-            .markup("cf-error-details")
-            .with_statuses(&[200, 403]),
-        named("aws-waf").header("x-amzn-waf-action", ""),
-        named("vercel").header("x-vercel-mitigated", ""),
-        named("datadome").markup("captcha-delivery.com"),
-        named("perimeterx").markup("px-captcha"),
-        named("akamai")
-            .markup("sec-if-cpt-container")
-            .markup("bm-verify"),
-        named("imperva")
-            .text("Incapsula incident ID")
-            .title("Pardon Our Interruption"),
-        named("amazon").markup("/errors/validateCaptcha"),
-        named("anubis").markup("id=\"anubis_challenge\""),
-        named("google").location("/sorry/index"),
-        named("linkedin").with_statuses(&[999]),
-    ]
+/// The pages in which a signature's marks count.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Pages {
+    Small,
+    /// Small ones with a status of 400 or more.
+    Refusals,
+    /// Those with nothing to show.
+    Blank,
 }
 
 impl Signature {
@@ -83,6 +72,9 @@ impl Signature {
             headers: vec![],
             locations: vec![],
             marks: vec![],
+            companion: None,
+            pages: Pages::Small,
+            class: Class::Identity,
         }
     }
 
@@ -109,7 +101,7 @@ impl Signature {
         self.mark(Place::Title, text)
     }
 
-    /// Adds a mark: visible text.
+    /// Adds a mark: a part of the page's text.
     pub fn text(self, text: &str) -> Self {
         self.mark(Place::Text, text)
     }
@@ -119,7 +111,32 @@ impl Signature {
         self.with_statuses(&[status.as_u16()])
     }
 
-    fn with_statuses(mut self, statuses: &[u16]) -> Self {
+    /// Adds a mark: text inside the tag of an element that is not hidden.
+    pub(super) fn shown_tag(self, text: &str) -> Self {
+        self.mark(Place::ShownTag, text)
+    }
+
+    pub(super) fn only_with_markup(mut self, text: &str) -> Self {
+        self.companion = Some((Place::Markup, text.to_owned()));
+        self
+    }
+
+    pub(super) fn only_with_text(mut self, text: &str) -> Self {
+        self.companion = Some((Place::Text, text.to_owned()));
+        self
+    }
+
+    pub(super) fn only_in(mut self, pages: Pages) -> Self {
+        self.pages = pages;
+        self
+    }
+
+    pub(super) fn meaning(mut self, class: Class) -> Self {
+        self.class = class;
+        self
+    }
+
+    pub(super) fn with_statuses(mut self, statuses: &[u16]) -> Self {
         self.statuses.extend(statuses);
         self
     }
@@ -144,12 +161,14 @@ impl Signature {
             || self.locations.iter().any(redirects_to)
     }
 
-    fn matches_piece(&self, place: Place, piece: &[u8]) -> bool {
-        let mut marks = self.marks.iter().filter(|(wanted, _)| *wanted == place);
-        marks.any(|(_, text)| match place {
-            Place::Title => piece == text.as_bytes(),
-            Place::Markup | Place::Text => holds(piece, text),
-        })
+    fn matches_page(&self, status: StatusCode, page: &[u8], pieces: &[(Place, &[u8])]) -> bool {
+        let has = |mark: &(Place, String)| pieces.iter().any(|piece| is_in(mark, *piece));
+        let is_right_page = || match self.pages {
+            Pages::Small => true,
+            Pages::Refusals => status.as_u16() >= 400,
+            Pages::Blank => is_blank(page),
+        };
+        self.marks.iter().any(has) && self.companion.iter().all(has) && is_right_page()
     }
 
     fn is_status_only(&self) -> bool {
@@ -178,6 +197,7 @@ pub(super) struct Signatures {
     /// The statuses that are marks by themselves.
     statuses: Vec<u16>,
     marks: Needles,
+    marks_are_ascii: bool,
 }
 
 impl Signatures {
@@ -187,11 +207,9 @@ impl Signatures {
                 "signature {name:?} has no mark, an empty one or a bad header name"
             ));
         }
-        let marks = Needles::new(
-            all.iter()
-                .flat_map(|s| &s.marks)
-                .map(|(_, text)| text.as_bytes()),
-        );
+        let texts = all.iter().flat_map(|s| &s.marks).map(|(_, text)| text);
+        let marks_are_ascii = texts.clone().all(|text| text.is_ascii());
+        let marks = Needles::new(texts.map(String::as_bytes));
         let names = all.iter().flat_map(|signature| &signature.headers);
         let headers = names.filter_map(|(name, _)| name.parse().ok()).collect();
         let status_only = all.iter().filter(|signature| signature.is_status_only());
@@ -200,6 +218,7 @@ impl Signatures {
             all,
             headers,
             marks,
+            marks_are_ascii,
         })
     }
 
@@ -221,9 +240,13 @@ impl Signatures {
     }
 
     /// Returns the first signature that matches the body, if that is a small HTML page.
-    pub(super) fn in_body(&self, head: &Parts, body: &[u8]) -> Option<&Signature> {
+    pub(super) fn in_body(&self, head: &Parts, page: &Page<'_>) -> Option<&Signature> {
+        page.search(self.marks_are_ascii, |body| self.in_html(head, body))
+    }
+
+    fn in_html(&self, head: &Parts, body: &[u8]) -> Option<&Signature> {
         let body = document(body)?;
-        if body.len() > WALK_FIRST_ABOVE && !walk_small_page(body, |_, _| {}) {
+        if body.len() > WALK_FIRST_ABOVE && !walk_small_page(body, Styles::Skip, |_, _| {}) {
             return None;
         }
         self.marks.first_in(body)?;
@@ -234,14 +257,14 @@ impl Signatures {
             return None;
         }
         let mut pieces = Vec::new();
-        if !walk_small_page(body, |place, piece| pieces.push((place, piece))) {
+        if !walk_small_page(body, Styles::Read, |place, piece| {
+            pieces.push((place, piece))
+        }) {
             tracing::trace!(target: "tower_egress", "ignoring a challenge mark in a large page");
             return None;
         }
         self.find(head.status, |signature| {
-            pieces
-                .iter()
-                .any(|(place, piece)| signature.matches_piece(*place, piece))
+            signature.matches_page(head.status, body, &pieces)
         })
     }
 
@@ -252,6 +275,14 @@ impl Signatures {
             .find(|signature| signature.allows(status) && matches(signature))?;
         tracing::debug!(target: "tower_egress", signature = %signature.name, "a challenge signature matched");
         Some(signature)
+    }
+}
+
+fn is_in((wanted, text): &(Place, String), (place, piece): (Place, &[u8])) -> bool {
+    match (wanted, place) {
+        (Place::Title, Place::Title) => piece == text.as_bytes(),
+        (Place::Markup, Place::ShownTag) => holds(piece, text),
+        _ => *wanted == place && holds(piece, text),
     }
 }
 

@@ -41,6 +41,8 @@ mod cache;
 mod connect;
 mod connections;
 mod dial;
+#[cfg(feature = "rustls")]
+mod heads;
 mod liveness;
 #[cfg(feature = "rustls")]
 mod rustls;

@@ -84,7 +84,8 @@ where
         }
         config.resumption = Resumption::disabled();
         let rotating = Arc::new(config);
-        let builder = Client::builder(TokioExecutor::new());
+        let mut builder = Client::builder(TokioExecutor::new());
+        super::heads::read_leniently(&mut builder);
         Self::from_fn(move |tunnel| {
             let mut config = rotating.clone();
             if tunnel.credentials().session().is_some() {
@@ -121,7 +122,8 @@ where
         Poll::Ready(Ok(()))
     }
 
-    fn call(&mut self, request: Request<B>) -> Self::Future {
+    fn call(&mut self, mut request: Request<B>) -> Self::Future {
+        crate::util::framing::declare_empty_body(&mut request);
         RustlsFuture(self.0.request(request))
     }
 }

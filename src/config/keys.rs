@@ -21,7 +21,7 @@ pub(crate) struct Section {
 macro_rules! keys {
     ($($(#[$gate:meta])* $part:ident { $($key:ident)* })*) => {
         impl Table for Section {
-            const KEYS: &[&str] = &["require", "reject", "block_redirect", "status", $($(stringify!($key),)*)*];
+            const KEYS: &[&str] = &["require", "reject", "block_redirect", "status", "path", "except_path", "content_type", $($(stringify!($key),)*)*];
 
             fn hint(_: &str) -> &'static str {
                 "A host's name needs quotes, as in [hosts.\"shop.example\"]. "
@@ -46,7 +46,7 @@ macro_rules! keys {
 
 keys! {
     limit { concurrency rate burst adaptive follow_quota max_pause max_queue max_wait grace }
-    rules { timeout body_limit max_response head_only signatures min_length }
+    rules { timeout body_limit max_response head_only signatures trust_eof min_length }
     retries {
         max_attempts backoff max_backoff max_retry_after deadline wait_when_open transient_budget
         identity_budget budget_window reserve reserve_refill blocks_to_retire failures_to_retire
@@ -71,6 +71,9 @@ impl Section {
                 .texts()?
                 .into_iter()
                 .fold(rules, Rules::block_redirect),
+            "path" => value.texts()?.into_iter().fold(rules, Rules::path),
+            "except_path" => value.texts()?.into_iter().fold(rules, Rules::except_path),
+            "content_type" => value.texts()?.into_iter().fold(rules, Rules::content_type),
             "status" => value
                 .statuses()?
                 .into_iter()

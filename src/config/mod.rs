@@ -16,17 +16,17 @@ use serde::{
 use self::{
     gateway::GatewayTable,
     keys::Section,
-    requests::{LeaseTable, RedirectTable, TransportTable},
+    requests::{LeaseTable, RedirectTable, TraceTable, TransportTable},
     table::Read,
 };
 #[cfg(feature = "hyper")]
 use crate::GatewayClient;
-#[cfg(feature = "tower-http")]
-use crate::redirect::RedirectPolicy;
 use crate::{
     CircuitBreakerLayer, ClassifyLayer, Error, Gateway, GatewayAuthLayer, HostLimitLayer,
     IdentityRetryLayer, Lease, settings::pattern_key, util::text,
 };
+#[cfg(feature = "tower-http")]
+use crate::{redirect::RedirectPolicy, trace::Spans};
 
 /// The settings of the layers, from TOML or any other self-describing serde format.
 ///
@@ -51,7 +51,8 @@ use crate::{
 /// the key.
 ///
 /// In the same way, `[gateway]` has the settings of a [`Gateway`], `[lease]` those of the default
-/// [`Lease`], `[redirect]` those of `RedirectPolicy`, and `[transport]` those of `GatewayClient`.
+/// [`Lease`], `[redirect]` those of `RedirectPolicy`, `[trace]` those of `trace::Spans`, and
+/// `[transport]` those of `GatewayClient`.
 #[derive(Clone, Debug, Default)]
 pub struct Config {
     pub(crate) defaults: Section,
@@ -60,6 +61,8 @@ pub struct Config {
     lease: Option<Lease>,
     #[cfg_attr(not(feature = "tower-http"), allow(dead_code))]
     redirect: RedirectTable,
+    #[cfg_attr(not(feature = "tower-http"), allow(dead_code))]
+    trace: TraceTable,
     #[cfg_attr(not(feature = "hyper"), allow(dead_code))]
     transport: TransportTable,
 }
@@ -101,7 +104,7 @@ impl Config {
 
     fn read(path: &Path) -> Result<Self, String> {
         let bytes = fs::read(path).map_err(|error| error.to_string())?;
-        let mut config = Self::parse(text::decode(&bytes)?)?;
+        let mut config = Self::parse(&text::decode(&bytes)?)?;
         if let Some((gateway, folder)) = config.gateway.as_mut().zip(path.parent()) {
             gateway.resolve_paths(folder);
         }
@@ -152,6 +155,12 @@ impl Config {
         self.apply_to_redirects(RedirectPolicy::new())
     }
 
+    /// Returns the settings of the `[trace]` table.
+    #[cfg(feature = "tower-http")]
+    pub fn spans(&self) -> Spans {
+        self.apply_to_spans(Spans::new())
+    }
+
     /// Applies the `[transport]` table to a transport.
     #[cfg(feature = "hyper")]
     pub fn transport<C>(&self, mut transport: GatewayClient<C>) -> GatewayClient<C> {
@@ -173,6 +182,14 @@ impl Config {
             Some(max_hops) => policy.max_hops(max_hops),
             None => policy,
         }
+    }
+
+    #[cfg(feature = "tower-http")]
+    pub(crate) fn apply_to_spans(&self, mut spans: Spans) -> Spans {
+        if let Some(enabled) = self.trace.enabled {
+            spans = spans.enabled(enabled);
+        }
+        self.trace.show_query.iter().fold(spans, Spans::show_query)
     }
 
     /// Without a `[gateway]` or `[lease]` table, the layer keeps the state that it shares.
@@ -243,6 +260,8 @@ struct Tables {
     #[serde(default)]
     redirect: Read<RedirectTable>,
     #[serde(default)]
+    trace: Read<TraceTable>,
+    #[serde(default)]
     transport: Read<TransportTable>,
 }
 
@@ -255,6 +274,7 @@ impl<'de> Deserialize<'de> for Config {
             gateway: tables.gateway.map(|Read(table)| table),
             lease: tables.lease.map(|Read(LeaseTable(lease))| lease),
             redirect: tables.redirect.0,
+            trace: tables.trace.0,
             transport: tables.transport.0,
         })
     }

@@ -1,4 +1,4 @@
-//! The `[lease]`, `[redirect]` and `[transport]` tables.
+//! The `[lease]`, `[redirect]`, `[trace]` and `[transport]` tables.
 
 use std::time::Duration;
 
@@ -42,6 +42,24 @@ impl Table for RedirectTable {
 
     fn set(&mut self, _: &str, value: Value) -> Result<(), String> {
         self.max_hops = Some(value.try_into()?);
+        Ok(())
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct TraceTable {
+    pub(super) enabled: Option<bool>,
+    pub(super) show_query: Vec<String>,
+}
+
+impl Table for TraceTable {
+    const KEYS: &[&str] = &["enabled", "show_query"];
+
+    fn set(&mut self, key: &str, value: Value) -> Result<(), String> {
+        match key {
+            "enabled" => self.enabled = Some(value.try_into()?),
+            _ => self.show_query = value.texts()?,
+        }
         Ok(())
     }
 }

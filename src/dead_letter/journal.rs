@@ -15,7 +15,7 @@ use super::{
     letter::Letter,
     record::{Record, StoredLine},
 };
-use crate::util::text::{UTF8_BOM, has_utf16_bom};
+use crate::util::text::UTF8_BOM;
 
 /// How many more obsolete lines than live ones are tolerated, so that a small file is not
 /// rewritten on every acknowledgement.
@@ -168,7 +168,9 @@ impl Journal {
         let mut bad_lines = Vec::new();
         let mut reader = BufReader::new(File::open(&self.path)?);
         let mut line = Vec::new();
-        if has_utf16_bom(reader.fill_buf()?) {
+        // The file is appended to, so it cannot be in another encoding than its new lines.
+        let bom = encoding_rs::Encoding::for_bom(reader.fill_buf()?);
+        if bom.is_some_and(|(encoding, _)| encoding != encoding_rs::UTF_8) {
             return Err(io::Error::other("it is UTF-16; save it as UTF-8"));
         }
         for number in 1_u64.. {

@@ -301,6 +301,10 @@ impl Error {
         self
     }
 
+    pub(crate) fn set_kind(&mut self, kind: ErrorKind) {
+        self.0.kind = kind;
+    }
+
     pub(crate) fn exhausted(mut self, reason: Reason) -> Self {
         self.0.reason = Some(reason);
         self.with_kind(ErrorKind::Exhausted)

@@ -67,8 +67,8 @@ impl Password {
         })
     }
 
-    /// Reads the password from a one-line file, such as a mounted secret. A BOM and surrounding
-    /// whitespace are ignored.
+    /// Reads the password from a one-line file, such as a mounted secret. It is UTF-8, or UTF-16
+    /// with a BOM. Surrounding whitespace is ignored.
     pub fn file(path: impl Into<PathBuf>) -> Self {
         let path: Arc<Path> = path.into().into();
         Self::from_fn(move || {

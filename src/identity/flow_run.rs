@@ -3,7 +3,7 @@
 use std::{
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicU32, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -26,6 +26,8 @@ pub(crate) struct Flow {
     pub(crate) retries: AtomicU32,
     /// How many of its exits have shown a bad certificate. Each of those restarts it.
     pub(crate) bad_certificates: AtomicU32,
+    /// One of its exits has brought a reply that could not be read, which restarted it.
+    pub(crate) met_unreadable: AtomicBool,
     /// Steps that are unsafe to repeat, and are under way or may have been applied.
     pub(crate) unsafe_steps: AtomicU32,
 }

@@ -55,6 +55,7 @@ mod policy;
 mod progress;
 mod service;
 mod settings;
+mod unreadable;
 
 pub use self::{
     future::ResponseFuture, layer::IdentityRetryLayer, service::IdentityRetry, settings::Retries,

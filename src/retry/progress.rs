@@ -8,7 +8,7 @@ use std::{
 use http::{Request, Response};
 use tokio::time::Instant;
 
-use super::{budgets::Budgets, settings::RetryValues};
+use super::{budgets::Budgets, settings::RetryValues, unreadable};
 use crate::{
     Attempt, Bill, Class, Credentials, Error, ErrorKind, Lease, Party, Reason, Verdict,
     attempt::{
@@ -39,6 +39,8 @@ pub(super) struct Progress {
     pub(super) failures: Vec<Verdict>,
     /// How many times the gateway could not take the request.
     pub(super) requeues: u32,
+    /// An attempt has brought a reply that could not be read.
+    met_unreadable: bool,
     bill: Bill,
 }
 
@@ -71,6 +73,7 @@ impl Progress {
             route_wait_ends: None,
             failures: Vec::new(),
             requeues: 0,
+            met_unreadable: false,
             bill,
         })
     }
@@ -120,6 +123,11 @@ impl Progress {
         attempt: &Attempt,
         result: &mut Result<Response<B>, Error>,
     ) -> Result<Verdict, Error> {
+        if let Err(error) = result
+            && unreadable::is_own(error.verdict(), attempt)
+        {
+            self.judge_unreadable(attempt, error)?;
+        }
         let verdict = attempt.conclude(result);
         if let Ok(response) = result {
             if let Some(exit) = attempt.exit_of(response.extensions()) {
@@ -150,6 +158,19 @@ impl Progress {
             self.failures.push(verdict.clone());
         }
         Ok(verdict)
+    }
+
+    fn judge_unreadable(&mut self, attempt: &Attempt, error: &mut Error) -> Result<(), Error> {
+        if unreadable::is_second(&mut self.met_unreadable, self.run.as_deref()) {
+            unreadable::blame_site(error);
+            return Ok(());
+        }
+        // An exit is given up only for the sake of another attempt.
+        let is_safe = self.repeatable || !error.verdict().may_have_been_applied();
+        if is_safe && !self.canary && attempt.number() < self.settings()?.max_attempts {
+            unreadable::try_another_exit(error, attempt);
+        }
+        Ok(())
     }
 
     /// Whether a response with this verdict is returned to the caller as a response.

@@ -1,6 +1,8 @@
 //! Small pieces of plumbing that the layers have in common.
 
+pub(crate) mod framing;
 pub(crate) mod host;
+pub(crate) mod html;
 pub(crate) mod text;
 pub(crate) mod time;
 pub(crate) mod url;

@@ -4,7 +4,10 @@ use std::{error::Error as StdError, io};
 
 use http::{HeaderMap, StatusCode};
 
-use super::{Class, Party, Scope, Verdict};
+use super::{
+    class::{Class, Party, Scope},
+    judgement::Verdict,
+};
 use crate::util::url::redact_urls;
 
 type Cause = dyn StdError + 'static;
@@ -14,6 +17,16 @@ const MAX_CAUSES: usize = 32;
 
 /// What rustls and OpenSSL say of a certificate that they reject.
 const BAD_CERTIFICATE: [&str; 2] = ["invalid peer certificate", "certificate verify failed"];
+
+/// What they say of a handshake that the peer refuses, or answers with something that is not TLS.
+const REFUSED_HANDSHAKE: [&str; 6] = [
+    "received fatal alert",
+    "peer is incompatible",
+    "received corrupt message of type InvalidContentType",
+    "tlsv1 alert",
+    "alert handshake failure",
+    "wrong version number",
+];
 
 /// The error and all of its causes, outermost first.
 pub(crate) fn chain(error: &Cause) -> impl Iterator<Item = &Cause> {
@@ -73,6 +86,13 @@ pub(crate) fn judge(error: &Cause) -> Verdict {
         if is_from_connection(cause) || text == "client error (SendRequest)" {
             connected = true;
         }
+        if !connected && REFUSED_HANDSHAKE.iter().any(|words| text.contains(words)) {
+            return Verdict {
+                rule: format!("the TLS handshake failed: {}", verdict.rule).into(),
+                sent: verdict.sent,
+                ..Verdict::unreadable("")
+            };
+        }
         if !connected && is_out_of_sockets(cause) {
             return Verdict::new(Class::Transient, Party::Local, text);
         }
@@ -91,8 +111,10 @@ pub(crate) fn judge(error: &Cause) -> Verdict {
     if verdict.sent && chain(error).any(is_broken_connection) {
         verdict.scope = Scope::Connection;
     }
-    if verdict.sent && chain(error).any(is_unreadable_head) {
-        verdict.scope = Scope::Request;
+    if verdict.sent
+        && let Some(unreadable) = chain(error).find_map(judge_unreadable_head)
+    {
+        return unreadable;
     }
     verdict
 }
@@ -123,17 +145,46 @@ pub(crate) fn is_failed_dial(error: &Cause) -> bool {
 pub(crate) fn is_undecodable(error: &Cause) -> bool {
     use io::ErrorKind::{InvalidData, InvalidInput};
 
-    let mut kinds = chain(error).filter_map(|cause| cause.downcast_ref().map(io::Error::kind));
-    kinds.any(|kind| matches!(kind, InvalidData | InvalidInput))
-        && !chain(error).any(is_from_connection)
+    let mut causes = chain(error).filter_map(|cause| cause.downcast_ref::<io::Error>());
+    let Some(invalid) = causes.find(|cause| matches!(cause.kind(), InvalidData | InvalidInput))
+    else {
+        return false;
+    };
+    // hyper has these kinds for a damaged TLS record too, and for bad chunks.
+    !chain(error).any(is_from_connection) || invalid.to_string().contains("chunk")
 }
 
-fn is_unreadable_head(_cause: &Cause) -> bool {
-    #[cfg(feature = "hyper")]
-    if let Some(error) = _cause.downcast_ref::<hyper::Error>() {
-        return error.is_parse();
+/// Whether the peer closed a TLS connection without saying that it would, as rustls reports it.
+pub(crate) fn lacks_close_notify(error: &Cause) -> bool {
+    let mut causes = chain(error).filter_map(|cause| cause.downcast_ref::<io::Error>());
+    causes.any(|cause| {
+        cause.kind() == io::ErrorKind::UnexpectedEof && cause.to_string().contains("close_notify")
+    })
+}
+
+#[cfg(feature = "hyper")]
+fn judge_unreadable_head(cause: &Cause) -> Option<Verdict> {
+    if let Some(error) = cause.downcast_ref::<hyper::Error>() {
+        return error
+            .is_parse()
+            .then(|| Verdict::unreadable(&error.to_string()));
     }
-    false
+    // h2 does not say which rule the reply broke.
+    let error = cause.downcast_ref::<h2::Error>()?;
+    if !error.is_library() || error.reason() == Some(h2::Reason::NO_ERROR) {
+        return None;
+    }
+    let why = format!("its HTTP/2 head is too large or malformed ({error})");
+    let mut verdict = Verdict::unreadable(&why);
+    if error.is_go_away() {
+        verdict.unreadable = Some(super::judgement::Unreadable::Connection);
+    }
+    Some(verdict)
+}
+
+#[cfg(not(feature = "hyper"))]
+fn judge_unreadable_head(_: &Cause) -> Option<Verdict> {
+    None
 }
 
 /// Whether the other end closed or reset a connection that had been open.

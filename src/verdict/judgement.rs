@@ -45,6 +45,8 @@ pub struct Verdict {
     pub(crate) requeued: bool,
     /// The site's certificate could not be verified.
     pub(crate) bad_certificate: bool,
+    /// What the site sent makes no sense, and may never.
+    pub(crate) unreadable: Option<Unreadable>,
     pub(crate) partial: bool,
     /// The whole body is in memory, so the site is no longer serving it.
     pub(crate) buffered: bool,
@@ -52,6 +54,16 @@ pub struct Verdict {
     pub(crate) concluded: bool,
     pub(crate) attempt: u32,
     pub(crate) session: Option<SessionId>,
+}
+
+/// What could not be read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Unreadable {
+    /// The reply to this request, or to its TLS handshake.
+    Reply,
+    /// Something on an HTTP/2 connection, which may have been another request's reply.
+    #[cfg_attr(not(feature = "hyper"), allow(dead_code))]
+    Connection,
 }
 
 impl Verdict {
@@ -71,6 +83,7 @@ impl Verdict {
             cured: false,
             requeued: false,
             bad_certificate: false,
+            unreadable: None,
             partial: false,
             buffered: false,
             concluded: false,
@@ -153,6 +166,15 @@ impl Verdict {
     /// A failure on the way to or from the site.
     pub(crate) fn transport(rule: impl Into<Cow<'static, str>>) -> Self {
         Self::new(Class::Transient, Party::Site, rule).with_scope(Scope::Exit)
+    }
+
+    /// A reply that arrived, and cannot be read. It says nothing of the route.
+    pub(crate) fn unreadable(why: &str) -> Self {
+        let rule = format!("the reply cannot be read: {why}");
+        Self {
+            unreadable: Some(Unreadable::Reply),
+            ..Self::new(Class::Transient, Party::Site, rule).with_scope(Scope::Request)
+        }
     }
 
     /// A failure to reach the gateway.
@@ -249,6 +271,7 @@ impl Verdict {
             && self.party == Party::Site
             && self.status.is_none()
             && !self.bad_certificate
+            && self.unreadable.is_none()
     }
 }
 

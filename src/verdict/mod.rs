@@ -6,6 +6,7 @@ mod judgement;
 pub(crate) mod quota;
 mod wait;
 
+pub(crate) use self::judgement::Unreadable;
 pub use self::{
     class::{Class, Party, Scope},
     judgement::Verdict,

@@ -1,39 +1,11 @@
 //! Tells tower-http's `TraceLayer` what a failure is.
-//!
-//! ```
-//! use tower::ServiceBuilder;
-//! use tower_egress::{ClassifyLayer, IdentityRetryLayer, trace};
-//!
-//! let layers = ServiceBuilder::new()
-//!     .layer(trace::layer()) // one span per request
-//!     .layer(IdentityRetryLayer::new())
-//!     .layer(trace::layer()) // one span per attempt
-//!     .layer(ClassifyLayer::new());
-//! ```
-//!
-//! By itself, `TraceLayer` counts only a 5xx as a failure. With this classifier, a challenge with
-//! status 200 is one too, and an error is logged with its kind.
 
 use std::{any::Any, fmt};
 
-use http::Response;
-use tower_http::{
-    classify::{ClassifiedResponse, ClassifyResponse, NeverClassifyEos, SharedClassifier},
-    trace::{DefaultMakeSpan, TraceLayer},
-};
-use tracing::Level;
+use http::{Response, StatusCode};
+use tower_http::classify::{ClassifiedResponse, ClassifyResponse, NeverClassifyEos};
 
-use crate::{Class, Error, ErrorKind, Verdict};
-
-/// The service that [`layer`] produces.
-pub type Trace<S> = tower_http::trace::Trace<S, SharedClassifier<VerdictClassifier>>;
-
-/// Returns a `TraceLayer` that classifies by verdict. Its spans are at INFO, so that they enclose
-/// this crate's INFO events.
-pub fn layer() -> TraceLayer<SharedClassifier<VerdictClassifier>> {
-    TraceLayer::new(SharedClassifier::new(VerdictClassifier))
-        .make_span_with(DefaultMakeSpan::new().level(Level::INFO))
-}
+use crate::{Class, Error, ErrorKind, Verdict, util::url::redact_urls};
 
 /// A classifier for tower-http that reports every [`Verdict`] other than Ok as a [`Failure`].
 #[derive(Clone, Copy, Debug, Default)]
@@ -54,6 +26,8 @@ impl ClassifyResponse for VerdictClassifier {
                 class,
                 kind: None,
                 message: verdict.to_string(),
+                status: None,
+                attempt: 1,
             }),
         };
         ClassifiedResponse::Ready(match response.extensions().get() {
@@ -68,7 +42,9 @@ impl ClassifyResponse for VerdictClassifier {
         Failure {
             class,
             kind: ours.map(Error::kind),
-            message: error.to_string(),
+            message: redact_urls(error.to_string()),
+            status: ours.and_then(Error::status),
+            attempt: ours.map_or(1, |error| error.verdict().attempt()),
         }
     }
 }
@@ -79,6 +55,9 @@ pub struct Failure {
     class: Class,
     kind: Option<ErrorKind>,
     message: String,
+    /// These two are an error's. A response's are recorded before it is classified.
+    pub(super) status: Option<StatusCode>,
+    pub(super) attempt: u32,
 }
 
 impl Failure {
@@ -91,11 +70,14 @@ impl Failure {
     pub fn kind(&self) -> Option<ErrorKind> {
         self.kind
     }
+
+    pub(super) fn label(&self) -> &'static str {
+        self.kind.map_or(self.class.as_str(), ErrorKind::as_str)
+    }
 }
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let label = self.kind.map_or(self.class.as_str(), ErrorKind::as_str);
-        write!(f, "{label}: {}", self.message)
+        write!(f, "{}: {}", self.label(), self.message)
     }
 }

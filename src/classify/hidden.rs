@@ -1,0 +1,132 @@
+//! Tracks which elements of a page a browser would not show.
+
+use memchr::memchr2;
+
+use crate::util::html::{Tag, starts_with};
+
+/// What the common CSS frameworks hide.
+const HIDDEN_CLASSES: [&[u8]; 2] = [b"hidden", b"d-none"];
+
+/// Each declaration that hides an element.
+const HIDING_STYLES: [(&str, &str); 2] = [("display", "none"), ("visibility", "hidden")];
+
+/// Elements that have no content, and no end tag.
+const VOID: [&str; 13] = [
+    "area", "base", "br", "col", "embed", "hr", "img", "input", "link", "meta", "source", "track",
+    "wbr",
+];
+
+/// Elements that the next of their kind ends.
+const ENDED_BY_SIBLING: [&str; 8] = ["dd", "dt", "li", "option", "p", "td", "th", "tr"];
+
+/// The most selectors that are compared with each tag. A challenge page has few.
+const MAX_SELECTORS: usize = 64;
+
+#[derive(Default)]
+pub(super) struct Hidden<'a> {
+    /// The names of the open elements, from the outermost hidden one inwards.
+    open: Vec<&'a [u8]>,
+    /// The selectors, such as `.puzzle` or `#box`, that the page's own styles hide.
+    selectors: Vec<&'a [u8]>,
+}
+
+impl<'a> Hidden<'a> {
+    /// Whether text at this point is hidden.
+    #[inline]
+    pub(super) fn is_inside(&self) -> bool {
+        !self.open.is_empty()
+    }
+
+    /// Takes a start tag, and returns whether its element is hidden.
+    #[inline]
+    pub(super) fn start(&mut self, tag: &Tag<'a>) -> bool {
+        if let Some(last) = self.open.last()
+            && last.eq_ignore_ascii_case(tag.name)
+            && ENDED_BY_SIBLING.iter().any(|name| tag.is(name))
+        {
+            self.open.pop();
+        }
+        if !self.is_inside() && !self.hides(tag) {
+            return false;
+        }
+        if !tag.source.ends_with(b"/>") && !VOID.iter().any(|name| tag.is(name)) {
+            self.open.push(tag.name);
+        }
+        true
+    }
+
+    /// Takes an end tag. One that matches no open element is an ancestor's, and so ends them all.
+    #[inline]
+    pub(super) fn end(&mut self, name: &[u8]) {
+        let at = self
+            .open
+            .iter()
+            .rposition(|it| it.eq_ignore_ascii_case(name));
+        self.open.truncate(at.unwrap_or(0));
+    }
+
+    /// Notes the lone classes and ids that a style sheet hides, outside any `@media` block.
+    pub(super) fn read_styles(&mut self, css: &'a [u8]) {
+        let mut depth = 0_usize;
+        for rule in css.split_inclusive(|byte| *byte == b'}') {
+            let mut parts = rule.split(|byte| *byte == b'{');
+            let selectors = parts.next().unwrap_or_default();
+            let opened = parts.clone().count();
+            if depth == 0 && opened == 1 && parts.any(is_hiding_style) {
+                let selectors = selectors
+                    .split(|byte| *byte == b',')
+                    .map(<[u8]>::trim_ascii);
+                let room = MAX_SELECTORS - self.selectors.len();
+                self.selectors.extend(selectors.take(room));
+            }
+            depth = (depth + opened).saturating_sub(1);
+        }
+    }
+
+    #[inline]
+    fn hides(&self, tag: &Tag<'_>) -> bool {
+        if tag.is("template") || tag.is("noscript") {
+            return true;
+        }
+        // Each word that hides has a `d`, which rules out most tags before they are parsed.
+        let attributes = &tag.source[1 + tag.name.len()..];
+        if attributes.len() < " id=x".len()
+            || (self.selectors.is_empty() && memchr2(b'd', b'D', attributes).is_none())
+        {
+            return false;
+        }
+        // Real pages hide all of themselves until a script has run.
+        if tag.is("html") || tag.is("body") {
+            return false;
+        }
+        tag.attributes()
+            .any(|(name, value)| self.attribute_hides(name, value))
+    }
+
+    fn attribute_hides(&self, name: &[u8], value: &[u8]) -> bool {
+        let is = |wanted: &str| name.eq_ignore_ascii_case(wanted.as_bytes());
+        if is("class") {
+            let mut classes = value.split(u8::is_ascii_whitespace);
+            return classes.any(|it| HIDDEN_CLASSES.contains(&it) || self.is_selected(b'.', it));
+        }
+        is("hidden")
+            || (is("style") && is_hiding_style(value))
+            || (is("id") && self.is_selected(b'#', value))
+    }
+
+    fn is_selected(&self, sigil: u8, name: &[u8]) -> bool {
+        let mut selectors = self.selectors.iter();
+        selectors.any(|selector| selector.split_first() == Some((&sigil, name)))
+    }
+}
+
+fn is_hiding_style(declarations: &[u8]) -> bool {
+    declarations.split(|byte| *byte == b';').any(|declaration| {
+        let mut parts = declaration.split(|byte| *byte == b':');
+        let property = parts.next().unwrap_or_default().trim_ascii();
+        let value = parts.next().unwrap_or_default().trim_ascii();
+        HIDING_STYLES.iter().any(|(name, hiding)| {
+            property.eq_ignore_ascii_case(name.as_bytes()) && starts_with(value, hiding.as_bytes())
+        })
+    })
+}

@@ -1,0 +1,75 @@
+//! What a message's head says of how its body is coded, and of where it ends.
+
+use http::{
+    HeaderMap, HeaderName, HeaderValue, Version,
+    header::{ACCEPT_ENCODING, CONTENT_LENGTH, RANGE, TRANSFER_ENCODING},
+    response::Parts,
+};
+
+/// The codings that a header lists, over all of its lines. `identity` is no coding.
+pub(crate) fn codings(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
+    let lines = headers.get_all(name).into_iter();
+    let names = lines.flat_map(|line| line.as_bytes().split(|byte| *byte == b','));
+    names
+        .map(<[u8]>::trim_ascii)
+        .filter(|name| !name.is_empty() && !name.eq_ignore_ascii_case(b"identity"))
+}
+
+pub(crate) fn is_chunked(coding: &[u8]) -> bool {
+    coding.eq_ignore_ascii_case(b"chunked")
+}
+
+/// Whether `chunked` is the last transfer coding, which is when an HTTP client undoes it.
+pub(crate) fn ends_chunked(headers: &HeaderMap) -> bool {
+    let line = headers.get_all(TRANSFER_ENCODING).iter().next_back();
+    let last = line.and_then(|line| line.as_bytes().rsplit(|byte| *byte == b',').next());
+    last.is_some_and(|name| is_chunked(name.trim_ascii()))
+}
+
+/// Fails if the body still has a transfer coding, which no caller would know to undo.
+pub(crate) fn check_transfer_coding(headers: &HeaderMap) -> Result<(), String> {
+    for coding in codings(headers, TRANSFER_ENCODING) {
+        if !is_chunked(coding) {
+            let coding = String::from_utf8_lossy(coding);
+            return Err(format!("its Transfer-Encoding {coding:?} was not decoded"));
+        }
+        if !ends_chunked(headers) {
+            return Err("`chunked` is not the last of its Transfer-Encoding".to_owned());
+        }
+    }
+    Ok(())
+}
+
+/// Whether only the end of the connection marks the end of the body.
+pub(crate) fn ends_with_connection(head: &Parts) -> bool {
+    head.version <= Version::HTTP_11
+        && !head.headers.contains_key(CONTENT_LENGTH)
+        && !ends_chunked(&head.headers)
+}
+
+/// Has a request with `Range` ask for no coding, unless it names one: a part of a compressed stream
+/// cannot be decoded.
+#[inline]
+pub(crate) fn ask_for_plain_range(headers: &mut HeaderMap) {
+    if headers.contains_key(RANGE) && !headers.contains_key(ACCEPT_ENCODING) {
+        tracing::trace!(target: "tower_egress", "a range is asked for with no coding");
+        let identity = HeaderValue::from_static("identity");
+        headers.try_insert(ACCEPT_ENCODING, identity).ok();
+    }
+}
+
+/// Gives an empty POST, PUT or PATCH a length. hyper sends none, and many servers answer 411.
+#[cfg(any(feature = "rustls", feature = "tower-http"))]
+pub(crate) fn declare_empty_body<B: http_body::Body>(request: &mut http::Request<B>) {
+    use http::Method;
+
+    let expects_body = matches!(
+        *request.method(),
+        Method::POST | Method::PUT | Method::PATCH
+    );
+    if expects_body && request.body().is_end_stream() {
+        let headers = request.headers_mut();
+        headers.remove(TRANSFER_ENCODING);
+        headers.try_insert(CONTENT_LENGTH, 0.into()).ok();
+    }
+}

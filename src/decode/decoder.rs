@@ -18,6 +18,8 @@ const MAX_STRAY: usize = 64 << 10;
 
 pub(super) struct Decoder {
     coding: Coding,
+    /// Its output is the input of another decoder.
+    feeds_decoder: bool,
     state: State,
     input: BytesMut,
     /// The last step did nothing, and no input has come since.
@@ -49,9 +51,10 @@ pub(super) enum Step {
 }
 
 impl Decoder {
-    pub(super) fn new(coding: Coding) -> Self {
+    pub(super) fn new(coding: Coding, feeds_decoder: bool) -> Self {
         Self {
             coding,
+            feeds_decoder,
             state: State::Start,
             input: BytesMut::new(),
             is_starved: true,
@@ -153,7 +156,8 @@ impl Decoder {
         self.input.advance(length);
         self.format = Some(format);
         self.stray = 0;
-        Ok(Some(State::Decoding(Stream::new(format)?)))
+        let stream = Stream::new(format, self.feeds_decoder)?;
+        Ok(Some(State::Decoding(stream)))
     }
 
     fn next_stream(&mut self) -> io::Result<Option<State>> {

@@ -27,8 +27,10 @@ pub(super) enum Output {
 
 impl Pipeline {
     pub(super) fn new(codings: Vec<Coding>) -> Self {
+        let count = codings.len();
+        let decoder = |(index, coding)| Decoder::new(coding, index + 1 < count);
         Self {
-            decoders: codings.into_iter().map(Decoder::new).collect(),
+            decoders: codings.into_iter().enumerate().map(decoder).collect(),
             scratch: vec![0; CHUNK_SIZE].into(),
         }
     }

@@ -9,7 +9,7 @@ use adler2::Adler32;
 use brotli::{BrotliDecompressStream, BrotliResult, BrotliState, enc::StandardAlloc};
 use flate2::{Crc, Decompress, FlushDecompress, Status};
 use memchr::memchr;
-use zstd::stream::raw::{Decoder as ZstdDecoder, Operation};
+use zstd::stream::raw::{DParameter, Decoder as ZstdDecoder, Operation};
 
 use super::coding::{Coding, invalid};
 
@@ -25,6 +25,10 @@ const HAS_NAME: u8 = 1 << 3;
 const HAS_COMMENT: u8 = 1 << 4;
 
 const ZLIB_HEADER: usize = 2;
+
+/// zstd's window is filled only as far as its output is read, so up to 128 MiB is allowed, as by
+/// curl. But nobody reads what goes to another decoder. That gets the 8 MiB of RFC 9659.
+const INNER_WINDOW_LOG: u32 = 23;
 
 /// How a stream is wrapped, which its first bytes show.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -131,7 +135,7 @@ pub(super) struct Progress {
 }
 
 impl Stream {
-    pub(super) fn new(format: Format) -> io::Result<Self> {
+    pub(super) fn new(format: Format, feeds_decoder: bool) -> io::Result<Self> {
         let deflate = |checksum| Self::Deflate(Decompress::new(false), checksum);
         let alloc = StandardAlloc::default;
         Ok(match format {
@@ -142,7 +146,13 @@ impl Stream {
             Format::Brotli => {
                 Self::Brotli(Box::new(BrotliState::new_strict(alloc(), alloc(), alloc())))
             }
-            Format::Zstd => Self::Zstd(ZstdDecoder::new()?),
+            Format::Zstd => {
+                let mut codec = ZstdDecoder::new()?;
+                if feeds_decoder {
+                    codec.set_parameter(DParameter::WindowLogMax(INNER_WINDOW_LOG))?;
+                }
+                Self::Zstd(codec)
+            }
         })
     }
 

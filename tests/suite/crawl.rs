@@ -119,13 +119,50 @@ async fn a_wrong_password_or_an_unusable_file_stops_the_run() {
     crawl.server.set_password("another");
     for (jobs, flags, cause) in [
         (URL.as_bytes(), "--jobs jobs", "407"),
-        (b"\xff\xfeh\0", "--jobs jobs", "UTF-16"),
         (b"", "--jobs none", "none: "),
     ] {
         let (_, output) = crawl.run(jobs, flags).await;
         assert!(
             !output.status.success() && String::from_utf8_lossy(&output.stderr).contains(cause),
             "{output:?}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn urls_are_taken_as_an_address_bar_shows_them_from_utf8_or_utf16() {
+    let list = "http://bücher.test/grüner tee?q=a b\r\nHTTP://SHOP.TEST/a # a note\r\n\
+                http://shop.test/b\tde\r\nhttp://shop.test:99999/\r\n";
+    for file in [list.as_bytes().to_vec(), crate::charsets::utf16(list)] {
+        let crawl = Crawl::new(script([]));
+        let (_, output) = crawl.run(&file, "--jobs jobs").await;
+        let hits = crawl.server.hits();
+        let mut asked: Vec<_> = hits.iter().map(|hit| [&*hit.host, &hit.path]).collect();
+        asked.sort();
+        let idn = ["xn--bcher-kva.test", "/gr%C3%BCner%20tee?q=a%20b"];
+        assert_eq!(asked, [["shop.test", "/a"], idn]);
+        let printed = String::from_utf8(output.stderr).unwrap();
+        for cause in ["found a tab", "line 4: bad URL: invalid port"] {
+            assert!(printed.contains(cause), "{printed}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_body_is_written_as_text_in_its_charset_or_else_whole_in_base64() {
+    let cases: [(&str, &[u8], _, _); 4] = [
+        ("text/html; charset=latin1", b"th\xe9", Some("thé"), None),
+        ("text/html", b"th\xe9", Some("th\u{fffd}"), Some("dGjp")),
+        ("image/png", b"th\xe9", None, Some("dGjp")),
+        ("application/json", b"{}", Some("{}"), None),
+    ];
+    for (content_type, bytes, text, base64) in cases {
+        let crawl = Crawl::new(move |_| Reply::ok(bytes).header("content-type", content_type));
+        let (_, output) = crawl.run(URL.as_bytes(), "--jobs jobs").await;
+        let line: Value = serde_json::from_slice(&output.stdout).unwrap();
+        assert_eq!(
+            (line["body"].as_str(), line["body_base64"].as_str()),
+            (text, base64)
         );
     }
 }

@@ -46,7 +46,7 @@ async fn an_unusable_file_stops_the_job_and_says_why() {
     for (content, why) in [
         (&b"\n"[..], "empty"),
         (b"a\nb", "second line"),
-        (b"\xff\xfea\0", "UTF-16"),
+        (b"a\0b\0", "not UTF-8"),
         (b"\xe9", "line 1"),
     ] {
         std::fs::write(&file, content).unwrap();

@@ -99,6 +99,114 @@ async fn each_vendors_challenge_is_a_block_that_carries_its_name() {
 }
 
 #[tokio::test]
+async fn a_challenge_with_no_words_or_with_only_weak_marks_is_known_by_all_of_its_page() {
+    let page = |body: &'static str| Reply::ok(body);
+    let to = |location| Reply::status(302).header("location", location);
+    for (name, reply) in [
+        (
+            "fastly",
+            page("<title>Client Challenge</title><p>Wait<script>load('/_fs-ch-x/a.js')</script>"),
+        ),
+        (
+            "fastly",
+            page("<!doctype html><script src=/_fs-ch-x/a.js></script>"),
+        ),
+        (
+            "f5",
+            page("<title>Request Rejected</title><body>The requested URL was rejected. Ask."),
+        ),
+        (
+            "imperva",
+            page(
+                "<html>\n<meta name=robots>\n<script src='/_Incapsula_Resource?a'></script><body>",
+            ),
+        ),
+        (
+            "radware",
+            page("<title>Radware Bot Manager Captcha</title><p>Solve this"),
+        ),
+        ("radware", to("https://validate.perfdrive.com/?ssa=1")),
+        (
+            "siteground",
+            Reply::status(202).header("sg-captcha", "challenge"),
+        ),
+        (
+            "siteground",
+            html(
+                202,
+                "<meta http-equiv=refresh content='0;/.well-known/sgcaptcha/'>",
+            ),
+        ),
+        (
+            "sucuri",
+            html(307, "<script>var sucuri_cloudproxy_js='';</script>"),
+        ),
+        (
+            "datadome",
+            html(
+                200,
+                "<script>var dd={host:'geo.captcha-delivery.com'}</script>",
+            ),
+        ),
+        (
+            "datadome",
+            html(
+                200,
+                "<iframe src='https://geo.captcha-delivery.com/captcha/?a'>",
+            ),
+        ),
+        (
+            "datadome",
+            html(403, "<script>go('geo.captcha-delivery.com')</script>"),
+        ),
+        ("perimeterx", html(200, "<div id=px-captcha></div>")),
+        ("perimeterx", html(403, "<div id=px-captcha hidden></div>")),
+        (
+            "akamai",
+            html(
+                200,
+                "<div id=sec-if-cpt-container style='display: none'></div>",
+            ),
+        ),
+    ] {
+        let verdict = judge(Rules::new(), reply).await;
+        assert_eq!((verdict.class(), verdict.rule()), (Class::Identity, name));
+    }
+    let queue = judge(Rules::new(), to("https://shop.queue-it.net/?c=shop&e=sale")).await;
+    assert_eq!((queue.class(), queue.rule()), (Class::Rate, "queue-it"));
+}
+
+#[tokio::test]
+async fn hidden_text_does_not_make_a_challenge_a_real_page() {
+    for length in [3000, 100_000] {
+        let filler = "x".repeat(length);
+        for (attribute, class) in [("hidden", Class::Identity), ("id=a", Class::Ok)] {
+            let body = format!("{}<div {attribute}><b>{filler}</b></div>", BODIES[1].2);
+            assert_eq!(judge(Rules::new(), html(200, &body)).await.class(), class);
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_app_that_is_only_ready_for_a_challenge_is_ok() {
+    for shell in [
+        "<script>allow(['geo.captcha-delivery.com'])</script><div id=app></div>",
+        "<div id=app></div><div id=px-captcha style='display:none'></div>",
+        "<div hidden><div id=px-captcha></div></div><script>show('px-captcha')</script>",
+        "<style>#px-captcha { display: none }</style><div id=px-captcha></div>",
+        "<div id=app></div><script src='/_Incapsula_Resource?a'></script>",
+        "<title>Shop</title><script src='/_fs-ch-x/challenge.js'></script>",
+        "<title>Client Challenge</title><p>How we helped a bakery.",
+        "<title>Request Rejected</title><p>Your leave was not approved.",
+    ] {
+        let verdict = judge(Rules::new(), Reply::ok(shell)).await;
+        assert_eq!(verdict.class(), Class::Ok, "{shell}: {verdict}");
+    }
+    let own_page = Reply::status(302).header("location", "/sorry/index.html?from=cart");
+    assert_eq!(judge(Rules::new(), own_page).await.class(), Class::Ok);
+}
+
+#[tokio::test]
 async fn a_challenge_with_a_rate_limit_is_waited_out() {
     let vercel = Reply::status(429).header("x-vercel-mitigated", "challenge");
     for reply in [

@@ -3,6 +3,7 @@
 
 pub mod events;
 mod loopback;
+pub mod raw;
 pub mod servers;
 pub mod usage;
 

@@ -1,4 +1,4 @@
-//! The layers by hand, with tower-http's tracing, redirects and decompression.
+//! The layers by hand, with tower-http's tracing and redirects.
 //!
 //! Each retry, retirement, pause and breaker change is an event inside the request's span.
 //!
@@ -10,7 +10,6 @@
 //! tokio = { version = "1", features = ["full"] }
 //! tower = { version = "0.5", features = ["util"] }
 //! tower-egress = { version = "0.1.1", features = ["test-util"] }
-//! tower-http = { version = "0.7", features = ["decompression-full"] }
 //! tracing = "0.1"
 //! tracing-subscriber = "0.3"
 //! zstd = "0.14"
@@ -23,12 +22,11 @@ use http::Request;
 use http_body_util::Empty;
 use tower::{ServiceBuilder, ServiceExt};
 use tower_egress::{
-    BoxError, Breaker, CircuitBreakerLayer, ClassifyLayer, GatewayAuthLayer, HostLimitLayer,
-    IdentityRetryLayer, Lease, Retries, Rules, Verdict, redirect,
+    BoxError, Breaker, CircuitBreakerLayer, ClassifyLayer, DecodeLayer, GatewayAuthLayer,
+    HostLimitLayer, IdentityRetryLayer, Lease, Retries, Rules, Verdict, redirect,
     test_util::{PAGE, Reply, TestGateway, script},
-    trace,
+    trace::Spans,
 };
-use tower_http::decompression::DecompressionLayer;
 use tracing::Level;
 
 #[tokio::main]
@@ -52,13 +50,13 @@ async fn main() -> Result<(), BoxError> {
         .cooldown(Duration::from_secs(1));
     let retries = Retries::new().wait_when_open(Duration::from_secs(5));
     let client = ServiceBuilder::new()
-        .layer(trace::layer())
+        .layer(Spans::new().into_layer())
         .layer(redirect::layer())
         .layer(IdentityRetryLayer::new().defaults(retries))
         .layer(HostLimitLayer::new())
         .layer(CircuitBreakerLayer::new().defaults(breaker))
         .layer(ClassifyLayer::new().defaults(Rules::new().require("<article")))
-        .layer(DecompressionLayer::new())
+        .layer(DecodeLayer::new())
         .layer(GatewayAuthLayer::new(server.login()?))
         .service(server.transport());
 

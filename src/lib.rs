@@ -144,5 +144,6 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 #[doc = include_str!("../docs/gateways.md")]
 #[doc = include_str!("../docs/layers.md")]
 #[doc = include_str!("../docs/operating.md")]
+#[doc = include_str!("../docs/sites.md")]
 #[doc = include_str!("../docs/testing.md")]
 mod manual {}

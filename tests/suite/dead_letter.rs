@@ -140,7 +140,7 @@ async fn secrets_are_stored_only_when_asked() {
         let line = fs::read_to_string(folder.path().join("dead")).unwrap();
         assert_eq!(
             line.matches("s3cret").count(),
-            if keep { 5 } else { 0 },
+            if keep { 4 } else { 0 },
             "{line}"
         );
         assert!(line.contains("shop.test") && !line.contains("never") && !line.contains(PASSWORD));

@@ -179,13 +179,13 @@ impl HostState {
             Some(share) => (&share.controller, &share.limit),
             None => (self.controller.state(), &self.limit),
         };
-        (self.queue.detour).set_cautious(controller.expects_refusals());
+        (self.queue.detour).set_most_retries(controller.most_retries());
         self.reported.update(controller, limit, effect)
     }
 
     /// Starts afresh if the host has not been used for a long time.
     pub(super) fn forget_if_idle(&mut self, now: Instant) {
-        let is_old = now.saturating_duration_since(self.used) >= MEMORY;
+        let is_old = now >= self.used + MEMORY;
         if is_old && self.retention(now) == Retention::Expired {
             *self = Self::new(self.limit.clone(), now);
         }

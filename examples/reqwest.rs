@@ -49,7 +49,9 @@ async fn main() -> Result<(), BoxError> {
         tower::service_fn(move |request: Request<Bytes>| {
             let client = client.clone();
             async move {
-                let response = client?.execute(request.try_into()?).await?;
+                let response = client?.execute(request.try_into()?).await;
+                // reqwest's error holds the URL, and so any secret in its query.
+                let response = response.map_err(reqwest::Error::without_url)?;
                 Ok::<_, BoxError>(Response::from(response))
             }
         })

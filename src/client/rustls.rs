@@ -99,6 +99,7 @@ where
             .timer(TokioTimer::new())
             .http2_keep_alive_interval(PING_AFTER)
             .http2_keep_alive_timeout(PING_TIMEOUT);
+        super::heads::read_leniently(&mut builder);
         Self::from_fn(move |tunnel| {
             let mut own = shared.clone();
             if tunnel.credentials().session().is_some() {
@@ -157,7 +158,8 @@ where
         Poll::Ready(Ok(()))
     }
 
-    fn call(&mut self, request: Request<B>) -> Self::Future {
+    fn call(&mut self, mut request: Request<B>) -> Self::Future {
+        crate::util::framing::declare_empty_body(&mut request);
         RustlsFuture(self.0.request(request))
     }
 }

@@ -211,7 +211,11 @@ impl<C: Clone + Send + 'static> GatewayClient<C> {
         let errand = Errand {
             attempt: attempt.clone(),
             pass,
-            bill: attempt.facts().bill.clone().or_else(|| request.extensions().get().cloned()),
+            bill: attempt
+                .facts()
+                .bill
+                .clone()
+                .or_else(|| request.extensions().get().cloned()),
             order: Cell::new(order),
             lead: RefCell::new(lead),
         };

@@ -116,7 +116,7 @@ pub use self::{
     attempt::bill::Bill,
     attempt::repeat::{CloneBody, CopyBody, CopyFn, Repeatable},
     attempt::{Attempt, RouteState},
-    auth::{Gateway, GatewayAuthLayer, Password},
+    auth::{Gateway, GatewayAuthLayer, Password, Profile},
     breaker::{Breaker, CircuitBreakerLayer},
     classify::{ClassifyLayer, Rejection, Rules},
     error::{Error, ErrorKind, Reason},
@@ -144,6 +144,7 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 #[doc = include_str!("../docs/gateways.md")]
 #[doc = include_str!("../docs/layers.md")]
 #[doc = include_str!("../docs/operating.md")]
+#[doc = include_str!("../docs/sessions.md")]
 #[doc = include_str!("../docs/sites.md")]
 #[doc = include_str!("../docs/testing.md")]
 mod manual {}

@@ -197,7 +197,7 @@ impl<C> EgressLayer<C> {
     /// config changes one of its values. Then, as after any setter, this stack gets a state of its
     /// own. To share a configured layer, make it once, as with
     /// [`Config::limit_layer`](crate::Config::limit_layer), and give it to both stacks.
-    /// A shared auth layer is separated by any `[gateway]` or `[lease]` table.
+    /// A shared auth layer is separated by any `[gateway]` or `[lease]` table, `headers` or `cookies`.
     ///
     /// The transport is not a part: see `Config::transport`.
     #[cfg(feature = "serde")]

@@ -1,6 +1,6 @@
 //! Where jobs come from: a file, or the dead letters.
 
-use std::{fs, path::Path};
+use std::{collections::BTreeMap, fs, path::Path};
 
 use bytes::Bytes;
 use futures_util::{Stream, stream};
@@ -26,7 +26,10 @@ struct Fields {
     country: Option<String>,
     city: Option<String>,
     session: Option<String>,
+    pool: Option<String>,
     method: Option<String>,
+    #[serde(default)]
+    headers: BTreeMap<String, String>,
     body: Option<String>,
 }
 
@@ -69,14 +72,18 @@ fn parse(line: &str, default: &Lease) -> Result<Request<Bytes>, BoxError> {
             ..Fields::default()
         }
     };
+    if job.session.is_some() && job.pool.is_some() {
+        return Err("a job can have a `session` or a `pool`, not both".into());
+    }
     let lease = lease(&job, default);
     let method = job.method.as_deref().unwrap_or("GET").trim().to_uppercase();
     let url = parse_url(&job.url)?;
-    Ok(Request::builder()
-        .method(method.as_str())
-        .uri(url)
-        .extension(lease)
-        .body(job.body.unwrap_or_default().into())?)
+    let mut request = Request::builder().method(method.as_str()).uri(url);
+    for (name, value) in &job.headers {
+        request = request.header(name.trim(), value.trim());
+    }
+    let body = job.body.unwrap_or_default().into();
+    Ok(request.extension(lease).body(body)?)
 }
 
 /// Takes a URL as an address bar shows it, with spaces and letters of any script.
@@ -105,6 +112,9 @@ fn lease(job: &Fields, default: &Lease) -> Lease {
     }
     if let Some(session) = &job.session {
         lease = lease.session(session);
+    }
+    if let Some(pool) = &job.pool {
+        lease = lease.pool(pool);
     }
     if let Some(country) = &job.country {
         lease = lease.country(country.trim());

@@ -41,7 +41,7 @@ use std::{
 use bytes::Bytes;
 use clap::Parser;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use http::Request;
+use http::{HeaderValue, Request, header::USER_AGENT};
 use http_body_util::{BodyExt, Full, Limited};
 use indicatif::ProgressBar;
 use rustls::pki_types::{CertificateDer, pem::PemObject};
@@ -50,11 +50,14 @@ use tokio::sync::watch;
 use tower::{Layer, ServiceExt};
 use tower_egress::{
     Bill, BoxError, Config, DeadLetterLayer, DeadLetterQueue, Egress, EgressLayer, Error,
-    ErrorKind, GatewayClient, Redis, client::RustlsClient,
+    ErrorKind, GatewayAuthLayer, GatewayClient, Profile, Redis, client::RustlsClient,
 };
 
 use self::jobs::Job;
 
+/// Many sites refuse a request with no `User-Agent`. A config's or a job's `headers` replace this.
+const NAME: HeaderValue =
+    HeaderValue::from_static(concat!("tower-egress-crawl/", env!("CARGO_PKG_VERSION")));
 /// The layers do the limiting. This only bounds memory.
 const MAX_IN_FLIGHT: usize = 1000;
 /// A longer body fails its job, so that one endless download cannot exhaust memory.
@@ -67,7 +70,7 @@ type Fetched = Result<http::Response<Bytes>, Error>;
 /// EGRESS_PASSWORD_FILE. A [gateway] table in the config can take the place of each.
 #[derive(Parser)]
 struct Args {
-    /// One job a line: a URL, or JSON with url, country, city, session, method and body
+    /// One job a line: a URL, or JSON with url, country, city, session or pool, method, headers and body
     #[arg(
         long,
         value_name = "FILE",
@@ -119,7 +122,9 @@ async fn run(args: Args) -> Result<(), BoxError> {
     if let Some(bytes) = args.max_bytes {
         config = config.max_bytes(bytes);
     }
-    let mut egress = EgressLayer::new(config.gateway()?).config(&config);
+    let profile = Profile::new().header(USER_AGENT, NAME);
+    let auth = GatewayAuthLayer::new(config.gateway()?).defaults(profile);
+    let mut egress = EgressLayer::with_auth(auth).config(&config);
     let mut queue = None;
     if let Some(path) = &args.dead_letters {
         let opened = DeadLetterQueue::file(path).await?;

@@ -13,6 +13,9 @@
 //! It goes above the other layers, so that each hop is retried, limited and judged as a request to
 //! its own host. tower-http's standard policy drops the extensions on a hop to another origin,
 //! and with them the country and the session.
+//!
+//! With `GatewayAuthLayer` below, a cookie that one hop receives is sent with the next, if that has
+//! the same exit. A rotating request keeps its tunnel for a hop to the same origin.
 
 use http::{HeaderMap, Method, Request, StatusCode, Uri, header::HOST};
 use tower_http::follow_redirect::{
@@ -23,8 +26,12 @@ use tower_http::follow_redirect::{
 use crate::{
     Bill, CloneBody, CopyBody, CopyFn, Error, ErrorKind,
     attempt::marks::Applied,
+    identity::chain::Chain,
     util::{host::is_plain_uri, opaque_debug, url},
 };
+
+/// A response extension: the URL of the last hop.
+pub use tower_http::follow_redirect::RequestUri;
 
 /// The service that [`layer`] makes.
 pub type Redirect<S, C = CloneBody> = FollowRedirect<S, RedirectPolicy<C>>;
@@ -145,6 +152,7 @@ impl<B, E: From<Error>, C: CopyBody<B>> Policy<B, E> for RedirectPolicy<C> {
             self.applied = request.extensions().get().cloned();
             // Each hop gets a copy of these extensions, and so adds to the same bill.
             Bill::of(request);
+            request.extensions_mut().insert(Chain::default());
         } else if let Some(applied) = &self.applied {
             request.extensions_mut().insert(applied.clone());
         }

@@ -26,7 +26,7 @@ use super::{
 };
 use crate::{
     Class, Error, Scope, Verdict,
-    identity::{exit::Exit, strikes::Retirement},
+    identity::{exit::Exit, pool::Loan, strikes::Retirement},
 };
 
 /// How many forks an attempt remembers. Only a request that is kept as a template has more.
@@ -63,6 +63,8 @@ struct Links {
     observers: Observers,
     /// When the request was handed to a connection, if the transport says so.
     sent_at: Option<Instant>,
+    /// A pooled session is lent for as long as its attempt lasts.
+    loan: Option<Arc<Loan>>,
     /// Oldest first.
     forks: Vec<Attempt>,
 }
@@ -255,15 +257,18 @@ impl Attempt {
         verdict.concluded = true;
         verdict.attempt = self.number();
         verdict.session = exit.and_then(Exit::session);
-        // A layer above may still reject a page, so only the retry layer reports a success.
-        if verdict.class == Class::Ok {
-            return;
+        if verdict.class != Class::Ok {
+            let is_block = verdict.class == Class::Identity && verdict.scope == Scope::Exit;
+            verdict.on_trial = is_block && exit.is_some_and(Exit::is_on_trial);
+            if self.pacer().is_some_and(|pacer| pacer.claims(verdict)) {
+                verdict.scope = Scope::Pace;
+            }
         }
-        if self.pacer().is_some_and(|pacer| pacer.claims(verdict)) {
-            verdict.scope = Scope::Pace;
-        }
+        // A layer above may still reject a page, so only the retry layer reports a sticky exit's
+        // success. A pool hears every verdict, with or without that layer.
+        let is_strike = verdict.class != Class::Ok && self.0.facts.can_be_retried();
         if let Some(exit) = exit
-            && self.0.facts.retirement.is_some()
+            && (is_strike || exit.pooled_name().is_some())
         {
             exit.report(verdict);
         }
@@ -346,6 +351,21 @@ impl Attempt {
     #[cfg(feature = "hyper")]
     pub(crate) fn has_timed_out(&self) -> bool {
         self.0.timed_out.load(Relaxed)
+    }
+
+    pub(crate) fn set_loan(&self, loan: Arc<Loan>) {
+        let replaced = self.0.links.lock().loan.replace(loan);
+        drop(replaced);
+    }
+
+    /// The pooled session that it has borrowed. Whoever reads a streamed body keeps this meanwhile.
+    pub(crate) fn loan(&self) -> Option<Arc<Loan>> {
+        self.0.links.lock().loan.clone()
+    }
+
+    /// Whether a layer above `GatewayAuthLayer` will conclude the result.
+    pub(crate) fn has_layer_above_auth(&self) -> bool {
+        self.0.facts.can_be_retried() || self.0.stages.load(Relaxed) != 1 << Stage::Auth as u8
     }
 
     pub(crate) fn set_exit(&self, exit: Exit) {

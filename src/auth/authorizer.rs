@@ -5,9 +5,16 @@ use std::sync::{Arc, OnceLock};
 use http::{Method, Request, header::PROXY_AUTHORIZATION, uri::Scheme};
 use secrecy::ExposeSecret;
 
-use super::{admission::Admission, certificates::Certificates, exchange::Exchange};
+use super::{
+    admission::Admission,
+    certificates::Certificates,
+    chooser::{Choice, Chooser},
+    exchange::Exchange,
+    profile::{Profile, ProfileValues},
+    visit::{IdentityHeaders, Visit},
+};
 use crate::{
-    Attempt, Credentials, Error, ErrorKind, Gateway, Lease,
+    Attempt, Credentials, Error, ErrorKind, Gateway, Lease, Verdict,
     attempt::marks::CanaryMark,
     gateway::{
         account::Account,
@@ -18,15 +25,9 @@ use crate::{
         password::Secret,
         targets::{Needs, Target},
     },
-    identity::{
-        credentials::Sticky,
-        exit::Exit,
-        session::{Session, Sessions},
-        strikes::Retirement,
-    },
-    settings::LayerConfig,
+    identity::{chain::Chain, credentials::Sticky, exit::Exit, pool::Pool, session::Session},
+    settings::{HostSettings, LayerConfig, PerHost},
     util::{
-        Handle,
         host::{Host, is_plain},
         url,
     },
@@ -37,6 +38,8 @@ pub(crate) struct Options {
     pub(crate) gateway: Gateway,
     pub(crate) lease: Lease,
     pub(super) absolute_form: bool,
+    pub(super) profiles: HostSettings<Profile>,
+    pub(super) identity_headers: Option<IdentityHeaders>,
 }
 
 /// The state that the services of one layer share.
@@ -44,14 +47,15 @@ pub(crate) struct Authorizer {
     pub(super) options: Options,
     pub(super) account: Arc<Account>,
     pub(super) certificates: Certificates,
-    sessions: Handle<Sessions>,
+    pub(super) chooser: Chooser,
+    profiles: PerHost<ProfileValues>,
     /// The credentials of the default lease, when they can never change.
     default_credentials: OnceLock<Credentials>,
 }
 
 /// An exit, and the credentials that ask the gateway for it.
 pub(super) struct Identity {
-    exit: Exit,
+    choice: Choice,
     pub(super) credentials: Credentials,
     password: Secret,
 }
@@ -62,7 +66,8 @@ impl From<&LayerConfig<Options>> for Authorizer {
             options: config.settings.clone(),
             account: Account::new(&config.settings.gateway, config.fleet.clone()),
             certificates: Certificates::default(),
-            sessions: Handle::new(Sessions::new(config.fleet.clone())),
+            chooser: Chooser::new(config.fleet.clone(), config.settings.gateway.idle_expiry),
+            profiles: config.settings.profiles.resolve(),
             default_credentials: OnceLock::new(),
         }
     }
@@ -71,7 +76,26 @@ impl From<&LayerConfig<Options>> for Authorizer {
 impl Authorizer {
     /// The request's session, if a fleet shares it.
     pub(super) fn shared_session<B>(&self, request: &Request<B>) -> Option<Session> {
-        self.session(self.lease(request)).filter(Session::is_shared)
+        self.chooser.shared_session(self.lease(request))
+    }
+
+    /// The pool of a retry that would be lent an untried session, unless it waits for another.
+    pub(super) fn pool_to_wait_for<B>(
+        &self,
+        request: &Request<B>,
+        attempt: &Attempt,
+    ) -> Option<Arc<Pool>> {
+        if attempt.facts().retries == 0 {
+            return None;
+        }
+        let lease = self.lease(request);
+        let chain = request.extensions().get::<Chain>();
+        if lease.run.is_some() || chain.and_then(Chain::loan).is_some() {
+            return None;
+        }
+        let pool = self.chooser.pool(lease, request)?;
+        pool.has_proven_lent(self.chooser.limits(lease))
+            .then_some(pool)
     }
 
     /// Prepares the request's wait for the gateway.
@@ -81,8 +105,11 @@ impl Authorizer {
         check_url(request, &host)?;
         let lease = self.lease(request);
         let target = Target::new(host.name(), lease);
+        self.profiles.get(host.as_str())?;
+        let chain = request.extensions().get::<Chain>();
+        let has_tunnel = chain.is_some_and(|chain| chain.has_tunnel_to(request.uri()));
         let needs = Needs {
-            sticky: lease.get_session().is_some(),
+            sticky: lease.get_ttl().is_some() || has_tunnel,
             plain: is_plain(request),
             canary: CanaryMark::is_on(request),
         };
@@ -96,33 +123,28 @@ impl Authorizer {
         attempt: &Attempt,
         password: &Secret,
     ) -> Result<Identity, Error> {
-        let own_lease = request.extensions().get::<Lease>();
-        if own_lease.is_none()
-            && let Some(credentials) = self.default_credentials.get()
-        {
+        let lease = self.lease(request);
+        let choice = self.chooser.choose(lease, request, attempt)?;
+        let is_default =
+            request.extensions().get::<Lease>().is_none() && choice.exit.session().is_none();
+        if is_default && let Some(credentials) = self.default_credentials.get() {
             return Ok(Identity {
-                exit: Exit::rotating(),
+                choice,
                 credentials: credentials.clone(),
                 password: password.clone(),
             });
         }
 
-        let gateway = &self.options.gateway;
-        let lease = own_lease.unwrap_or(&self.options.lease);
-        let login = Login::new(&gateway.account, password.expose_secret(), lease);
-        let login = login.map_err(Error::config)?;
-        let exit = self.choose_exit(lease, attempt)?;
-        let credentials = self.write_credentials(login, password, &exit)?;
-
+        let credentials = self.write_credentials(lease, password, &choice.exit)?;
         // A grammar of the user's may return another username each time.
-        let constant = gateway.password.fixed().is_some()
-            && !matches!(gateway.format, Format::Grammar(_))
-            && exit.session().is_none();
-        if own_lease.is_none() && constant {
+        let gateway = &self.options.gateway;
+        let constant =
+            gateway.password.fixed().is_some() && !matches!(gateway.format, Format::Grammar(_));
+        if is_default && constant {
             self.default_credentials.set(credentials.clone()).ok();
         }
         Ok(Identity {
-            exit,
+            choice,
             credentials,
             password: password.clone(),
         })
@@ -138,7 +160,27 @@ impl Authorizer {
     ) -> Result<Box<Exchange>, Error> {
         url::move_login_to_header(request);
         let plain = is_plain(request);
-        let credentials = identity.credentials;
+        let Identity {
+            choice,
+            credentials,
+            password,
+        } = identity;
+        if choice.uses_kept_tunnel() {
+            let chain = request.extensions().get::<Chain>();
+            let tunnel = chain
+                .and_then(Chain::take_tunnel)
+                .ok_or_else(tunnel_is_gone)?;
+            request.extensions_mut().insert(tunnel);
+        }
+        let lease = request.extensions().get::<Lease>().cloned();
+        let lease = lease.as_ref().unwrap_or(&self.options.lease);
+        let profile = self.profiles.get(pass.host())?;
+        let identity_headers = self.options.identity_headers.as_ref();
+        let visit = Visit::begin(request, lease, &choice, profile, identity_headers);
+        if let Some(loan) = choice.loan {
+            loan.count_use();
+            attempt.set_loan(loan);
+        }
         if plain && self.options.absolute_form {
             let header = credentials.proxy_authorization().clone();
             let inserted = request
@@ -150,8 +192,8 @@ impl Authorizer {
             request.headers_mut().remove(PROXY_AUTHORIZATION);
             credentials.clone().seal(request, attempt, pass.clone());
         }
-        tracing::trace!(target: "tower_egress", exit = ?identity.exit, "exit chosen");
-        attempt.set_exit(identity.exit.clone());
+        tracing::trace!(target: "tower_egress", exit = ?choice.exit, "exit chosen");
+        attempt.set_exit(choice.exit.clone());
 
         let meter = Arc::new(Meter {
             account: self.account.clone(),
@@ -161,9 +203,10 @@ impl Authorizer {
         attempt.set_meter(meter.clone());
         Ok(Box::new(Exchange {
             attempt: attempt.clone(),
-            exit: identity.exit,
+            exit: choice.exit,
+            visit,
             credentials,
-            password: identity.password,
+            password,
             pass,
             meter,
             plain,
@@ -172,34 +215,25 @@ impl Authorizer {
         }))
     }
 
-    fn lease<'a, B>(&'a self, request: &'a Request<B>) -> &'a Lease {
+    pub(super) fn lease<'a, B>(&'a self, request: &'a Request<B>) -> &'a Lease {
         request.extensions().get().unwrap_or(&self.options.lease)
     }
 
-    fn session(&self, lease: &Lease) -> Option<Session> {
-        let name = lease.get_session()?;
-        Some(Session::new(&self.sessions, name, lease.get_ttl()?))
-    }
-
-    fn choose_exit(&self, lease: &Lease, attempt: &Attempt) -> Result<Exit, Error> {
-        let Some(session) = self.session(lease) else {
-            return Ok(Exit::rotating());
-        };
-        let retirement = attempt.facts().retirement.unwrap_or(Retirement::DEFAULT);
-        let exit = Exit::sticky(session, retirement);
-        if let Some(run) = &lease.run {
-            run.check(&exit)?;
-        }
-        Ok(exit)
-    }
-
-    fn write_credentials(
+    pub(super) fn write_credentials(
         &self,
-        mut login: Login<'_>,
+        lease: &Lease,
         password: &Secret,
         exit: &Exit,
     ) -> Result<Credentials, Error> {
         let gateway = &self.options.gateway;
+        let new_login = |lease| {
+            Login::new(&gateway.account, password.expose_secret(), lease).map_err(Error::config)
+        };
+        let lent = exit.pooled_name().map(|name| lease.clone().named(name));
+        let mut login = new_login(lease)?;
+        if let Some(lent) = &lent {
+            login = new_login(lent)?;
+        }
         login.session = exit.session();
         let (username, password) = match &gateway.format {
             Format::Shifter => {
@@ -216,14 +250,27 @@ impl Authorizer {
                 (username, password.into())
             }
         };
-        let sticky = exit.session().zip(exit.expires()).map(|(id, expires)| {
+        let sticky = exit.state().and_then(|state| {
             let mut lease = login.lease().clone();
             // The credentials may outlive the flow, in a transport's cache.
             lease.run = None;
-            Sticky { lease, id, expires }
+            Some(Sticky {
+                lease,
+                id: exit.session()?,
+                expires: exit.expires()?,
+                exit: state.clone(),
+                exit_header: gateway.exit_header.clone(),
+            })
         });
         Credentials::new(gateway.address.clone(), username, password, sticky)
     }
+}
+
+/// A layer has sent a copy of the hop, and that has taken the tunnel.
+fn tunnel_is_gone() -> Error {
+    Error::judged(Verdict::exit_changed(
+        "the tunnel of the hop before is in use",
+    ))
 }
 
 fn check_url<B>(request: &Request<B>, host: &Host) -> Result<(), Error> {

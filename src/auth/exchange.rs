@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use http::{Response, StatusCode, header::CONTENT_ENCODING};
 use secrecy::ExposeSecret;
 
-use super::certificates::Certificates;
+use super::{certificates::Certificates, visit::Visit};
 use crate::{
     Attempt, Class, Credentials, Error, ErrorKind, Gateway, Scope, Verdict,
     attempt::{Exit, Observer, Phase},
@@ -33,6 +33,7 @@ const NOT_TAKEN: &str = "GatewayAuthLayer must be directly above GatewayClient, 
 pub(super) struct Exchange {
     pub(super) attempt: Attempt,
     pub(super) exit: Exit,
+    pub(super) visit: Option<Visit>,
     pub(super) credentials: Credentials,
     pub(super) password: Secret,
     pub(super) pass: Pass,
@@ -82,10 +83,19 @@ impl Exchange {
         if !self.plain {
             certificates.mark_good(self.pass.host());
         }
+        // With no tunnel, a swap shows only once the request has been sent.
+        let is_swapped = self.plain && self.credentials.check_exit(response.headers()).is_err();
+        if let Some(visit) = self.visit.as_ref().filter(|_| !is_swapped) {
+            visit.end(response, || self.attempt.loan());
+        }
         if self.exit.session().is_none() {
             return;
         }
         let status = response.status();
+        if self.exit.pooled_name().is_some() && !self.attempt.has_layer_above_auth() {
+            self.exit
+                .report(&Verdict::of_head(status, response.headers()));
+        }
         let may_retire = self.attempt.facts().can_be_retried();
         if self.plain && may_retire && answer::may_be_a_lost_exit(status) {
             let verdict = Verdict::of_head(status, response.headers());

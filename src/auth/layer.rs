@@ -1,10 +1,18 @@
+use std::sync::Arc;
+
+use http::HeaderMap;
 use tower_layer::Layer;
 
 use super::{
     authorizer::{Authorizer, Options},
+    profile::Profile,
     service::GatewayAuth,
+    visit::IdentityHeaders,
 };
-use crate::{Gateway, Lease, settings::LazyState};
+use crate::{
+    Gateway, Lease, SessionId,
+    settings::{HostSettings, LazyState},
+};
 
 /// Applies [`GatewayAuth`]. See the [module docs](crate::auth).
 #[derive(Clone, Debug)]
@@ -21,6 +29,8 @@ impl GatewayAuthLayer {
                 gateway,
                 lease: Lease::rotating(),
                 absolute_form: false,
+                profiles: HostSettings::default(),
+                identity_headers: None,
             }),
         }
     }
@@ -30,6 +40,45 @@ impl GatewayAuthLayer {
     /// The layers above cannot see it, so they file such requests under a route with no country.
     pub fn default_lease(mut self, lease: Lease) -> Self {
         self.setup.edit().settings.lease = lease;
+        self
+    }
+
+    /// Applies these settings to every host.
+    pub fn defaults(mut self, profile: Profile) -> Self {
+        self.setup.edit().settings.profiles.defaults(profile);
+        self
+    }
+
+    /// Overrides the defaults, setting by setting, for the hosts that match `pattern`:
+    /// `shop.example`, `shop.example:8080`, or `*.example` for each host below a name.
+    ///
+    /// A pattern or setting that cannot work fails every request with
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config).
+    pub fn host(mut self, pattern: &str, profile: Profile) -> Self {
+        self.setup.edit().settings.profiles.host(pattern, profile);
+        self
+    }
+
+    /// Makes the headers of each identity, such as the language of its country.
+    ///
+    /// `make` is called once for each exit, with its session unless it is a rotating one. A
+    /// request's own headers come before these, and these before its host's [`Profile`].
+    ///
+    /// ```
+    /// use http::{HeaderMap, HeaderValue, header::ACCEPT_LANGUAGE};
+    ///
+    /// # let gateway = tower_egress::Gateway::new("http://gateway.example:8000", "acme", "secret")?;
+    /// let layer = tower_egress::GatewayAuthLayer::new(gateway).identity_headers(|lease, _session| {
+    ///     let language = if lease.get_country() == Some("de") { "de" } else { "en" };
+    ///     HeaderMap::from_iter([(ACCEPT_LANGUAGE, HeaderValue::from_static(language))])
+    /// });
+    /// # Ok::<(), tower_egress::Error>(())
+    /// ```
+    pub fn identity_headers(
+        mut self,
+        make: impl Fn(&Lease, Option<SessionId>) -> HeaderMap + Send + Sync + 'static,
+    ) -> Self {
+        self.setup.edit().settings.identity_headers = Some(IdentityHeaders(Arc::new(make)));
         self
     }
 

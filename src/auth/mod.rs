@@ -25,6 +25,11 @@
 //! `customer-ACCOUNT[-country-cc][-region-x][-city-x][-asn-N][-sid-ID-ttl-SECONDS][-strict-true]`.
 //! For another gateway, see [`Gateway::username_template`] and [`Gateway::grammar`].
 //!
+//! # Headers and cookies
+//!
+//! A [`Profile`] adds headers to a host's requests, and gives each sticky or pooled exit a cookie
+//! jar. A cookie is only ever sent from the exit that received it.
+//!
 //! # It fails closed
 //!
 //! This layer goes last, directly above `GatewayClient` or a transport that calls
@@ -57,13 +62,18 @@
 mod admission;
 mod authorizer;
 mod certificates;
+mod chooser;
 mod exchange;
 mod future;
 mod layer;
 mod planner;
+mod profile;
 mod service;
+mod visit;
 
-pub use self::{future::ResponseFuture, layer::GatewayAuthLayer, service::GatewayAuth};
+pub use self::{
+    future::ResponseFuture, layer::GatewayAuthLayer, profile::Profile, service::GatewayAuth,
+};
 pub use crate::gateway::{
     address::Gateway,
     cause::Meaning,

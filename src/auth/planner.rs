@@ -3,7 +3,11 @@
 use http::Request;
 
 use super::authorizer::Authorizer;
-use crate::{Attempt, Error, Lease, attempt::ahead::Planner, util::Handle};
+use crate::{
+    Attempt, Error, Lease,
+    attempt::{Exit, ahead::Planner},
+    util::Handle,
+};
 
 pub(super) struct EarlyLogin(pub(super) Handle<Authorizer>);
 
@@ -30,8 +34,23 @@ impl EarlyLogin {
         }
         let attempt = Attempt::of(stand_in);
         let pass = authorizer.admission(stand_in)?.pass();
-        let identity = authorizer.identify(stand_in, &attempt, &password)?;
-        identity.credentials.seal(stand_in, &attempt, pass);
+        let lease = authorizer.lease(stand_in).clone();
+        let credentials = match authorizer.chooser.pool(&lease, stand_in) {
+            // The tunnel is for the pool's next session, whichever request gets that.
+            Some(pool) => {
+                let Some(member) = pool.recruit(authorizer.chooser.limits(&lease)) else {
+                    return Ok(false);
+                };
+                stand_in.extensions_mut().insert(member.clone());
+                authorizer.write_credentials(&lease, &password, &Exit::pooled(member))?
+            }
+            None => {
+                authorizer
+                    .identify(stand_in, &attempt, &password)?
+                    .credentials
+            }
+        };
+        credentials.seal(stand_in, &attempt, pass);
         Ok(true)
     }
 }

@@ -1,4 +1,7 @@
-use std::task::{Context, Poll};
+use std::{
+    sync::Arc,
+    task::{Context, Poll},
+};
 
 use http::{Request, Response};
 use tower_service::Service;
@@ -12,7 +15,7 @@ use crate::{
     Attempt, BoxError, Error,
     attempt::{Phase, Stage, deferred::DeferredCall},
     gateway::password::Secret,
-    identity::session::Session,
+    identity::{pool::Pool, session::Session},
     util::{self, Handle, inner_accessors, release_readiness},
 };
 
@@ -43,11 +46,11 @@ impl<S> GatewayAuth<S> {
             Box::new(Held { call, admission })
         };
 
-        let preparation = Preparation::new(authorizer, &request);
+        let preparation = Preparation::new(authorizer, &request, attempt);
         let Some(password) = preparation.known_password() else {
             attempt.set_phase(Phase::Authorizing);
             return Ok(State::Preparing {
-                password: Box::pin(preparation.run(authorizer.clone())),
+                password: Box::pin(preparation.run(authorizer.clone(), attempt.clone())),
                 held: Some(hold(request, check, admission)),
             });
         };
@@ -104,10 +107,12 @@ struct Preparation {
     session: Option<Session>,
     /// The fleet has yet to say what it has spent.
     spend_is_unknown: bool,
+    /// The pool, if the request is a retry that waits for one of its proven sessions.
+    pool: Option<Arc<Pool>>,
 }
 
 impl Preparation {
-    fn new<B>(authorizer: &Authorizer, request: &Request<B>) -> Self {
+    fn new<B>(authorizer: &Authorizer, request: &Request<B>, attempt: &Attempt) -> Self {
         let source = &authorizer.options.gateway.password;
         let can_change = source.fixed().is_none();
         Self {
@@ -117,22 +122,32 @@ impl Preparation {
                 .flatten(),
             session: authorizer.shared_session(request),
             spend_is_unknown: authorizer.account.spend.needs_sync(),
+            pool: authorizer.pool_to_wait_for(request, attempt),
         }
     }
 
     /// Returns the password, if there is nothing to wait for.
     fn known_password(&self) -> Option<Secret> {
-        let must_wait = self.refused.is_some() || self.session.is_some() || self.spend_is_unknown;
+        let must_wait = self.refused.is_some()
+            || self.session.is_some()
+            || self.spend_is_unknown
+            || self.pool.is_some();
         self.known.clone().filter(|_| !must_wait)
     }
 
-    async fn run(self, authorizer: Handle<Authorizer>) -> Result<Secret, Error> {
+    async fn run(self, authorizer: Handle<Authorizer>, attempt: Attempt) -> Result<Secret, Error> {
         let source = &authorizer.options.gateway.password;
         let password = source.load(self.refused.as_ref()).await?;
         if let Some(session) = self.session {
             session.sync().await?;
         }
         authorizer.account.spend.sync().await?;
+        if let Some(pool) = self.pool {
+            attempt.set_phase(Phase::Queued);
+            if let Some(loan) = pool.await_proven().await {
+                attempt.set_loan(loan);
+            }
+        }
         Ok(password)
     }
 }

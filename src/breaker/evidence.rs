@@ -45,6 +45,7 @@ impl Evidence {
         let from_site = verdict.party == Party::Site;
         match (verdict.class, verdict.scope) {
             (Class::Ok, _) => Self::Success,
+            _ if verdict.on_trial => Self::Neutral,
             (Class::Rate, _) if from_site => Self::Rate,
             (_, Scope::Route | Scope::Exit | Scope::Connection | Scope::Pace) => {
                 Self::Failure(Box::new(Failure::new(verdict, attempt, url, now)))

@@ -3,6 +3,7 @@
 use std::{
     mem,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
     time::Duration,
 };
@@ -14,7 +15,8 @@ use tokio::time::Instant;
 
 use super::{allowance::Allowance, ending::Ending, rules::RuleValues};
 use crate::{
-    BoxError, Error, Verdict,
+    Attempt, BoxError, Error, Verdict,
+    identity::pool::Loan,
     util::opaque_debug,
     util::time::{Timer, later},
 };
@@ -41,6 +43,8 @@ struct Unread<B> {
     stall_timeout: Duration,
     stalled_since: Option<Instant>,
     timer: Timer,
+    /// A pooled session is busy until the body ends.
+    loan: Option<Arc<Loan>>,
 }
 
 /// A body while it is read to be judged.
@@ -71,7 +75,12 @@ impl<B> Reader<B> {
     }
 
     #[inline]
-    pub(super) fn into_body(mut self, head: &Parts, rules: &RuleValues) -> ResponseBody<B> {
+    pub(super) fn into_body(
+        mut self,
+        head: &Parts,
+        rules: &RuleValues,
+        attempt: &Attempt,
+    ) -> ResponseBody<B> {
         let read = match mem::replace(&mut self.read, Buffer::One(Bytes::new())) {
             Buffer::One(bytes) => bytes,
             Buffer::Joined(bytes) => bytes.freeze(),
@@ -83,6 +92,7 @@ impl<B> Reader<B> {
                 stall_timeout: rules.timeout,
                 stalled_since: None,
                 timer: Timer::default(),
+                loan: attempt.loan(),
             })
         });
         ResponseBody { read, unread }
@@ -221,7 +231,11 @@ impl<B: Body<Error: Into<BoxError>>> Body for ResponseBody<B> {
             return Poll::Ready(Some(Ok(Frame::data(mem::take(read)))));
         }
         match unread {
-            Some(unread) => unread.poll_frame(cx),
+            Some(unread) => {
+                let frame = unread.poll_frame(cx);
+                unread.loan.take_if(|_| unread.reader.is_whole());
+                frame
+            }
             None => Poll::Ready(None),
         }
     }

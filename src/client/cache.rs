@@ -1,4 +1,4 @@
-//! The clients of sticky sessions.
+//! The clients of sticky sessions, and of rotating requests between two hops.
 
 use std::{
     sync::{
@@ -29,8 +29,12 @@ const SWEEPS_PER_TIMEOUT: u32 = 8;
 /// Keeps a timeout of zero from making a busy loop.
 const MIN_SWEEP_PERIOD: Duration = Duration::from_millis(10);
 
-/// A lease and an origin. With a client for each origin, bounding clients bounds sockets.
-type Key = (Lease, String);
+#[derive(PartialEq, Eq, Hash)]
+enum Key {
+    /// A lease and an origin. With a client for each origin, bounding clients bounds sockets.
+    Session(Lease, String),
+    Kept(u64),
+}
 
 pub(super) fn origin<B>(request: &Request<B>) -> String {
     let scheme = if is_plain(request) { "http://" } else { "" };
@@ -48,12 +52,13 @@ pub(super) struct Cache<C> {
 struct State<C> {
     /// The least recently used first.
     entries: LinkedHashMap<Key, Entry<C>>,
+    kept: u64,
     sweeper: Option<JoinHandle<()>>,
 }
 
 struct Entry<C> {
     client: C,
-    connections: Arc<Connections>,
+    connections: Counted,
     credentials: Credentials,
     expires: Instant,
     used: Instant,
@@ -61,16 +66,29 @@ struct Entry<C> {
 
 impl<C> Entry<C> {
     fn serves(&self, credentials: &Credentials, now: Instant) -> bool {
+        let exit = |credentials: &Credentials| credentials.sticky().map(|it| Arc::as_ptr(&it.exit));
         now < self.expires
+            && exit(&self.credentials) == exit(credentials)
             && self.credentials.proxy_authorization() == credentials.proxy_authorization()
             && self.credentials.gateway() == credentials.gateway()
-            && !self.connections.is_stale()
+            && !self.connections.0.is_stale()
+    }
+
+    fn is_of_use(&self, idle_timeout: Duration, now: Instant) -> bool {
+        let has_ended = self
+            .credentials
+            .sticky()
+            .is_some_and(|it| it.exit.has_ended());
+        now < self.expires && now - self.used < idle_timeout && !has_ended
     }
 }
 
-impl<C> Drop for Entry<C> {
+/// Connections that count towards the cache's bound, until this is dropped.
+struct Counted(Arc<Connections>);
+
+impl Drop for Counted {
     fn drop(&mut self) {
-        self.connections.leave_cache();
+        self.0.leave_cache();
     }
 }
 
@@ -78,6 +96,7 @@ impl<C> Cache<C> {
     pub(super) fn new(capacity: usize, idle_timeout: Duration) -> Arc<Self> {
         let state = Mutex::new(State {
             entries: LinkedHashMap::new(),
+            kept: 0,
             sweeper: None,
         });
         Arc::new(Self {
@@ -88,6 +107,17 @@ impl<C> Cache<C> {
         })
     }
 
+    /// Takes back a client that [`keep`](Self::keep) was given, unless it has been closed.
+    pub(super) fn take_kept(&self, id: u64) -> Option<(C, Arc<Connections>)> {
+        let entry = self.state.lock().entries.remove(&Key::Kept(id))?;
+        let Entry {
+            client,
+            connections,
+            ..
+        } = entry;
+        Some((client, connections.0.clone()))
+    }
+
     /// Whether the identity has a connection to the origin, or a request that is opening one.
     pub(super) fn is_warm(
         &self,
@@ -96,9 +126,11 @@ impl<C> Cache<C> {
         origin: String,
     ) -> bool {
         let state = self.state.lock();
-        let entry = state.entries.get(&(sticky.lease.clone(), origin));
+        let entry = state
+            .entries
+            .get(&Key::Session(sticky.lease.clone(), origin));
         entry.is_some_and(|entry| {
-            let connections = &entry.connections;
+            let connections = &entry.connections.0;
             entry.serves(credentials, Instant::now())
                 && (connections.is_warm() || !connections.is_idle())
         })
@@ -115,13 +147,13 @@ impl<C: Clone + Send + 'static> Cache<C> {
         pass: &Pass,
         build: impl FnOnce(&Arc<Connections>) -> Result<C, Error>,
     ) -> Result<(C, Arc<Connections>), Error> {
-        let key = (sticky.lease.clone(), origin);
+        let key = Key::Session(sticky.lease.clone(), origin);
         let now = Instant::now();
         let find = |state: &mut State<C>| {
             let entry = state.entries.to_back(&key);
             let entry = entry.filter(|entry| entry.serves(credentials, now))?;
             entry.used = now;
-            let found = (entry.client.clone(), entry.connections.clone());
+            let found = (entry.client.clone(), entry.connections.0.clone());
             self.trim(state);
             Some(found)
         };
@@ -134,22 +166,47 @@ impl<C: Clone + Send + 'static> Cache<C> {
         if let Some(found) = find(&mut state) {
             return Ok(found);
         }
-        state.entries.insert(
-            key,
-            Entry {
-                client: client.clone(),
-                connections: connections.clone(),
-                credentials: credentials.clone(),
-                expires: sticky.expires,
-                used: now,
-            },
-        );
-        self.trim(&mut state);
+        let entry = Entry {
+            client: client.clone(),
+            connections: Counted(connections.clone()),
+            credentials: credentials.clone(),
+            expires: sticky.expires,
+            used: now,
+        };
+        self.insert(&mut state, key, entry);
+        Ok((client, connections))
+    }
+
+    /// Keeps a rotating request's client for its next hop. Returns the number to take it back by.
+    pub(super) fn keep(
+        self: &Arc<Self>,
+        client: C,
+        connections: Arc<Connections>,
+        credentials: Credentials,
+    ) -> u64 {
+        let now = Instant::now();
+        connections.enter_cache(self.open.clone());
+        let entry = Entry {
+            client,
+            connections: Counted(connections),
+            credentials,
+            expires: now + FOREVER,
+            used: now,
+        };
+        let mut state = self.state.lock();
+        state.kept += 1;
+        let id = state.kept;
+        self.insert(&mut state, Key::Kept(id), entry);
+        id
+    }
+
+    fn insert(self: &Arc<Self>, state: &mut State<C>, key: Key, entry: Entry<C>) {
+        state.entries.insert(key, entry);
+        self.trim(state);
         if state.sweeper.as_ref().is_none_or(JoinHandle::is_finished) {
             let period = (self.idle_timeout / SWEEPS_PER_TIMEOUT).clamp(MIN_SWEEP_PERIOD, FOREVER);
             state.sweeper = Some(tokio::spawn(Self::sweep(Arc::downgrade(self), period)));
         }
-        Ok((client, connections))
     }
 
     fn trim(&self, state: &mut State<C>) {
@@ -169,7 +226,7 @@ impl<C: Clone + Send + 'static> Cache<C> {
             let now = Instant::now();
             state
                 .entries
-                .retain(|_, entry| now < entry.expires && now - entry.used < cache.idle_timeout);
+                .retain(|_, entry| entry.is_of_use(cache.idle_timeout, now));
             cache.trim(&mut state);
             if state.entries.is_empty() {
                 state.sweeper = None;
@@ -184,8 +241,8 @@ impl<C: Send> Reclaim for Cache<C> {
         let mut state = self.state.lock();
         let mut closed = 0;
         state.entries.retain_with_order(|_, entry| {
-            let open = entry.connections.open();
-            let closes = closed < count && open > 0 && entry.connections.is_idle();
+            let open = entry.connections.0.open();
+            let closes = closed < count && open > 0 && entry.connections.0.is_idle();
             if closes {
                 closed += open;
             }
@@ -193,9 +250,9 @@ impl<C: Send> Reclaim for Cache<C> {
         });
         if closed == 0 && urgent {
             state.entries.retain_with_order(|_, entry| {
-                let keeps = closed > 0 || entry.connections.open() == 0;
+                let keeps = closed > 0 || entry.connections.0.open() == 0;
                 if !keeps {
-                    closed += entry.connections.open();
+                    closed += entry.connections.0.open();
                 }
                 keeps
             });

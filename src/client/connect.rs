@@ -3,7 +3,7 @@
 use std::io;
 
 use bytes::{Buf, Bytes, BytesMut};
-use http::{HeaderName, HeaderValue, StatusCode, Uri};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Uri};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::{Error, Verdict};
@@ -16,12 +16,12 @@ const MAX_HEADERS: usize = 100;
 const READ_SIZE: usize = 512;
 pub(super) const HTTPS_PORT: u16 = 443;
 
-/// Opens a tunnel to `target`. Returns whatever the gateway sent after its reply.
+/// Opens a tunnel to `target`. Returns the headers of the gateway's reply, and whatever followed it.
 pub(super) async fn connect<T>(
     io: &mut T,
     target: &Uri,
     authorization: &HeaderValue,
-) -> Result<Bytes, Error>
+) -> Result<(HeaderMap, Bytes), Error>
 where
     T: AsyncRead + AsyncWrite + Unpin,
 {
@@ -37,7 +37,7 @@ where
     let mut received = 0;
     loop {
         match read_reply(&mut buffer)? {
-            Some(Reply::Open) => return Ok(buffer.freeze()),
+            Some(Reply::Open(headers)) => return Ok((headers, buffer.freeze())),
             Some(Reply::Refused(error)) => return Err(error),
             None if received > LONGEST_REPLY => {
                 return Err(failed("the reply to CONNECT has no end".into()));
@@ -56,7 +56,7 @@ where
 }
 
 enum Reply {
-    Open,
+    Open(HeaderMap),
     Refused(Error),
 }
 
@@ -83,15 +83,15 @@ fn read_reply(buffer: &mut BytesMut) -> Result<Option<Reply>, Error> {
                 HeaderValue::try_from(field.value).ok()?,
             ))
         };
+        let headers = reply.headers.iter().filter_map(field).collect();
         if status.as_u16() >= 300 {
-            let headers = reply.headers.iter().filter_map(field).collect();
             let phrase = reply.reason.unwrap_or_default().trim();
             let error = Error::connect_refused(status, headers).with_reason_phrase(phrase);
             return Ok(Some(Reply::Refused(error)));
         }
         buffer.advance(length);
         if status.is_success() {
-            return Ok(Some(Reply::Open));
+            return Ok(Some(Reply::Open(headers)));
         }
     }
 }

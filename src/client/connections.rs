@@ -31,6 +31,8 @@ struct State {
     is_http2: bool,
     /// A request timed out on a connection that others share, so the client is to be replaced.
     is_stale: bool,
+    /// It is kept for the exit of its one tunnel.
+    is_kept: bool,
     /// The cache's count of open connections, while this client is in the cache.
     open_in_cache: Option<Arc<AtomicUsize>>,
     /// The latest request. It answers for a dial that is not tied to one.
@@ -79,6 +81,7 @@ impl Connections {
             tunnel_bypassed: false,
             is_http2: false,
             is_stale: false,
+            is_kept: false,
             open_in_cache,
             latest: (pass.clone(), Observers::default()),
             opening: None,
@@ -91,6 +94,20 @@ impl Connections {
 
     pub(super) fn is_idle(&self) -> bool {
         self.0.lock().active == 0
+    }
+
+    pub(super) fn forbid_dialling(&self) {
+        self.0.lock().is_kept = true;
+    }
+
+    pub(super) fn may_dial(&self) -> bool {
+        !self.0.lock().is_kept
+    }
+
+    pub(super) fn enter_cache(&self, count: Arc<AtomicUsize>) {
+        let mut state = self.0.lock();
+        count.fetch_add(state.open, Relaxed);
+        state.open_in_cache = Some(count);
     }
 
     pub(super) fn leave_cache(&self) {

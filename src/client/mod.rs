@@ -43,10 +43,12 @@ mod connections;
 mod dial;
 #[cfg(feature = "rustls")]
 mod heads;
+mod kept;
 mod liveness;
 mod obtain;
 mod open;
 mod opener;
+mod reply;
 #[cfg(feature = "rustls")]
 mod rustls;
 mod service;
@@ -58,6 +60,7 @@ mod tunnel;
 #[cfg(feature = "rustls")]
 pub use self::rustls::{RustlsClient, RustlsFuture};
 pub use self::{
+    reply::ConnectReply,
     service::{GatewayClient, ResponseFuture},
     stream::TunnelStream,
     tunnel::{Connecting, Tunnel},

@@ -15,6 +15,7 @@ use tokio::time::timeout;
 use super::{
     connections::{Connections, Role},
     dial::{self, Errand},
+    kept,
     opener::{Dial, Opened, Opener},
     spares::{Claim, Key, Ready, Recipe, Spares},
 };
@@ -54,6 +55,9 @@ impl Owner {
         target: Uri,
     ) -> Result<T, BoxError> {
         self.connections.mark_tunnel_used();
+        if !self.connections.may_dial() {
+            return Err(kept::refuse_dial(&self.connections).await.into());
+        }
         self.await_lead().await?;
         let ready = self.obtain(openers, &target).await?;
         let ready = match hold_until_turn(ready).await? {

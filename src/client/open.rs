@@ -12,6 +12,7 @@ use super::{
     dial::{self, reach},
     liveness::Liveness,
     opener::Dial,
+    reply::ConnectReply,
     stream::{Link, Payer, TunnelStream},
 };
 use crate::{
@@ -46,6 +47,7 @@ where
         payer: Payer::new(dial.observers),
         liveness: Liveness::new(dialer, gateway.clone()),
         forwards,
+        reply: None,
     };
     let mut stream = TunnelStream::new(io, link);
     if forwards {
@@ -64,8 +66,11 @@ where
         let why = format!("the gateway did not reply to CONNECT within {timeout:?}");
         return Err(connect::failed(why));
     };
-    stream.io().unread = opened?;
+    let (reply, unread) = opened?;
     pass.served();
+    dial.credentials.check_exit(&reply)?;
+    stream.io().link.reply = Some(ConnectReply(Arc::new(reply)));
+    stream.io().unread = unread;
     Ok(stream)
 }
 

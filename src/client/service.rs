@@ -17,6 +17,7 @@ use super::{
     cache::{self, Cache},
     connections::{Connections, Role},
     dial::Errand,
+    kept,
     obtain::Owner,
     spares::{Options, Orders, Spares},
     stream::Payer,
@@ -27,6 +28,7 @@ use crate::{
     adapters::encoding,
     attempt::{Phase, ahead::Reservation},
     gateway::pass::Pass,
+    identity::chain::Chain,
     util::{self, BoxFuture, host::is_plain, opaque_debug},
 };
 
@@ -168,7 +170,10 @@ impl<C: Clone + Send + 'static> GatewayClient<C> {
             request.headers_mut().remove(PROXY_AUTHORIZATION);
         }
 
-        let (mut client, connections) = self.client_for(&request, &credentials, &pass)?;
+        let (mut client, connections) = match kept::take(&self.cache, &mut request) {
+            Some(kept) => kept?,
+            None => self.client_for(&request, &credentials, &pass)?,
+        };
         let attempt = Attempt::of(&mut request);
         if let Some(scout) = attempt.scout() {
             scout.finish(Ahead {
@@ -208,9 +213,16 @@ impl<C: Clone + Send + 'static> GatewayClient<C> {
             attempt.ready_to_send().await?;
         }
 
+        // A kept tunnel can close at any moment, and only the retry layer could make up for that.
+        let may_keep = !is_sticky
+            && !plain
+            && attempt.facts().can_be_retried()
+            && request.extensions().get::<Chain>().is_some();
+        let kept_for = may_keep.then(|| request.uri().clone());
+        let is_later_hop = !connections.may_dial();
         let errand = Errand {
             attempt: attempt.clone(),
-            pass,
+            pass: pass.clone(),
             bill: attempt
                 .facts()
                 .bill
@@ -219,7 +231,7 @@ impl<C: Clone + Send + 'static> GatewayClient<C> {
             order: Cell::new(order),
             lead: RefCell::new(lead),
         };
-        let capture = is_sticky.then(|| capture_connection(&mut request));
+        let capture = (is_sticky || is_later_hop).then(|| capture_connection(&mut request));
         let response = pin!(client.call(request));
         let response = follow(response, &attempt, &connections, capture);
         let mut result = errand.run(response).await.map_err(Error::new);
@@ -228,6 +240,20 @@ impl<C: Clone + Send + 'static> GatewayClient<C> {
         }
         if let Ok(response) = &mut result {
             response.extensions_mut().remove::<Payer>();
+            if let Some(uri) = kept_for
+                && kept::is_worth_keeping(response)
+                && connections.open() == 1
+            {
+                pass.account().add_pool(Arc::downgrade(&self.cache) as _);
+                let client = (client, connections.clone());
+                kept::keep(
+                    &self.cache,
+                    client,
+                    credentials,
+                    uri,
+                    response.extensions_mut(),
+                );
+            }
         }
         result.map(encoding::normalize_encoding)
     }

@@ -16,7 +16,7 @@ use hyper_util::{
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::{connections::Connections, liveness::Liveness};
+use super::{connections::Connections, liveness::Liveness, reply::ConnectReply};
 use crate::{
     attempt::{Observer, Observers},
     gateway::account::Slot,
@@ -54,6 +54,7 @@ pub(super) struct Link {
     pub(super) liveness: Liveness,
     /// It is no tunnel: the gateway forwards each request.
     pub(super) forwards: bool,
+    pub(super) reply: Option<ConnectReply>,
 }
 
 impl Link {
@@ -110,7 +111,10 @@ impl<T> Drop for Counted<T> {
 impl<T> Connection for TunnelStream<T> {
     fn connected(&self) -> Connected {
         let link = &self.io.inner().link;
-        let connected = Connected::new().proxy(link.forwards);
+        let mut connected = Connected::new().proxy(link.forwards);
+        if let Some(reply) = &link.reply {
+            connected = connected.extra(reply.clone());
+        }
         connected.extra(link.payer.clone())
     }
 }

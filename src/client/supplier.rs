@@ -12,6 +12,7 @@ use super::{
 use crate::{
     Attempt, Credentials,
     attempt::ahead::{Planner, Supplier},
+    identity::member::Member,
     util::host::is_plain,
 };
 
@@ -42,8 +43,11 @@ impl<C: Send> Planner for Ahead<C> {
             pass,
             observers: Attempt::of(stand_in).observers(),
         });
-        if let Some(order) = order {
-            stand_in.extensions_mut().insert(Arc::new(order));
+        let extensions = stand_in.extensions_mut();
+        match (order, extensions.remove::<Arc<Member>>()) {
+            (Some(order), Some(member)) => member.set_warmup(order),
+            (Some(order), None) => drop(extensions.insert(Arc::new(order))),
+            (None, _) => {}
         }
         true
     }

@@ -4,7 +4,10 @@ use std::path::{Path, PathBuf};
 
 use http::{HeaderName, StatusCode};
 
-use super::{table::Table, value::Value};
+use super::{
+    table::Table,
+    value::{Value, header_name},
+};
 use crate::{
     Error, Gateway, Password,
     gateway::{
@@ -30,6 +33,8 @@ pub(crate) struct GatewayTable {
     username_template: Option<Template>,
     password_template: Option<Template>,
     error_headers: Vec<HeaderName>,
+    exit_header: Option<HeaderName>,
+    idle_expiry: Option<std::time::Duration>,
     status: Vec<(StatusCode, Meaning)>,
     max_connections: Option<usize>,
     wait_for_gateway: Option<std::time::Duration>,
@@ -52,6 +57,8 @@ impl Table for GatewayTable {
         "username_template",
         "password_template",
         "error_headers",
+        "exit_header",
+        "idle_expiry",
         "status",
         "max_connections",
         "wait_for_gateway",
@@ -87,6 +94,8 @@ impl Table for GatewayTable {
                 self.password_template = Some(Template::password(&value.text()?)?)
             }
             "error_headers" => self.error_headers = header_names(value)?,
+            "exit_header" => self.exit_header = Some(header_name(&value.text()?)?),
+            "idle_expiry" => self.idle_expiry = Some(value.try_into()?),
             "status" => self.status = meanings(value)?,
             "max_connections" => self.max_connections = Some(value.try_into()?),
             "wait_for_gateway" => self.wait_for_gateway = Some(value.try_into()?),
@@ -121,6 +130,8 @@ impl GatewayTable {
         gateway.account = self.account.clone().unwrap_or(gateway.account);
         gateway.password = self.password().unwrap_or(gateway.password);
         gateway.plan = self.plan(gateway.plan);
+        gateway.exit_header = self.exit_header.clone().or(gateway.exit_header);
+        gateway.idle_expiry = self.idle_expiry.unwrap_or(gateway.idle_expiry);
         if let Some(template) = self.username_template.clone() {
             gateway.edit_templates(|templates| templates.username = template);
         }
@@ -172,14 +183,11 @@ fn variable_name(name: String) -> Result<String, String> {
 
 fn header_names(value: Value) -> Result<Vec<HeaderName>, String> {
     let expected = |_| "expected a list of header names, such as [\"x-gateway-error\"]".to_owned();
-    let parse = |name: String| {
-        HeaderName::try_from(name.trim()).map_err(|_| format!("{name:?} is not a header's name"))
-    };
     value
         .texts()
         .map_err(expected)?
         .into_iter()
-        .map(parse)
+        .map(|name| header_name(&name))
         .collect()
 }
 

@@ -3,7 +3,7 @@
 use std::mem::take;
 
 use super::{table::Table, value::Value};
-use crate::{Breaker, Limit, Retries, Rules, settings::Settings};
+use crate::{Breaker, Limit, Profile, Retries, Rules, settings::Settings};
 
 /// One table, grouped by the layer that each key is for.
 #[derive(Clone, Debug, Default)]
@@ -12,6 +12,7 @@ pub(crate) struct Section {
     pub(crate) rules: Rules,
     pub(crate) retries: Retries,
     pub(crate) breaker: Breaker,
+    pub(crate) profile: Profile,
     #[cfg(feature = "dead-letter")]
     pub(crate) parking: crate::dead_letter::Parking,
 }
@@ -21,7 +22,7 @@ pub(crate) struct Section {
 macro_rules! keys {
     ($($(#[$gate:meta])* $part:ident { $($key:ident)* })*) => {
         impl Table for Section {
-            const KEYS: &[&str] = &["require", "reject", "block_redirect", "status", "path", "except_path", "content_type", $($(stringify!($key),)*)*];
+            const KEYS: &[&str] = &["require", "reject", "block_redirect", "status", "path", "except_path", "content_type", "headers", $($(stringify!($key),)*)*];
 
             fn hint(_: &str) -> &'static str {
                 "A host's name needs quotes, as in [hosts.\"shop.example\"]. "
@@ -37,6 +38,7 @@ macro_rules! keys {
                         };
                         self.$part.clone().resolve().map(drop)
                     })*
+                    "headers" => self.set_headers(value),
                     _ => self.set_list(key, value),
                 }
             }
@@ -57,11 +59,19 @@ keys! {
         open_min_results failures_in_a_row open_when_degraded rate_patience cooldown probes
         probe_timeout
     }
+    profile { cookies }
     #[cfg(feature = "dead-letter")]
     parking { replay_after sensitive_headers max_body }
 }
 
 impl Section {
+    fn set_headers(&mut self, value: Value) -> Result<(), String> {
+        for (name, value) in value.headers()? {
+            self.profile = take(&mut self.profile).header(name, value);
+        }
+        self.profile.clone().resolve().map(drop)
+    }
+
     fn set_list(&mut self, key: &str, value: Value) -> Result<(), String> {
         let rules = take(&mut self.rules).cleared(key);
         self.rules = match key {

@@ -47,7 +47,7 @@ use crate::{redirect::RedirectPolicy, trace::Spans};
 ///
 /// A host's table overrides `[defaults]` key by key. Each key is the setter of that name on
 /// [`Limit`](crate::Limit), [`Rules`](crate::Rules), [`Retries`](crate::Retries),
-/// [`Breaker`](crate::Breaker) or `Parking`. An unknown key or a bad value is an error that names
+/// [`Breaker`](crate::Breaker), [`Profile`](crate::Profile) or `Parking`. An unknown key or a bad value is an error that names
 /// the key.
 ///
 /// In the same way, `[gateway]` has the settings of a [`Gateway`], `[lease]` those of the default
@@ -146,7 +146,8 @@ impl Config {
     ///
     /// As [`gateway`](Self::gateway).
     pub fn auth_layer(&self) -> Result<GatewayAuthLayer, Error> {
-        Ok(GatewayAuthLayer::new(self.gateway()?).default_lease(self.lease()))
+        let layer = GatewayAuthLayer::new(self.gateway()?).default_lease(self.lease());
+        Ok(configured!(self, layer, profile))
     }
 
     /// Returns a redirect policy with the settings of the `[redirect]` table.
@@ -198,12 +199,16 @@ impl Config {
         self.trace.show_query.iter().fold(spans, Spans::show_query)
     }
 
-    /// Without a `[gateway]` or `[lease]` table, the layer keeps the state that it shares.
+    /// Without a `[gateway]` or `[lease]` table, `headers` or `cookies`, the layer keeps the state that it shares.
     #[cfg(feature = "tower-http")]
     pub(crate) fn apply_to_auth(&self, mut layer: GatewayAuthLayer) -> GatewayAuthLayer {
         if let Some(table) = &self.gateway {
             let options = &mut layer.setup.edit().settings;
             options.gateway = table.apply(options.gateway.clone());
+        }
+        let sections = self.hosts.iter().map(|(_, section)| section);
+        if (sections.chain([&self.defaults])).any(|it| it.profile != crate::Profile::new()) {
+            layer = configured!(self, layer, profile);
         }
         match self.lease.clone() {
             Some(lease) => layer.default_lease(lease),

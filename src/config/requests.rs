@@ -10,13 +10,22 @@ pub(crate) struct LeaseTable(pub(crate) Lease);
 
 impl Table for LeaseTable {
     const KEYS: &[&str] = &[
-        "session", "ttl", "country", "region", "city", "asn", "strict",
+        "session", "pool", "max_uses", "ttl", "country", "region", "city", "asn", "strict",
     ];
 
     fn set(&mut self, key: &str, value: Value) -> Result<(), String> {
         let lease = self.0.clone();
         self.0 = match key {
+            "session" | "pool" if lease.get_ttl().is_some() => {
+                return Err("set `session` or `pool`, not both".to_owned());
+            }
             "session" => lease.named(&value.text()?),
+            "pool" => lease.pool(value.text()?),
+            "max_uses" => {
+                let count = value.try_into()?;
+                ensure(count > 0, "`max_uses` must be at least 1")?;
+                lease.max_uses(count)
+            }
             "ttl" => {
                 let ttl: Duration = value.try_into()?;
                 ensure(!ttl.is_zero(), "`ttl` must be above zero")?;

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use http::StatusCode;
+use http::{HeaderName, HeaderValue, StatusCode};
 use serde::Deserialize;
 
 use crate::Class;
@@ -40,6 +40,21 @@ impl Value {
         self.by_status(&classes).ok_or_else(|| expected.to_owned())
     }
 
+    /// No error quotes a value, which may be a key.
+    pub(super) fn headers(self) -> Result<Vec<(HeaderName, HeaderValue)>, String> {
+        let Self::Table(table) = self else {
+            return Err(
+                "expected names and values, such as { user-agent = \"my-crawler/1.0\" }".to_owned(),
+            );
+        };
+        let header = |(name, value): (String, String)| {
+            let unusable =
+                |_| format!("the value of {name:?} has a line break or a control character");
+            Ok((header_name(&name)?, value.trim().parse().map_err(unusable)?))
+        };
+        table.into_iter().map(header).collect()
+    }
+
     /// Reads a table from statuses to the names of `choices`.
     pub(super) fn by_status<T: Copy>(self, choices: &[(&str, T)]) -> Option<Vec<(StatusCode, T)>> {
         let Self::Table(table) = self else {
@@ -60,6 +75,10 @@ impl Value {
         }
         Err("expected a whole number that is not negative or huge, without quotes".to_owned())
     }
+}
+
+pub(super) fn header_name(name: &str) -> Result<HeaderName, String> {
+    HeaderName::try_from(name.trim()).map_err(|_| format!("{name:?} is not a header's name"))
 }
 
 impl TryFrom<Value> for bool {

@@ -70,6 +70,10 @@ struct StoredLease {
     #[serde(skip_serializing_if = "Option::is_none")]
     session: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pool: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    max_uses: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     ttl: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     country: Option<String>,
@@ -262,6 +266,8 @@ impl From<&Lease> for StoredLease {
         };
         Self {
             session: lease.get_session().map(str::to_owned),
+            pool: lease.get_pool().map(str::to_owned),
+            max_uses: lease.get_max_uses(),
             ttl: lease.get_ttl().map(whole_seconds),
             country: lease.get_country().map(str::to_owned),
             region: lease.get_region().map(str::to_owned),
@@ -278,6 +284,12 @@ impl From<&StoredLease> for Lease {
             Some(session) => Self::sticky(session),
             None => Self::rotating(),
         };
+        if let Some(pool) = &stored.pool {
+            lease = lease.pool(pool);
+        }
+        if let Some(count) = stored.max_uses {
+            lease = lease.max_uses(count);
+        }
         if let Some(ttl) = stored.ttl {
             lease = lease.ttl(Duration::from_secs(ttl));
         }

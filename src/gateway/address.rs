@@ -54,6 +54,8 @@ pub struct Gateway {
     pub(crate) password: Password,
     pub(crate) format: Format,
     pub(crate) error_headers: Vec<HeaderName>,
+    pub(crate) exit_header: Option<HeaderName>,
+    pub(crate) idle_expiry: Duration,
     /// The latest first.
     meanings: Vec<(StatusCode, Meaning)>,
     pub(crate) plan: Plan,
@@ -135,6 +137,8 @@ impl Gateway {
             password,
             format: Format::Shifter,
             error_headers: Vec::new(),
+            exit_header: None,
+            idle_expiry: Duration::MAX,
             meanings: Vec::new(),
             plan: Plan::DEFAULT,
         })
@@ -231,6 +235,22 @@ impl Gateway {
     /// SOAX, Webshare, Zyte and Squid.
     pub fn error_header(mut self, name: HeaderName) -> Self {
         self.error_headers.push(name);
+        self
+    }
+
+    /// Names the header in which the gateway's reply to CONNECT identifies the exit, such as
+    /// `x-brd-ip`. A session whose exit has been swapped is then retired, with its cookies, before
+    /// anything is sent from the new one.
+    pub fn exit_header(mut self, name: HeaderName) -> Self {
+        self.exit_header = Some(name);
+        self
+    }
+
+    /// Says after how long the gateway swaps the exit of a session that is not used. Such a session
+    /// is then retired, with its cookies. Allow for the time that a dial takes. The default,
+    /// `Duration::MAX`, means never.
+    pub fn idle_expiry(mut self, idle: Duration) -> Self {
+        self.idle_expiry = idle;
         self
     }
 

@@ -58,6 +58,9 @@ impl<'a> Login<'a> {
         if lease.get_ttl().is_some_and(|ttl| ttl.is_zero()) {
             return Err("a sticky lease's ttl must be above zero".into());
         }
+        if lease.get_max_uses() == Some(0) {
+            return Err("a pooled lease's `max_uses` must be at least 1".into());
+        }
         let region = lease
             .get_region()
             .map(|name| slug("region", name))
@@ -86,7 +89,7 @@ impl<'a> Login<'a> {
         self.password
     }
 
-    /// Returns the request's lease.
+    /// Returns the request's lease. In place of a pooled one, it is the sticky lease that was lent.
     pub fn lease(&self) -> &Lease {
         self.lease
     }
@@ -160,7 +163,7 @@ fn is_country(code: &str) -> bool {
 /// Converts a place name to lower-case ASCII words joined by `_`.
 ///
 /// A letter with no ASCII form is an error: dropping it would ask for some other place.
-fn slug(field: &str, name: &str) -> Result<String, String> {
+pub(crate) fn slug(field: &str, name: &str) -> Result<String, String> {
     let is_letter = |c: char| c.is_alphanumeric() && !MODIFIER_LETTERS.contains(&c);
     let unaccented: String = name.nfd().filter(|c| !is_combining_mark(*c)).collect();
     let words: Vec<_> = unaccented

@@ -1,13 +1,14 @@
 //! How credentials get from `GatewayAuthLayer` to a transport.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use http::{HeaderValue, Request, Uri};
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Uri};
 use secrecy::{ExposeSecret, SecretString};
 use tokio::time::Instant;
 
-use crate::{Attempt, Error, Lease, SessionId, gateway::pass::Pass, util::Handle};
+use super::exit_state::ExitState;
+use crate::{Attempt, Error, Lease, SessionId, Verdict, gateway::pass::Pass, util::Handle};
 
 /// What to tell the gateway for one request.
 ///
@@ -28,6 +29,9 @@ pub(crate) struct Sticky {
     pub(crate) lease: Lease,
     pub(crate) id: SessionId,
     pub(crate) expires: Instant,
+    pub(crate) exit: Arc<ExitState>,
+    /// The header in which the gateway names the exit, if it does.
+    pub(crate) exit_header: Option<HeaderName>,
 }
 
 /// Holds a request's URI while the request has only a path, which no client can send.
@@ -82,6 +86,26 @@ impl Credentials {
     /// The session, if the lease is sticky. Otherwise the request needs a new connection.
     pub fn session(&self) -> Option<SessionId> {
         self.sticky().map(|sticky| sticky.id)
+    }
+
+    /// Checks the headers of the gateway's reply to CONNECT, before a request is sent through the
+    /// tunnel. It does nothing unless the gateway has an [`exit_header`](crate::Gateway::exit_header).
+    ///
+    /// # Errors
+    ///
+    /// If they name another exit than the session had. Close the tunnel, and return the error: the
+    /// session is retired, and `IdentityRetryLayer` sends the request again.
+    pub fn check_exit(&self, reply: &HeaderMap) -> Result<(), Error> {
+        let Some(sticky) = self.sticky() else {
+            return Ok(());
+        };
+        match sticky.exit_header.as_ref().and_then(|name| reply.get(name)) {
+            Some(address) if !sticky.exit.is_at(address) => {
+                let why = "the gateway has swapped the session's exit";
+                Err(Error::judged(Verdict::exit_changed(why)))
+            }
+            _ => Ok(()),
+        }
     }
 
     pub(crate) fn new(

@@ -6,11 +6,14 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
+    time::Duration,
 };
 
 use tokio::time::Instant;
 
 use super::{
+    exit_state::ExitState,
+    member::Member,
     session::{Generation, Session},
     strikes::Retirement,
 };
@@ -18,74 +21,121 @@ use crate::{SessionId, Verdict};
 
 /// The exit that `GatewayAuthLayer` chose for one attempt.
 ///
-/// Get it from [`Attempt::exit`](crate::Attempt::exit). A sticky one is in the response's
+/// Get it from [`Attempt::exit`](crate::Attempt::exit). A sticky or pooled one is in the response's
 /// extensions too.
 #[derive(Clone)]
-pub struct Exit(Option<Arc<Sticky>>);
+pub struct Exit(Kind);
+
+#[derive(Clone)]
+enum Kind {
+    Rotating,
+    Sticky(Arc<Sticky>),
+    Pooled(Arc<Member>),
+}
 
 struct Sticky {
     session: Session,
     generation: Generation,
     id: SessionId,
+    state: Arc<ExitState>,
     retirement: Retirement,
     reported: AtomicBool,
 }
 
 impl Exit {
-    /// The id of the session's generation, if the lease is sticky.
+    /// The id of the session's generation, unless the exit is a rotating one.
     pub fn session(&self) -> Option<SessionId> {
-        Some(self.0.as_ref()?.id)
+        match &self.0 {
+            Kind::Rotating => None,
+            Kind::Sticky(sticky) => Some(sticky.id),
+            Kind::Pooled(member) => Some(member.id),
+        }
     }
 
-    /// How many times the session had been retired, if the lease is sticky.
+    /// How many times the session had been retired, unless the exit is a rotating one.
     pub fn generation(&self) -> Option<u64> {
         Some(self.session_generation()?.number)
     }
 
-    /// When the gateway lets go of the exit, if the lease is sticky.
+    /// When the gateway lets go of the exit, unless it is a rotating one.
     pub fn expires(&self) -> Option<Instant> {
         Some(self.session_generation()?.expires)
     }
 
     /// Holds a verdict for or against the exit, and retires its session if it has failed too often.
     ///
-    /// Only the first report on an attempt counts. A session is retired once, however many of its
+    /// On a sticky lease, only the first report on an attempt counts. A session is retired once, however many of its
     /// requests were blocked together.
     pub fn report(&self, verdict: &Verdict) {
-        if let Some(sticky) = &self.0
-            && !sticky.reported.swap(true, Relaxed)
-        {
-            let generation = sticky.generation.number;
-            sticky
-                .session
-                .record(generation, verdict, sticky.retirement);
+        match &self.0 {
+            Kind::Sticky(sticky) if !sticky.reported.swap(true, Relaxed) => {
+                let generation = sticky.generation.number;
+                (sticky.session).record(generation, verdict, sticky.retirement);
+            }
+            Kind::Pooled(member) => member.judge(verdict),
+            _ => {}
         }
     }
 
     /// An exit that is used once.
     pub(crate) fn rotating() -> Self {
-        Self(None)
+        Self(Kind::Rotating)
     }
 
     /// The exit that `session` has now.
-    pub(crate) fn sticky(session: Session, retirement: Retirement) -> Self {
-        let generation = session.current();
-        Self(Some(Arc::new(Sticky {
+    pub(crate) fn sticky(session: Session, retirement: Retirement, idle_expiry: Duration) -> Self {
+        let (generation, state) = session.current(idle_expiry);
+        Self(Kind::Sticky(Arc::new(Sticky {
             id: session.id(generation.number),
             session,
             generation,
+            state,
             retirement,
             reported: AtomicBool::new(false),
         })))
     }
 
+    pub(crate) fn pooled(member: Arc<Member>) -> Self {
+        Self(Kind::Pooled(member))
+    }
+
+    /// The name of its session, if a pool has made that up.
+    pub(crate) fn pooled_name(&self) -> Option<&str> {
+        match &self.0 {
+            Kind::Pooled(member) => Some(&member.name),
+            _ => None,
+        }
+    }
+
+    /// Whether it is a pool's, and has yet to serve a page while others of that pool have.
+    pub(crate) fn is_on_trial(&self) -> bool {
+        matches!(&self.0, Kind::Pooled(member) if member.is_on_trial())
+    }
+
+    pub(crate) fn state(&self) -> Option<&Arc<ExitState>> {
+        match &self.0 {
+            Kind::Rotating => None,
+            Kind::Sticky(sticky) => Some(&sticky.state),
+            Kind::Pooled(member) => Some(&member.exit),
+        }
+    }
+
     pub(crate) fn session_generation(&self) -> Option<Generation> {
-        Some(self.0.as_ref()?.generation)
+        match &self.0 {
+            Kind::Rotating => None,
+            Kind::Sticky(sticky) => Some(sticky.generation),
+            Kind::Pooled(member) => Some(Generation {
+                number: 0,
+                expires: member.expires,
+            }),
+        }
     }
 
     pub(crate) fn retire(&self, why: &str) {
-        if let Some(sticky) = &self.0 {
-            sticky.session.retire(sticky.generation.number, why);
+        match &self.0 {
+            Kind::Rotating => {}
+            Kind::Sticky(sticky) => sticky.session.retire(sticky.generation.number, why),
+            Kind::Pooled(member) => member.retire(&why),
         }
     }
 }

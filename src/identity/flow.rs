@@ -10,8 +10,8 @@ use crate::Lease;
 /// The closure gets a lease that is pinned to one generation of the session. Put it on every
 /// request. If a step is blocked, or the ttl has expired since the session's first send, the step
 /// ends with [`SessionRetired`](crate::ErrorKind::SessionRetired). Pass that on with `?`, and the
-/// closure is called again. Keep cookies and tokens inside the closure, so that none crosses from
-/// one exit to the next.
+/// closure is called again. Keep tokens inside the closure, so that none crosses from one exit to
+/// the next. With [`Profile::cookies`](crate::Profile::cookies), the exit keeps the cookies.
 ///
 /// ```
 /// use tower::{Service, ServiceExt};
@@ -42,21 +42,24 @@ use crate::Lease;
 ///   such a step [`Repeatable`](crate::Repeatable) if it is safe to do again, as a login usually is.
 ///   An `Idempotency-Key` is not enough, since the closure may make a new key each time.
 /// - Every step keeps the flow's place in a host's queue.
-/// - A rotating lease gets a session of its own, with a random name.
+/// - A rotating lease gets a session of its own, with a random name. A pooled one borrows a
+///   session, and its cookies, until the closure returns.
 /// - A step is no use on its own, so `DeadLetterLayer` does not park it.
 pub async fn flow<F, Fut, T, E>(mut lease: Lease, mut steps: F) -> Result<T, E>
 where
     F: FnMut(Lease) -> Fut,
     Fut: Future<Output = Result<T, E>>,
 {
-    if lease.get_session().is_none() {
+    if lease.get_session().is_none() && lease.get_pool().is_none() {
         lease = lease.named(&format!("flow-{:032x}", fastrand::u128(..)));
     }
     let flow = Arc::new(Flow::default());
     loop {
         let run = Arc::new(FlowRun::new(flow.clone()));
         lease.run = Some(run.clone());
-        let restart_at = match steps(lease.clone()).await {
+        let result = steps(lease.clone()).await;
+        run.end();
+        let restart_at = match result {
             Ok(output) => return Ok(output),
             Err(error) => run.restart_at().ok_or(error)?,
         };

@@ -11,7 +11,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{exit::Exit, session::Generation};
+use super::{exit::Exit, pool::Loan, session::Generation};
 use crate::{
     Error, ErrorKind, Reason,
     util::{opaque_debug, time::later},
@@ -43,6 +43,8 @@ pub(crate) struct FlowRun {
     pub(crate) flow: Arc<Flow>,
     /// The generation that the first step was sent under.
     pinned: OnceLock<Generation>,
+    /// The session that a pool has lent it, until the run ends.
+    loan: Mutex<Option<Arc<Loan>>>,
     ending: Mutex<Ending>,
 }
 
@@ -68,6 +70,7 @@ impl FlowRun {
         Self {
             flow,
             pinned: OnceLock::new(),
+            loan: Mutex::default(),
             ending: Mutex::new(Ending::Undecided),
         }
     }
@@ -92,6 +95,24 @@ impl FlowRun {
             exit.retire(why);
         }
         Err(Error::local(ErrorKind::SessionRetired, why))
+    }
+
+    /// Returns the pooled session of the first step, which `lend` gives. Fails if it has ended.
+    pub(crate) fn keep_loan(&self, lend: impl FnOnce() -> Arc<Loan>) -> Result<Arc<Loan>, Error> {
+        let kept = self.loan.lock().clone();
+        let lent = kept.unwrap_or_else(lend);
+        let loan = self.loan.lock().get_or_insert_with(|| lent.clone()).clone();
+        if !loan.is_alive() {
+            let why = "the flow's session has left its pool";
+            return Err(Error::local(ErrorKind::SessionRetired, why));
+        }
+        Ok(loan)
+    }
+
+    /// Gives a pooled session back, even if the closure has kept its lease.
+    pub(super) fn end(&self) {
+        let loan = self.loan.lock().take();
+        drop(loan);
     }
 
     /// Asks for a restart. Of the steps that fail together, only the first calls `backoff`.

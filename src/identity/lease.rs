@@ -10,6 +10,9 @@ use super::flow_run::FlowRun;
 
 /// How long the gateway is asked to keep a sticky exit, unless the lease says otherwise.
 pub(crate) const DEFAULT_TTL: Duration = Duration::from_secs(600);
+/// Sites tend to block an address after some dozens of pages, and by then its handshake has cost
+/// each of them little.
+pub(crate) const DEFAULT_MAX_USES: u32 = 50;
 
 /// Which exit a request should be sent from. It travels in the request's extensions.
 ///
@@ -33,6 +36,8 @@ pub struct Lease {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 struct Options {
     session: Option<Box<str>>,
+    pool: Option<Box<str>>,
+    max_uses: Option<u32>,
     ttl: Option<Duration>,
     country: Option<Box<str>>,
     region: Option<Box<str>>,
@@ -49,13 +54,40 @@ impl Lease {
 
     /// One exit for all requests that use this name, until it is blocked or its ttl expires.
     ///
-    /// Any name works: the gateway sees only a [`SessionId`](crate::SessionId) derived from it.
+    /// Any name works: the gateway sees only a [`SessionId`](crate::SessionId) derived from it. One
+    /// name in two places is two sessions.
     pub fn sticky(name: impl AsRef<str>) -> Self {
         Self::default().named(name.as_ref())
     }
 
     pub(crate) fn named(self, name: &str) -> Self {
-        self.with(|options| options.session = Some(name.into()))
+        self.with(|options| {
+            options.session = Some(name.into());
+            options.pool = None;
+        })
+    }
+
+    /// Any good exit, for pages that do not depend on each other.
+    ///
+    /// Each request borrows a sticky session from the pool of this name, for its host and place. A
+    /// session has one request at a time, and those that have served a page are lent first. One is
+    /// replaced when it is blocked, fails, expires or reaches [`max_uses`](Self::max_uses). The pool
+    /// grows with demand, and is never shared with another process.
+    pub fn pooled(name: impl AsRef<str>) -> Self {
+        Self::default().pool(name)
+    }
+
+    /// Makes this lease [`pooled`](Self::pooled) under `name`, in the same place.
+    pub fn pool(self, name: impl AsRef<str>) -> Self {
+        self.with(|options| {
+            options.pool = Some(name.as_ref().into());
+            options.session = None;
+        })
+    }
+
+    /// How many requests a pooled session sends before it is replaced. The default is 50.
+    pub fn max_uses(self, count: u32) -> Self {
+        self.with(|options| options.max_uses = Some(count))
     }
 
     /// Makes this lease [`sticky`](Self::sticky) under `name`, in the same place.
@@ -73,7 +105,7 @@ impl Lease {
         })
     }
 
-    /// How long the gateway should keep a sticky exit, rounded up to whole seconds.
+    /// How long the gateway should keep a sticky or pooled exit, rounded up to whole seconds.
     /// The default is 600 s.
     pub fn ttl(self, ttl: Duration) -> Self {
         self.with(|options| options.ttl = Some(ttl))
@@ -109,10 +141,21 @@ impl Lease {
         self.options.session.as_deref()
     }
 
-    /// The session's ttl, if the lease is sticky.
+    /// The pool's name, if the lease is pooled.
+    pub fn get_pool(&self) -> Option<&str> {
+        self.options.pool.as_deref()
+    }
+
+    /// How many requests a session sends, if the lease is pooled.
+    pub fn get_max_uses(&self) -> Option<u32> {
+        self.get_pool()?;
+        Some(self.options.max_uses.unwrap_or(DEFAULT_MAX_USES))
+    }
+
+    /// The session's ttl, if the lease is sticky or pooled.
     pub fn get_ttl(&self) -> Option<Duration> {
-        self.get_session()
-            .map(|_| self.options.ttl.unwrap_or(DEFAULT_TTL))
+        self.get_session().or(self.get_pool())?;
+        Some(self.options.ttl.unwrap_or(DEFAULT_TTL))
     }
 
     /// The country, in lower case.

@@ -1,11 +1,14 @@
 //! The table of sticky sessions, and their generations.
 
-use std::{fmt, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
-use smol_str::SmolStr;
+use smol_str::{SmolStr, format_smolstr};
 use tokio::time::Instant;
 
-use super::strikes::{Retirement, Strikes};
+use super::{
+    exit_state::ExitState,
+    strikes::{Retirement, Strikes},
+};
 use crate::{
     Error, SessionId, Verdict,
     store::{Call, Entry, Fleet, Key, KeyType, Retention, Script, Table},
@@ -30,6 +33,11 @@ impl Sessions {
             fleet,
         }
     }
+
+    /// Whether a fleet shares them, so that [`Session::sync`] must come before a send.
+    pub(crate) fn are_shared(&self) -> bool {
+        self.fleet.is_some()
+    }
 }
 
 struct State {
@@ -37,6 +45,10 @@ struct State {
     /// One ttl after the last send.
     forget_at: Instant,
     strikes: Strikes,
+    /// The first place that the name was used in.
+    place: SmolStr,
+    /// There is none until something is sent under the generation.
+    exit: Option<Arc<ExitState>>,
 }
 
 /// One exit of a session. Retiring the session starts the next.
@@ -48,16 +60,33 @@ pub(crate) struct Generation {
 }
 
 impl State {
-    /// A generation under which nothing has been sent yet.
-    fn unused(number: u64, now: Instant, forget_at: Instant) -> Self {
+    fn new(place: SmolStr, now: Instant) -> Self {
         Self {
             generation: Generation {
-                number,
+                number: 0,
                 expires: now,
             },
-            forget_at,
+            forget_at: now,
             strikes: Strikes::default(),
+            place,
+            exit: None,
         }
+    }
+
+    /// Starts a generation under which nothing has been sent yet.
+    fn advance_to(&mut self, number: u64, now: Instant) {
+        self.generation = Generation {
+            number,
+            expires: now,
+        };
+        self.strikes = Strikes::default();
+        if let Some(exit) = self.exit.take() {
+            exit.end();
+        }
+    }
+
+    fn has_jar(&self) -> bool {
+        self.exit.as_ref().is_some_and(|exit| exit.has_jar())
     }
 }
 
@@ -71,7 +100,7 @@ impl Entry for State {
             return Retention::Pinned;
         }
         Retention::Evictable {
-            troubled: !self.strikes.is_clean(),
+            troubled: !self.strikes.is_clean() || self.has_jar(),
             used: self.forget_at,
         }
     }
@@ -81,55 +110,97 @@ impl Entry for State {
 pub(crate) struct Session {
     sessions: Handle<Sessions>,
     name: SmolStr,
+    place: SmolStr,
     ttl: Duration,
 }
 
 impl Session {
-    pub(crate) fn new(sessions: &Handle<Sessions>, name: &str, ttl: Duration) -> Self {
-        Self {
+    /// The session of a name in a place. Gateways go by the id alone, so each place needs its own.
+    pub(crate) fn find(
+        sessions: &Handle<Sessions>,
+        name: &str,
+        place: SmolStr,
+        ttl: Duration,
+    ) -> Self {
+        let session = Self {
             sessions: sessions.clone(),
             name: name.into(),
+            place,
             ttl,
+        };
+        if session.with(|state, _| state.place == session.place) {
+            return session;
+        }
+        session.elsewhere()
+    }
+
+    /// The session for this place, when another has the name itself.
+    fn elsewhere(self) -> Self {
+        Self {
+            name: format_smolstr!("{}\0{}", self.name, self.place),
+            ..self
         }
     }
 
-    /// Whether a fleet shares the session, so that [`sync`](Self::sync) must come before a send.
-    pub(crate) fn is_shared(&self) -> bool {
-        self.sessions.fleet.is_some()
+    /// Brings the session up to date with the fleet, and the fleet with it.
+    pub(crate) async fn sync(self) -> Result<(), Error> {
+        if !self.sync_name().await? {
+            self.elsewhere().sync_name().await?;
+        }
+        Ok(())
     }
 
-    /// Brings the session up to date with the fleet, and the fleet with it.
-    pub(crate) async fn sync(&self) -> Result<(), Error> {
+    /// Returns false if the fleet has given the name to another place.
+    async fn sync_name(&self) -> Result<bool, Error> {
         let Some(fleet) = &self.sessions.fleet else {
-            return Ok(());
+            return Ok(true);
         };
         let ours = self.with(|state, _| state.generation.number);
         let Some(reply) = fleet.run(self.raise_to(ours)).await else {
-            return fleet.allow_fallback();
+            return fleet.allow_fallback().map(|()| true);
         };
         let theirs = reply.number("generation") as u64;
+        let place = reply.text("place");
         self.with(|state, now| {
-            if theirs > state.generation.number {
-                *state = State::unused(theirs, now, state.forget_at);
+            if theirs > state.generation.number || state.place != place {
+                state.advance_to(theirs, now);
+                state.place = place.into();
             }
             if theirs == state.generation.number {
                 state.generation.expires = later(now, reply.span("expires_in"));
             }
         });
-        Ok(())
+        Ok(self.place == place)
     }
 
     pub(super) fn id(&self, generation: u64) -> SessionId {
         SessionId::new(&self.name, generation)
     }
 
-    /// The generation for a request that is about to be sent.
-    pub(super) fn current(&self) -> Generation {
+    /// The generation and the exit for a request that is about to be sent.
+    ///
+    /// A session whose exit has been swapped is retired first. So is one with cookies whose ttl is
+    /// about to expire: under the same id, nobody could tell which exit a request gets.
+    pub(super) fn current(&self, idle_expiry: Duration) -> (Generation, Arc<ExitState>) {
+        let ending = self.with(|state, now| {
+            let exit = state.exit.as_ref()?;
+            let expires = (exit.has_jar() && exit.closes_by(now)).then_some("its ttl is expiring");
+            Some((
+                state.generation.number,
+                exit.swap(idle_expiry, now).or(expires)?,
+            ))
+        });
+        if let Some((generation, why)) = ending {
+            self.retire(generation, why);
+        }
         self.with(|state, now| {
             if now >= state.generation.expires {
                 state.generation.expires = later(now, self.ttl);
+                state.exit = None;
             }
-            state.generation
+            let expires = state.generation.expires;
+            let exit = (state.exit).get_or_insert_with(|| ExitState::until(expires, self.ttl));
+            (state.generation, exit.clone())
         })
     }
 
@@ -154,21 +225,14 @@ impl Session {
         let retired = self.with(|state, now| {
             let retired = state.generation.number == generation && decide(&mut state.strikes);
             if retired {
-                *state = State::unused(next, now, state.forget_at);
+                state.advance_to(next, now);
             }
             retired
         });
         if !retired {
             return;
         }
-        tracing::info!(
-            target: "tower_egress",
-            event = "session_retired",
-            session = %self.id(generation),
-            generation,
-            cause = %why,
-            "session retired"
-        );
+        self.id(generation).announce_retirement(generation, why);
         if let Some(fleet) = &self.sessions.fleet {
             fleet.post(self.raise_to(next), None, drop);
         }
@@ -176,7 +240,7 @@ impl Session {
 
     fn with<R>(&self, act: impl FnOnce(&mut State, Instant) -> R) -> R {
         let now = Instant::now();
-        let fresh = || State::unused(0, now, now);
+        let fresh = || State::new(self.place.clone(), now);
         let key = Key::new(&self.name);
         self.sessions.table.with(key, now, fresh, |state| {
             if now >= state.forget_at {
@@ -193,6 +257,7 @@ impl Session {
         GENERATION
             .call(&tag)
             .arg("at_least", generation)
+            .arg("place", &self.place)
             .arg("ttl", self.ttl.as_secs_f64())
     }
 }

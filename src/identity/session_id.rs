@@ -8,6 +8,7 @@ use siphasher::sip128::SipHasher24;
 ///
 /// It depends on the session's name and generation alone, so it is the same in every process and
 /// every release. Retiring a session raises its generation, which makes a new id and a new exit.
+/// If one name is used in several places, all but the first have ids of their own.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct SessionId([u8; 12]);
 
@@ -25,6 +26,19 @@ impl SessionId {
     /// The id's first 16 digits as a number, for gateways that want a numeric id.
     pub fn to_u64(self) -> u64 {
         u64::from_be_bytes(std::array::from_fn(|at| self.0[at]))
+    }
+}
+
+impl SessionId {
+    pub(super) fn announce_retirement(self, generation: u64, why: &dyn fmt::Display) {
+        tracing::info!(
+            target: "tower_egress",
+            event = "session_retired",
+            session = %self,
+            generation,
+            cause = %why,
+            "session retired"
+        );
     }
 }
 

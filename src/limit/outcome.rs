@@ -16,7 +16,7 @@ const HOPELESS_FOR: f64 = 30.0;
 
 /// Returns `None` for a result that says nothing of the host's limit, such as a timeout.
 pub(super) fn for_controller(verdict: &Verdict) -> Option<Outcome> {
-    if verdict.party != Party::Site {
+    if verdict.party != Party::Site || verdict.on_trial {
         return None;
     }
     let status = verdict.status.map(|status| status.as_u16());

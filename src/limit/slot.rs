@@ -15,6 +15,7 @@ use super::{
 use crate::{
     Attempt, Verdict,
     attempt::{Observer, pacer::Pacer},
+    identity::pool::Loan,
 };
 
 /// Dropping it frees the slot.
@@ -24,6 +25,8 @@ pub(super) struct Slot {
     grant: Option<Box<Grant>>,
     is_held: bool,
     grace: Duration,
+    /// A pooled session is busy for as long as the slot.
+    loan: Option<Arc<Loan>>,
 }
 
 impl Slot {
@@ -33,6 +36,7 @@ impl Slot {
             grant,
             is_held: true,
             grace: Duration::ZERO,
+            loan: None,
         }
     }
 
@@ -79,6 +83,9 @@ impl Slot {
         });
         let (report, pause, urgency, news, next) = settled?;
         self.is_held = !finished;
+        if self.is_held {
+            self.loan = attempt.loan();
+        }
 
         // Redis hears of the result before the next request here asks for the slot.
         permit.share(urgency);
@@ -98,6 +105,7 @@ impl Slot {
 
 impl Drop for Slot {
     fn drop(&mut self) {
+        self.loan = None;
         self.grant = None;
         if self.is_held {
             let Applicant { hosts, host, .. } = &self.permit.applicant;

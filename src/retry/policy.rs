@@ -180,7 +180,7 @@ impl Progress {
     /// Takes a retry from the host's budget, unless this one is free.
     async fn afford_retry(&self, verdict: &Verdict, settings: &RetryValues) -> bool {
         let is_blameless = matches!(verdict.scope, Scope::Pace | Scope::Gateway);
-        if verdict.class == Class::Rate || is_blameless || verdict.cured {
+        if verdict.class == Class::Rate || is_blameless || verdict.cured || verdict.on_trial {
             return true;
         }
         self.budgets

@@ -16,7 +16,7 @@ use crate::{
         marks::{Applied, CanaryMark},
         repeat::{is_idempotent, is_repeatable},
     },
-    identity::{flow_run::FlowRun, strikes::Retirement},
+    identity::{chain::Chain, flow_run::FlowRun, strikes::Retirement},
     util::{Handle, host::Host, time::later},
 };
 
@@ -32,6 +32,8 @@ pub(super) struct Progress {
     applied: bool,
     pub(super) run: Option<Arc<FlowRun>>,
     began: Instant,
+    /// When the first hop arrived, if this is a later one.
+    first_hop: Option<Instant>,
     pub(super) deadline: Option<Instant>,
     /// When it stops waiting for an open route. Set at the first refusal.
     pub(super) route_wait_ends: Option<Instant>,
@@ -71,6 +73,7 @@ impl Progress {
             applied: extensions.get().is_some_and(Applied::is_set),
             run: (extensions.get::<Lease>()).and_then(|lease| lease.run.clone()),
             began,
+            first_hop: (extensions.get::<Chain>()).and_then(|chain| chain.arrive(began)),
             deadline: (deadline != Duration::MAX).then(|| later(began, deadline)),
             route_wait_ends: None,
             failures: Vec::new(),
@@ -92,11 +95,12 @@ impl Progress {
             blocks: settings.blocks_to_retire,
             failures: settings.failures_to_retire,
         };
-        let mut arrival = self.began;
+        let mut arrival = self.first_hop.unwrap_or(self.began);
         let mut resumed = !self.failures.is_empty()
             || self.requeues > 0
             || self.resends > 0
-            || self.route_wait_ends.is_some();
+            || self.route_wait_ends.is_some()
+            || self.first_hop.is_some();
         let bad_certificates = self.failures.iter().filter(|it| it.bad_certificate);
         let mut bad_certificates = bad_certificates.count() as u32;
         if let Some(run) = &self.run {

@@ -49,6 +49,9 @@ pub struct Verdict {
     pub(crate) bad_certificate: bool,
     /// What the site sent makes no sense, and may never.
     pub(crate) unreadable: Option<Unreadable>,
+    /// It is a block on a pool's new session, while others of the pool are served. Finding good
+    /// exits is the pool's routine work, so it says nothing of the host.
+    pub(crate) on_trial: bool,
     pub(crate) partial: bool,
     /// The whole body is in memory, so the site is no longer serving it.
     pub(crate) buffered: bool,
@@ -87,6 +90,7 @@ impl Verdict {
             unprocessed: false,
             bad_certificate: false,
             unreadable: None,
+            on_trial: false,
             partial: false,
             buffered: false,
             concluded: false,
@@ -183,6 +187,15 @@ impl Verdict {
     /// A failure to reach the gateway.
     pub(crate) fn unreachable(rule: String) -> Self {
         Self::new(Class::Transient, Party::Gateway, rule)
+    }
+
+    /// The request was held back, since it would have been sent from another exit than was chosen.
+    pub(crate) fn exit_changed(why: &'static str) -> Self {
+        Self {
+            scope: Scope::None,
+            unprocessed: true,
+            ..Self::new(Class::Transient, Party::Local, why)
+        }
     }
 
     /// The gateway was reached, but opened no tunnel. That may be the exit's doing.

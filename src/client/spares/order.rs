@@ -10,7 +10,11 @@ use super::{
     stock::Kind,
     store::{Recipe, Spares},
 };
-use crate::{attempt::ahead::MAX_IDLE, client::opener::Dial};
+use crate::{
+    attempt::ahead::MAX_IDLE,
+    client::opener::Dial,
+    identity::member::{Progress, Warmup},
+};
 
 /// After this many requests in a row have needed another tunnel than was ordered for them, some
 /// layer is changing their URL or lease, or the username is never the same.
@@ -97,6 +101,12 @@ impl Order {
             tracing::debug!(target: "tower_egress", "requests change below the limiter, so none is dialled ahead");
         }
         None
+    }
+}
+
+impl Warmup for Order {
+    fn progress(&self) -> Progress {
+        self.orders.spares.progress(&self.recipe.key)
     }
 }
 

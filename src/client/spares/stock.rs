@@ -76,6 +76,10 @@ impl<T, H> Stock<T, H> {
         self.dials.len() + self.ready.len()
     }
 
+    pub(super) fn has_ready(&self) -> bool {
+        !self.ready.is_empty()
+    }
+
     pub(super) fn is_unused(&self) -> bool {
         self.orders.is_empty() && self.claims.is_empty()
     }

@@ -29,6 +29,7 @@ use crate::{
     attempt::ahead::MAX_IDLE,
     client::opener::{Dial, Opener},
     gateway::{blame, meter::Meter, pass::Pass, pools::Reclaim},
+    identity::member::Progress,
     util::{opaque_debug, time::later},
 };
 
@@ -111,6 +112,15 @@ impl Spares {
 
     pub(super) fn new_id(&self) -> u64 {
         self.next_id.fetch_add(1, Relaxed)
+    }
+
+    /// How far a stock's first tunnel has got.
+    pub(super) fn progress(&self, key: &Key) -> Progress {
+        match self.state.lock().entries.get(key) {
+            Some(entry) if entry.stock.has_ready() => Progress::Ready,
+            Some(entry) if entry.stock.len() > 0 => Progress::Dialling,
+            _ => Progress::Lost,
+        }
     }
 
     /// Acts on a recipe's stock. If there is none, one of the kind `create` is made.

@@ -1,0 +1,146 @@
+//! Chooses the exit that a request's lease stands for now.
+
+use std::{sync::Arc, time::Duration};
+
+use http::Request;
+use tokio::time::Instant;
+
+use crate::{
+    Attempt, Error, Lease,
+    identity::{
+        chain::Chain,
+        exit::Exit,
+        exit_state::ExitState,
+        lease::DEFAULT_TTL,
+        member::Limits,
+        place::place_of,
+        pool::{Loan, Pool},
+        session::{Session, Sessions},
+        strikes::Retirement,
+    },
+    store::{Fleet, Table},
+    util::{Handle, host::Host},
+};
+
+pub(super) struct Chooser {
+    sessions: Handle<Sessions>,
+    pools: Table<Arc<Pool>>,
+    idle_expiry: Duration,
+}
+
+pub(super) struct Choice {
+    pub(super) exit: Exit,
+    /// A rotating exit has none, unless an earlier hop's tunnel is kept for the request.
+    pub(super) state: Option<Arc<ExitState>>,
+    pub(super) loan: Option<Arc<Loan>>,
+}
+
+impl Choice {
+    fn rotating() -> Self {
+        Self {
+            exit: Exit::rotating(),
+            state: None,
+            loan: None,
+        }
+    }
+
+    fn of_loan(loan: Arc<Loan>) -> Self {
+        Self {
+            exit: Exit::pooled(loan.member.clone()),
+            state: Some(loan.member.exit.clone()),
+            loan: Some(loan),
+        }
+    }
+
+    pub(super) fn uses_kept_tunnel(&self) -> bool {
+        self.state.is_some() && self.exit.session().is_none()
+    }
+}
+
+impl Chooser {
+    pub(super) fn new(fleet: Option<Fleet>, idle_expiry: Duration) -> Self {
+        Self {
+            sessions: Handle::new(Sessions::new(fleet)),
+            pools: Table::default(),
+            idle_expiry,
+        }
+    }
+
+    pub(super) fn choose<B>(
+        &self,
+        lease: &Lease,
+        request: &Request<B>,
+        attempt: &Attempt,
+    ) -> Result<Choice, Error> {
+        let chain = request.extensions().get::<Chain>();
+        let earlier = || {
+            let handed_over = || attempt.loan().filter(|loan| loan.is_alive());
+            chain.and_then(Chain::loan).or_else(handed_over)
+        };
+        if let Some(pool) = self.pool(lease, request) {
+            let limits = self.limits(lease);
+            let loan = match &lease.run {
+                // A flow has several steps to go.
+                Some(run) => run.keep_loan(|| pool.lend(limits, limits.ttl / 2))?,
+                None => earlier().unwrap_or_else(|| pool.lend(limits, Duration::ZERO)),
+            };
+            return Ok(Choice::of_loan(loan));
+        }
+        if let Some(session) = self.session(lease) {
+            let retirement = attempt.facts().retirement.unwrap_or(Retirement::DEFAULT);
+            let exit = Exit::sticky(session, retirement, self.idle_expiry);
+            if let Some(run) = &lease.run {
+                run.check(&exit)?;
+            }
+            let state = exit.state().cloned();
+            let loan = None;
+            return Ok(Choice { exit, state, loan });
+        }
+
+        let Some(chain) = chain else {
+            return Ok(Choice::rotating());
+        };
+        let state = chain.exit_with_tunnel_to(request.uri());
+        if state.is_none()
+            && let Some(pool) = chain.own_pool(request.uri(), DEFAULT_TTL)
+        {
+            let lend = || pool.lend(self.limits(lease), Duration::ZERO);
+            return Ok(Choice::of_loan(earlier().unwrap_or_else(lend)));
+        }
+        Ok(Choice {
+            state,
+            ..Choice::rotating()
+        })
+    }
+
+    /// The lease's session, if a fleet shares it.
+    pub(super) fn shared_session(&self, lease: &Lease) -> Option<Session> {
+        self.sessions.are_shared().then(|| self.session(lease))?
+    }
+
+    fn session(&self, lease: &Lease) -> Option<Session> {
+        let name = lease.get_session()?;
+        let ttl = lease.get_ttl()?;
+        Some(Session::find(&self.sessions, name, place_of(lease), ttl))
+    }
+
+    /// The pool for the request's host and place, if its lease is pooled.
+    pub(super) fn pool<B>(&self, lease: &Lease, request: &Request<B>) -> Option<Arc<Pool>> {
+        let name = lease.get_pool()?;
+        let ttl = lease.get_ttl()?;
+        // A session keeps the username that it was made with.
+        let terms = format!("{}/{ttl:?}/{}/{name}", place_of(lease), lease.is_strict());
+        let host = Host::of(request);
+        let key = host.key().qualified(&terms);
+        let make = || Pool::new(ttl);
+        Some(self.pools.with(key, Instant::now(), make, |it| it.clone()))
+    }
+
+    pub(super) fn limits(&self, lease: &Lease) -> Limits {
+        Limits {
+            ttl: lease.get_ttl().unwrap_or(DEFAULT_TTL),
+            max_uses: lease.get_max_uses().unwrap_or(u32::MAX),
+            idle_expiry: self.idle_expiry,
+        }
+    }
+}

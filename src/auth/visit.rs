@@ -1,0 +1,131 @@
+//! Adds an exit's headers and cookies to a request, and keeps what its response sets.
+
+use std::sync::Arc;
+
+use http::{HeaderMap, HeaderValue, Request, Response, Uri, header::COOKIE};
+
+use super::{
+    chooser::Choice,
+    profile::{ProfileValues, add_missing},
+};
+use crate::{
+    Lease, SessionId,
+    identity::{
+        chain::{Chain, Hop, is_redirect},
+        exit_state::ExitState,
+        jar::Jar,
+        pool::Loan,
+    },
+    util::opaque_debug,
+};
+
+type MakeHeaders = dyn Fn(&Lease, Option<SessionId>) -> HeaderMap + Send + Sync;
+
+/// The user's closure that makes each identity's headers.
+#[derive(Clone)]
+pub(crate) struct IdentityHeaders(pub(super) Arc<MakeHeaders>);
+
+opaque_debug!(IdentityHeaders);
+
+/// A request whose response may leave something with its exit.
+pub(super) struct Visit {
+    uri: Uri,
+    state: Option<Arc<ExitState>>,
+    /// The exit's own jar, if the host has cookies turned on.
+    jar: Option<Arc<Jar>>,
+    chain: Option<Chain>,
+}
+
+impl Visit {
+    /// Adds what the request lacks. Returns `None` if nothing of its response is to be kept.
+    pub(super) fn begin<B>(
+        request: &mut Request<B>,
+        lease: &Lease,
+        choice: &Choice,
+        profile: &ProfileValues,
+        identity_headers: Option<&IdentityHeaders>,
+    ) -> Option<Self> {
+        let session = choice.exit.session();
+        let mut state = choice.state.clone();
+        if let Some(IdentityHeaders(make)) = identity_headers {
+            let headers = state
+                .get_or_insert_default()
+                .headers(|| make(lease, session));
+            add_missing(request.headers_mut(), headers);
+        }
+        add_missing(request.headers_mut(), &profile.headers);
+
+        let chain = request.extensions().get::<Chain>().cloned();
+        if chain.is_none() && session.is_none() {
+            return None;
+        }
+        let mut jar = None;
+        if let Some(state) = &state {
+            state.touch();
+            jar = (profile.cookies && session.is_some()).then(|| state.jar());
+            if let Some(jar) = jar.clone().or_else(|| chain.as_ref()?.jar_of(state)) {
+                add_cookies(request, &jar);
+            }
+        }
+        Some(Self {
+            uri: request.uri().clone(),
+            state,
+            jar,
+            chain,
+        })
+    }
+
+    /// Keeps the cookies of the site's response, and after a redirect its exit too.
+    pub(super) fn end<B>(
+        &self,
+        response: &mut Response<B>,
+        loan: impl FnOnce() -> Option<Arc<Loan>>,
+    ) {
+        if let Some(state) = &self.state {
+            state.touch();
+        }
+        if let Some(jar) = &self.jar {
+            jar.store(&self.uri, response.headers());
+        }
+        if let Some(chain) = &self.chain
+            && is_redirect(response)
+        {
+            let hop = Hop {
+                uri: self.uri.clone(),
+                exit: self.state.clone().unwrap_or_default(),
+                loan: loan(),
+                tunnel: response.extensions_mut().remove(),
+            };
+            chain.follow(hop, response.headers());
+        }
+    }
+}
+
+/// Adds the jar's cookies after the caller's own, which keep their values.
+fn add_cookies<B>(request: &mut Request<B>, jar: &Jar) {
+    let own = request.headers().get_all(COOKIE).iter();
+    let own: Vec<_> = own.map(HeaderValue::as_bytes).collect();
+    let own = own.join(&b"; "[..]);
+    let is_own = |name: &str| {
+        let mut pairs = own.split(|byte| *byte == b';');
+        pairs.any(|pair| {
+            pair.trim_ascii().split(|byte| *byte == b'=').next() == Some(name.as_bytes())
+        })
+    };
+    let mut line = own.clone();
+    for (name, value) in jar.cookies_for(request.uri()) {
+        if is_own(&name) {
+            continue;
+        }
+        if !line.is_empty() {
+            line.extend(b"; ");
+        }
+        line.extend(format!("{name}={value}").bytes());
+    }
+    if line.len() > own.len()
+        && let Ok(mut value) = HeaderValue::try_from(line)
+    {
+        value.set_sensitive(true);
+        request.headers_mut().try_insert(COOKIE, value).ok();
+    }
+}

@@ -1,0 +1,94 @@
+//! What belongs to one exit address, and ends with it.
+
+use std::{
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use http::{HeaderMap, HeaderValue};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::jar::Jar;
+
+/// A request may take this long to dial after its exit was chosen, so an exit that must not change
+/// under it is given up this much before its ttl...
+const CLOSING_TIME: Duration = Duration::from_secs(20);
+/// ...or this fraction of the ttl, if that is less.
+const CLOSING_FRACTION: u32 = 10;
+
+#[derive(Default)]
+pub(crate) struct ExitState {
+    /// There is one once a request has asked for it.
+    jar: OnceLock<Arc<Jar>>,
+    headers: OnceLock<HeaderMap>,
+    /// What the gateway called the exit when it first named it.
+    address: OnceLock<HeaderValue>,
+    last_used: Mutex<Option<Instant>>,
+    /// From this time, the gateway may swap the exit before a request reaches it.
+    closes: Option<Instant>,
+    is_swapped: AtomicBool,
+    has_ended: AtomicBool,
+}
+
+impl ExitState {
+    /// The state of a sticky exit that the gateway keeps until `expires`.
+    pub(super) fn until(expires: Instant, ttl: Duration) -> Arc<Self> {
+        let closing_time = CLOSING_TIME.min(ttl / CLOSING_FRACTION);
+        Arc::new(Self {
+            closes: Some(expires.checked_sub(closing_time).unwrap_or(expires)),
+            ..Self::default()
+        })
+    }
+
+    pub(crate) fn jar(&self) -> Arc<Jar> {
+        self.jar.get_or_init(Arc::default).clone()
+    }
+
+    pub(super) fn has_jar(&self) -> bool {
+        self.jar.get().is_some()
+    }
+
+    /// The headers of this identity, which are made once.
+    pub(crate) fn headers(&self, make: impl FnOnce() -> HeaderMap) -> &HeaderMap {
+        self.headers.get_or_init(make)
+    }
+
+    /// Notes that the gateway has seen the session.
+    pub(crate) fn touch(&self) {
+        *self.last_used.lock() = Some(Instant::now());
+    }
+
+    /// Returns whether the gateway calls the exit what it did before.
+    pub(super) fn is_at(&self, address: &HeaderValue) -> bool {
+        let is_same = self.address.get_or_init(|| address.clone()) == address;
+        self.is_swapped.fetch_or(!is_same, Relaxed);
+        is_same
+    }
+
+    pub(super) fn closes_by(&self, time: Instant) -> bool {
+        self.closes.is_some_and(|closes| time >= closes)
+    }
+
+    /// Why the gateway has given the session another exit, if it has. It does so with a session that
+    /// has been idle for `idle_expiry`.
+    pub(super) fn swap(&self, idle_expiry: Duration, now: Instant) -> Option<&'static str> {
+        if self.is_swapped.load(Relaxed) {
+            return Some("the gateway has swapped its exit");
+        }
+        let idle = now.saturating_duration_since((*self.last_used.lock())?);
+        (idle >= idle_expiry).then_some("it has been idle for longer than the gateway allows")
+    }
+
+    /// Marks the exit as given up, so that its connections can be closed. Returns false if it was.
+    pub(super) fn end(&self) -> bool {
+        !self.has_ended.swap(true, Relaxed)
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.has_ended.load(Relaxed)
+    }
+}

@@ -1,0 +1,21 @@
+//! Where a lease asks its exit to be, in one spelling.
+
+use smol_str::{SmolStr, format_smolstr};
+
+use crate::{Lease, gateway::login::slug};
+
+/// The same for all leases that ask the gateway for the same place, in every process.
+pub(crate) fn place_of(lease: &Lease) -> SmolStr {
+    let spell = |name: Option<&str>| {
+        // A name that has no slug fails its request later.
+        name.and_then(|name| slug("place", name).ok())
+            .unwrap_or_default()
+    };
+    let country = lease.get_country().unwrap_or_default();
+    let region = spell(lease.get_region());
+    let city = spell(lease.get_city());
+    match lease.get_asn() {
+        Some(asn) => format_smolstr!("{country}/{region}/{city}/{asn}"),
+        None => format_smolstr!("{country}/{region}/{city}/"),
+    }
+}

@@ -154,7 +154,7 @@ impl Account {
     ) -> Option<Permit> {
         let now = Instant::now();
         let mut state = self.lock_at(now);
-        let has_room = !self.spend.is_spent()
+        let has_room = !self.spend.is_nearly_spent()
             && state.queue.is_empty()
             && state.health.allows_spare(target, state.held, is_rival, now);
         has_room.then(|| self.grant_at_once(&mut state, target, now))

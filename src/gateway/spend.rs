@@ -84,6 +84,14 @@ impl Spend {
         self.0.as_ref().is_some_and(|counter| counter.is_spent())
     }
 
+    /// Whether a tunnel that is dialled now might never be used, since the cap would come first.
+    #[cfg(feature = "hyper")]
+    pub(super) fn is_nearly_spent(&self) -> bool {
+        /// A few dozen pages, and their handshakes.
+        const MARGIN: u64 = 2_000_000;
+        self.0.as_ref().is_some_and(|it| it.left() <= MARGIN)
+    }
+
     pub(crate) fn add(&self, bytes: u64) {
         let Some(counter) = &self.0 else { return };
         let add = |ours: u64| Some(ours.saturating_add(bytes));
@@ -145,8 +153,12 @@ impl Spend {
 
 impl Counter {
     fn is_spent(&self) -> bool {
+        self.left() == 0
+    }
+
+    fn left(&self) -> u64 {
         let spent = (self.ours.load(SeqCst)).saturating_add(self.theirs.load(SeqCst));
-        spent >= self.max_bytes
+        self.max_bytes.saturating_sub(spent)
     }
 
     /// Reports in batches, until nothing is left to report or Redis fails.

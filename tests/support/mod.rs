@@ -2,6 +2,7 @@
 #![allow(dead_code, unused_imports, reason = "each user takes a part")]
 
 pub mod events;
+pub mod exits;
 mod loopback;
 pub mod servers;
 pub mod usage;

@@ -11,8 +11,11 @@ use super::{budget::Budget, times::Times};
 const MIN_PATIENCE: Duration = Duration::from_millis(500);
 /// Until enough dials have been timed: twice the 90th percentile of residential exits.
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(3);
-/// A dial is slow after this many median times, even if more than the budget's share hang.
-const MAX_MEDIANS: u32 = 5;
+/// Where dials differ little, the slowest are about to finish. So none is slow before this many
+/// median times.
+const MIN_MEDIANS: f64 = 1.5;
+/// Each is slow after this many, even if more than the budget's share hang.
+const MAX_MEDIANS: f64 = 5.0;
 /// The part of the budget that is planned for. The rest is for bad luck, and for rivals' rivals.
 const PLANNED_SHARE: f64 = 0.9;
 /// A dial has stalled once it has taken this many times as long as a slow one.
@@ -87,8 +90,10 @@ impl Racing {
         }
         let shares = [0.5, 1.0 - self.share * PLANNED_SHARE];
         let [median, slow] = state.times.quantiles(shares, now);
-        let longest = median.map(|median| median * MAX_MEDIANS);
-        let patience = slow.into_iter().chain(longest).min();
+        let patience = median.map(|median| {
+            let slow = slow.unwrap_or(Duration::MAX);
+            slow.clamp(median.mul_f64(MIN_MEDIANS), median.mul_f64(MAX_MEDIANS))
+        });
         *state.estimate.insert(Estimate {
             patience: patience.unwrap_or(DEFAULT_PATIENCE).max(MIN_PATIENCE),
             lead_time: median.map_or(DEFAULT_LEAD_TIME, |median| median * LEAD_MEDIANS),

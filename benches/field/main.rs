@@ -1,0 +1,186 @@
+//! The whole stack through exits that are as slow as residential ones, on loopback in real time.
+//!
+//! The contenders mostly wait, so they run at the same time, each with a gateway of its own.
+//! `FIELD_SEED` draws other exits.
+
+mod residential;
+#[path = "../../tests/support/mod.rs"]
+mod support;
+
+use std::{cell::Cell, time::Duration};
+
+use futures_util::future::join_all;
+use support::{ACCOUNT, Mock, PASSWORD, Reply, exits::Exits, fetch, leased, tls};
+use tokio::{
+    sync::Semaphore,
+    time::{Instant, sleep_until},
+};
+use tower::Layer;
+use tower_egress::{Config, EgressLayer, GatewayClient, Lease};
+
+const SLOTS: usize = 8;
+const PAGE_SIZE: usize = 4_000;
+/// How long each crawl is given new URLs.
+const DURATION: Duration = Duration::from_secs(90);
+/// How many requests a crawl has under way, most of them in the host's queue.
+const UNDER_WAY: usize = 100;
+const LONE_REQUESTS: u32 = 10_000;
+/// As `IdentityRetryLayer` and `GatewayClient` have by default.
+const ATTEMPTS: usize = 4;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
+
+struct World {
+    site: Mock,
+    exits: Exits,
+}
+
+struct Crawl {
+    pages_a_second: f64,
+    dials_a_page: f64,
+    bytes_a_page: f64,
+    most_on_site: usize,
+    most_sockets: usize,
+}
+
+impl World {
+    fn new() -> Self {
+        let seed = std::env::var("FIELD_SEED").map_or(1, |seed| seed.parse().unwrap());
+        let page = Reply::ok(vec![b'a'; PAGE_SIZE]).after(residential::SITE_TIME);
+        let site = Mock::always(page).without_log();
+        let exits = Exits::new(&site, residential::exits(seed));
+        Self { site, exits }
+    }
+
+    /// The default stack, with the settings in `toml`, as a function that fetches a page.
+    async fn stack(&self, toml: &str) -> impl AsyncFn(String, Lease) + use<> {
+        let config = Config::from_toml(toml).unwrap();
+        let layer = EgressLayer::new(self.exits.listen().await).config(&config);
+        let client = layer.layer(config.transport(GatewayClient::rustls_with(tls::client())));
+        async move |url: String, lease| {
+            let page = tokio::spawn(fetch(&client, leased(&url, lease))).await;
+            assert_eq!(page.unwrap().unwrap().body().len(), PAGE_SIZE);
+        }
+    }
+
+    /// The rate counts from a cold start. The costs include the requests that finish afterwards.
+    async fn crawl(&self, fetch: impl AsyncFn(String)) -> Crawl {
+        let end = Instant::now() + DURATION;
+        let started = Cell::new(0);
+        let in_time = Cell::new(0);
+        let work = async |_| {
+            while Instant::now() < end {
+                let number = started.replace(started.get() + 1);
+                fetch(format!("https://shop.test/{number}")).await;
+                in_time.set(in_time.get() + u32::from(Instant::now() < end));
+            }
+        };
+        join_all((0..UNDER_WAY).map(work)).await;
+        let pages = f64::from(started.get());
+        Crawl {
+            pages_a_second: f64::from(in_time.get()) / DURATION.as_secs_f64(),
+            dials_a_page: self.exits.dials() as f64 / pages,
+            bytes_a_page: self.exits.bytes() as f64 / pages,
+            most_on_site: self.site.peak(),
+            most_sockets: self.exits.peak(),
+        }
+    }
+}
+
+async fn crawl_with_stack(toml: &str, lease: Lease) -> Crawl {
+    let world = World::new();
+    let fetch = world.stack(toml).await;
+    world
+        .crawl(async |url| fetch(url, lease.clone()).await)
+        .await
+}
+
+/// A new tunnel for each request, under a semaphore, with retries that do not wait.
+async fn crawl_with_reqwest() -> Crawl {
+    let world = World::new();
+    let proxy = reqwest::Proxy::all(world.exits.listen_url().await).unwrap();
+    let mut tls = tls::client();
+    tls.resumption = rustls::client::Resumption::disabled();
+    let client = reqwest::Client::builder()
+        .proxy(proxy.basic_auth(ACCOUNT, PASSWORD))
+        .pool_max_idle_per_host(0)
+        .connect_timeout(CONNECT_TIMEOUT)
+        .tls_backend_preconfigured(tls);
+    let client = client.build().unwrap();
+    let slots = Semaphore::new(SLOTS);
+    let fetch = async |url: String| {
+        let _slot = slots.acquire().await;
+        for _ in 0..ATTEMPTS {
+            if let Ok(response) = client.get(&url).send().await {
+                assert_eq!(response.bytes().await.unwrap().len(), PAGE_SIZE);
+                return;
+            }
+        }
+        panic!("{url} failed {ATTEMPTS} times");
+    };
+    world.crawl(fetch).await
+}
+
+/// Sends one request to each of many hosts. Returns their p50 and p99 in seconds, and dials a page.
+async fn lone_requests(toml: &str) -> [f64; 3] {
+    let world = World::new();
+    let fetch = world.stack(toml).await;
+    let start = Instant::now();
+    let send = async |number| {
+        sleep_until(start + DURATION * number / LONE_REQUESTS).await;
+        let sent = Instant::now();
+        fetch(format!("https://h{number}.sites.test/"), Lease::rotating()).await;
+        sent.elapsed().as_secs_f64()
+    };
+    let mut times = join_all((0..LONE_REQUESTS).map(send)).await;
+    times.sort_by(f64::total_cmp);
+    let dials = world.exits.dials() as f64 / times.len() as f64;
+    [times[times.len() / 2], times[times.len() * 99 / 100], dials]
+}
+
+#[tokio::main]
+async fn main() {
+    let limit = SLOTS as f64 / residential::mean_time_on_the_wire();
+    let off = "[defaults]\ndial_ahead = 0\n[transport]\nrace_budget = 0";
+    let (ours, racing_only, neither, reqwest, raced, unraced) = tokio::join!(
+        crawl_with_stack("", Lease::rotating()),
+        crawl_with_stack("[defaults]\ndial_ahead = 0", Lease::rotating()),
+        crawl_with_stack(off, Lease::rotating()),
+        crawl_with_reqwest(),
+        lone_requests(""),
+        lone_requests(off),
+    );
+
+    println!("One host, {SLOTS} slots, rotating exits. The limit is {limit:.1} pages a second.");
+    println!(
+        "{:28} pages/s  of limit  of reqwest  dials/page  bytes/page  on site  sockets",
+        ""
+    );
+    for (name, crawl) in [
+        ("the defaults", &ours),
+        ("no dialling ahead", &racing_only),
+        ("no dialling ahead or racing", &neither),
+        ("reqwest and a semaphore", &reqwest),
+    ] {
+        println!(
+            "{name:28} {:7.1}  {:7.0}%  {:10.2}  {:10.3}  {:10.0}  {:7}  {:7}",
+            crawl.pages_a_second,
+            100.0 * crawl.pages_a_second / limit,
+            crawl.pages_a_second / reqwest.pages_a_second,
+            crawl.dials_a_page,
+            crawl.bytes_a_page,
+            crawl.most_on_site,
+            crawl.most_sockets,
+        );
+    }
+    println!(
+        "Billed bytes a page: {:.3} of those with no dialling ahead, {:.3} of those with neither.",
+        ours.bytes_a_page / racing_only.bytes_a_page,
+        ours.bytes_a_page / neither.bytes_a_page,
+    );
+
+    println!("\nOne request to each of {LONE_REQUESTS} hosts.");
+    for (name, [p50, p99, dials]) in [("the defaults", raced), ("no racing", unraced)] {
+        println!("{name:28} p50 {p50:.2} s, p99 {p99:.2} s, {dials:.3} dials a page");
+    }
+    println!("p99: {:.2} of that with no racing.", raced[1] / unraced[1]);
+}

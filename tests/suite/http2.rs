@@ -1,0 +1,156 @@
+//! HTTP/2 connections that refuse streams, or fall silent. `nginx.rs` has GOAWAY.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::SeqCst},
+};
+
+use hyper_rustls::HttpsConnectorBuilder;
+use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+use tokio::net::TcpListener;
+
+use crate::{
+    prelude::*,
+    support::exits::{Exit, Exits, HyperClient},
+};
+
+fn transport(exits: &Exits) -> GatewayClient<HyperClient> {
+    let exits = exits.clone();
+    GatewayClient::from_fn(move |tunnel| {
+        let connector = HttpsConnectorBuilder::new()
+            .with_tls_config(tls::client())
+            .https_only()
+            .enable_all_versions()
+            .wrap_connector(tunnel.over(exits.clone()));
+        Client::builder(TokioExecutor::new()).build(connector)
+    })
+}
+
+fn sticky() -> Req {
+    leased(URL, Lease::sticky("s"))
+}
+
+/// The first tunnel falls silent after 2 s.
+fn vanishing(site: &Mock) -> Exits {
+    Exits::http2(site, |connect| match connect.number {
+        0 => Exit::after(0.0).silent_after(2.0),
+        _ => Exit::after(0.0),
+    })
+}
+
+/// A site that refuses its first streams. Returns its port, and its count of streams.
+async fn refusing(refusals: usize) -> (u16, Arc<AtomicUsize>) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let port = listener.local_addr().unwrap().port();
+    let streams = Arc::new(AtomicUsize::new(0));
+    let count = streams.clone();
+    tokio::spawn(async move {
+        let (socket, _) = listener.accept().await.unwrap();
+        let tls = tokio_rustls::TlsAcceptor::from(tls::server(true));
+        let socket = tls.accept(socket).await.unwrap();
+        let mut connection = h2::server::handshake(socket).await.unwrap();
+        while let Some(Ok((_, mut respond))) = connection.accept().await {
+            if count.fetch_add(1, SeqCst) < refusals {
+                respond.send_reset(h2::Reason::REFUSED_STREAM);
+            } else {
+                respond.send_response(Response::new(()), true).unwrap();
+            }
+        }
+    });
+    (port, streams)
+}
+
+#[tokio::test]
+async fn a_refused_stream_is_sent_again_at_no_cost_up_to_a_bound() {
+    for (refusals, streams, is_served) in [(10, 11, true), (999, 33, false)] {
+        let (port, count) = refusing(refusals).await;
+        let exits = Exits::before_port(port, |_| Exit::after(0.0));
+        let retries = Retries::new().max_attempts(1).backoff(secs(60.0));
+        let client = ServiceBuilder::new()
+            .layer(IdentityRetryLayer::new().defaults(retries))
+            .layer(auth())
+            .service(transport(&exits));
+        let result = fetch(&client, sticky()).await;
+        assert_eq!((result.is_ok(), count.load(SeqCst)), (is_served, streams));
+        let verdict = verdict(&result);
+        assert_eq!(verdict.attempt(), 1);
+        assert_eq!(verdict.session(), Some(SessionId::new("s", 0)));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_connection_on_which_a_request_timed_out_is_replaced() {
+    let site = Mock::always(Reply::page());
+    let exits = vanishing(&site);
+    let rules = ClassifyLayer::new().defaults(Rules::new().timeout(secs(0.5)));
+    let client = rules.layer(auth().layer(transport(&exits)));
+    fetch(&client, sticky()).await.unwrap();
+    sleep(secs(3.0)).await;
+    fetch(&client, sticky()).await.unwrap_err();
+    fetch(&client, sticky()).await.unwrap();
+    sleep(secs(0.1)).await;
+    assert_eq!((exits.dials(), exits.open()), (2, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn so_it_is_after_the_callers_own_timeout_but_not_after_a_quick_cancellation() {
+    let site = Mock::always(Reply::page().after(0.5));
+    let exits = vanishing(&site);
+    let client = auth().layer(transport(&exits));
+    timeout(secs(0.2), fetch(&client, sticky()))
+        .await
+        .unwrap_err();
+    fetch(&client, sticky()).await.unwrap();
+    assert_eq!(exits.dials(), 1);
+    sleep(secs(3.0)).await;
+    timeout(secs(5.0), fetch(&client, sticky()))
+        .await
+        .unwrap_err();
+    timeout(secs(5.0), fetch(&client, sticky()))
+        .await
+        .unwrap()
+        .unwrap();
+}
+
+#[tokio::test]
+async fn a_ping_finds_a_silent_connection_before_any_timeout() {
+    let site = Mock::always(Reply::page());
+    let exits = Exits::http2(&site, |connect| match connect.number {
+        0 => Exit::after(0.0).silent_after(20.0),
+        _ => Exit::after(0.0),
+    });
+    let transport = GatewayClient::rustls_with(tls::client()).idle_timeout(secs(600.0));
+    let client = GatewayAuthLayer::new(exits.listen().await).layer(transport);
+    fetch(&client, sticky()).await.unwrap();
+
+    // Nothing more crosses the sockets, so the clock can be paused.
+    tokio::time::pause();
+    sleep(secs(21.0)).await;
+    let result = timeout(secs(20.0), fetch(&client, sticky())).await;
+    assert_eq!(
+        result.unwrap().unwrap_err().verdict().class(),
+        Class::Transient
+    );
+    tokio::time::resume();
+    fetch(&client, sticky()).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_idle_tunnel_is_closed_before_a_gateway_would_close_it() {
+    let site = Mock::always(Reply::page());
+    let exits = Exits::http2(&site, |_| Exit::after(0.0));
+    let client = auth().layer(transport(&exits));
+    fetch(&client, sticky()).await.unwrap();
+    sleep(secs(24.0)).await;
+    assert_eq!(exits.open(), 1);
+    sleep(secs(5.0)).await;
+    assert_eq!(exits.open(), 0);
+}
+
+#[test]
+fn the_site_is_asked_to_compress_its_certificate() {
+    let offered = tls::client().cert_decompressors;
+    let algorithms: Vec<_> = offered.iter().map(|it| it.algorithm()).collect();
+    use rustls::CertificateCompressionAlgorithm::{Brotli, Zlib};
+    assert_eq!(algorithms, [Brotli, Zlib]);
+}

@@ -1,7 +1,5 @@
 //! Tracks which elements of a page a browser would not show.
 
-use memchr::memchr2;
-
 use crate::util::html::{Tag, starts_with};
 
 /// What the common CSS frameworks hide.
@@ -40,6 +38,10 @@ impl<'a> Hidden<'a> {
     /// Takes a start tag, and returns whether its element is hidden.
     #[inline]
     pub(super) fn start(&mut self, tag: &Tag<'a>) -> bool {
+        (self.is_inside() || self.may_hide(tag)) && self.open_if_hidden(tag)
+    }
+
+    fn open_if_hidden(&mut self, tag: &Tag<'a>) -> bool {
         if let Some(last) = self.open.last()
             && last.eq_ignore_ascii_case(tag.name)
             && ENDED_BY_SIBLING.iter().any(|name| tag.is(name))
@@ -83,17 +85,18 @@ impl<'a> Hidden<'a> {
         }
     }
 
-    #[inline]
-    fn hides(&self, tag: &Tag<'_>) -> bool {
-        if tag.is("template") || tag.is("noscript") {
-            return true;
-        }
-        // Each word that hides has a `d`, which rules out most tags before they are parsed.
+    /// Rules out most tags before they are parsed. Each attribute that hides has a `d` in it.
+    #[inline(always)]
+    fn may_hide(&self, tag: &Tag<'_>) -> bool {
         let attributes = &tag.source[1 + tag.name.len()..];
-        if attributes.len() < " id=x".len()
-            || (self.selectors.is_empty() && memchr2(b'd', b'D', attributes).is_none())
-        {
-            return false;
+        let has_attributes = attributes.len() > ">".len();
+        is_never_shown(tag)
+            || (has_attributes && (may_have_d(attributes) || !self.selectors.is_empty()))
+    }
+
+    fn hides(&self, tag: &Tag<'_>) -> bool {
+        if is_never_shown(tag) {
+            return true;
         }
         // Real pages hide all of themselves until a script has run.
         if tag.is("html") || tag.is("body") {
@@ -118,6 +121,20 @@ impl<'a> Hidden<'a> {
         let mut selectors = self.selectors.iter();
         selectors.any(|selector| selector.split_first() == Some((&sigil, name)))
     }
+}
+
+#[inline]
+fn is_never_shown(tag: &Tag<'_>) -> bool {
+    tag.is("template") || tag.is("noscript")
+}
+
+/// Whether `text` has a `d` in either case, or is too short to tell at a glance.
+#[inline]
+fn may_have_d(text: &[u8]) -> bool {
+    // A block of fixed size compiles to one SIMD comparison. `memchr` is slow on so few bytes.
+    let has_d = |block: &[u8; 8]| block.map(|byte| u8::from(byte | 0x20 == b'd')) != [0; 8];
+    let (blocks, _) = text.as_chunks();
+    text.last_chunk().is_none_or(has_d) || blocks.iter().any(has_d)
 }
 
 fn is_hiding_style(declarations: &[u8]) -> bool {

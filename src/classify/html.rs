@@ -129,7 +129,7 @@ fn count_visible(text: &[u8], limit: usize) -> usize {
 
 /// A real page can link to a vendor, allow its frames, or keep a solved challenge's token in its
 /// own URL.
-#[inline]
+#[inline(always)]
 fn is_ignored(tag: &Tag<'_>) -> bool {
     if tag.is("meta") {
         return starts_with(tag.source, b"<meta property")

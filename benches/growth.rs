@@ -4,19 +4,26 @@ mod common;
 #[path = "../tests/support/mod.rs"]
 mod support;
 
-use std::time::Instant;
+use std::{process::Command, time::Instant};
 
 use common::{OK, Req, drive, gateway, interleave, request, runtime};
 use futures_util::FutureExt;
-use support::{Mock, Reply, TestGateway, fetch, leased, usage};
+use support::{
+    ACCOUNT, Mock, PASSWORD, Reply, TestGateway,
+    exits::{Exit, Exits},
+    fetch, get, leased, secs, tls, usage,
+};
 use tokio::runtime::Runtime;
 use tower::{Layer, Service, ServiceExt, limit::ConcurrencyLimit};
-use tower_egress::{EgressLayer, HostLimitLayer, Lease, Limit};
+use tower_egress::{EgressLayer, Gateway, GatewayClient, HostLimitLayer, Lease, Limit};
 
 #[global_allocator]
 static ALLOCATOR: usage::Allocator = usage::ALLOCATOR;
 
 const BATCH: usize = 10_000;
+const QUEUED_HOSTS: usize = 20_000;
+/// Holds the gateway's URL in the child process that queues them.
+const GATEWAY_VARIABLE: &str = "GROWTH_GATEWAY";
 
 async fn hosts() {
     let (mut client, before) = (EgressLayer::new(gateway()).layer(OK), usage::heap());
@@ -69,6 +76,47 @@ async fn sessions() {
     }
 }
 
+/// Serves slow exits to a child process that has 1,024 file descriptors.
+async fn serve_queued_hosts() {
+    let site = Mock::always(Reply::page().after(0.1)).without_log();
+    let exits = Exits::new(&site, |_| Exit::after(0.1 + 0.4 * fastrand::f64()));
+    let mut child = Command::new("sh");
+    child.args(["-c", r#"ulimit -n 1024 && exec "$0""#]);
+    child.arg(std::env::current_exe().unwrap());
+    child.env(GATEWAY_VARIABLE, exits.listen_url().await);
+    let status = tokio::process::Command::from(child).status().await;
+    assert!(status.unwrap().success());
+    let (peak, dials) = (exits.peak(), exits.dials());
+    println!("{peak} sockets at most, and {dials} dials");
+}
+
+/// Starts two rotating requests for each host at once. A host has one slot, so one of them queues.
+async fn queued_hosts(gateway: &str) {
+    let gateway = Gateway::new(gateway, ACCOUNT, PASSWORD).unwrap();
+    let limit = HostLimitLayer::new().defaults(Limit::new().concurrency(1));
+    let layer = EgressLayer::new(gateway).limit(limit);
+    let client = layer.layer(GatewayClient::rustls_with(tls::client()));
+    let before = usage::heap();
+    let mut requests = tokio::task::JoinSet::new();
+    for n in 0..2 * QUEUED_HOSTS {
+        let request = get(&format!("https://h{}.sites.test/", n / 2));
+        requests.spawn(fetch(&client, request).map(|result| result.is_ok()));
+    }
+    let mut pages = 0;
+    let mut peak = 0.0_f64;
+    while let Some(is_page) = requests.join_next().await {
+        pages += usize::from(is_page.unwrap());
+        peak = peak.max(usage::heap() - before);
+    }
+    tokio::time::sleep(secs(0.5)).await;
+    println!(
+        "{QUEUED_HOSTS} hosts queued: {pages} of {} pages, {:.0} MB at most, {} descriptors afterwards",
+        2 * QUEUED_HOSTS,
+        peak / 1e6,
+        usage::descriptors(),
+    );
+}
+
 /// Seconds to queue one request and to cancel it, in random order, with up to `count` waiting.
 async fn queue(client: &(impl Service<Req> + Clone), count: usize) -> f64 {
     let url = http::Uri::from_static("https://shop.test/");
@@ -114,6 +162,10 @@ fn queues(runtime: &Runtime) {
 
 fn main() {
     let runtime = runtime();
+    if let Ok(gateway) = std::env::var(GATEWAY_VARIABLE) {
+        return runtime.block_on(queued_hosts(&gateway));
+    }
+    runtime.block_on(serve_queued_hosts());
     queues(&runtime);
     runtime.block_on(hosts());
     runtime.block_on(sessions());

@@ -6,7 +6,9 @@ mod support;
 
 use support::{Mock, Reply, TestGateway, eventually, fetch, get, leased, secs, usage};
 use tower::Layer;
-use tower_egress::{Breaker, CircuitBreakerLayer, EgressLayer, ErrorKind, Gateway, Lease};
+use tower_egress::{
+    Breaker, CircuitBreakerLayer, EgressLayer, ErrorKind, Gateway, GatewayAuthLayer, Lease, Profile,
+};
 
 #[global_allocator]
 static ALLOCATOR: usage::Allocator = usage::ALLOCATOR;
@@ -38,6 +40,18 @@ async fn a_million_hosts_are_bounded_and_no_pause_or_open_route_is_forgotten() {
         ErrorKind::RouteUnavailable
     );
     assert_eq!(layer.snapshot().routes().len(), 501);
+}
+
+async fn pools_and_their_jars_are_bounded_over_many_hosts() {
+    let site = Mock::always(Reply::page().header("set-cookie", "a=1")).without_log();
+    let auth = GatewayAuthLayer::new(Gateway::new("http://127.0.0.1:1", "acme", "x").unwrap());
+    let client = auth.defaults(Profile::new().cookies(true)).layer(site);
+    let before = usage::heap();
+    for n in 0..100_000 {
+        let request = leased(&format!("https://h{n}.test/"), Lease::pooled("p"));
+        fetch(&client, request).await.unwrap();
+        assert!(usage::heap() - before < 60e6, "at {n} pools");
+    }
 }
 
 async fn a_hundred_thousand_sessions_stay_under_the_bound() {
@@ -75,5 +89,6 @@ fn growth_is_bounded() {
             .unwrap()
     };
     runtime(true).block_on(a_million_hosts_are_bounded_and_no_pause_or_open_route_is_forgotten());
+    runtime(true).block_on(pools_and_their_jars_are_bounded_over_many_hosts());
     runtime(false).block_on(a_hundred_thousand_sessions_stay_under_the_bound());
 }

@@ -1,4 +1,5 @@
-//! 200,000 requests on real sockets, against sites that misbehave and a gateway that restarts.
+//! 200,000 requests on real sockets, against sites that misbehave and a gateway that restarts. Then
+//! some through slow exits, where tunnels are dialled ahead, raced and abandoned.
 //!
 //! It reads process-wide counters, so it has a binary of its own.
 
@@ -17,9 +18,15 @@ use std::{
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http_body_util::{BodyExt, Limited};
-use support::{Fault, Hit, Reply, TestGateway, eventually, leased, secs, usage};
+use support::{
+    Fault, Hit, Mock, Reply, TestGateway, eventually,
+    exits::{Exit, Exits},
+    fetch, leased, secs, tls, usage,
+};
 use tower::{Layer, ServiceExt};
-use tower_egress::{Config, DeadLetterQueue, EgressLayer, Lease};
+use tower_egress::{
+    Config, DeadLetterQueue, EgressLayer, GatewayClient, Lease, attempt::DialOutcome,
+};
 
 #[global_allocator]
 static ALLOCATOR: usage::Allocator = usage::ALLOCATOR;
@@ -79,10 +86,10 @@ async fn soak(server: &mut TestGateway, numbers: Range<usize>) -> [usize; 3] {
 
     let send = |n: usize| {
         let scheme = if n.is_multiple_of(3) { "http" } else { "https" };
-        let lease = if n.is_multiple_of(50) {
-            Lease::rotating()
-        } else {
-            Lease::sticky(format!("s{}", n % 4))
+        let lease = match n % 50 {
+            0 => Lease::rotating(),
+            1..10 => Lease::pooled("p"),
+            _ => Lease::sticky(format!("s{}", n % 4)),
         };
         let call = client.clone().oneshot(leased(
             &format!("{scheme}://h{}.sites.test/{n}", n % 7),
@@ -145,6 +152,39 @@ async fn soak(server: &mut TestGateway, numbers: Range<usize>) -> [usize; 3] {
     counts
 }
 
+/// A third of the requests are cancelled, wherever they are.
+async fn soak_slow_exits() {
+    let mut dice = fastrand::Rng::with_seed(14);
+    let mut setup = dice.fork();
+    let site = Mock::always(Reply::page().after(0.05)).without_log();
+    let exits = Exits::new(&site, move |_| match setup.u8(..40) {
+        0 => Exit::hanging(),
+        1 => Exit::after(0.1).status(502),
+        2 => Exit::after(0.1).closes_after(0.05),
+        _ => Exit::after(0.05 + 0.3 * setup.f64()),
+    });
+    let layer = EgressLayer::new(exits.listen().await);
+    let client = layer.layer(GatewayClient::rustls_with(tls::client()));
+    let (sockets, tasks) = (usage::descriptors(), usage::tasks());
+
+    let send = |n: usize| {
+        let url = format!("https://h{}.sites.test/{n}", n % 2);
+        let patience = if n.is_multiple_of(3) { dice.f64() } else { 1e3 };
+        let request = fetch(&client, leased(&url, Lease::rotating()));
+        tokio::spawn(tokio::time::timeout(secs(patience), request))
+    };
+    let requests = stream::iter(0..4000).map(send).buffer_unordered(100);
+    requests.for_each(async |ended| drop(ended.unwrap())).await;
+
+    eventually("spare and raced tunnels are closed", || {
+        usage::descriptors() == sockets && usage::tasks() == tasks
+    })
+    .await;
+    let snapshot = layer.snapshot();
+    let wasted = snapshot.hosts()[0].total().dials_of(DialOutcome::Wasted);
+    assert!(wasted > 10, "{snapshot}");
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "slow; .ci/test runs it, optimised"]
 async fn every_request_ends_once_and_nothing_leaks() {
@@ -159,4 +199,6 @@ async fn every_request_ends_once_and_nothing_leaks() {
     );
     assert!(delivered > REQUESTS / 2 && failed > 0 && parked > 0);
     eventually("memory is back", || usage::heap() - heap < 500_000.0).await;
+
+    soak_slow_exits().await;
 }

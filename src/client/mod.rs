@@ -36,6 +36,19 @@
 //! been idle for a while, or the cache is full. Its idle tunnels then close, and its open
 //! responses finish. They also close when other requests are waiting for one of the gateway's
 //! [connections](crate::Gateway::max_connections).
+//!
+//! # Dialling ahead
+//!
+//! Most of a rotating request's time goes on setting up its tunnel. So when requests wait in
+//! `HostLimitLayer`'s queue, tunnels are dialled for those whose turn is near, and the first that is
+//! ready goes to the first request that can use it. A tunnel never serves another host, place or
+//! session than it was dialled for. [`Limit::dial_ahead`](crate::Limit::dial_ahead) bounds this for
+//! a host, and [`GatewayClient::max_spare`] in all.
+//!
+//! # Racing
+//!
+//! A rotating dial that is slower than about nine in ten gets a rival, and whichever is ready first
+//! is used. The request is still sent once. See [`GatewayClient::race_budget`].
 
 mod cache;
 mod connect;

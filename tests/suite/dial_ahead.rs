@@ -210,6 +210,50 @@ async fn cancelled_requests_leave_no_tunnel_behind() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn whatever_exits_and_callers_do_each_tunnel_has_one_request_and_is_closed() {
+    for seed in 0..12 {
+        fastrand::seed(seed);
+        let mut dice = fastrand::Rng::with_seed(seed);
+        let (mut site_dice, mut exit_dice) = (dice.fork(), dice.fork());
+        let site = Mock::new(move |_| {
+            let reply = match site_dice.u8(..30) {
+                0 => Reply::status(403),
+                1 => Reply::rate("2"),
+                _ => Reply::page(),
+            };
+            reply.after(0.4 * site_dice.f64())
+        });
+        let exits = Exits::new(&site, move |_| match exit_dice.u8(..20) {
+            0 => Exit::hanging(),
+            1 => Exit::after(6.0),
+            2 => Exit::after(0.3).status(502),
+            3 => Exit::after(0.3).closes_after(exit_dice.f64()),
+            _ => Exit::after(0.2 + exit_dice.f64()),
+        });
+        let slots = dice.usize(1..9);
+        let (_, client) = stack(gateway(), &exits, &format!("concurrency = {slots}"));
+        let send = |n| {
+            let country = dice.choice(["de", "us"]).unwrap();
+            let request = leased(&format!("{URL}{country}/{n}"), rotating(n).country(country));
+            let patience = if dice.bool() { 20.0 * dice.f64() } else { 1e4 };
+            tokio::spawn(timeout(secs(patience), fetch(&client, request)))
+        };
+        for ended in join_all((0..100).map(send).collect::<Vec<_>>()).await {
+            ended.unwrap().ok();
+        }
+
+        sleep(secs(0.1)).await;
+        assert_eq!(exits.open(), 0, "seed {seed}");
+        assert!(site.peak() <= slots, "seed {seed}");
+        assert_eq!(tunnels(&site, &exits), site.count(), "seed {seed}");
+        for hit in site.hits() {
+            let username = exits.connect_of(&hit).username;
+            assert!(username.ends_with(&hit.path[1..3]), "seed {seed}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_spare_that_fails_or_is_closed_meanwhile_costs_no_attempt() {
     for bad in [
         Exit::after(0.5).status(502),

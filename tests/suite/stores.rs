@@ -334,6 +334,8 @@ async fn blocks_of_one_generation_count_once(store: Store) {
     let blocked = |n| pair.send(n, leased(&format!("{URL}403-slow"), Lease::sticky("s")));
     join_all((0..6).map(blocked)).await;
     assert_eq!(blocked(0).await.unwrap_err().kind(), ErrorKind::Exhausted);
+    // After failures in a crowd, a fleet sends one more request before it opens a route.
+    blocked(0).await.unwrap_err();
     assert!(pair.is_open(1, "200").await);
 }
 

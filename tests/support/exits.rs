@@ -13,7 +13,7 @@ use std::{
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use bytes::{Bytes, BytesMut};
-use http::{Request, Uri};
+use http::{HeaderValue, Request, Uri};
 use http_body_util::Full;
 use hyper::{body::Incoming, service::service_fn};
 use hyper_rustls::HttpsConnector;
@@ -37,6 +37,8 @@ use super::{ACCOUNT, Hit, Mock, PASSWORD, secs, tls};
 
 const PIPE_SIZE: usize = 64 * 1024;
 const NEVER: f64 = 1e6;
+/// Names the exit's address, in the reply to CONNECT and in the requests that the site sees.
+pub const EXIT_HEADER: &str = "x-exit";
 
 /// How one dial goes. Times are in seconds.
 #[derive(Clone, Copy, Debug)]
@@ -46,6 +48,7 @@ pub struct Exit {
     status: u16,
     closes_after: f64,
     silent_after: f64,
+    address: Option<u32>,
 }
 
 impl Exit {
@@ -57,6 +60,7 @@ impl Exit {
             status: 200,
             closes_after: NEVER,
             silent_after: NEVER,
+            address: None,
         }
     }
 
@@ -70,6 +74,12 @@ impl Exit {
 
     pub fn status(self, status: u16) -> Self {
         Self { status, ..self }
+    }
+
+    /// By default, each session has an address of its own, and so has each rotating dial.
+    pub fn address(mut self, address: u32) -> Self {
+        self.address = Some(address);
+        self
     }
 
     pub fn closes_after(mut self, seconds: f64) -> Self {
@@ -92,6 +102,17 @@ pub struct Connect {
     pub at: Instant,
     pub target: String,
     pub username: String,
+}
+
+impl Connect {
+    pub fn session(&self) -> Option<&str> {
+        self.username.split_once("-sid-")?.1.split('-').next()
+    }
+}
+
+/// The address that a request came from.
+pub fn address_of(hit: &Hit) -> &str {
+    hit.headers[EXIT_HEADER].to_str().unwrap()
 }
 
 enum Origin {
@@ -222,7 +243,13 @@ impl Exits {
             // The client has given up.
             return Ok(());
         }
-        let reply = format!("HTTP/1.1 {} Said the exit\r\n\r\n", exit.status);
+        let address = match (exit.address, connect.session()) {
+            (Some(address), _) => address.to_string(),
+            (None, Some(session)) => session.to_owned(),
+            (None, None) => format!("#{}", connect.number),
+        };
+        let status = exit.status;
+        let reply = format!("HTTP/1.1 {status} Said the exit\r\n{EXIT_HEADER}: {address}\r\n\r\n");
         self.bill(reply.len());
         client.write_all(reply.as_bytes()).await?;
         if exit.status != 200 {
@@ -236,7 +263,8 @@ impl Exits {
             }
             Origin::Mock(site, tls) => {
                 let (near, far) = duplex(PIPE_SIZE);
-                tokio::spawn(serve_site(site.clone(), tls.clone(), far, connect.number));
+                let from = (connect.number, address.parse().unwrap());
+                tokio::spawn(serve_site(site.clone(), tls.clone(), far, from));
                 self.relay(client, near, exit).await
             }
         }
@@ -310,10 +338,16 @@ impl Exits {
     }
 }
 
-async fn serve_site(site: Mock, tls: TlsAcceptor, io: DuplexStream, dial: usize) -> Option<()> {
+async fn serve_site(
+    site: Mock,
+    tls: TlsAcceptor,
+    io: DuplexStream,
+    (dial, address): (usize, HeaderValue),
+) -> Option<()> {
     let stream = TokioIo::new(tls.accept(io).await.ok()?);
     let service = service_fn(move |mut request: Request<Incoming>| {
         request.headers_mut().insert("x-dial", dial.into());
+        request.headers_mut().insert(EXIT_HEADER, address.clone());
         site.clone().oneshot(request)
     });
     let server = auto::Builder::new(TokioExecutor::new());

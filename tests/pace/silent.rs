@@ -93,6 +93,20 @@ fn nearly_half_of_noise_is_no_limit() {
 }
 
 #[test]
+fn once_refusals_prove_to_be_noise_their_retries_are_budgeted() {
+    const PAGES: usize = 1000;
+    for (mut crawl, _) in crawls() {
+        crawl.work = Work::At(vec![0.0; PAGES]);
+        crawl.latency /= 2.0;
+        let tally = crawl.run([(noise(0.2, crawl.seed), UNAVAILABLE)]);
+        let budget = 0.1 * PAGES as f64 + 20.0 + tally.finished;
+        // With no budget, there would be 250.
+        let retries = tally.requests - PAGES;
+        assert!(retries as f64 <= budget + 50.0, "{retries}, {crawl:?}");
+    }
+}
+
+#[test]
 fn a_limit_that_speaks_with_blocks_is_not_pushed_through_on_new_exits() {
     let most = crawls().map(|(mut crawl, _)| {
         crawl.stack = Stack::Sticky;

@@ -304,6 +304,18 @@ async fn spares_stay_under_max_connections_and_yield_to_requests() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn no_spare_is_dialled_far_past_the_load_that_the_gateway_has_allowed() {
+    let site = Mock::always(Reply::page().after(2.0));
+    let exits = Exits::new(&site, |it| {
+        Exit::after(if it.number < 8 { 0.1 } else { 1.0 })
+    });
+    let (_, client) = stack(gateway(), &exits, "concurrency = 4");
+    let send = |n| fetch(&client, get(&format!("https://h{}.sites.test/{n}", n % 20)));
+    timeout(secs(0.9), join_all((0..400).map(send))).await.ok();
+    assert_eq!(exits.dials(), 80);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_layer_that_changes_the_lease_below_the_limiter_ends_the_waste() {
     let (site, exits) = slow_exits();
     let client = ServiceBuilder::new()

@@ -197,7 +197,8 @@ impl Health {
     /// Whether a dial that no request needs yet may begin.
     ///
     /// Dialling ahead leaves a quarter of a limit free. Nearer to it, spares would be dialled only
-    /// to be closed again for other hosts' requests.
+    /// to be closed again for other hosts' requests. It also starts slowly, at most doubling the
+    /// connections that the gateway has allowed, since it may have a limit that is not yet known.
     #[cfg(feature = "hyper")]
     pub(super) fn allows_spare(
         &self,
@@ -207,7 +208,8 @@ impl Health {
         now: Instant,
     ) -> bool {
         let headroom = if is_rival { 0 } else { held / 3 + 1 };
-        (self.worked || is_rival)
+        let is_within_reach = self.worked && held < 2 * self.proven + STARTING_DIALS;
+        (is_within_reach || is_rival)
             && self.gate(held + headroom, now) == Gate::Open
             && !self.is_short_of_exits()
             && self.targets.fresh_refusal(target, now).is_none()

@@ -267,6 +267,8 @@ impl Experiment {
         self.calibrated_at = seen.now;
         self.change(seen.now);
         if found_more_noise {
+            // The refusals are not the pace's doing, so their retries are budgeted again.
+            self.cause = None;
             self.slots = None;
             context
                 .search

@@ -1,73 +1,60 @@
-//! reqwest as the transport.
+//! An existing reqwest crawler on the stack, with no change to its `client.get(url).send()`.
 //!
 //! ```toml
 //! [dependencies]
-//! bytes = "1"
-//! http = "1"
-//! http-body-util = "0.1"
-//! reqwest = { version = "0.13", default-features = false, features = ["rustls-no-provider"] }
+//! reqwest = "0.13"
+//! reqwest-middleware = "0.5"
 //! rustls = { version = "0.23", default-features = false }
 //! tokio = { version = "1", features = ["full"] }
-//! tower = { version = "0.5", features = ["util"] }
-//! tower-egress = { version = "0.1.1", features = ["test-util"] }
+//! tower = "0.5"
+//! tower-egress = { version = "0.1.1", features = ["reqwest-middleware", "test-util"] }
 //! ```
 
-use bytes::Bytes;
-use http::{Request, Response};
-use http_body_util::BodyExt;
-use tower::{ServiceBuilder, ServiceExt};
+use std::time::Duration;
+
+use reqwest_middleware::ClientBuilder;
+use tower::Layer;
 use tower_egress::{
-    BoxError, ClassifyLayer, Credentials, GatewayAuthLayer, GatewayClient, HostLimitLayer,
-    IdentityRetryLayer, Lease,
+    BoxError, EgressLayer, GatewayClient, Lease, Verdict,
+    middleware::{EgressMiddleware, egress_error},
     test_util::{Reply, TestGateway, script},
 };
 
-/// A ready rustls config makes this cheap enough to do for every rotating request.
-fn build(
-    credentials: &Credentials,
-    mut tls: rustls::ClientConfig,
-) -> reqwest::Result<reqwest::Client> {
-    tls.resumption = rustls::client::Resumption::in_memory_sessions(32);
-    // `Proxy::all` fails on a bad URL, where `Proxy::custom` would go direct.
-    let proxy = reqwest::Proxy::all(credentials.gateway().to_string())?;
-    reqwest::Client::builder()
-        .proxy(proxy.custom_http_auth(credentials.proxy_authorization().clone()))
-        .tls_backend_preconfigured(tls)
-        // Otherwise it would follow redirects and retry out of the layers' sight.
-        .redirect(reqwest::redirect::Policy::none())
-        .retry(reqwest::retry::never())
-        .build()
-}
-
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
-    let server = TestGateway::start(script([Reply::status(403)]))?;
+    let replies = [Reply::status(403), Reply::page(), Reply::status(404)];
+    let server = TestGateway::start(script(replies))?;
+
+    // With a ready rustls config, a client is cheap enough to build for every rotating request.
     let tls = server.certificate().client_config();
+    let unused = reqwest::Client::builder().tls_backend_preconfigured(tls.clone());
+    let transport = GatewayClient::reqwest(move |builder| {
+        // A TLS session that two exits share tells the site that they are one client.
+        let mut tls = tls.clone();
+        tls.resumption = rustls::client::Resumption::in_memory_sessions(32);
+        builder
+            .user_agent("acme-crawler/1.0")
+            .tls_backend_preconfigured(tls)
+    })?;
+    let stack = EgressLayer::new(server.login()?).layer(transport);
+    let client = ClientBuilder::new(unused.build()?)
+        .with(EgressMiddleware::new(stack))
+        .build();
 
-    let transport = GatewayClient::from_fn(move |tunnel| {
-        let client = build(tunnel.credentials(), tls.clone()).map_err(|error| error.to_string());
-        tower::service_fn(move |request: Request<Bytes>| {
-            let client = client.clone();
-            async move {
-                let response = client?.execute(request.try_into()?).await;
-                // reqwest's error holds the URL, and so any secret in its query.
-                let response = response.map_err(reqwest::Error::without_url)?;
-                Ok::<_, BoxError>(Response::from(response))
+    for url in ["https://shop.test/", "https://shop.test/gone"] {
+        let request = client.get(url).timeout(Duration::from_secs(30));
+        match request.with_extension(Lease::sticky("job-42")).send().await {
+            Ok(response) => {
+                let attempt = response.extensions().get().map(Verdict::attempt);
+                println!("{} at attempt {attempt:?}", response.url());
+                println!("{}", response.text().await?);
             }
-        })
-    });
-    let client = ServiceBuilder::new()
-        .layer(IdentityRetryLayer::new())
-        .layer(HostLimitLayer::new())
-        .layer(ClassifyLayer::new())
-        .layer(GatewayAuthLayer::new(server.login()?))
-        .service(transport);
-
-    let request = Request::get("https://shop.test/")
-        .extension(Lease::sticky("job-42"))
-        .body(Bytes::new())?;
-    let page = client.oneshot(request).await?.collect().await?.to_bytes();
-    println!("{page:?}");
+            Err(error) => match egress_error(&error) {
+                Some(ours) => println!("{url} failed as {}: {ours}", ours.kind()),
+                None => return Err(error.into()),
+            },
+        }
+    }
     for hit in server.hits() {
         println!("the gateway saw {}", hit.username);
     }

@@ -49,6 +49,8 @@
 //! | `decode` | yes | `DecodeLayer`, for compressed bodies |
 //! | `tower-http` | yes | the `trace` and `redirect` adapters, and `EgressLayer`, the whole stack |
 //! | `stats` | yes | `StatsLayer` |
+//! | `reqwest` | | `GatewayClient::reqwest`, on reqwest 0.13 |
+//! | `reqwest-middleware` | | the `middleware` module, for `client.get(url).send()` code, on reqwest-middleware 0.5 |
 //! | `metrics` | | its figures through the `metrics` facade |
 //! | `serde` | | `Config`, from TOML |
 //! | `dead-letter` | | `DeadLetterLayer` and its queues |
@@ -95,6 +97,8 @@ mod store;
 mod util;
 mod verdict;
 
+#[cfg(feature = "reqwest-middleware")]
+pub use self::adapters::middleware;
 #[cfg(feature = "tower-http")]
 pub use self::adapters::{redirect, trace};
 #[cfg(feature = "hyper")]
@@ -138,12 +142,14 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 #[doc = include_str!("../docs/architecture.md")]
 #[doc = include_str!("../docs/classes.md")]
 #[doc = include_str!("../docs/clients.md")]
+#[doc = include_str!("../docs/compiler-errors.md")]
 #[doc = include_str!("../docs/configuration.md")]
 #[doc = include_str!("../docs/dead-letters.md")]
 #[doc = include_str!("../docs/fleets.md")]
 #[doc = include_str!("../docs/gateways.md")]
 #[doc = include_str!("../docs/layers.md")]
 #[doc = include_str!("../docs/operating.md")]
+#[doc = include_str!("../docs/reqwest.md")]
 #[doc = include_str!("../docs/sessions.md")]
 #[doc = include_str!("../docs/sites.md")]
 #[doc = include_str!("../docs/testing.md")]

@@ -1,6 +1,8 @@
 //! Adapters for tower-http's layers.
 
 pub(crate) mod encoding;
+#[cfg(feature = "reqwest-middleware")]
+pub mod middleware;
 #[cfg(feature = "tower-http")]
 pub mod redirect;
 #[cfg(feature = "tower-http")]

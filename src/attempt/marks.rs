@@ -6,6 +6,7 @@ use std::sync::{
 };
 
 use http::Request;
+use tokio::time::Instant;
 
 /// Marks a canary's request: it is tried once, passes an open route, and is never parked.
 #[derive(Clone, Copy)]
@@ -29,5 +30,38 @@ impl Applied {
 
     pub(crate) fn is_set(&self) -> bool {
         self.0.load(Relaxed)
+    }
+}
+
+/// The time by which a request must end, over all of its hops. Clones share it.
+#[derive(Clone)]
+pub(crate) struct Deadline {
+    at: Instant,
+    is_enforced: Arc<AtomicBool>,
+}
+
+impl Deadline {
+    /// Returns the time, to a layer that will end the request then.
+    pub(crate) fn enforce(&self) -> Instant {
+        self.is_enforced.store(true, Relaxed);
+        self.at
+    }
+}
+
+#[cfg(feature = "reqwest-middleware")]
+impl Deadline {
+    pub(crate) fn new(at: Instant) -> Self {
+        Self {
+            at,
+            is_enforced: Arc::default(),
+        }
+    }
+
+    pub(crate) fn at(&self) -> Instant {
+        self.at
+    }
+
+    pub(crate) fn is_enforced(&self) -> bool {
+        self.is_enforced.load(Relaxed)
     }
 }

@@ -25,7 +25,7 @@ struct State {
     tunnel_used: bool,
     /// Its tunnel was asked for the credentials.
     credentials_read: bool,
-    /// A response came though the tunnel was never used.
+    /// The client has connected, though the tunnel was never used.
     tunnel_bypassed: bool,
     /// Its latest connection speaks HTTP/2.
     is_http2: bool,
@@ -136,6 +136,12 @@ impl Connections {
 
     pub(super) fn mark_tunnel_used(&self) {
         self.0.lock().tunnel_used = true;
+    }
+
+    /// Notes that the client has made a connection by itself.
+    #[cfg(feature = "reqwest")]
+    pub(super) fn mark_tunnel_bypassed(&self) {
+        self.0.lock().tunnel_bypassed = true;
     }
 
     pub(super) fn is_http2(&self) -> bool {

@@ -1,14 +1,17 @@
-//! How strictly hyper reads a response's head. docs/clients.md gives users the same lines.
+//! How strictly hyper reads a response's head. docs/sites.md gives users the same lines.
 
+#[cfg(feature = "rustls")]
 use hyper_util::client::legacy::Builder;
 
 /// curl and Chrome take about 300 KB. The rest is room for HTTP/2, which counts 32 bytes a line.
+#[cfg(feature = "rustls")]
 const MAX_HEAD_SIZE: u32 = 400 << 10;
 
 /// hyper sets aside 64 bytes for each of these, for every HTTP/1 response.
-const MAX_HEADER_LINES: usize = 4000;
+pub(super) const MAX_HEADER_LINES: usize = 4000;
 
 /// Has hyper skip a malformed line, join a folded one, and take as long a head as browsers do.
+#[cfg(feature = "rustls")]
 pub(super) fn read_leniently(builder: &mut Builder) {
     builder
         .http1_allow_spaces_after_header_name_in_responses(true)

@@ -29,7 +29,7 @@
 //! A built hyper client cannot be re-routed, and its pool goes by scheme and host alone, so it
 //! would mix identities and never rotate. So [`GatewayClient::from_fn`] takes the line that builds
 //! your client, with a [`Tunnel`] in place of its TCP connector. `GatewayClient::rustls` is that
-//! line, ready made.
+//! line, ready made, and `GatewayClient::reqwest` does the same for reqwest.
 //!
 //! A rotating request gets a new client, and so a new connection. A sticky session gets one for
 //! each origin, which is kept until its generation or password changes, its ttl expires, it has
@@ -41,7 +41,7 @@ mod cache;
 mod connect;
 mod connections;
 mod dial;
-#[cfg(feature = "rustls")]
+#[cfg(any(feature = "reqwest", feature = "rustls"))]
 mod heads;
 mod kept;
 mod liveness;
@@ -49,6 +49,8 @@ mod obtain;
 mod open;
 mod opener;
 mod reply;
+#[cfg(feature = "reqwest")]
+mod reqwest;
 #[cfg(feature = "rustls")]
 mod rustls;
 mod service;
@@ -57,6 +59,8 @@ mod stream;
 mod supplier;
 mod tunnel;
 
+#[cfg(feature = "reqwest")]
+pub use self::reqwest::ReqwestClient;
 #[cfg(feature = "rustls")]
 pub use self::rustls::{RustlsClient, RustlsFuture};
 pub use self::{

@@ -349,7 +349,7 @@ impl Drop for Watch<'_> {
 }
 
 /// The future of [`GatewayClient`].
-pub struct ResponseFuture<B>(BoxFuture<Result<Response<B>, Error>>);
+pub struct ResponseFuture<B>(pub(super) BoxFuture<Result<Response<B>, Error>>);
 
 opaque_debug!(ResponseFuture<B>);
 

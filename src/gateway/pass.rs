@@ -62,7 +62,7 @@ impl Pass {
     }
 
     /// Reports that the gateway has accepted the request, which keeps its slot.
-    #[cfg(feature = "test-util")]
+    #[cfg(any(feature = "reqwest", feature = "test-util"))]
     pub(crate) fn accepted(&self) {
         let dial = (self.0.permit.lock().as_mut()).and_then(|permit| permit.dial.take());
         if let Some(dial) = dial {

@@ -13,7 +13,7 @@ use crate::{
     Attempt, Bill, Class, Credentials, Error, ErrorKind, Lease, Party, Reason, Verdict,
     attempt::{
         Exit, Facts, Phase,
-        marks::{Applied, CanaryMark},
+        marks::{Applied, CanaryMark, Deadline},
         repeat::{is_idempotent, is_repeatable},
     },
     identity::{chain::Chain, flow_run::FlowRun, strikes::Retirement},
@@ -64,6 +64,8 @@ impl Progress {
         let deadline = budgets.settings.get(host.as_str())?.deadline;
         let bill = Attempt::bill_of(request);
         let extensions = request.extensions();
+        let own_deadline = (deadline != Duration::MAX).then(|| later(began, deadline));
+        let callers_deadline = extensions.get().map(Deadline::enforce);
         Ok(Self {
             budgets,
             host,
@@ -74,7 +76,7 @@ impl Progress {
             run: (extensions.get::<Lease>()).and_then(|lease| lease.run.clone()),
             began,
             first_hop: (extensions.get::<Chain>()).and_then(|chain| chain.arrive(began)),
-            deadline: (deadline != Duration::MAX).then(|| later(began, deadline)),
+            deadline: own_deadline.into_iter().chain(callers_deadline).min(),
             route_wait_ends: None,
             failures: Vec::new(),
             requeues: 0,

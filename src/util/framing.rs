@@ -59,7 +59,7 @@ pub(crate) fn ask_for_plain_range(headers: &mut HeaderMap) {
 }
 
 /// Gives an empty POST, PUT or PATCH a length. hyper sends none, and many servers answer 411.
-#[cfg(any(feature = "rustls", feature = "tower-http"))]
+#[cfg(any(feature = "reqwest", feature = "rustls", feature = "tower-http"))]
 pub(crate) fn declare_empty_body<B: http_body::Body>(request: &mut http::Request<B>) {
     use http::Method;
 

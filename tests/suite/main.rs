@@ -29,6 +29,8 @@ mod manners;
 mod nginx;
 mod password;
 mod racing;
+mod reqwest_client;
+mod reqwest_middleware;
 mod retry;
 mod rule_limits;
 mod secrets;

@@ -1,0 +1,182 @@
+//! Puts `client.get(url).send()` code on the stack, through `reqwest-middleware`.
+//!
+//! ```no_run
+//! use tower::Layer;
+//! use tower_egress::{EgressLayer, Gateway, GatewayClient, Lease, middleware::EgressMiddleware};
+//!
+//! # async fn run() -> Result<(), tower::BoxError> {
+//! let transport = GatewayClient::reqwest(|builder| builder.user_agent("acme-crawler/1.0"))?;
+//! let stack = EgressLayer::new(Gateway::from_env()?).layer(transport);
+//! let client = reqwest_middleware::ClientBuilder::new(reqwest::Client::new())
+//!     .with(EgressMiddleware::new(stack))
+//!     .build();
+//!
+//! let request = client.get("https://shop.example/");
+//! let response = request.with_extension(Lease::sticky("job-42")).send().await?;
+//! println!("{}", response.text().await?);
+//! # Ok(()) }
+//! ```
+//!
+//! The stack sends each request, and the wrapped `reqwest::Client` sends none. So that client's
+//! settings no longer apply: set them in the closure of
+//! [`GatewayClient::reqwest`](crate::GatewayClient::reqwest), or on the layers. Add this middleware
+//! last, since one that is added after it never runs.
+
+mod timeout;
+
+use std::future::poll_fn;
+
+use bytes::Bytes;
+use http::{Extensions, Request, Response};
+use http_body::Body;
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
+use reqwest::{ResponseBuilderExt, Url};
+use reqwest_middleware::{Middleware, Next};
+use tokio::time::Instant;
+use tower_service::Service;
+
+use crate::{
+    BoxError, Error, ErrorKind,
+    attempt::marks::Deadline,
+    redirect::RequestUri,
+    util::{self, opaque_debug, time::later},
+    verdict::failure,
+};
+
+/// Room for any form or ordinary upload, and little enough that a few do not exhaust memory.
+const DEFAULT_MAX_STREAMED_BODY: usize = 64 << 20;
+
+/// Sends a `reqwest_middleware` client's requests through a stack `S`, such as
+/// [`Egress`](crate::Egress). See the [module docs](self).
+///
+/// The stack gets the extensions from `with_extension`, such as a [`Lease`](crate::Lease). The
+/// response has the URL of the last redirect, and the stack's extensions, such as the
+/// [`Verdict`](crate::Verdict). The request's `timeout` covers all waits, attempts and redirects,
+/// and the response's body.
+#[derive(Clone)]
+#[must_use]
+pub struct EgressMiddleware<S> {
+    stack: S,
+    max_streamed_body: usize,
+}
+
+opaque_debug!(EgressMiddleware<S>);
+
+impl<S> EgressMiddleware<S> {
+    /// Sends requests through `stack`.
+    pub fn new(stack: S) -> Self
+    where
+        S: Service<Request<Full<Bytes>>>,
+    {
+        Self {
+            stack,
+            max_streamed_body: DEFAULT_MAX_STREAMED_BODY,
+        }
+    }
+
+    /// The most bytes that a streamed request body, such as a file or a multipart form, may have.
+    /// The default is 64 MiB.
+    ///
+    /// A stream is read into memory first, so that it can be retried, redirected and parked. One
+    /// that is longer is not sent, and the error's kind is [`Config`](ErrorKind::Config).
+    pub fn max_streamed_body(mut self, bytes: usize) -> Self {
+        self.max_streamed_body = bytes;
+        self
+    }
+
+    async fn read_body(&self, body: reqwest::Body) -> Result<Bytes, Error> {
+        let limit = match body.as_bytes() {
+            Some(in_memory) => in_memory.len(),
+            None => self.max_streamed_body,
+        };
+        match Limited::new(body, limit).collect().await {
+            Ok(collected) => Ok(collected.to_bytes()),
+            Err(error) if error.is::<LengthLimitError>() => Err(Error::config(format!(
+                "the request's body is over {limit} bytes: raise `max_streamed_body`"
+            ))),
+            Err(error) => {
+                let cause = failure::root_cause(&*error);
+                let why = format!("cannot read the request's body: {cause}");
+                Err(Error::local(ErrorKind::Terminal, why).caused_by(error))
+            }
+        }
+    }
+
+    async fn send<B>(&self, request: Request<reqwest::Body>) -> Result<Response<B>, Error>
+    where
+        S: Service<Request<Full<Bytes>>, Response = Response<B>, Error: Into<BoxError>> + Clone,
+    {
+        let (head, body) = request.into_parts();
+        let body = Full::new(self.read_body(body).await?);
+        let mut stack = self.stack.clone();
+        poll_fn(|cx| util::poll_ready(&mut stack, cx)).await?;
+        let response = stack.call(Request::from_parts(head, body));
+        response.await.map_err(Error::new)
+    }
+}
+
+#[async_trait::async_trait]
+impl<S, B> Middleware for EgressMiddleware<S>
+where
+    S: Service<Request<Full<Bytes>>, Response = Response<B>, Error: Into<BoxError>, Future: Send>,
+    S: Clone + Send + Sync + 'static,
+    B: Body<Data: Into<Bytes>, Error: Into<BoxError>> + Send + Sync + 'static,
+{
+    async fn handle(
+        &self,
+        mut request: reqwest::Request,
+        extensions: &mut Extensions,
+        _: Next<'_>,
+    ) -> reqwest_middleware::Result<reqwest::Response> {
+        let url = request.url().clone();
+        // Left on the request, it would start again with each attempt.
+        let allowed = request.timeout_mut().take();
+        let mut request = Request::try_from(request)?;
+        request.extensions_mut().extend(extensions.clone());
+
+        let response = match allowed {
+            Some(allowed) => {
+                let deadline = Deadline::new(later(Instant::now(), allowed));
+                request.extensions_mut().insert(deadline.clone());
+                timeout::enforce(&deadline, self.send(request)).await?
+            }
+            None => {
+                let result = self.send(request).await;
+                let response = result.map_err(reqwest_middleware::Error::middleware)?;
+                response.map(reqwest::Body::wrap)
+            }
+        };
+        Ok(with_final_url(response, url).into())
+    }
+}
+
+/// Sets what `reqwest::Response::url` returns: the last hop's URL, or else the one `requested`.
+fn with_final_url<B>(mut response: Response<B>, requested: Url) -> Response<B> {
+    let last_hop = response.extensions().get::<RequestUri>();
+    let last_hop = last_hop.and_then(|RequestUri(uri)| Url::parse(&uri.to_string()).ok());
+    // reqwest's extension for it is private, and can be set only on a builder.
+    let mut builder = Response::builder().url(last_hop.unwrap_or(requested));
+    if let Some(extensions) = builder.extensions_mut() {
+        response.extensions_mut().extend(std::mem::take(extensions));
+    }
+    response
+}
+
+/// Returns this crate's error, if that is why a request failed.
+///
+/// An error from reading a response's body is a `reqwest::Error`. Convert it with `into` first.
+///
+/// ```
+/// use tower_egress::{ErrorKind, middleware::egress_error};
+///
+/// fn should_stop(error: &reqwest_middleware::Error) -> bool {
+///     egress_error(error).is_some_and(|error| error.kind() == ErrorKind::Gateway)
+/// }
+/// ```
+pub fn egress_error(error: &reqwest_middleware::Error) -> Option<&Error> {
+    let outermost: &(dyn std::error::Error + 'static) = match error {
+        reqwest_middleware::Error::Middleware(error) => error.as_ref(),
+        reqwest_middleware::Error::Reqwest(error) => error,
+    };
+    failure::chain(outermost).find_map(|cause| cause.downcast_ref())
+}

@@ -1,0 +1,79 @@
+//! What is set on reqwest's builder before the user's closure, and after it.
+
+use std::{
+    any::{Any, TypeId},
+    time::Duration,
+};
+
+use reqwest::{Client, ClientBuilder, Proxy, redirect, retry};
+
+use super::connector::DialLayer;
+use crate::{Credentials, client::heads::MAX_HEADER_LINES, verdict::failure::root_cause};
+
+/// With this setting, reqwest ignores proxies. It cannot be unset, and only `Debug` shows it.
+const UNIX_SOCKET: &str = "unix_socket: ";
+
+/// Returns the defaults, which the closure may change.
+pub(super) fn start() -> ClientBuilder {
+    Client::builder()
+        .http1_allow_spaces_after_header_name_in_responses(true)
+        .http1_allow_obsolete_multiline_headers_in_responses(true)
+        .http1_ignore_invalid_headers_in_responses(true)
+        .http1_max_headers(MAX_HEADER_LINES)
+}
+
+/// Fails if no client for the gateway can be built from these settings.
+pub(super) fn check(builder: ClientBuilder) -> Result<(), String> {
+    let settings = format!("{builder:?}");
+    if settings.contains(UNIX_SOCKET) {
+        return Err("reqwest's `unix_socket` would bypass the gateway".to_owned());
+    }
+    builder.no_proxy().build().map(drop).map_err(rejected)
+}
+
+/// Overrules the settings that would bypass the gateway or the layers, and builds the client.
+pub(super) fn finish(
+    builder: ClientBuilder,
+    credentials: &Credentials,
+    connect_timeout: Duration,
+) -> Result<Client, String> {
+    // `Proxy::all` fails on a bad URL, where `Proxy::custom` would go direct.
+    let proxy = Proxy::all(credentials.gateway().to_string()).map_err(rejected)?;
+    builder
+        .no_proxy()
+        .proxy(proxy.custom_http_auth(credentials.proxy_authorization().clone()))
+        .redirect(redirect::Policy::none())
+        .retry(retry::never())
+        // reqwest would pass the first member of a gzip body as all of it.
+        .no_gzip()
+        .no_deflate()
+        .no_brotli()
+        .no_zstd()
+        .connector_layer(DialLayer::new(connect_timeout))
+        .build()
+        .map_err(rejected)
+}
+
+fn rejected(error: reqwest::Error) -> String {
+    format!("reqwest cannot build a client: {}", root_cause(&error))
+}
+
+/// Whether reqwest was compiled with a TLS backend. Without one, it hands an `https://` request to
+/// the proxy in the clear.
+pub(super) fn has_tls() -> bool {
+    // A crate cannot see another's features. But the builder has a `tls_info` method only with
+    // TLS, and the compiler prefers that method to a trait's.
+    #[allow(dead_code, reason = "it is called only if reqwest has no TLS")]
+    trait WithoutTls: Sized {
+        fn tls_info(self, _: bool) -> NoTls {
+            NoTls
+        }
+    }
+    struct NoTls;
+    impl WithoutTls for ClientBuilder {}
+
+    fn returns_a_builder<T: Any>(_: fn(ClientBuilder, bool) -> T) -> bool {
+        TypeId::of::<T>() == TypeId::of::<ClientBuilder>()
+    }
+    returns_a_builder(ClientBuilder::tls_info)
+}

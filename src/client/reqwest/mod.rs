@@ -1,0 +1,196 @@
+//! reqwest as the client of each identity.
+
+mod builder;
+mod connector;
+mod refusal;
+
+use std::{
+    future::poll_fn,
+    pin::pin,
+    sync::{Arc, Weak},
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::{Request, Response, Version, uri::Scheme};
+use http_body::Body;
+use reqwest::ClientBuilder;
+use tower_service::Service;
+
+use super::{
+    connections::Connections,
+    dial::{self, Errand},
+    service::{GatewayClient, ResponseFuture},
+};
+use crate::{
+    BoxError, Credentials, Error,
+    attempt::Phase,
+    util::{framing, host::is_plain, opaque_debug},
+};
+
+/// The client that [`GatewayClient::reqwest`] builds for each identity.
+#[derive(Clone)]
+pub struct ReqwestClient(Arc<Inner>);
+
+opaque_debug!(ReqwestClient);
+
+struct Inner {
+    /// The client, or why it could not be built.
+    client: Result<reqwest::Client, String>,
+    credentials: Credentials,
+    connect_timeout: Duration,
+    connections: Weak<Connections>,
+}
+
+impl GatewayClient<ReqwestClient> {
+    /// Sends requests with reqwest, as `configure` sets it up.
+    ///
+    /// Each identity gets a client of its own, so `configure` runs for every rotating request.
+    /// reqwest takes milliseconds to load the system's root certificates each time, which
+    /// `tls_backend_preconfigured` or `tls_certs_only` avoids.
+    ///
+    /// Whatever `configure` or the environment says, the gateway is the only proxy and no host is
+    /// exempt from it. reqwest's redirects, retries and decompression are off, since the layers
+    /// above do those.
+    ///
+    /// ```no_run
+    /// use tower::Layer;
+    /// use tower_egress::{EgressLayer, Gateway, GatewayClient};
+    ///
+    /// let transport = GatewayClient::reqwest(|builder| builder.user_agent("acme-crawler/1.0"))?;
+    /// let client = EgressLayer::new(Gateway::from_env()?).layer(transport);
+    /// # Ok::<(), tower_egress::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if reqwest rejects the settings, or if they
+    /// name a Unix socket, for which reqwest ignores proxies.
+    ///
+    /// # Panics
+    ///
+    /// reqwest panics if it has the feature `rustls-no-provider`, and no provider is installed.
+    pub fn reqwest(
+        configure: impl Fn(ClientBuilder) -> ClientBuilder + Send + Sync + 'static,
+    ) -> Result<Self, Error> {
+        builder::check(configure(builder::start())).map_err(Error::config)?;
+        Ok(Self::from_fn(move |tunnel| {
+            let credentials = tunnel.credentials().clone();
+            let connect_timeout = tunnel.owner.timeout;
+            let configured = configure(builder::start());
+            ReqwestClient(Arc::new(Inner {
+                client: builder::finish(configured, &credentials, connect_timeout),
+                credentials,
+                connect_timeout,
+                connections: Arc::downgrade(&tunnel.owner.connections),
+            }))
+        }))
+    }
+}
+
+impl<B> Service<Request<B>> for ReqwestClient
+where
+    B: Body<Data: Into<Bytes>, Error: Into<BoxError>> + Send + Sync + 'static,
+{
+    type Response = Response<reqwest::Body>;
+    type Error = Error;
+    type Future = ResponseFuture<reqwest::Body>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, mut request: Request<B>) -> Self::Future {
+        framing::declare_empty_body(&mut request);
+        let request = request.map(reqwest::Body::wrap);
+        let inner = self.0.clone();
+        ResponseFuture(Box::pin(async move { inner.send(request).await }))
+    }
+}
+
+impl Inner {
+    async fn send(
+        &self,
+        request: Request<reqwest::Body>,
+    ) -> Result<Response<reqwest::Body>, Error> {
+        let client = self.client.clone().map_err(Error::config)?;
+        self.check(&request)?;
+        let is_tunnelled = !is_plain(&request);
+        let target = request.uri().clone();
+        let request = request.try_into().map_err(|error: reqwest::Error| {
+            Error::config("reqwest cannot parse the URL").caused_by(error.without_url())
+        })?;
+
+        let error = match self.follow(client.execute(request), is_tunnelled).await {
+            Ok(response) => return Ok(response.into()),
+            // The URL may have a secret in its query.
+            Err(error) => error.without_url(),
+        };
+        if refusal::is_unexplained(&error) {
+            let asking = refusal::ask_again(&self.credentials, &target, self.connect_timeout);
+            if let Some(refusal) = dial::in_phase(Phase::Tunneling, asking).await {
+                return Err(refusal.caused_by(error));
+            }
+        }
+        Err(Error::new(error))
+    }
+
+    /// Runs reqwest's response future, and notes when the request gets its connection.
+    async fn follow(
+        &self,
+        response: impl Future<Output = reqwest::Result<reqwest::Response>>,
+        is_tunnelled: bool,
+    ) -> reqwest::Result<reqwest::Response> {
+        let mut response = pin!(response);
+        let mut last_phase = None;
+        let result = poll_fn(|cx| {
+            let polled = response.as_mut().poll(cx);
+            if polled.is_pending() {
+                // A dial that is under way has reported an earlier phase.
+                let phase = Errand::with(|errand| errand.attempt.phase());
+                if phase == Some(Phase::Sent) && phase != last_phase {
+                    self.on_connected(is_tunnelled);
+                }
+                last_phase = phase;
+            }
+            polled
+        });
+        let result = result.await;
+        // reqwest's own `timeout` ends a request without polling its dial again.
+        if let Some(phase) = last_phase
+            && result.as_ref().is_err_and(reqwest::Error::is_timeout)
+        {
+            dial::report(phase);
+        }
+        result
+    }
+
+    /// Refuses a request that reqwest would send past the gateway, or in the clear.
+    fn check<B>(&self, request: &Request<B>) -> Result<(), Error> {
+        if request.version() == Version::HTTP_3 {
+            return Err(Error::config("HTTP/3 cannot be sent through the gateway"));
+        }
+        let gateway = self.credentials.gateway();
+        let needs_tls = !is_plain(request) || gateway.scheme() == Some(&Scheme::HTTPS);
+        if needs_tls && !builder::has_tls() {
+            return Err(Error::config(
+                "reqwest was compiled without TLS: turn on its feature `rustls` or `native-tls`",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Lets the requests go that were waiting for this one's connection.
+    fn on_connected(&self, is_tunnelled: bool) {
+        if let Some(connections) = self.connections.upgrade() {
+            connections.mark_tunnel_bypassed();
+        }
+        Errand::with(|errand| {
+            errand.lead(None);
+            if is_tunnelled {
+                errand.pass.accepted();
+            }
+        });
+    }
+}

@@ -46,6 +46,18 @@ use crate::{
 /// Room for any form or ordinary upload, and little enough that a few do not exhaust memory.
 const DEFAULT_MAX_STREAMED_BODY: usize = 64 << 20;
 
+/// A service that [`EgressMiddleware`] can send through. It is implemented for all that qualify.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a stack that `EgressMiddleware` can send through",
+    label = "not a `Service<http::Request<Full<Bytes>>>` that is `Clone + Send + Sync`",
+    note = "pass `EgressLayer::new(gateway).layer(transport)`, where the transport is \
+            `GatewayClient::reqwest(..)` or `GatewayClient::rustls()`, and not a `reqwest::Client`"
+)]
+pub trait Stack: Service<Request<Full<Bytes>>> + Clone + Send + Sync {}
+
+#[diagnostic::do_not_recommend]
+impl<S: Service<Request<Full<Bytes>>> + Clone + Send + Sync> Stack for S {}
+
 /// Sends a `reqwest_middleware` client's requests through a stack `S`, such as
 /// [`Egress`](crate::Egress). See the [module docs](self).
 ///
@@ -66,7 +78,7 @@ impl<S> EgressMiddleware<S> {
     /// Sends requests through `stack`.
     pub fn new(stack: S) -> Self
     where
-        S: Service<Request<Full<Bytes>>>,
+        S: Stack,
     {
         Self {
             stack,

@@ -13,7 +13,7 @@ use http::Request;
 use parking_lot::Mutex;
 use tokio::{task::JoinHandle, time::Instant};
 
-use super::connections::Connections;
+use super::{connections::Connections, http1::Http1Hosts};
 use crate::{
     Credentials, Error, Lease,
     gateway::{pass::Pass, pools::Reclaim},
@@ -44,6 +44,8 @@ pub(super) fn origin<B>(request: &Request<B>) -> String {
 pub(super) struct Cache<C> {
     pub(super) capacity: usize,
     pub(super) idle_timeout: Duration,
+    /// The hosts whose clients must not negotiate HTTP/2.
+    pub(super) http1: Http1Hosts,
     /// The connections that cached clients have open.
     open: Arc<AtomicUsize>,
     state: Mutex<State<C>>,
@@ -102,6 +104,7 @@ impl<C> Cache<C> {
         Arc::new(Self {
             capacity,
             idle_timeout,
+            http1: Http1Hosts::default(),
             open: Arc::default(),
             state,
         })

@@ -29,7 +29,9 @@ struct State {
     tunnel_bypassed: bool,
     /// Its latest connection speaks HTTP/2.
     is_http2: bool,
-    /// A request timed out on a connection that others share, so the client is to be replaced.
+    /// Its site had required HTTP/1.1 when it was built.
+    requires_http1: bool,
+    /// A connection that requests share is of no more use, so the client is to be replaced.
     is_stale: bool,
     /// It is kept for the exit of its one tunnel.
     is_kept: bool,
@@ -80,6 +82,7 @@ impl Connections {
             credentials_read: false,
             tunnel_bypassed: false,
             is_http2: false,
+            requires_http1: false,
             is_stale: false,
             is_kept: false,
             open_in_cache,
@@ -150,6 +153,18 @@ impl Connections {
 
     pub(super) fn set_http2(&self, is_http2: bool) {
         self.0.lock().is_http2 = is_http2;
+    }
+
+    pub(super) fn requires_http1(&self) -> bool {
+        self.0.lock().requires_http1
+    }
+
+    pub(super) fn require_http1(&self) {
+        self.0.lock().requires_http1 = true;
+    }
+
+    pub(super) fn mark_stale(&self) {
+        self.0.lock().is_stale = true;
     }
 
     pub(super) fn is_stale(&self) -> bool {

@@ -56,6 +56,7 @@ mod connections;
 mod dial;
 #[cfg(any(feature = "reqwest", feature = "rustls"))]
 mod heads;
+mod http1;
 mod kept;
 mod liveness;
 mod obtain;

@@ -130,6 +130,10 @@ impl Owner {
         if is_plain_uri(&dial.target) {
             return None;
         }
+        // Spares may have negotiated HTTP/2, and other hosts' must be free to.
+        if self.connections.requires_http1() {
+            return None;
+        }
         self.spares.remember(self.credentials.gateway(), opener);
         let order = Errand::with(Errand::take_order).flatten();
         let recipe = Recipe {

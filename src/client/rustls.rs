@@ -102,9 +102,16 @@ where
         super::heads::read_leniently(&mut builder);
         Self::from_fn(move |tunnel| {
             let mut own = shared.clone();
-            if tunnel.credentials().session().is_some() {
+            let is_sticky = tunnel.credentials().session().is_some();
+            let requires_http1 = tunnel.requires_http1();
+            if is_sticky || requires_http1 {
                 let mut config = ClientConfig::clone(&config);
-                config.resumption = Resumption::in_memory_sessions(SESSIONS_PER_IDENTITY);
+                if is_sticky {
+                    config.resumption = Resumption::in_memory_sessions(SESSIONS_PER_IDENTITY);
+                }
+                if requires_http1 {
+                    config.alpn_protocols = vec![b"http/1.1".to_vec()];
+                }
                 own = opener(to_gateway.clone(), Arc::new(config));
             }
             let idle_timeout = tunnel.owner.idle_timeout;

@@ -234,7 +234,9 @@ impl<C: Clone + Send + 'static> GatewayClient<C> {
         let capture = (is_sticky || is_later_hop).then(|| capture_connection(&mut request));
         let response = pin!(client.call(request));
         let response = follow(response, &attempt, &connections, capture);
-        let mut result = errand.run(response).await.map_err(Error::new);
+        let fall_back = |error| (self.cache.http1).fall_back(error, pass.host(), &connections);
+        let result = errand.run(response).await.map_err(Error::new);
+        let mut result = result.map_err(fall_back);
         if connections.request_ended(result.as_ref().ok().map(Response::version)) {
             attempt.record_bytes(0);
         }
@@ -267,6 +269,9 @@ impl<C: Clone + Send + 'static> GatewayClient<C> {
     ) -> Result<(C, Arc<Connections>), Error> {
         let build = |connections: &Arc<Connections>| {
             tracing::trace!(target: "tower_egress", session = ?credentials.session(), "new client");
+            if self.cache.http1.contains(request) {
+                connections.require_http1();
+            }
             let tunnel = Tunnel::new(Owner {
                 credentials: credentials.clone(),
                 timeout: self.connect_timeout,

@@ -31,6 +31,9 @@ impl<C: Send> Planner for Ahead<C> {
         if is_plain(stand_in) {
             return false;
         }
+        if self.cache.http1.contains(stand_in) {
+            return false;
+        }
         if let Some(sticky) = credentials.sticky()
             && (self.cache).is_warm(&credentials, sticky, cache::origin(stand_in))
         {

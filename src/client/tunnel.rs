@@ -51,6 +51,12 @@ impl<C> Tunnel<C> {
         }
     }
 
+    /// Whether the site has refused HTTP/2 with `HTTP_1_1_REQUIRED`. The client should then offer
+    /// only HTTP/1.1 in its TLS handshake, or else its requests fail as `Terminal`.
+    pub fn requires_http1(&self) -> bool {
+        self.owner.connections.requires_http1()
+    }
+
     /// The identity's credentials, for a client that speaks to proxies by itself.
     pub fn credentials(&self) -> &Credentials {
         self.owner.connections.mark_credentials_read();

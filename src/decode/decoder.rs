@@ -86,7 +86,10 @@ impl Decoder {
     pub(super) fn is_complete(&self) -> bool {
         match self.state {
             State::Trailer(_) | State::Ignoring => true,
-            State::Between => self.input.is_empty() || self.allows_stray_bytes(),
+            State::Between if self.input.is_empty() => true,
+            State::Between => {
+                self.allows_stray_bytes() && !Format::is_part_of_magic(self.coding, &self.input)
+            }
             State::Start | State::Header(_) | State::Decoding(_) => false,
         }
     }

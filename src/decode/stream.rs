@@ -26,6 +26,8 @@ const HAS_COMMENT: u8 = 1 << 4;
 
 const ZLIB_HEADER: usize = 2;
 
+const ZSTD_MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
+
 /// zstd's window is filled only as far as its output is read, so up to 128 MiB is allowed, as by
 /// curl. But nobody reads what goes to another decoder. That gets the 8 MiB of RFC 9659.
 const INNER_WINDOW_LOG: u32 = 23;
@@ -59,11 +61,19 @@ impl Format {
             (Coding::Gzip | Coding::Deflate, &[method, flags, ..]) => {
                 is_zlib_header(method, flags).then_some(Self::Zlib)
             }
-            // The second is a skippable frame.
-            (Coding::Zstd, [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..]) => {
-                Some(Self::Zstd)
-            }
+            (Coding::Zstd, _) if input.starts_with(&ZSTD_MAGIC) => Some(Self::Zstd),
+            // A skippable frame.
+            (Coding::Zstd, [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..]) => Some(Self::Zstd),
             _ => None,
+        }
+    }
+
+    /// Whether `input` is a gzip member or a zstd frame that was cut within its magic number.
+    pub(super) fn is_part_of_magic(coding: Coding, input: &[u8]) -> bool {
+        match coding {
+            Coding::Gzip | Coding::Deflate => GZIP_MAGIC.starts_with(input),
+            Coding::Zstd => ZSTD_MAGIC.starts_with(input),
+            Coding::Brotli => false,
         }
     }
 

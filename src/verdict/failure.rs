@@ -96,6 +96,14 @@ pub(crate) fn judge(error: &Cause) -> Verdict {
         if !connected && is_out_of_sockets(cause) {
             return Verdict::new(Class::Transient, Party::Local, text);
         }
+        if is_http1_required(cause) {
+            let why = "the site requires HTTP/1.1, but the client negotiates HTTP/2: offer only \
+                `http/1.1` in its ALPN protocols";
+            return Verdict {
+                sent: false,
+                ..Verdict::new(Class::Terminal, Party::Site, why)
+            };
+        }
         if is_callers_fault(cause) {
             let refused = Verdict::new(Class::Terminal, Party::Local, verdict.rule);
             return Verdict {
@@ -248,6 +256,15 @@ fn is_unprocessed_stream(_cause: &Cause) -> bool {
         let above_last = error.is_go_away() && error.reason() == Some(h2::Reason::NO_ERROR);
         let refused = error.is_reset() && error.reason() == Some(h2::Reason::REFUSED_STREAM);
         return error.is_remote() && (above_last || refused);
+    }
+    false
+}
+
+/// Whether the site has refused a stream, or its whole connection, for being HTTP/2.
+pub(crate) fn is_http1_required(_cause: &Cause) -> bool {
+    #[cfg(feature = "hyper")]
+    if let Some(error) = _cause.downcast_ref::<h2::Error>() {
+        return error.is_remote() && error.reason() == Some(h2::Reason::HTTP_1_1_REQUIRED);
     }
     false
 }

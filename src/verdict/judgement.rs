@@ -191,6 +191,11 @@ impl Verdict {
 
     /// The request was held back, since it would have been sent from another exit than was chosen.
     pub(crate) fn exit_changed(why: &'static str) -> Self {
+        Self::to_resend(why)
+    }
+
+    /// The site has not processed the request, which can be sent again at no one's cost.
+    pub(crate) fn to_resend(why: &'static str) -> Self {
         Self {
             scope: Scope::None,
             unprocessed: true,

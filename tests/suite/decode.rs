@@ -158,6 +158,18 @@ async fn a_body_that_may_not_be_whole_is_an_error_that_says_why() {
 }
 
 #[tokio::test]
+async fn a_later_member_that_is_cut_after_any_of_its_first_bytes_is_an_error() {
+    let page = PAGE.as_bytes();
+    for (coding, member) in [("gzip", gzip(page)), ("zstd", zst(page))] {
+        for length in 1..16 {
+            let body = [&member, &member[..length]].concat();
+            let result = decoded(in_chunks(coding, &body, 1000)).await;
+            assert!(result.is_err(), "{coding}, cut after {length}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn random_stacks_give_all_of_the_content_or_an_error() {
     let mut rng = fastrand::Rng::with_seed(16);
     let mut errors = 0;

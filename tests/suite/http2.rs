@@ -7,11 +7,14 @@ use std::sync::{
 
 use hyper_rustls::HttpsConnectorBuilder;
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
-use tokio::net::TcpListener;
+use tokio::{io::AsyncWriteExt, net::TcpListener};
 
 use crate::{
     prelude::*,
-    support::exits::{Exit, Exits, HyperClient},
+    support::{
+        exits::{Exit, Exits, HyperClient},
+        raw::{RawGateway, read_head},
+    },
 };
 
 fn transport(exits: &Exits) -> GatewayClient<HyperClient> {
@@ -76,6 +79,91 @@ async fn a_refused_stream_is_sent_again_at_no_cost_up_to_a_bound() {
         assert_eq!(verdict.attempt(), 1);
         assert_eq!(verdict.session(), Some(SessionId::new("s", 0)));
     }
+}
+
+/// A site that prefers HTTP/2 in its handshake, and serves only HTTP/1.1.
+async fn requiring_http1(with_goaway: bool) -> RawGateway {
+    RawGateway::with_tunnels(move |socket| async move {
+        let mut config = rustls::ServerConfig::clone(&tls::server(true));
+        config.alpn_protocols.push("http/1.1".into());
+        let acceptor = tokio_rustls::TlsAcceptor::from(Arc::new(config));
+        let mut socket = acceptor.accept(socket).await.unwrap();
+        if socket.get_ref().1.alpn_protocol() != Some(b"h2") {
+            while read_head(&mut socket).await.is_some() {
+                let reply = b"HTTP/1.1 200 OK\r\nContent-Length: 4\r\n\r\npage";
+                socket.write_all(reply).await.unwrap();
+            }
+            return;
+        }
+        if with_goaway {
+            // The request comes first. The GOAWAY's last stream is 0, and its code 13.
+            sleep(secs(0.1)).await;
+            let settings = [0, 0, 0, 4, 0, 0, 0, 0, 0];
+            let goaway = [0, 0, 8, 7, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 13];
+            socket
+                .write_all(&[&settings[..], &goaway].concat())
+                .await
+                .unwrap();
+            tokio::io::copy(&mut socket, &mut tokio::io::sink())
+                .await
+                .ok();
+            return;
+        }
+        let mut connection = h2::server::handshake(socket).await.unwrap();
+        while let Some(Ok((_request, mut respond))) = connection.accept().await {
+            respond.send_reset(h2::Reason::HTTP_1_1_REQUIRED);
+        }
+    })
+    .await
+}
+
+#[tokio::test]
+async fn a_site_that_requires_http1_gets_it_at_no_cost_from_then_on() {
+    for with_goaway in [false, true] {
+        for (lease, tunnels) in [(Lease::rotating(), 4), (Lease::sticky("s"), 2)] {
+            let server = requiring_http1(with_goaway).await;
+            let client = EgressLayer::new(server.login())
+                .retry(IdentityRetryLayer::new().defaults(Retries::new().max_attempts(1)))
+                .layer(GatewayClient::rustls_with(tls::client()));
+            for _ in 0..3 {
+                let mut request = post(URL, "");
+                request.extensions_mut().insert(lease.clone());
+                assert_eq!(fetch(&client, request).await.unwrap().body(), "page");
+                // hyper returns a connection to its pool in another task.
+                sleep(secs(0.01)).await;
+            }
+            assert_eq!(server.connects().len(), tunnels, "{lease:?}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn reqwest_falls_back_to_http1_too() {
+    rustls::crypto::aws_lc_rs::default_provider()
+        .install_default()
+        .ok();
+    let root = reqwest::Certificate::from_pem(tls::pem().0.as_bytes()).unwrap();
+    let transport = GatewayClient::reqwest(move |it| it.tls_certs_only([root.clone()]));
+    let server = requiring_http1(false).await;
+    let client = EgressLayer::new(server.login()).layer(transport.unwrap());
+    assert_eq!(fetch(&client, get(URL)).await.unwrap().body(), "page");
+    assert_eq!(server.connects().len(), 2);
+}
+
+#[tokio::test]
+async fn a_client_that_insists_on_http2_gets_a_terminal_error_that_says_so() {
+    let server = requiring_http1(false).await;
+    let transport = GatewayClient::from_fn(|tunnel| {
+        let mut tls = tls::client();
+        tls.alpn_protocols = vec!["h2".into()];
+        let connector = hyper_rustls::HttpsConnector::from((tunnel, tls));
+        Client::builder(TokioExecutor::new()).build(connector)
+    });
+    let client = EgressLayer::new(server.login()).layer(transport);
+    let error = fetch(&client, get(URL)).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Terminal, "{error:?}");
+    assert!(error.to_string().contains("requires HTTP/1.1"), "{error}");
+    assert_eq!(server.connects().len(), 2);
 }
 
 #[tokio::test(start_paused = true)]

@@ -249,6 +249,19 @@ async fn a_post_whose_connect_hangs_was_never_sent_whichever_timeout_ends_it() {
 }
 
 #[tokio::test]
+async fn a_pause_that_begins_during_a_dial_holds_its_request() {
+    let server = TestGateway::start(script([Reply::rate("3600").after(0.3)]));
+    let client = HostLimitLayer::new().layer(one_attempt(server.login(), transport()));
+    let first = tokio::spawn(fetch(&client, get(URL)));
+    eventually("the first is sent", || server.count() == 1).await;
+    server.refuse_connect(Some(Reply::status(200).after(1.0)));
+    let error = fetch(&client, get(URL)).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Overloaded, "{error:?}");
+    assert_eq!(first.await.unwrap().unwrap().status(), 429);
+    assert_eq!(server.count(), 1);
+}
+
+#[tokio::test]
 async fn a_post_that_gets_no_answer_is_not_sent_twice() {
     let server = TestGateway::start(|_| Reply::page().after(3600.0));
     let client = egress(server.login()).layer(configured(|it| it.timeout(secs(1.0))));

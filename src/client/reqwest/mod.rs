@@ -78,7 +78,10 @@ impl GatewayClient<ReqwestClient> {
         Ok(Self::from_fn(move |tunnel| {
             let credentials = tunnel.credentials().clone();
             let connect_timeout = tunnel.owner.timeout;
-            let configured = configure(builder::start());
+            let mut configured = configure(builder::start());
+            if tunnel.requires_http1() {
+                configured = configured.http1_only();
+            }
             ReqwestClient(Arc::new(Inner {
                 client: builder::finish(configured, &credentials, connect_timeout),
                 credentials,

@@ -151,7 +151,7 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
             return Poll::Ready(Ok(()));
         }
         if judge.has_body(&self.head)
-            && let Err(error) = self.check_head()
+            && let Err(error) = self.check_head(judge)
         {
             return Poll::Ready(Err(self.cut_short(error)));
         }
@@ -195,9 +195,10 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
     }
 
     /// Fails if the head shows that the body is too long, or cannot be read.
-    fn check_head(&self) -> Result<(), Error> {
+    fn check_head(&self, judge: &Judge) -> Result<(), Error> {
         self.reader.allowance.check_declared(&self.head)?;
         check_transfer_coding(&self.head.headers)
+            .and_then(|()| judge.check_range(&self.head))
             .map_err(|why| Error::new(io::Error::new(io::ErrorKind::InvalidData, why)))
     }
 

@@ -1,5 +1,7 @@
 //! Tracks which elements of a page a browser would not show.
 
+use memchr::memmem;
+
 use crate::util::html::{Tag, starts_with};
 
 /// What the common CSS frameworks hide.
@@ -24,7 +26,7 @@ const MAX_SELECTORS: usize = 64;
 pub(super) struct Hidden<'a> {
     /// The names of the open elements, from the outermost hidden one inwards.
     open: Vec<&'a [u8]>,
-    /// The selectors, such as `.puzzle` or `#box`, that the page's own styles hide.
+    /// The selectors, such as `.puzzle` or `div#box`, that the page's own styles hide.
     selectors: Vec<&'a [u8]>,
 }
 
@@ -67,12 +69,12 @@ impl<'a> Hidden<'a> {
         self.open.truncate(at.unwrap_or(0));
     }
 
-    /// Notes the lone classes and ids that a style sheet hides, outside any `@media` block.
+    /// Notes the selectors that a style sheet hides, outside any `@media` block.
     pub(super) fn read_styles(&mut self, css: &'a [u8]) {
         let mut depth = 0_usize;
         for rule in css.split_inclusive(|byte| *byte == b'}') {
             let mut parts = rule.split(|byte| *byte == b'{');
-            let selectors = parts.next().unwrap_or_default();
+            let selectors = after_comments(parts.next().unwrap_or_default());
             let opened = parts.clone().count();
             if depth == 0 && opened == 1 && parts.any(is_hiding_style) {
                 let selectors = selectors
@@ -103,24 +105,34 @@ impl<'a> Hidden<'a> {
             return false;
         }
         tag.attributes()
-            .any(|(name, value)| self.attribute_hides(name, value))
+            .any(|(name, value)| self.attribute_hides(tag, name, value))
     }
 
-    fn attribute_hides(&self, name: &[u8], value: &[u8]) -> bool {
+    fn attribute_hides(&self, tag: &Tag<'_>, name: &[u8], value: &[u8]) -> bool {
         let is = |wanted: &str| name.eq_ignore_ascii_case(wanted.as_bytes());
         if is("class") {
             let mut classes = value.split(u8::is_ascii_whitespace);
-            return classes.any(|it| HIDDEN_CLASSES.contains(&it) || self.is_selected(b'.', it));
+            return classes
+                .any(|it| HIDDEN_CLASSES.contains(&it) || self.is_selected(tag, b'.', it));
         }
         is("hidden")
             || (is("style") && is_hiding_style(value))
-            || (is("id") && self.is_selected(b'#', value))
+            || (is("id") && self.is_selected(tag, b'#', value))
     }
 
-    fn is_selected(&self, sigil: u8, name: &[u8]) -> bool {
-        let mut selectors = self.selectors.iter();
-        selectors.any(|selector| selector.split_first() == Some((&sigil, name)))
+    /// Whether a selector is this class or id, alone or after the element's name.
+    fn is_selected(&self, tag: &Tag<'_>, sigil: u8, name: &[u8]) -> bool {
+        self.selectors.iter().any(|selector| {
+            let element = selector
+                .strip_suffix(name)
+                .and_then(|it| it.strip_suffix(&[sigil]));
+            element.is_some_and(|it| it.is_empty() || it.eq_ignore_ascii_case(tag.name))
+        })
     }
+}
+
+fn after_comments(css: &[u8]) -> &[u8] {
+    memmem::rfind(css, b"*/").map_or(css, |at| &css[at + "*/".len()..])
 }
 
 #[inline]

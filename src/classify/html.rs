@@ -15,6 +15,9 @@ const MAX_VISIBLE_BYTES: usize = 1500;
 /// challenge can hold large scripts and images.
 const MAX_PIECES: usize = 1000;
 
+/// What is hidden has a bound of its own, since a puzzle can be spread over many elements.
+const MAX_HIDDEN_PIECES: usize = 5000;
+
 /// Text is counted this many bytes at a time, so that a long text is not read to its end.
 const COUNTING_CHUNK: usize = 128;
 
@@ -59,6 +62,7 @@ pub(super) fn walk_small_page<'a>(
 ) -> bool {
     let mut hidden = Hidden::default();
     let mut pieces = 0;
+    let mut hidden_pieces = 0;
     let mut visible_bytes = 0;
     for token in (Tokens { rest: page }) {
         match token {
@@ -67,11 +71,13 @@ pub(super) fn walk_small_page<'a>(
                 if text.is_empty() {
                     continue;
                 }
-                if !hidden.is_inside() {
+                if hidden.is_inside() {
+                    hidden_pieces += 1;
+                } else {
                     visible_bytes += count_visible(text, MAX_VISIBLE_BYTES - visible_bytes);
+                    pieces += 1;
                 }
                 visit(Place::Text, text);
-                pieces += 1;
             }
             Token::End(name) => hidden.end(name),
             Token::Start(tag) => {
@@ -80,12 +86,13 @@ pub(super) fn walk_small_page<'a>(
                     continue;
                 }
                 let place = if is_hidden {
+                    hidden_pieces += 1;
                     Place::Markup
                 } else {
+                    pieces += 1;
                     Place::ShownTag
                 };
                 visit(place, tag.source);
-                pieces += 1;
                 if tag.is("title") {
                     visit(Place::Title, tag.content.trim_ascii());
                 } else if tag.is("script") && memmem::find(tag.source, b"json").is_none() {
@@ -95,7 +102,10 @@ pub(super) fn walk_small_page<'a>(
                 }
             }
         }
-        if visible_bytes > MAX_VISIBLE_BYTES || pieces > MAX_PIECES {
+        if visible_bytes > MAX_VISIBLE_BYTES
+            || pieces > MAX_PIECES
+            || hidden_pieces > MAX_HIDDEN_PIECES
+        {
             return false;
         }
     }
@@ -191,6 +201,9 @@ mod tests {
         assert!(pieces(&"x ".repeat(MAX_VISIBLE_BYTES + 1)).is_none());
         assert!(pieces(&"<br>".repeat(MAX_PIECES)).is_some());
         assert!(pieces(&"<br>".repeat(MAX_PIECES + 1)).is_none());
+        let hidden = |count| format!("<div hidden>{}", "<b>x</b>".repeat(count));
+        assert!(pieces(&hidden(MAX_PIECES)).is_some());
+        assert!(pieces(&hidden(MAX_HIDDEN_PIECES)).is_none());
     }
 
     #[test]
@@ -205,12 +218,15 @@ mod tests {
             "<noscript>",
             "<style>@media print{b{top:0}} p{top:0} #a, .b{display:none}</style><i class=b>",
             "<style>#a{display:none}</style><i id=a>",
+            "<style>/* a */ /* b */ .b{display:none}</style><i class=b>",
+            "<style>DIV.b{display:none}</style><div class=b>",
         ] {
             assert!(is_small(hiding), "{hiding}");
         }
         for showing in [
             "<div hidden></div>",
             "<img hidden>",
+            "<style>p.b, .a .b, .a.b, .ab{display:none}</style><div class=b>",
             "<svg hidden/>",
             "<body style='display:none'>",
             "<li hidden>a<li>",

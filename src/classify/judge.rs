@@ -14,7 +14,11 @@ use super::{
     rules::{Origin, RuleValues},
     signature::{Signatures, holds},
 };
-use crate::{Attempt, Class, Error, Verdict, attempt::Exit, util::Handle};
+use crate::{
+    Attempt, Class, Error, Verdict,
+    attempt::Exit,
+    util::{Handle, framing::is_whole_range},
+};
 
 const EVENT_STREAM: &[u8] = b"text/event-stream";
 
@@ -24,6 +28,7 @@ pub(super) struct Judge {
     pub(super) chosen: ChosenRules,
     pub(super) attempt: Attempt,
     pub(super) method: Method,
+    pub(super) has_range: bool,
 }
 
 impl Judge {
@@ -93,6 +98,21 @@ impl Judge {
             && !matches!(head.status.as_u16(), 100..200 | 204 | 205 | 304)
     }
 
+    /// Whether the body is a range, and not a page that was only labelled 206.
+    fn is_part(&self, head: &Parts) -> bool {
+        head.status == StatusCode::PARTIAL_CONTENT
+            && (self.has_range || is_whole_range(&head.headers) != Some(true))
+    }
+
+    /// Fails if the response holds a part of a page that was asked for whole, as a cache can send.
+    pub(super) fn check_range(&self, head: &Parts) -> Result<(), String> {
+        let is_unasked = head.status == StatusCode::PARTIAL_CONTENT && !self.has_range;
+        if is_unasked && is_whole_range(&head.headers) == Some(false) {
+            return Err("it is a part of the page, and the request had no `Range`".to_owned());
+        }
+        Ok(())
+    }
+
     pub(super) fn body(
         &self,
         rules: &RuleValues,
@@ -100,7 +120,7 @@ impl Judge {
         body: &[u8],
         verdict: &mut Verdict,
     ) -> Result<(), Error> {
-        if verdict.class == Class::Rate || head.status == StatusCode::PARTIAL_CONTENT {
+        if verdict.class == Class::Rate || self.is_part(head) {
             return Ok(());
         }
         let ruled = verdict.class == Class::Ok

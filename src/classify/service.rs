@@ -40,10 +40,11 @@ where
             Ok(chosen) => chosen,
             Err(error) => return ResponseFuture::failed(error),
         };
-        framing::ask_for_plain_range(request.headers_mut());
+        let has_range = framing::ask_for_plain_range(request.headers_mut());
         let judge = Judge {
             rulebook: self.rulebook.clone(),
             chosen,
+            has_range,
             attempt: Attempt::at(Stage::Classify, &mut request),
             method: request.method().clone(),
         };

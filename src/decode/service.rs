@@ -65,7 +65,7 @@ where
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let headers = request.headers_mut();
-        framing::ask_for_plain_range(headers);
+        let has_range = framing::ask_for_plain_range(headers);
         let accepted = headers.get(ACCEPT_ENCODING).cloned();
         if accepted.is_none() {
             // If the map is full, the site is asked for no coding.
@@ -74,6 +74,7 @@ where
         ResponseFuture {
             future: self.inner.call(request),
             accepted,
+            has_range,
         }
     }
 }
@@ -85,6 +86,7 @@ pin_project! {
         future: F,
         // The request's own `Accept-Encoding`.
         accepted: Option<HeaderValue>,
+        has_range: bool,
     }
 }
 
@@ -99,14 +101,15 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
         let response = normalize_encoding(ready!(this.future.poll(cx))?);
+        if *this.has_range && response.status() == StatusCode::PARTIAL_CONTENT {
+            return Poll::Ready(Ok(response.map(ResponseBody::plain)));
+        }
         Poll::Ready(Ok(decode(response, this.accepted.as_ref())))
     }
 }
 
 fn decode<B>(response: Response<B>, accepted: Option<&HeaderValue>) -> Response<ResponseBody<B>> {
-    if response.status() == StatusCode::PARTIAL_CONTENT
-        || accepted.is_some_and(|it| coding::is_left_to_caller(response.headers(), it))
-    {
+    if accepted.is_some_and(|it| coding::is_left_to_caller(response.headers(), it)) {
         return response.map(ResponseBody::plain);
     }
     let (mut head, body) = response.into_parts();

@@ -2,7 +2,7 @@
 
 use http::{
     HeaderMap, HeaderName, HeaderValue, Version,
-    header::{ACCEPT_ENCODING, CONTENT_LENGTH, RANGE, TRANSFER_ENCODING},
+    header::{ACCEPT_ENCODING, CONTENT_LENGTH, CONTENT_RANGE, RANGE, TRANSFER_ENCODING},
     response::Parts,
 };
 
@@ -48,14 +48,25 @@ pub(crate) fn ends_with_connection(head: &Parts) -> bool {
 }
 
 /// Has a request with `Range` ask for no coding, unless it names one: a part of a compressed stream
-/// cannot be decoded.
+/// cannot be decoded. Returns whether the request has `Range`.
 #[inline]
-pub(crate) fn ask_for_plain_range(headers: &mut HeaderMap) {
-    if headers.contains_key(RANGE) && !headers.contains_key(ACCEPT_ENCODING) {
+pub(crate) fn ask_for_plain_range(headers: &mut HeaderMap) -> bool {
+    let has_range = headers.contains_key(RANGE);
+    if has_range && !headers.contains_key(ACCEPT_ENCODING) {
         tracing::trace!(target: "tower_egress", "a range is asked for with no coding");
         let identity = HeaderValue::from_static("identity");
         headers.try_insert(ACCEPT_ENCODING, identity).ok();
     }
+    has_range
+}
+
+/// Whether a 206 holds all of its resource, if its `Content-Range` says.
+pub(crate) fn is_whole_range(headers: &HeaderMap) -> Option<bool> {
+    let value = headers.get(CONTENT_RANGE)?.to_str().ok()?;
+    let (range, length) = value.strip_prefix("bytes ")?.split_once('/')?;
+    let (first, last) = range.split_once('-')?;
+    let number = |text: &str| text.trim().parse::<u64>().ok();
+    Some(number(first)? == 0 && number(last)?.checked_add(1) == number(length))
 }
 
 /// Gives an empty POST, PUT or PATCH a length. hyper sends none, and many servers answer 411.

@@ -260,13 +260,14 @@ async fn a_range_is_asked_for_with_no_coding_and_a_part_is_never_decoded() {
     );
     let by_hand = ClassifyLayer::new().layer(DecompressionLayer::new().layer(site.clone()));
     drop(fetch(&by_hand, request().unwrap()).await);
-    fetch(&ours, get(URL)).await.unwrap();
+    // With no `Range`, a part is no answer.
+    fetch(&ours, get(URL)).await.unwrap_err();
     let hits = site.hits();
     let asked: Vec<_> = hits
         .iter()
         .map(|hit| &hit.headers["accept-encoding"])
         .collect();
-    assert_eq!(asked, ["identity", "identity", "zstd,gzip,deflate,br"]);
+    assert_eq!(asked[..3], ["identity", "identity", "zstd,gzip,deflate,br"]);
 }
 
 #[tokio::test]

@@ -388,3 +388,38 @@ async fn refused_handshakes_of_a_site_that_has_worked_drop_no_url() {
         ErrorKind::Exhausted
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_206_that_nobody_asked_for_passes_only_as_a_whole_page() {
+    let stack = |reply| {
+        let rules = ClassifyLayer::new().defaults(Rules::new().reject("Denied"));
+        let layer = EgressLayer::new(gateway()).classify(rules);
+        layer.layer(Mock::always(reply))
+    };
+    let partial = |range: &str| Reply::status(206).header("content-range", range);
+    for range in ["bytes 0-3/900", "bytes 896-899/900", "bytes 0-3/*"] {
+        let client = stack(partial(range).chunk("page"));
+        let error = fetch(&client, get(URL)).await.unwrap_err();
+        assert!(error.to_string().contains("no `Range`"), "{range}: {error}");
+
+        let mut request = get(URL);
+        request
+            .headers_mut()
+            .insert("range", "bytes=0-3".parse().unwrap());
+        assert_eq!(fetch(&client, request).await.unwrap().body(), "page");
+    }
+
+    let whole = |text: &str| {
+        let body = zstd::encode_all(text.as_bytes(), 0).unwrap();
+        let range = format!("bytes 0-{}/{}", body.len() - 1, body.len());
+        stack(
+            partial(&range)
+                .header("content-encoding", "zstd")
+                .chunk(body),
+        )
+    };
+    let response = fetch(&whole("page"), get(URL)).await.unwrap();
+    assert_eq!(response.body(), "page");
+    let error = fetch(&whole("Denied"), get(URL)).await.unwrap_err();
+    assert_eq!(error.verdict().class(), Class::Identity);
+}

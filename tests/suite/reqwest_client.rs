@@ -214,10 +214,13 @@ async fn a_refused_connect_is_judged_as_with_hyper() {
 async fn a_spent_account_stops_the_job_with_the_gateways_reason() {
     let server = TestGateway::start(script([]));
     let client = egress(server.login()).layer(transport());
-    fetch(&client, get(URL)).await.unwrap();
+    // A refusal of a host that was never served could be a bar on that host.
+    let urls = [URL, "https://www.shop.test/", "https://localhost/"];
+    for url in urls {
+        fetch(&client, get(url)).await.unwrap();
+    }
     let refusal = Reply::status(402).header("x-brd-error", "no traffic is left");
     server.refuse_connect(Some(refusal));
-    let urls = [URL, "https://www.shop.test/", "https://localhost/"];
     for result in join_all(urls.map(|url| fetch(&client, get(url)))).await {
         let error = result.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Gateway, "{error:?}");

@@ -33,6 +33,8 @@ mod nginx;
 mod password;
 mod pools;
 mod racing;
+mod reqwest_client;
+mod reqwest_middleware;
 mod retry;
 mod rule_limits;
 mod secrets;

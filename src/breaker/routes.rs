@@ -70,11 +70,11 @@ impl Route {
         let host = Host::of(request);
         let per_country = routes.rules.get(host.as_str())?.per_country;
         let lease = request.extensions().get::<Lease>().filter(|_| per_country);
-        let country = lease.and_then(Lease::get_country).unwrap_or_default();
+        let country = lease.and_then(Lease::get_country);
         Ok(Self {
             routes: routes.clone(),
             host,
-            country: country.into(),
+            country: country.map(SmolStr::new).unwrap_or_default(),
         })
     }
 

@@ -23,7 +23,7 @@ impl Window {
     }
 
     pub(super) fn has_failure(&self) -> bool {
-        self.0.contains(FAILURE)
+        memchr::memchr(FAILURE as u8, self.0.as_bytes()).is_some()
     }
 
     pub(super) fn has_success(&self) -> bool {

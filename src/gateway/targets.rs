@@ -29,12 +29,16 @@ pub(crate) struct Target {
 
 impl Target {
     pub(crate) fn new(host: &SmolStr, lease: &Lease) -> Self {
-        let place = Key::of((
+        let place = (
             lease.get_country(),
             lease.get_region(),
             lease.get_city(),
             lease.get_asn(),
-        ));
+        );
+        let place = match place {
+            (None, None, None, None) => Key::of(()),
+            named => Key::of(named),
+        };
         Self {
             host: host.clone(),
             route: Key::of((host, place)),

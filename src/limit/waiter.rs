@@ -7,6 +7,7 @@ use std::{
 };
 
 use http::Request;
+use smol_str::SmolStr;
 use tokio::time::Instant;
 
 use super::{
@@ -65,7 +66,7 @@ pub(super) fn arrive<B>(
     let applicant = Applicant {
         hosts,
         host,
-        country: country.unwrap_or_default().into(),
+        country: country.map(SmolStr::new).unwrap_or_default(),
         retries: attempt.facts().retries,
     };
     match reception {

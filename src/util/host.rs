@@ -95,10 +95,13 @@ impl fmt::Display for Host {
 }
 
 /// Whether an authority is already a normalized host, as most are.
+#[inline]
 fn is_normalized(name: &str) -> bool {
     // The range holds `:`, `@` and the capitals. No authority has the few other bytes in it.
     let needs_change = |byte: u8| matches!(byte, b':'..=b'Z');
-    !name.ends_with('.') && !name.bytes().any(needs_change)
+    // Unlike `any`, a fold has no early exit, so it checks many bytes at a time.
+    let found = (name.bytes()).fold(false, |found, byte| found | needs_change(byte));
+    !found && !name.ends_with('.')
 }
 
 /// Whether the request is for an `http://` URL, where a proxy can answer in the site's place.
@@ -107,6 +110,7 @@ pub(crate) fn is_plain<B>(request: &Request<B>) -> bool {
 }
 
 /// Before `http` 1.6, a scheme that was built as "HTTP" is not equal to `Scheme::HTTP`.
+#[inline]
 pub(crate) fn is_plain_uri(uri: &http::Uri) -> bool {
     uri.scheme_str()
         .is_some_and(|scheme| scheme.eq_ignore_ascii_case("http"))

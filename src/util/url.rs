@@ -28,10 +28,16 @@ pub(crate) fn move_login_to_header<B>(request: &mut Request<B>) {
 
 /// If the URL has an `@`, returns it without its login, and the login as a header's value.
 fn split_login(uri: &Uri) -> Option<(Uri, Option<HeaderValue>)> {
-    let (login, host) = uri.authority()?.as_str().rsplit_once('@')?;
+    let (login, host) = split_at_last(b'@', uri.authority()?.as_str())?;
     let mut parts = uri.clone().into_parts();
     parts.authority = Some(host.parse().ok()?);
     Some((Uri::from_parts(parts).ok()?, basic_authorization(login)))
+}
+
+/// As `str::rsplit_once`, which is several times slower on text as short as a host's name.
+fn split_at_last(separator: u8, text: &str) -> Option<(&str, &str)> {
+    let index = memchr::memrchr(separator, text.as_bytes())?;
+    Some((text.get(..index)?, text.get(index + 1..)?))
 }
 
 fn basic_authorization(login: &str) -> Option<HeaderValue> {
@@ -52,7 +58,7 @@ pub(crate) fn has_bad_port(uri: &Uri) -> bool {
     let Some(authority) = uri.authority() else {
         return false;
     };
-    let after_last_colon = authority.as_str().rsplit_once(':').map(|(_, rest)| rest);
+    let after_last_colon = split_at_last(b':', authority.as_str()).map(|(_, rest)| rest);
     // A colon can also be in the login, or in an IPv6 address.
     let port = after_last_colon.filter(|rest| !rest.is_empty() && !rest.contains(['@', ']']));
     port.is_some_and(|port| port.parse::<u16>().is_err())

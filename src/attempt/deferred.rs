@@ -8,7 +8,7 @@ use tower_service::Service;
 use super::{pacer::SendCheck, phase::Phase, record::Attempt};
 use crate::{
     BoxError, Error,
-    util::{poll_ready, release_readiness, required},
+    util::{poll_ready, polled_after_completion, release_readiness, required},
 };
 
 /// A request, and the service that it is for. The service holds no readiness while the request
@@ -22,20 +22,20 @@ pub(crate) struct DeferredCall<S, B> {
 }
 
 impl<S, B> DeferredCall<S, B> {
-    pub(crate) fn new(inner: &S, request: Request<B>, check: SendCheck) -> Box<Self>
+    pub(crate) fn new(inner: &S, request: Request<B>, check: SendCheck) -> Self
     where
         S: Clone,
     {
-        Box::new(Self {
+        Self {
             inner: inner.clone(),
             clone: S::clone,
             request: Some(request),
             check,
-        })
+        }
     }
 
     /// As [`new`](Self::new), for a service that was made ready: frees whatever it reserved.
-    pub(crate) fn releasing(ready: &mut S, request: Request<B>, check: SendCheck) -> Box<Self>
+    pub(crate) fn releasing(ready: &mut S, request: Request<B>, check: SendCheck) -> Self
     where
         S: Clone,
     {
@@ -92,7 +92,9 @@ where
 
     /// Calls the service, once [`poll_ready`](Self::poll_ready) has succeeded.
     pub(crate) fn call(&mut self, attempt: &Attempt) -> Result<S::Future, Error> {
-        let request = required(self.request.take())?;
+        let Some(request) = self.request.take() else {
+            return Err(polled_after_completion());
+        };
         attempt.set_phase(Phase::Sent);
         Ok(self.inner.call(request))
     }

@@ -68,6 +68,11 @@ impl Observers {
         self.meter = Some(meter);
     }
 
+    pub(super) fn without_meter(mut self) -> Self {
+        self.meter = None;
+        self
+    }
+
     /// Whether there is none but the meter.
     pub(crate) fn is_empty(&self) -> bool {
         self.entries.is_none()

@@ -26,6 +26,7 @@ use super::{
 };
 use crate::{
     Class, Error, Scope, Verdict,
+    gateway::body_meter::BodyMeter,
     identity::{exit::Exit, pool::Loan, strikes::Retirement},
 };
 
@@ -52,7 +53,12 @@ struct Record {
     credentials_taken: AtomicBool,
     metered: AtomicBool,
     timed_out: AtomicBool,
-    exit: OnceLock<Exit>,
+    /// These two say whether `links` is worth locking.
+    has_forks: AtomicBool,
+    is_observed: AtomicBool,
+    /// A rotating exit has no state to keep.
+    has_rotating_exit: AtomicBool,
+    session_exit: OnceLock<Exit>,
     scout: OnceLock<Box<Scout>>,
     links: Mutex<Links>,
 }
@@ -61,6 +67,8 @@ struct Record {
 struct Links {
     pacer: Option<Arc<dyn Pacer>>,
     observers: Observers,
+    /// There is one if the response's body has to be charged, or kept within a cap.
+    body_meter: Option<BodyMeter>,
     /// When the request was handed to a connection, if the transport says so.
     sent_at: Option<Instant>,
     /// A pooled session is lent for as long as its attempt lasts.
@@ -143,6 +151,9 @@ impl Attempt {
 
     /// How far the attempt, or any fork of it, has got.
     pub fn phase(&self) -> Phase {
+        if !self.has_forks() {
+            return self.own_phase();
+        }
         let links = self.0.links.lock();
         let forks = links.forks.iter().map(Self::phase);
         forks.fold(self.own_phase(), Phase::max)
@@ -157,7 +168,7 @@ impl Attempt {
     pub fn exit(&self) -> Option<Exit> {
         let links = self.0.links.lock();
         let latest = links.forks.iter().rev().find_map(Self::exit);
-        latest.or_else(|| self.0.exit.get().cloned())
+        latest.or_else(|| self.own_exit())
     }
 
     /// Waits until the host's set rate and pause allow the request to be sent.
@@ -185,6 +196,7 @@ impl Attempt {
     /// Adds an observer, in place of any other of its type.
     pub fn observe<O: Observer + 'static>(&self, observer: Arc<O>) {
         self.0.links.lock().observers.insert(observer);
+        self.0.is_observed.store(true, Relaxed);
     }
 
     /// Reports bytes on the connection to the gateway, in either direction.
@@ -246,11 +258,9 @@ impl Attempt {
 
     /// The sticky exit that a response came through.
     pub(crate) fn exit_of<'a>(&'a self, extensions: &'a Extensions) -> Option<&'a Exit> {
-        extensions.get().or_else(|| {
-            // A layer may have rebuilt the response. Without forks, there is only one exit.
-            let exit = self.0.exit.get().filter(|exit| exit.session().is_some())?;
-            self.0.links.lock().forks.is_empty().then_some(exit)
-        })
+        // A layer may have rebuilt the response. Without forks, there is only one exit.
+        let only_exit = || self.0.session_exit.get().filter(|_| !self.has_forks());
+        extensions.get().or_else(only_exit)
     }
 
     fn charge(&self, verdict: &mut Verdict, exit: Option<&Exit>) {
@@ -309,6 +319,18 @@ impl Attempt {
         self.0.links.lock().observers.set_meter(meter);
     }
 
+    pub(crate) fn set_body_meter(&self, meter: BodyMeter) {
+        self.0.links.lock().body_meter = Some(meter);
+    }
+
+    /// Takes the meter for the response's body. With forks, it is the latest answered one's.
+    pub(crate) fn take_body_meter(&self) -> Option<BodyMeter> {
+        let mut links = self.0.links.lock();
+        let latest = links.forks.iter().rev().find_map(Self::take_body_meter);
+        latest.or_else(|| links.body_meter.take())
+    }
+
+    #[inline]
     pub(crate) fn facts(&self) -> &Facts {
         &self.0.facts
     }
@@ -329,6 +351,7 @@ impl Attempt {
     }
 
     /// There is one while a limiter above has yet to learn what is below it.
+    #[inline]
     pub(crate) fn scout(&self) -> Option<&Scout> {
         self.0.scout.get().map(Box::as_ref)
     }
@@ -369,8 +392,12 @@ impl Attempt {
     }
 
     pub(crate) fn set_exit(&self, exit: Exit) {
+        if exit.session().is_none() {
+            self.0.has_rotating_exit.store(true, Relaxed);
+            return;
+        }
         // `Stage::Auth` forks an attempt before it could be given a second exit.
-        self.0.exit.set(exit).ok();
+        self.0.session_exit.set(exit).ok();
     }
 
     pub(crate) fn mark_credentials_taken(&self) {
@@ -383,7 +410,8 @@ impl Attempt {
 
     /// Whether a transport counts the bytes of this attempt, or of a fork of it.
     pub(crate) fn is_metered(&self) -> bool {
-        self.0.metered.load(Relaxed) || self.0.links.lock().forks.iter().any(Self::is_metered)
+        self.0.metered.load(Relaxed)
+            || (self.has_forks() && self.0.links.lock().forks.iter().any(Self::is_metered))
     }
 
     /// The observers of this attempt and its forks.
@@ -396,6 +424,14 @@ impl Attempt {
         observers
     }
 
+    /// As [`observers`](Self::observers), for news other than bytes. Most attempts have none.
+    #[inline]
+    pub(crate) fn listeners(&self) -> Option<Observers> {
+        let may_have = self.0.is_observed.load(Relaxed) || self.has_forks();
+        may_have.then(|| self.observers().without_meter())
+    }
+
+    #[inline]
     fn new(facts: Facts, links: Links) -> Self {
         Self(Arc::new(Record {
             facts,
@@ -405,7 +441,10 @@ impl Attempt {
             credentials_taken: AtomicBool::new(false),
             metered: AtomicBool::new(false),
             timed_out: AtomicBool::new(false),
-            exit: OnceLock::new(),
+            has_forks: AtomicBool::new(false),
+            is_observed: AtomicBool::new(!links.observers.is_empty()),
+            has_rotating_exit: AtomicBool::new(false),
+            session_exit: OnceLock::new(),
             scout: OnceLock::new(),
             links: Mutex::new(links),
         }))
@@ -430,7 +469,17 @@ impl Attempt {
             self.set_phase(Phase::Sent);
         }
         links.forks.push(fork.clone());
+        self.0.has_forks.store(true, Relaxed);
         fork
+    }
+
+    fn has_forks(&self) -> bool {
+        self.0.has_forks.load(Relaxed)
+    }
+
+    fn own_exit(&self) -> Option<Exit> {
+        let rotating = || self.0.has_rotating_exit.load(Relaxed).then(Exit::rotating);
+        self.0.session_exit.get().cloned().or_else(rotating)
     }
 
     fn own_phase(&self) -> Phase {

@@ -6,10 +6,13 @@ use std::{
     task::{Context, Poll, ready},
 };
 
+use http::Request;
+
 use crate::{
-    Error,
+    Attempt, Error,
     gateway::{
         account::{Account, Permit, Waiting},
+        meter::Meter,
         pass::Pass,
         targets::{Needs, Target},
     },
@@ -62,11 +65,16 @@ impl Admission {
     }
 
     /// Hands the permit on, as the request is sent.
-    pub(super) fn pass(&mut self) -> Pass {
-        let permit = match std::mem::replace(&mut self.state, State::Outside) {
+    pub(super) fn into_pass<B>(self, request: &Request<B>, attempt: &Attempt) -> Pass {
+        let permit = match self.state {
             State::Admitted(permit) => permit,
             State::Outside | State::Queued(_) => Permit::default(),
         };
-        Pass::new(self.account.clone(), self.target.clone(), permit)
+        let meter = Meter {
+            account: self.account,
+            bill: Attempt::bill_of(request),
+            observers: attempt.listeners().unwrap_or_default(),
+        };
+        Pass::new(meter, self.target, permit)
     }
 }

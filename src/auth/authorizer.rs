@@ -20,7 +20,6 @@ use crate::{
         account::Account,
         address::Format,
         login::Login,
-        meter::Meter,
         pass::Pass,
         password::Secret,
         targets::{Needs, Target},
@@ -157,7 +156,7 @@ impl Authorizer {
         attempt: &Attempt,
         identity: Identity,
         pass: Pass,
-    ) -> Result<Box<Exchange>, Error> {
+    ) -> Result<Exchange, Error> {
         url::move_login_to_header(request);
         let plain = is_plain(request);
         let Identity {
@@ -195,24 +194,18 @@ impl Authorizer {
         tracing::trace!(target: "tower_egress", exit = ?choice.exit, "exit chosen");
         attempt.set_exit(choice.exit.clone());
 
-        let meter = Arc::new(Meter {
-            account: self.account.clone(),
-            bill: Attempt::bill_of(request),
-            observers: attempt.observers(),
-        });
-        attempt.set_meter(meter.clone());
-        Ok(Box::new(Exchange {
+        attempt.set_meter(pass.shared_meter());
+        Ok(Exchange {
             attempt: attempt.clone(),
             exit: choice.exit,
-            visit,
+            visit: visit.map(Box::new),
             credentials,
             password,
             pass,
-            meter,
             plain,
             canary: CanaryMark::is_on(request),
             head_only: request.method() == Method::HEAD,
-        }))
+        })
     }
 
     pub(super) fn lease<'a, B>(&'a self, request: &'a Request<B>) -> &'a Lease {

@@ -1,6 +1,6 @@
 //! A request that is with the transport, and what its result says of the gateway.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use http::{Response, StatusCode, header::CONTENT_ENCODING};
 use secrecy::ExposeSecret;
@@ -12,9 +12,10 @@ use crate::{
     gateway::{
         answer,
         blame::{self, cause_of, gateways_status},
+        body_meter::BodyMeter,
         cause::Cause,
         health::Ruling,
-        meter::{BodyMeter, EncodedLength, Meter, content_length, head_size},
+        meter::{EncodedLength, content_length, head_size},
         pass::Pass,
         password::Secret,
     },
@@ -33,11 +34,10 @@ const NOT_TAKEN: &str = "GatewayAuthLayer must be directly above GatewayClient, 
 pub(super) struct Exchange {
     pub(super) attempt: Attempt,
     pub(super) exit: Exit,
-    pub(super) visit: Option<Visit>,
+    pub(super) visit: Option<Box<Visit>>,
     pub(super) credentials: Credentials,
     pub(super) password: Secret,
     pub(super) pass: Pass,
-    pub(super) meter: Arc<Meter>,
     /// It is for an `http://` URL, so the gateway can answer in the site's place.
     pub(super) plain: bool,
     pub(super) canary: bool,
@@ -163,18 +163,19 @@ impl Exchange {
         let is_metered = self.attempt.is_metered();
         if !is_metered {
             let size = head_size(response.headers()).saturating_add(declared.unwrap_or(0));
-            self.meter.on_bytes(size);
+            self.pass.meter().on_bytes(size);
         }
 
         let encoded = declared.filter(|_| response.headers().contains_key(CONTENT_ENCODING));
         let estimates = !is_metered && declared.is_none();
         let extensions = response.extensions_mut();
-        extensions.insert(self.meter.bill.clone());
+        extensions.insert(self.pass.meter().bill.clone());
         if let Some(length) = encoded {
             extensions.insert(EncodedLength(length));
         }
         if estimates || self.pass.account().spend.is_capped() {
-            extensions.insert(BodyMeter::new(self.meter.clone(), estimates));
+            let meter = BodyMeter::new(self.pass.clone(), estimates);
+            self.attempt.set_body_meter(meter);
         }
     }
 
@@ -198,12 +199,12 @@ impl Exchange {
 impl Drop for Exchange {
     fn drop(&mut self) {
         // A timeout above this layer drops the request, and so can be seen only from here.
-        let waited = self.pass.dialing_for();
-        if waited >= Some(UNANSWERED) && self.attempt.phase() == Phase::Connecting {
+        if self.attempt.phase() == Phase::Connecting && self.pass.dialing_for() >= Some(UNANSWERED)
+        {
             let verdict = Phase::Connecting.verdict("timed out");
             self.pass.failed(Cause::Unreachable, &verdict, None);
             let status = self.pass.account().status();
-            self.meter.observers.on_gateway(&status);
+            self.pass.meter().observers.on_gateway(&status);
         }
         self.pass.end();
     }

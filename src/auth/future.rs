@@ -40,12 +40,12 @@ pin_project! {
             held: Option<Box<Held<S, B>>>,
         },
         // Waiting for the gateway, for the inner service, and for the host's rate and pause.
-        Waiting { held: Box<Held<S, B>>, password: Secret },
-        Called { #[pin] future: F, exchange: Option<Box<Exchange>> },
+        Waiting { held: Option<Box<Held<S, B>>>, password: Secret },
+        Called { #[pin] future: F, exchange: Option<Exchange> },
         // Finding out whether a refused password has changed.
         Rechecking {
             password: BoxFuture<Result<Secret, Error>>,
-            refused: Option<(Box<Exchange>, Error)>,
+            refused: Option<(Exchange, Error)>,
         },
         Failed { error: Option<Error> },
     }
@@ -53,7 +53,7 @@ pin_project! {
 
 /// A request that cannot be sent yet.
 pub(super) struct Held<S, B> {
-    pub(super) call: Box<DeferredCall<S, B>>,
+    pub(super) call: DeferredCall<S, B>,
     pub(super) admission: Admission,
 }
 
@@ -90,7 +90,9 @@ where
             this.attempt.conclude_error(error);
         }
         let status = this.authorizer.account.status();
-        this.attempt.observers().on_gateway(&status);
+        if let Some(listeners) = this.attempt.listeners() {
+            listeners.on_gateway(&status);
+        }
         Poll::Ready(result)
     }
 }
@@ -110,7 +112,7 @@ where
         let gateway = &authorizer.options.gateway;
         let fail = |exchange: &Exchange, error| {
             let mut error = exchange.failed(error, gateway, &authorizer.certificates);
-            error.set_bill(exchange.meter.bill.clone());
+            error.set_bill(exchange.pass.meter().bill.clone());
             Poll::Ready(Err(error))
         };
         loop {
@@ -118,18 +120,22 @@ where
                 StateProj::Preparing { password, held } => {
                     let password = ready!(password.as_mut().poll(cx))?;
                     authorizer.account.use_password(&password);
-                    let held = required(held.take())?;
+                    let held = held.take();
                     State::Waiting { held, password }
                 }
                 StateProj::Waiting { held, password } => {
-                    ready!(held.poll_ready(attempt, cx))?;
+                    ready!(required(held.as_mut())?.poll_ready(attempt, cx))?;
+                    let Held {
+                        mut call,
+                        admission,
+                    } = *required(held.take())?;
                     // The password and the exit are chosen last: either may have changed meanwhile.
                     let password = gateway.password.known().unwrap_or_else(|| password.clone());
-                    let request = held.call.request()?;
+                    let request = call.request()?;
                     let identity = authorizer.identify(request, attempt, &password)?;
-                    let pass = held.admission.pass();
+                    let pass = admission.into_pass(request, attempt);
                     let exchange = Some(authorizer.authorize(request, attempt, identity, pass)?);
-                    let future = held.call.call(attempt)?;
+                    let future = call.call(attempt)?;
                     State::Called { future, exchange }
                 }
                 StateProj::Called { future, exchange } => {

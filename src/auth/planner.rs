@@ -33,7 +33,9 @@ impl EarlyLogin {
             lease.run = None;
         }
         let attempt = Attempt::of(stand_in);
-        let pass = authorizer.admission(stand_in)?.pass();
+        let pass = authorizer
+            .admission(stand_in)?
+            .into_pass(stand_in, &attempt);
         let lease = authorizer.lease(stand_in).clone();
         let credentials = match authorizer.chooser.pool(&lease, stand_in) {
             // The tunnel is for the pool's next session, whichever request gets that.

@@ -55,12 +55,16 @@ impl<S> GatewayAuth<S> {
             });
         };
         // This comes first, so that a lease which cannot work takes no turn.
-        let identity = authorizer.identify(&request, attempt, &password)?;
+        let identity = authorizer.identify(&request, attempt, password)?;
         if !(admission.try_enter()? && check.try_pass()?) {
             let held = hold(request, check, admission);
-            return Ok(State::Waiting { held, password });
+            return Ok(State::Waiting {
+                held: Some(held),
+                password: password.clone(),
+            });
         }
-        let exchange = authorizer.authorize(&mut request, attempt, identity, admission.pass())?;
+        let pass = admission.into_pass(&request, attempt);
+        let exchange = authorizer.authorize(&mut request, attempt, identity, pass)?;
         Ok(State::Called {
             future: self.inner.call(request),
             exchange: Some(exchange),
@@ -127,12 +131,12 @@ impl Preparation {
     }
 
     /// Returns the password, if there is nothing to wait for.
-    fn known_password(&self) -> Option<Secret> {
+    fn known_password(&self) -> Option<&Secret> {
         let must_wait = self.refused.is_some()
             || self.session.is_some()
             || self.spend_is_unknown
             || self.pool.is_some();
-        self.known.clone().filter(|_| !must_wait)
+        self.known.as_ref().filter(|_| !must_wait)
     }
 
     async fn run(self, authorizer: Handle<Authorizer>, attempt: Attempt) -> Result<Secret, Error> {

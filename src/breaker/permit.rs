@@ -42,8 +42,10 @@ impl Permit {
 
     pub(super) fn record(mut self, verdict: &Verdict, attempt: &Attempt) {
         let is_routine = verdict.class == Class::Ok && self.probe.is_none();
-        self.is_recorded =
-            is_routine && (self.route).succeed_if_quiet(self.admitted, &attempt.observers());
+        self.is_recorded = is_routine
+            && self
+                .route
+                .succeed_if_quiet(self.admitted, attempt.listeners());
         self.end(Some((verdict, attempt)));
     }
 
@@ -52,7 +54,7 @@ impl Permit {
             return;
         }
         let probe = self.probe.take();
-        let observers = result.map(|(_, attempt)| attempt.observers());
+        let observers = result.map(|(_, attempt)| attempt.listeners().unwrap_or_default());
         let urgency = self.route.with(observers, |entry, moment| {
             entry.under_way = entry.under_way.saturating_sub(1);
             let mut evidence = result.map_or(Evidence::Nothing, |(verdict, attempt)| {

@@ -130,7 +130,7 @@ impl Route {
     }
 
     /// Counts a success on such a route, where its time does not matter. Returns whether it did.
-    pub(super) fn succeed_if_quiet(&self, admitted: f64, observers: &Observers) -> bool {
+    pub(super) fn succeed_if_quiet(&self, admitted: f64, observers: Option<Observers>) -> bool {
         let (None, Ok(rules)) = (&self.routes.fleet, self.rules()) else {
             return false;
         };
@@ -149,7 +149,7 @@ impl Route {
             counts
         });
         let counted = counted == Some(true);
-        if counted {
+        if counted && let Some(observers) = &observers {
             self.tell(observers, RouteState::Healthy);
         }
         counted

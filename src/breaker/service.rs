@@ -54,9 +54,10 @@ where
             Ok(Admission::Pending(decision)) => {
                 attempt.set_phase(Phase::Queued);
                 let check = attempt.send_check(Phase::Queued);
+                let call = DeferredCall::releasing(&mut self.inner, request, check);
                 State::Deciding {
                     decision,
-                    call: Some(DeferredCall::releasing(&mut self.inner, request, check)),
+                    call: Some(Box::new(call)),
                 }
             }
             Err(error) => {

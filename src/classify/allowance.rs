@@ -3,8 +3,11 @@
 use http::response::Parts;
 
 use crate::{
-    Class, Error, Party, Verdict,
-    gateway::meter::{BodyMeter, EncodedLength, content_length},
+    Attempt, Class, Error, Party, Verdict,
+    gateway::{
+        body_meter::BodyMeter,
+        meter::{EncodedLength, content_length},
+    },
 };
 
 pub(super) struct Allowance {
@@ -14,11 +17,11 @@ pub(super) struct Allowance {
 }
 
 impl Allowance {
-    pub(super) fn new(head: &mut Parts, max_response: u64) -> Self {
+    pub(super) fn new(attempt: &Attempt, max_response: u64) -> Self {
         Self {
             max_response,
             read: 0,
-            meter: head.extensions.remove(),
+            meter: attempt.take_body_meter(),
         }
     }
 

@@ -98,9 +98,17 @@ where
                         }
                     };
                     match result {
-                        Ok(response) => State::Reading {
-                            answer: Some(Answer::new(response, judge, rules)),
-                        },
+                        Ok(response) => {
+                            this.state.set(State::Failed { error: None });
+                            let mut answer = Answer::new(response, judge, rules);
+                            let polled = answer.poll_judge_body(judge, rules, this.timeout, cx);
+                            if let Poll::Ready(judged) = polled {
+                                return Poll::Ready(answer.conclude(judged, judge, rules));
+                            }
+                            let answer = Some(Box::new(answer));
+                            this.state.set(State::Reading { answer });
+                            return Poll::Pending;
+                        }
                         Err(mut error) => {
                             judge.attempt.conclude_error(&mut error);
                             State::Failed { error: Some(error) }
@@ -125,15 +133,15 @@ where
 }
 
 impl<B: Body<Error: Into<BoxError>>> Answer<B> {
-    fn new(response: Response<B>, judge: &Judge, rules: &RuleValues) -> Box<Self> {
-        let (mut head, body) = response.into_parts();
-        let allowance = Allowance::new(&mut head, rules.max_response);
-        Box::new(Self {
+    fn new(response: Response<B>, judge: &Judge, rules: &RuleValues) -> Self {
+        let (head, body) = response.into_parts();
+        let allowance = Allowance::new(&judge.attempt, rules.max_response);
+        Self {
             verdict: judge.head(rules, &head),
             head,
             reader: Reader::new(body, allowance),
             redirect_wait: None,
-        })
+        }
     }
 
     /// Reads as much of the body as the rules ask for, and judges it.
@@ -232,7 +240,7 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
     }
 
     fn conclude(
-        mut self: Box<Self>,
+        mut self,
         judged: Result<(), Error>,
         judge: &Judge,
         rules: &RuleValues,

@@ -62,7 +62,10 @@ struct Waiter {
 pub(crate) struct Permit {
     pub(super) dial: Option<Dial>,
     #[cfg_attr(not(feature = "hyper"), expect(dead_code, reason = "it is only held"))]
-    pub(super) slot: Option<Arc<Slot>>,
+    slot: Option<Slot>,
+    /// The slot moves here when a connection asks for it.
+    #[cfg(feature = "hyper")]
+    shared_slot: Option<Arc<Slot>>,
 }
 
 /// One of the account's connections. Dropping it makes room for another.
@@ -126,7 +129,10 @@ impl Account {
             }
             if !state.health.is_in_doubt() {
                 let dial = Some(self.begin_dial(&mut state, 0, now));
-                return Ok(Some(Permit { dial, slot: None }));
+                return Ok(Some(Permit {
+                    dial,
+                    ..Permit::default()
+                }));
             }
         }
         // On `http://`, the gateway may have barred only some of the host's URLs.
@@ -318,11 +324,16 @@ impl Account {
     ) -> Permit {
         state.held += 1;
         let dial = Some(self.begin_dial(state, state.held, now));
-        let slot = Some(Arc::new(Slot {
+        let slot = Some(Slot {
             account: self.clone(),
             counted_for,
-        }));
-        Permit { dial, slot }
+        });
+        Permit {
+            dial,
+            slot,
+            #[cfg(feature = "hyper")]
+            shared_slot: None,
+        }
     }
 
     fn begin_dial(self: &Arc<Self>, state: &mut State, load: usize, now: Instant) -> Dial {
@@ -437,6 +448,17 @@ impl Drop for Dial {
             state.health.abandon(ticket);
             self.account.unlock(state);
         }
+    }
+}
+
+#[cfg(feature = "hyper")]
+impl Permit {
+    /// Returns the slot, which the permit keeps too.
+    pub(super) fn share_slot(&mut self) -> Option<Arc<Slot>> {
+        if let Some(slot) = self.slot.take() {
+            self.shared_slot = Some(Arc::new(slot));
+        }
+        self.shared_slot.clone()
     }
 }
 

@@ -6,13 +6,14 @@ use http::{HeaderMap, header::CONTENT_LENGTH};
 
 use super::account::Account;
 use crate::{
-    Bill, Error,
+    Bill,
     attempt::{Observer, Observers},
 };
 
 /// The `: ` and the line break of a header line.
 const HEADER_PUNCTUATION: usize = 4;
 
+#[derive(Clone)]
 pub(crate) struct Meter {
     pub(crate) account: Arc<Account>,
     pub(crate) bill: Bill,
@@ -32,34 +33,9 @@ impl Observer for Meter {
     }
 }
 
-/// A response extension, with which `ClassifyLayer` keeps a body within the spending cap.
-#[derive(Clone)]
-pub(crate) struct BodyMeter {
-    meter: Arc<Meter>,
-    /// The transport does not count its bytes, and the body's length was not declared.
-    estimates: bool,
-}
-
 /// A response extension: the `Content-Length` of an encoded body, which decoding it removes.
 #[derive(Clone, Copy)]
 pub(crate) struct EncodedLength(pub(crate) u64);
-
-impl BodyMeter {
-    pub(crate) fn new(meter: Arc<Meter>, estimates: bool) -> Self {
-        Self { meter, estimates }
-    }
-
-    /// Notes that `count` more bytes of the body have been read.
-    pub(crate) fn add(&self, count: u64) {
-        if self.estimates {
-            self.meter.on_bytes(count);
-        }
-    }
-
-    pub(crate) fn check(&self) -> Result<(), Error> {
-        self.meter.account.spend.check_under_way()
-    }
-}
 
 pub(crate) fn content_length(headers: &HeaderMap) -> Option<u64> {
     headers.get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok()

@@ -4,6 +4,7 @@ pub(crate) mod account;
 pub(crate) mod address;
 pub(crate) mod answer;
 pub(crate) mod blame;
+pub(crate) mod body_meter;
 mod capacity;
 pub(crate) mod cause;
 pub(crate) mod health;

@@ -10,12 +10,13 @@ use super::{
     account::{Account, Permit},
     cause::Cause,
     health::Ruling,
+    meter::Meter,
     password::Secret,
     targets::Target,
 };
-use crate::Verdict;
+use crate::{Verdict, attempt::Observer};
 
-/// Holds an attempt's permit while the request is with the transport. Clones share it.
+/// Holds an attempt's meter, and its permit while the request is with the transport. Clones share it.
 ///
 /// `GatewayClient` moves the slot to the connection that it opens, and reports the reply to CONNECT
 /// as it comes. With any other transport, the slot is held until the response's head arrives.
@@ -23,23 +24,39 @@ use crate::Verdict;
 pub(crate) struct Pass(Arc<Inner>);
 
 struct Inner {
-    account: Arc<Account>,
+    meter: Meter,
     target: Target,
     /// `None` once the attempt has ended.
     permit: Mutex<Option<Permit>>,
 }
 
+impl Observer for Inner {
+    fn on_bytes(&self, count: u64) {
+        self.meter.on_bytes(count);
+    }
+}
+
 impl Pass {
-    pub(crate) fn new(account: Arc<Account>, target: Target, permit: Permit) -> Self {
+    #[inline]
+    pub(crate) fn new(meter: Meter, target: Target, permit: Permit) -> Self {
         Self(Arc::new(Inner {
-            account,
+            meter,
             target,
             permit: Mutex::new(Some(permit)),
         }))
     }
 
     pub(crate) fn account(&self) -> &Arc<Account> {
-        &self.0.account
+        &self.0.meter.account
+    }
+
+    pub(crate) fn meter(&self) -> &Meter {
+        &self.0.meter
+    }
+
+    /// The meter, as an observer of the attempt.
+    pub(crate) fn shared_meter(&self) -> Arc<dyn Observer> {
+        self.0.clone()
     }
 
     pub(crate) fn host(&self) -> &str {
@@ -78,7 +95,7 @@ impl Pass {
         password: Option<Secret>,
     ) -> Ruling {
         let permit = self.take();
-        let dial = permit.dial.unwrap_or_else(|| self.0.account.late_dial());
+        let dial = permit.dial.unwrap_or_else(|| self.account().late_dial());
         // The slot is freed afterwards, so that nobody takes it before the limit has been cut.
         dial.failed(&self.0.target, cause, verdict, password)
     }
@@ -99,7 +116,7 @@ impl Pass {
 impl Pass {
     /// Returns a slot for a new connection, and waits for one if the request has none to spare.
     pub(crate) async fn slot(&self, plain: bool) -> Result<Arc<Slot>, crate::Error> {
-        let account = &self.0.account;
+        let account = self.account();
         account.spend.check()?;
         if let Some(slot) = self.unused_slot() {
             return Ok(slot);
@@ -111,11 +128,11 @@ impl Pass {
         };
         self.release();
         let target = &self.0.target;
-        let permit = match account.try_admit(target, needs)? {
+        let mut permit = match account.try_admit(target, needs)? {
             Some(permit) => permit,
             None => account.wait(target).await?,
         };
-        let slot = crate::util::required(permit.slot.clone())?;
+        let slot = crate::util::required(permit.share_slot())?;
         if let Some(ours) = &mut *self.0.permit.lock() {
             *ours = permit;
         }
@@ -124,12 +141,10 @@ impl Pass {
 
     /// Returns a pass and a slot for a spare dial to the same target, if the account has room.
     pub(crate) fn for_spare(&self, is_rival: bool) -> Option<(Self, Arc<Slot>)> {
-        let Inner {
-            account, target, ..
-        } = &*self.0;
-        let permit = account.try_admit_spare(target, is_rival)?;
-        let slot = permit.slot.clone()?;
-        Some((Self::new(account.clone(), target.clone(), permit), slot))
+        let Inner { meter, target, .. } = &*self.0;
+        let mut permit = meter.account.try_admit_spare(target, is_rival)?;
+        let slot = permit.share_slot()?;
+        Some((Self::new(meter.clone(), target.clone(), permit), slot))
     }
 
     /// Gives the permit back, for a request that cannot use it soon.
@@ -138,8 +153,8 @@ impl Pass {
     }
 
     fn unused_slot(&self) -> Option<Arc<Slot>> {
-        let permit = self.0.permit.lock();
-        let slot = permit.as_ref()?.slot.as_ref()?;
-        (Arc::strong_count(slot) == 1).then(|| slot.clone())
+        let slot = self.0.permit.lock().as_mut()?.share_slot()?;
+        // The permit holds one reference, and this is another.
+        (Arc::strong_count(&slot) == 2).then_some(slot)
     }
 }

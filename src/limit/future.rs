@@ -25,9 +25,7 @@ pin_project! {
     /// The future of [`HostLimit`](super::HostLimit).
     pub struct ResponseFuture<S, B, F> {
         #[pin]
-        pub(super) state: State<F>,
-        // There is one until the inner service has been called.
-        pub(super) call: Option<Box<DeferredCall<S, B>>>,
+        pub(super) state: State<S, B, F>,
         // Declared after the state, so that a request is dropped before its slot is freed.
         pub(super) slot: Option<Slot>,
         pub(super) attempt: Attempt,
@@ -38,15 +36,23 @@ opaque_debug!(ResponseFuture<S, B, F>);
 
 pin_project! {
     #[project = StateProj]
-    pub(super) enum State<F> {
-        // Until its first poll, the future holds no slot and no place in the queue.
-        New { hosts: Option<Handle<Hosts>>, survey: Option<Arc<Survey>> },
-        Queued { waiter: Box<Waiter> },
-        // It has a slot, and waits for the inner service.
-        Admitted,
+    pub(super) enum State<S, B, F> {
+        Unsent { wait: Wait, call: DeferredCall<S, B> },
         Called { #[pin] future: F },
         Done,
     }
+}
+
+/// What a request that has not been sent is waiting for.
+pub(super) enum Wait {
+    /// Until its first poll, the future holds no slot and no place in the queue.
+    New {
+        hosts: Option<Handle<Hosts>>,
+        survey: Option<Arc<Survey>>,
+    },
+    Queued(Box<Waiter>),
+    /// It has a slot, and waits for the inner service.
+    Admitted,
 }
 
 impl<S, B, F, ResBody> Future for ResponseFuture<S, B, F>
@@ -61,7 +67,6 @@ where
         let mut result = ready!(self.as_mut().poll_send(cx));
         let mut this = self.project();
         this.state.set(State::Done);
-        *this.call = None;
 
         // This comes before the slot is freed, so that the next request in the queue cannot be
         // sent through an exit that is about to be retired.
@@ -95,45 +100,61 @@ where
     ) -> Poll<Result<Response<ResBody>, Error>> {
         let mut this = self.project();
         let attempt = &*this.attempt;
-        let admit = |slot: Slot, call: &mut DeferredCall<S, B>| {
-            attempt.set_pacer(slot.pacer());
-            call.set_check(attempt.send_check(Phase::Queued));
-            Some(slot)
-        };
         loop {
-            let next = match this.state.as_mut().project() {
-                StateProj::New { hosts, survey } => {
-                    attempt.set_phase(Phase::Queued);
-                    let hosts = required(hosts.take())?;
-                    let call = required(this.call.as_deref_mut())?;
-                    match arrive(hosts, survey.take(), call.request()?, attempt)? {
-                        Arrival::Admitted(slot) => {
-                            *this.slot = admit(slot, call);
-                            State::Admitted
-                        }
-                        Arrival::Queued(waiter) => State::Queued { waiter },
-                    }
-                }
-                StateProj::Queued { waiter } => {
-                    let call = required(this.call.as_deref_mut())?;
-                    let polled = waiter.poll(cx);
-                    if polled.is_pending() {
-                        waiter.dial_ahead(call.request()?);
-                    }
-                    *this.slot = admit(ready!(polled)?, call);
-                    State::Admitted
-                }
-                StateProj::Admitted => {
-                    let call = required(this.call.as_deref_mut())?;
-                    ready!(call.poll_ready(attempt, cx))?;
+            match this.state.as_mut().project() {
+                StateProj::Unsent { wait, call } => {
+                    ready!(wait.poll(call, this.slot, attempt, cx))?;
                     let future = call.call(attempt)?;
-                    *this.call = None;
-                    State::Called { future }
+                    this.state.set(State::Called { future });
                 }
                 StateProj::Called { future } => return future.poll(cx).map_err(Error::new),
                 StateProj::Done => return Poll::Ready(Err(polled_after_completion())),
-            };
-            this.state.set(next);
+            }
+        }
+    }
+}
+
+impl Wait {
+    /// Waits until the request has a slot, which is put in `held`, and may be sent.
+    fn poll<S, B>(
+        &mut self,
+        call: &mut DeferredCall<S, B>,
+        held: &mut Option<Slot>,
+        attempt: &Attempt,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(), Error>>
+    where
+        S: Service<Request<B>, Error: Into<BoxError>>,
+    {
+        loop {
+            match self {
+                Self::New { hosts, survey } => {
+                    attempt.set_phase(Phase::Queued);
+                    let hosts = required(hosts.take())?;
+                    match arrive(hosts, survey.take(), call.request()?, attempt)? {
+                        Arrival::Admitted { slot, has_rate } => {
+                            attempt.set_pacer(held.insert(slot).pacer());
+                            // The gate has just checked for a pause.
+                            if !has_rate && call.poll_ready(attempt, cx)?.is_ready() {
+                                return Poll::Ready(Ok(()));
+                            }
+                            call.set_check(attempt.send_check(Phase::Queued));
+                            *self = Self::Admitted;
+                        }
+                        Arrival::Queued(waiter) => *self = Self::Queued(waiter),
+                    }
+                }
+                Self::Queued(waiter) => {
+                    let Poll::Ready(slot) = waiter.poll(cx)? else {
+                        waiter.dial_ahead(call.request()?);
+                        return Poll::Pending;
+                    };
+                    attempt.set_pacer(held.insert(slot).pacer());
+                    call.set_check(attempt.send_check(Phase::Queued));
+                    *self = Self::Admitted;
+                }
+                Self::Admitted => return call.poll_ready(attempt, cx),
+            }
         }
     }
 }

@@ -1,7 +1,8 @@
 //! A request that the limiter has admitted, as the layers below it can reach it.
 
-use std::{sync::OnceLock, time::Duration};
+use std::time::Duration;
 
+use parking_lot::Mutex;
 use smol_str::SmolStr;
 use tokio::time::Instant;
 
@@ -41,7 +42,7 @@ pub(super) struct Permit {
     /// There is one if Redis admitted the request. Other workers' pauses arrive in it.
     mailbox: Option<Mailbox>,
     /// What the result did. Only the first result counts, if a layer below sends twice.
-    effect: OnceLock<Effect>,
+    effect: Mutex<Option<Effect>>,
 }
 
 impl Permit {
@@ -56,7 +57,7 @@ impl Permit {
             ticket,
             pick,
             mailbox,
-            effect: OnceLock::new(),
+            effect: Mutex::new(None),
         }
     }
 
@@ -67,18 +68,20 @@ impl Permit {
         verdict: &Verdict,
         now: Instant,
     ) -> (Effect, Option<Urgency>) {
-        if let Some(effect) = self.effect.get() {
+        let mut counted = self.effect.lock();
+        if let Some(effect) = *counted {
             let told = Effect {
                 slowed_for: None,
-                ..*effect
+                ..effect
             };
             return (told, None);
         }
-        let outcome = outcome::for_controller(verdict);
-        let outcome = outcome.filter(|outcome| self.concerns_host(state, *outcome));
-        let Some(outcome) = outcome else {
+        let Some(outcome) = outcome::for_controller(verdict) else {
             return (Effect::default(), None);
         };
+        if !self.concerns_host(state, outcome) {
+            return (*counted.insert(Effect::default()), None);
+        }
         let fleet = self.applicant.hosts.fleet.as_ref();
         let fleet = fleet.filter(|_| self.mailbox.is_some());
         let seen = Observation {
@@ -94,7 +97,7 @@ impl Permit {
             Some(fleet) => state.observe_in_fleet(seen, fleet),
             None => state.observe_alone(seen),
         };
-        (*self.effect.get_or_init(|| effect), urgency)
+        (*counted.insert(effect), urgency)
     }
 
     /// Lets the fleet know of a result.
@@ -119,9 +122,6 @@ impl Permit {
         let is_counted = state.limit.adaptive && (is_refusal || self.applicant.retries > 0);
         let is_sections = is_counted && state.queue.detour.failure(self.pick);
         let is_own = is_refusal && (state.failing_routes.failure(country) || is_sections);
-        if is_own {
-            self.effect.get_or_init(Effect::default);
-        }
         !is_own
     }
 

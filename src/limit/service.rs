@@ -9,7 +9,7 @@ use tower_service::Service;
 
 use super::{
     body::ResponseBody,
-    future::{ResponseFuture, State},
+    future::{ResponseFuture, State, Wait},
     hosts::Hosts,
 };
 use crate::{
@@ -56,11 +56,13 @@ where
         }
         ResponseFuture {
             attempt,
-            state: State::New {
-                hosts: Some(self.hosts.clone()),
-                survey: self.survey.is_of_use().then(|| self.survey.clone()),
+            state: State::Unsent {
+                wait: Wait::New {
+                    hosts: Some(self.hosts.clone()),
+                    survey: self.survey.is_of_use().then(|| self.survey.clone()),
+                },
+                call: DeferredCall::new(&self.inner, request, SendCheck::none()),
             },
-            call: Some(DeferredCall::new(&self.inner, request, SendCheck::none())),
             slot: None,
         }
     }

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     Attempt, Verdict,
-    attempt::{Observer, pacer::Pacer},
+    attempt::{Observer, Observers, pacer::Pacer},
     identity::pool::Loan,
 };
 
@@ -30,6 +30,7 @@ pub(super) struct Slot {
 }
 
 impl Slot {
+    #[inline]
     pub(super) fn new(permit: Permit, grant: Option<Box<Grant>>) -> Self {
         Self {
             permit: Arc::new(permit),
@@ -59,7 +60,7 @@ impl Slot {
     ) -> Option<Self> {
         let permit = &*self.permit;
         let Applicant { hosts, host, .. } = &permit.applicant;
-        let observers = attempt.observers();
+        let observers = attempt.listeners();
         let quota = outcome::quota_of(headers);
         let now = Instant::now();
         let is_shared = self.grant.is_some();
@@ -73,7 +74,8 @@ impl Slot {
             }
             let pause = (state.gate).settle(&state.limit, number, report, state.clock.read(now));
             if is_shared {
-                state.member().observers = observers.downgrade();
+                let weak = observers.as_ref().map(Observers::downgrade);
+                state.member().observers = weak.unwrap_or_default();
             }
             state.used = now;
             state.open = state.open.saturating_sub(usize::from(finished));
@@ -98,7 +100,9 @@ impl Slot {
             next.wake();
         }
         news.announce(host);
-        observers.on_pace(&news.pace);
+        if let Some(observers) = observers {
+            observers.on_pace(&news.pace);
+        }
         self.is_held.then_some(self)
     }
 }

@@ -33,7 +33,11 @@ use crate::{
 };
 
 pub(super) enum Arrival {
-    Admitted(Slot),
+    /// With no set rate, there is nothing more to check unless the request has to wait.
+    Admitted {
+        slot: Slot,
+        has_rate: bool,
+    },
     Queued(Box<Waiter>),
 }
 
@@ -55,12 +59,12 @@ pub(super) fn arrive<B>(
     let host = Host::of(request);
     let in_fleet = hosts.fleet.is_some();
     let lead_time = lead_time(survey.as_deref());
-    let reception = hosts.with(&host, now, |state| {
+    let (reception, has_rate) = hosts.with(&host, now, |state| {
         let reception = receive(state, attempt, in_fleet, now);
         if let (Reception::Admit(..), Some(lead_time)) = (&reception, lead_time) {
             state.count_departure(Duration::ZERO, lead_time, state.clock.read(now));
         }
-        reception
+        (reception, state.limit.rate.is_finite())
     })?;
     let country = request.extensions().get().and_then(Lease::get_country);
     let applicant = Applicant {
@@ -72,7 +76,8 @@ pub(super) fn arrive<B>(
     match reception {
         Reception::Admit(ticket, pick) => {
             let permit = Permit::new(applicant, ticket, pick, None);
-            Ok(Arrival::Admitted(Slot::new(permit, None)))
+            let slot = Slot::new(permit, None);
+            Ok(Arrival::Admitted { slot, has_rate })
         }
         Reception::Queue(place) => Ok(Arrival::Queued(Box::new(Waiter {
             applicant: Some(applicant),

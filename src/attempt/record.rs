@@ -236,6 +236,22 @@ impl Attempt {
         verdict
     }
 
+    /// As [`conclude`](Self::conclude), but lends the verdict, which most responses have already.
+    pub(crate) fn conclude_with<B, R>(
+        &self,
+        result: &mut Result<Response<B>, Error>,
+        act: impl FnOnce(&Verdict, &Result<Response<B>, Error>) -> R,
+    ) -> R {
+        if let Ok(response) = &*result
+            && let Some(verdict) = response.extensions().get::<Verdict>()
+            && verdict.concluded
+        {
+            return act(verdict, result);
+        }
+        let verdict = self.conclude(result);
+        act(&verdict, result)
+    }
+
     pub(crate) fn conclude_error(&self, error: &mut Error) {
         let verdict = error.verdict_mut();
         if verdict.concluded {

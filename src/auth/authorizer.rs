@@ -103,8 +103,8 @@ impl Authorizer {
         let host = Host::of(request);
         check_url(request, &host)?;
         let lease = self.lease(request);
-        let target = Target::new(host.name(), lease);
         self.profiles.get(host.as_str())?;
+        let target = Target::new(host, lease);
         let chain = request.extensions().get::<Chain>();
         let has_tunnel = chain.is_some_and(|chain| chain.has_tunnel_to(request.uri()));
         let needs = Needs {

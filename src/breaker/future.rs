@@ -70,10 +70,11 @@ where
                 }
                 StateProj::Called { future } => {
                     let mut result = ready!(future.poll(cx)).map_err(Error::new);
-                    let verdict = this.attempt.conclude(&mut result);
-                    if let Some(permit) = this.permit.take() {
-                        permit.record(&verdict, this.attempt);
-                    }
+                    this.attempt.conclude_with(&mut result, |verdict, _| {
+                        if let Some(permit) = this.permit.take() {
+                            permit.record(verdict, this.attempt);
+                        }
+                    });
                     return Poll::Ready(result);
                 }
                 StateProj::Refused { error } => {

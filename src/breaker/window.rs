@@ -7,41 +7,61 @@ use super::evidence::Failure;
 const SUCCESS: char = '0';
 const FAILURE: char = '1';
 
-/// One character for each result, oldest first, as it is stored on Redis.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 #[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
-#[cfg_attr(feature = "redis", serde(transparent))]
-pub(super) struct Window(String);
+#[cfg_attr(feature = "redis", serde(from = "String", into = "String"))]
+pub(super) struct Window {
+    /// One character for each result, oldest first, as it is stored on Redis.
+    results: String,
+    failures: u32,
+}
+
+impl From<String> for Window {
+    fn from(results: String) -> Self {
+        let failures = results.matches(FAILURE).count() as u32;
+        Self { results, failures }
+    }
+}
+
+impl From<Window> for String {
+    fn from(window: Window) -> Self {
+        window.results
+    }
+}
 
 impl Window {
     pub(super) fn len(&self) -> u32 {
-        self.0.len() as u32
+        self.results.len() as u32
     }
 
     pub(super) fn failures(&self) -> u32 {
-        self.0.bytes().filter(|byte| *byte == FAILURE as u8).count() as u32
+        self.failures
     }
 
     pub(super) fn has_failure(&self) -> bool {
-        memchr::memchr(FAILURE as u8, self.0.as_bytes()).is_some()
+        self.failures > 0
     }
 
     pub(super) fn has_success(&self) -> bool {
-        self.0.contains(SUCCESS)
+        self.results.contains(SUCCESS)
     }
 
     /// Adds a result, and forgets the oldest beyond `size`.
     pub(super) fn push(&mut self, failed: bool, size: u32) {
-        self.0.push(if failed { FAILURE } else { SUCCESS });
+        self.results.push(if failed { FAILURE } else { SUCCESS });
+        self.failures += u32::from(failed);
         while self.len() > size {
-            self.0.remove(0);
+            if self.results.remove(0) == FAILURE {
+                self.failures -= 1;
+            }
         }
     }
 
     /// Takes back the latest failure.
     pub(super) fn pop_failure(&mut self) {
-        if let Some(index) = self.0.rfind(FAILURE) {
-            self.0.remove(index);
+        if let Some(index) = self.results.rfind(FAILURE) {
+            self.results.remove(index);
+            self.failures -= 1;
         }
     }
 }

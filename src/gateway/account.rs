@@ -168,7 +168,7 @@ impl Account {
 
     /// Joins the queue for a permit.
     pub(crate) fn wait(self: &Arc<Self>, target: &Target) -> Waiting {
-        let host = target.host.clone();
+        let host = SmolStr::new(target.host.as_str());
         tracing::trace!(target: "tower_egress", %host, "waiting for the gateway");
         let (sender, receiver) = oneshot::channel();
         let waiter = Waiter {
@@ -308,7 +308,7 @@ impl Account {
     fn grant_at_once(self: &Arc<Self>, state: &mut State, target: &Target, now: Instant) -> Permit {
         // Until there is a limit to share, connections need not be counted by host.
         let limit = state.health.capacity().reported();
-        let host = limit.map(|_| target.host.clone());
+        let host = limit.map(|_| SmolStr::new(target.host.as_str()));
         if let Some(host) = &host {
             state.queue.hold(host);
         }

@@ -60,7 +60,7 @@ impl Pass {
     }
 
     pub(crate) fn host(&self) -> &str {
-        &self.0.target.host
+        self.0.target.host.as_str()
     }
 
     /// How long the dial has gone without an outcome, if there is one.

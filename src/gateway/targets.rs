@@ -2,14 +2,13 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use smol_str::SmolStr;
 use tokio::time::Instant;
 
 use super::{
     cause::Cause,
     recent::{Key, Recent},
 };
-use crate::{Lease, Verdict};
+use crate::{Lease, Verdict, util::host::Host};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a target's failures are remembered after the last of them.
@@ -22,13 +21,13 @@ const MAX_FAILING: usize = 1024;
 /// What a request asks the gateway for: a host, from a place.
 #[derive(Clone, Debug)]
 pub(crate) struct Target {
-    pub(crate) host: SmolStr,
+    pub(crate) host: Host,
     route: Key,
     place: Key,
 }
 
 impl Target {
-    pub(crate) fn new(host: &SmolStr, lease: &Lease) -> Self {
+    pub(crate) fn new(host: Host, lease: &Lease) -> Self {
         let place = (
             lease.get_country(),
             lease.get_region(),
@@ -40,8 +39,8 @@ impl Target {
             named => Key::of(named),
         };
         Self {
-            host: host.clone(),
-            route: Key::of((host, place)),
+            route: Key::of((host.as_str(), place)),
+            host,
             place,
         }
     }
@@ -193,10 +192,10 @@ mod tests {
     use tokio::time::Instant;
 
     use super::{Cause, MAX_FAILING, REMEMBER_FOR, RETRY_BARRED_AFTER, Target, Targets};
-    use crate::{Lease, Verdict};
+    use crate::{Lease, Verdict, util::host::Host};
 
     fn bar(targets: &mut Targets, host: &str, cause: Cause, now: Instant) {
-        let key = Target::new(&host.into(), &Lease::rotating()).key(cause);
+        let key = Target::new(Host::parse(host).unwrap(), &Lease::rotating()).key(cause);
         targets.mark_faulty(key, Some(Verdict::transport("no")), now);
     }
 
@@ -210,9 +209,9 @@ mod tests {
             let mut targets = Targets::default();
             bar(&mut targets, "a", cause, now);
             let asked = [
-                Target::new(&"a".into(), &Lease::sticky("s")),
-                Target::new(&"b".into(), &Lease::rotating()),
-                Target::new(&"a".into(), &Lease::rotating().country("de")),
+                Target::new(Host::parse("a").unwrap(), &Lease::sticky("s")),
+                Target::new(Host::parse("b").unwrap(), &Lease::rotating()),
+                Target::new(Host::parse("a").unwrap(), &Lease::rotating().country("de")),
             ];
             let barred = asked.map(|target| targets.fresh_refusal(&target, now).is_some());
             assert_eq!(barred, expected);
@@ -228,7 +227,7 @@ mod tests {
         bar(&mut targets, "a", Cause::Forbidden, now);
         assert_eq!(targets.barred(), MAX_FAILING);
 
-        let target = Target::new(&"a".into(), &Lease::rotating());
+        let target = Target::new(Host::parse("a").unwrap(), &Lease::rotating());
         let later = now + RETRY_BARRED_AFTER;
         assert!(targets.fresh_refusal(&target, later).is_none());
         targets.sweep(now + REMEMBER_FOR);

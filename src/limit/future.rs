@@ -70,21 +70,23 @@ where
 
         // This comes before the slot is freed, so that the next request in the queue cannot be
         // sent through an exit that is about to be retired.
-        let verdict = this.attempt.conclude(&mut result);
-        if let Some(scout) = this.attempt.scout()
-            && verdict.party == Party::Site
-        {
-            scout.give_up();
-        }
-        let (headers, finished) = match &result {
-            Ok(response) => {
-                let finished = verdict.buffered || response.body().is_end_stream();
-                (Some(response.headers()), finished)
+        let slot = this.attempt.conclude_with(&mut result, |verdict, result| {
+            if let Some(scout) = this.attempt.scout()
+                && verdict.party == Party::Site
+            {
+                scout.give_up();
             }
-            Err(error) => (error.headers(), true),
-        };
-        let slot = this.slot.take();
-        let slot = slot.and_then(|slot| slot.settle(this.attempt, &verdict, headers, finished));
+            let (headers, finished) = match result {
+                Ok(response) => {
+                    let finished = verdict.buffered || response.body().is_end_stream();
+                    (Some(response.headers()), finished)
+                }
+                Err(error) => (error.headers(), true),
+            };
+            this.slot
+                .take()?
+                .settle(this.attempt, verdict, headers, finished)
+        });
         Poll::Ready(result.map(|response| response.map(|body| ResponseBody::new(body, slot))))
     }
 }

@@ -101,17 +101,21 @@ where
                         required(budgets.take())?,
                         required(this.request.as_mut())?,
                     )?);
-                    State::Readying
+                    this.state.set(State::Readying);
+                    continue;
                 }
                 StateProj::Readying => {
                     if poll_ready(this.inner, cx)?.is_pending() {
                         return poll_deadline(this.progress, None, this.deadline, cx).map(Err);
                     }
-                    let mut request = required(this.request.take())?;
+                    let Some(mut request) = this.request.take() else {
+                        return Poll::Ready(Err(polled_after_completion()));
+                    };
                     *this.request = copy_request(&request, this.copy);
                     let attempt = required(this.progress.as_mut())?.start(&mut request)?;
                     let future = this.inner.call(request);
-                    State::Called { future, attempt }
+                    this.state.set(State::Called { future, attempt });
+                    continue;
                 }
                 StateProj::Called { future, attempt } => {
                     let Poll::Ready(result) = future.poll(cx) else {

@@ -3,7 +3,6 @@
 use std::fmt;
 
 use http::{Request, header::HOST, uri::Authority};
-use smol_str::SmolStr;
 
 use crate::store::Key;
 
@@ -15,17 +14,16 @@ const HTTPS_PORT: u16 = 443;
 /// Requests that name no host share the empty one.
 #[derive(Clone, Debug)]
 pub(crate) struct Host {
-    name: SmolStr,
+    /// It shares the bytes of the request's URI, unless they had to be changed.
+    name: Option<Authority>,
     hash: u64,
 }
 
 impl Host {
     #[inline]
-    fn new(name: &str) -> Self {
-        Self {
-            name: name.into(),
-            hash: Key::new(name).hash,
-        }
+    fn new(name: Option<Authority>) -> Self {
+        let hash = Key::new(name.as_ref().map_or("", Authority::as_str)).hash;
+        Self { name, hash }
     }
 
     pub(crate) fn of<B>(request: &Request<B>) -> Self {
@@ -37,13 +35,15 @@ impl Host {
             }
         };
         match request.uri().authority() {
-            Some(authority) if is_normalized(authority.as_str()) => Self::new(authority.as_str()),
+            Some(authority) if is_normalized(authority.as_str()) => {
+                Self::new(Some(authority.clone()))
+            }
             Some(authority) => Self::normalize(authority, &[default_port()]),
             None => request
                 .headers()
                 .get(HOST)
                 .and_then(|value| Self::parse(value.to_str().ok()?))
-                .unwrap_or_else(|| Self::new("")),
+                .unwrap_or_else(|| Self::new(None)),
         }
     }
 
@@ -55,34 +55,29 @@ impl Host {
             return None;
         }
         let host = Self::normalize(&authority, &[HTTP_PORT, HTTPS_PORT]);
-        (!host.name.is_empty()).then_some(host)
+        host.name.is_some().then_some(host)
     }
 
     fn normalize(authority: &Authority, default_ports: &[u16]) -> Self {
         let name = authority.host().trim_end_matches('.').to_ascii_lowercase();
         match authority.port_u16() {
             Some(port) if !name.is_empty() && !default_ports.contains(&port) => {
-                Self::new(&format!("{name}:{port}"))
+                Self::new(format!("{name}:{port}").parse().ok())
             }
-            _ => Self::new(&name),
+            _ => Self::new(name.parse().ok()),
         }
     }
 
     #[inline]
     pub(crate) fn as_str(&self) -> &str {
-        &self.name
-    }
-
-    #[inline]
-    pub(crate) fn name(&self) -> &SmolStr {
-        &self.name
+        self.name.as_ref().map_or("", Authority::as_str)
     }
 
     #[inline]
     pub(crate) fn key(&self) -> Key<'_> {
         Key {
             hash: self.hash,
-            name: &self.name,
+            name: self.as_str(),
             qualifier: "",
         }
     }

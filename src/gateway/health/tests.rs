@@ -6,6 +6,7 @@ use super::{Failure, Gate, Health, Ruling, STARTING_DIALS, STARTING_TIME, Ticket
 use crate::{
     Lease, Verdict,
     gateway::{cause::Cause, status::GatewayState, targets::Target},
+    util::host::Host,
 };
 
 const WAIT_FOR_GATEWAY: Duration = Duration::from_secs(60);
@@ -32,7 +33,7 @@ impl Bench {
 
     fn accept(&mut self, host: &str, load: usize) {
         let ticket = self.health.begin(load, self.now);
-        let target = Target::new(&host.into(), &Lease::rotating());
+        let target = Target::new(Host::parse(host).unwrap(), &Lease::rotating());
         (self.health).on_accepted(ticket, &target, load, self.now);
     }
 
@@ -43,7 +44,7 @@ impl Bench {
     fn fail_beside(&mut self, ticket: Ticket, others: usize, host: &str, cause: Cause) -> Ruling {
         let failure = Failure {
             cause,
-            target: &Target::new(&host.into(), &Lease::rotating()),
+            target: &Target::new(Host::parse(host).unwrap(), &Lease::rotating()),
             verdict: &Verdict::transport("no"),
             others,
             has_waiters: false,
@@ -133,7 +134,7 @@ fn a_page_that_was_under_way_does_not_end_an_outage() {
     for _ in 0..5 {
         bench.dial_and_fail("a", 2, Cause::Unreachable);
     }
-    let target = Target::new(&"a".into(), &Lease::rotating());
+    let target = Target::new(Host::parse("a").unwrap(), &Lease::rotating());
     bench.health.on_accepted(slow, &target, 1, bench.now);
     assert_eq!(bench.health.state(), GatewayState::Down);
 }
@@ -144,7 +145,7 @@ fn a_dial_that_overtakes_others_does_not_prove_their_load() {
     let burst: Vec<_> = (3..=9)
         .map(|it| bench.health.begin(it, bench.now))
         .collect();
-    let target = Target::new(&"a".into(), &Lease::rotating());
+    let target = Target::new(Host::parse("a").unwrap(), &Lease::rotating());
     bench.health.on_accepted(burst[6], &target, 9, bench.now);
     for (ticket, others) in burst[..6].iter().zip((3..9).rev()) {
         bench.fail_beside(*ticket, others, "a", Cause::Login);

@@ -75,3 +75,21 @@ pub(super) fn commonest_cause(failures: &VecDeque<Failure>) -> String {
     let commonest = failures.iter().max_by_key(times);
     commonest.map_or_else(String::new, |failure| failure.cause.clone())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::Window;
+
+    #[test]
+    fn the_count_of_failures_follows_the_results() {
+        let mut window = Window::from("1011".to_owned());
+        assert_eq!(window.failures(), 3);
+        window.push(false, 4);
+        assert_eq!(window.failures(), 2);
+        window.push(true, 4);
+        assert_eq!(window.failures(), 3);
+        window.pop_failure();
+        assert_eq!(window.failures(), 2);
+        assert_eq!(String::from(window), "110");
+    }
+}

@@ -62,10 +62,10 @@ struct Waiter {
 pub(crate) struct Permit {
     pub(super) dial: Option<Dial>,
     #[cfg_attr(not(feature = "hyper"), expect(dead_code, reason = "it is only held"))]
-    slot: Option<Slot>,
+    pub(super) slot: Option<Slot>,
     /// The slot moves here when a connection asks for it.
     #[cfg(feature = "hyper")]
-    shared_slot: Option<Arc<Slot>>,
+    pub(super) shared_slot: Option<Arc<Slot>>,
 }
 
 /// One of the account's connections. Dropping it makes room for another.
@@ -448,17 +448,6 @@ impl Drop for Dial {
             state.health.abandon(ticket);
             self.account.unlock(state);
         }
-    }
-}
-
-#[cfg(feature = "hyper")]
-impl Permit {
-    /// Returns the slot, which the permit keeps too.
-    pub(super) fn share_slot(&mut self) -> Option<Arc<Slot>> {
-        if let Some(slot) = self.slot.take() {
-            self.shared_slot = Some(Arc::new(slot));
-        }
-        self.shared_slot.clone()
     }
 }
 

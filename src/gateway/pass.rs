@@ -158,3 +158,14 @@ impl Pass {
         (Arc::strong_count(&slot) == 2).then_some(slot)
     }
 }
+
+#[cfg(feature = "hyper")]
+impl Permit {
+    /// Returns the slot, which the permit keeps too.
+    fn share_slot(&mut self) -> Option<Arc<Slot>> {
+        if let Some(slot) = self.slot.take() {
+            self.shared_slot = Some(Arc::new(slot));
+        }
+        self.shared_slot.clone()
+    }
+}

@@ -94,6 +94,18 @@ async fn the_cap_holds_by_estimates_if_the_transport_counts_no_bytes() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_cap_holds_for_the_body_of_a_forked_attempt() {
+    let auth = GatewayAuthLayer::new(gateway().max_bytes(CAP)).layer(Mock::always(endless()));
+    let forking = auth.map_request(|mut request: Req| {
+        tower_egress::Attempt::of(&mut request).fork(&mut request);
+        request
+    });
+    let client = ClassifyLayer::new().layer(forking);
+    let error = fetch(&client, get(URL)).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Gateway);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_response_that_declares_too_long_a_body_is_refused_unread() {
     let long = || Reply::ok(vec![b'a'; 1001]).drip(20.0);
     for (reply, head_only) in [

@@ -70,11 +70,11 @@ impl Route {
         let host = Host::of(request);
         let per_country = routes.rules.get(host.as_str())?.per_country;
         let lease = request.extensions().get::<Lease>().filter(|_| per_country);
-        let country = lease.and_then(Lease::get_country).unwrap_or_default();
+        let country = lease.and_then(Lease::get_country);
         Ok(Self {
             routes: routes.clone(),
             host,
-            country: country.into(),
+            country: country.map(SmolStr::new).unwrap_or_default(),
         })
     }
 
@@ -130,7 +130,7 @@ impl Route {
     }
 
     /// Counts a success on such a route, where its time does not matter. Returns whether it did.
-    pub(super) fn succeed_if_quiet(&self, admitted: f64, observers: &Observers) -> bool {
+    pub(super) fn succeed_if_quiet(&self, admitted: f64, observers: Option<Observers>) -> bool {
         let (None, Ok(rules)) = (&self.routes.fleet, self.rules()) else {
             return false;
         };
@@ -149,7 +149,7 @@ impl Route {
             counts
         });
         let counted = counted == Some(true);
-        if counted {
+        if counted && let Some(observers) = &observers {
             self.tell(observers, RouteState::Healthy);
         }
         counted

@@ -62,7 +62,10 @@ struct Waiter {
 pub(crate) struct Permit {
     pub(super) dial: Option<Dial>,
     #[cfg_attr(not(feature = "hyper"), expect(dead_code, reason = "it is only held"))]
-    pub(super) slot: Option<Arc<Slot>>,
+    pub(super) slot: Option<Slot>,
+    /// The slot moves here when a connection asks for it.
+    #[cfg(feature = "hyper")]
+    pub(super) shared_slot: Option<Arc<Slot>>,
 }
 
 /// One of the account's connections. Dropping it makes room for another.
@@ -126,7 +129,10 @@ impl Account {
             }
             if !state.health.is_in_doubt() {
                 let dial = Some(self.begin_dial(&mut state, 0, now));
-                return Ok(Some(Permit { dial, slot: None }));
+                return Ok(Some(Permit {
+                    dial,
+                    ..Permit::default()
+                }));
             }
         }
         // On `http://`, the gateway may have barred only some of the host's URLs.
@@ -162,7 +168,7 @@ impl Account {
 
     /// Joins the queue for a permit.
     pub(crate) fn wait(self: &Arc<Self>, target: &Target) -> Waiting {
-        let host = target.host.clone();
+        let host = SmolStr::new(target.host.as_str());
         tracing::trace!(target: "tower_egress", %host, "waiting for the gateway");
         let (sender, receiver) = oneshot::channel();
         let waiter = Waiter {
@@ -302,7 +308,7 @@ impl Account {
     fn grant_at_once(self: &Arc<Self>, state: &mut State, target: &Target, now: Instant) -> Permit {
         // Until there is a limit to share, connections need not be counted by host.
         let limit = state.health.capacity().reported();
-        let host = limit.map(|_| target.host.clone());
+        let host = limit.map(|_| SmolStr::new(target.host.as_str()));
         if let Some(host) = &host {
             state.queue.hold(host);
         }
@@ -318,11 +324,16 @@ impl Account {
     ) -> Permit {
         state.held += 1;
         let dial = Some(self.begin_dial(state, state.held, now));
-        let slot = Some(Arc::new(Slot {
+        let slot = Some(Slot {
             account: self.clone(),
             counted_for,
-        }));
-        Permit { dial, slot }
+        });
+        Permit {
+            dial,
+            slot,
+            #[cfg(feature = "hyper")]
+            shared_slot: None,
+        }
     }
 
     fn begin_dial(self: &Arc<Self>, state: &mut State, load: usize, now: Instant) -> Dial {

@@ -18,8 +18,8 @@ pub(crate) trait Pacer: Send + Sync {
     /// Checks a turn that has come against any pause that began since it was booked.
     fn confirm(&self) -> Result<Turn, Error>;
 
-    /// Counts a failure. Returns whether it is put down to the host's pace.
-    fn claims(&self, verdict: &Verdict) -> bool;
+    /// Counts a failure. If the host's pace may explain it, its scope becomes `Scope::Pace`.
+    fn review(&self, verdict: &mut Verdict);
 }
 
 /// When a request may go on.

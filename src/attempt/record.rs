@@ -272,8 +272,8 @@ impl Attempt {
         if verdict.class != Class::Ok {
             let is_block = verdict.class == Class::Identity && verdict.scope == Scope::Exit;
             verdict.on_trial = is_block && exit.is_some_and(Exit::is_on_trial);
-            if self.pacer().is_some_and(|pacer| pacer.claims(verdict)) {
-                verdict.scope = Scope::Pace;
+            if let Some(pacer) = self.pacer() {
+                pacer.review(verdict);
             }
         }
         // A layer above may still reject a page, so only the retry layer reports a sticky exit's

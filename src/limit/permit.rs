@@ -17,7 +17,7 @@ use super::{
     ticket::Ticket,
 };
 use crate::{
-    Error, ErrorKind, Verdict,
+    Error, ErrorKind, Scope, Verdict,
     attempt::pacer::{Checkpoint, Pacer, Turn},
     store::{
         Mailbox,
@@ -170,9 +170,9 @@ impl Pacer for Permit {
         self.turn(None)
     }
 
-    fn claims(&self, verdict: &Verdict) -> bool {
+    fn review(&self, verdict: &mut Verdict) {
         if !matches!(outcome::for_controller(verdict), Some(Outcome::Refused(_))) {
-            return false;
+            return;
         }
         let Applicant { hosts, host, .. } = &self.applicant;
         let observed = hosts.change(host, |state| {
@@ -180,14 +180,15 @@ impl Pacer for Permit {
             (effect, urgency, state.news(effect))
         });
         let Some((effect, urgency, news)) = observed else {
-            return false;
+            return;
         };
         self.share(urgency);
         news.announce(host);
         if effect.blames_pace {
             tracing::debug!(target: "tower_egress", %host, %verdict, "put down to the pace");
+            verdict.scope = Scope::Pace;
+            verdict.likely_noise = effect.is_likely_noise;
         }
-        effect.blames_pace
     }
 }
 

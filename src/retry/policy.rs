@@ -179,7 +179,8 @@ impl Progress {
 
     /// Takes a retry from the host's budget, unless this one is free.
     async fn afford_retry(&self, verdict: &Verdict, settings: &RetryValues) -> bool {
-        let is_blameless = matches!(verdict.scope, Scope::Pace | Scope::Gateway);
+        let is_blameless =
+            matches!(verdict.scope, Scope::Pace | Scope::Gateway) && !verdict.likely_noise;
         if verdict.class == Class::Rate || is_blameless || verdict.cured || verdict.on_trial {
             return true;
         }

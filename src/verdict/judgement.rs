@@ -52,6 +52,8 @@ pub struct Verdict {
     /// It is a block on a pool's new session, while others of the pool are served. Finding good
     /// exits is the pool's routine work, so it says nothing of the host.
     pub(crate) on_trial: bool,
+    /// It has `Scope::Pace`, but would probably have come at any pace. So its retry is budgeted.
+    pub(crate) likely_noise: bool,
     pub(crate) partial: bool,
     /// The whole body is in memory, so the site is no longer serving it.
     pub(crate) buffered: bool,
@@ -91,6 +93,7 @@ impl Verdict {
             bad_certificate: false,
             unreadable: None,
             on_trial: false,
+            likely_noise: false,
             partial: false,
             buffered: false,
             concluded: false,

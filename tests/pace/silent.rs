@@ -100,9 +100,10 @@ fn once_refusals_prove_to_be_noise_their_retries_are_budgeted() {
         crawl.latency /= 2.0;
         let tally = crawl.run([(noise(0.2, crawl.seed), UNAVAILABLE)]);
         let budget = 0.1 * PAGES as f64 + 20.0 + tally.finished;
-        // With no budget, there would be 250.
-        let retries = tally.requests - PAGES;
-        assert!(retries as f64 <= budget + 50.0, "{retries}, {crawl:?}");
+        // Retries are free while the first step is tried, which takes a second or two.
+        let free = 0.2 * crawl.unpaced() + 30.0;
+        let retries = (tally.requests - PAGES) as f64;
+        assert!(retries <= budget + free, "{retries}, seed {}", crawl.seed);
     }
 }
 

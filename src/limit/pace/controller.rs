@@ -15,9 +15,10 @@ use crate::{
 
 /// A measure is reported as the site's limit once this many requests have passed under it.
 const CONFIRMING_ANSWERS: f64 = 15.0;
-/// Refusals come in clusters. A third attempt waits for this many answers in a row, and a later one
-/// for twice as many.
+/// Refusals come in clusters. A third attempt waits for this many answers in a row...
 const CALM_ANSWERS: u32 = 15;
+/// ...and a later one, which is the last by default, for this many.
+const LONG_CALM_ANSWERS: u32 = 60;
 /// A host is hopeless once it has answered nothing but Rate for this many times `max_pause`.
 const HOPELESS_PAUSES: f64 = 2.0;
 
@@ -47,6 +48,8 @@ pub(in crate::limit) struct Controller {
 pub(in crate::limit) struct Effect {
     /// It was a refusal, and is put down to the pace.
     pub(in crate::limit) blames_pace: bool,
+    /// Even so, it is more likely noise.
+    pub(in crate::limit) is_likely_noise: bool,
     /// It slowed the host, for this refusal.
     pub(in crate::limit) slowed_for: Option<Refusal>,
     /// The host has answered nothing but Rate for too long.
@@ -86,8 +89,11 @@ impl Controller {
             return Some(1);
         }
         let is_quiet = self.experiment.as_ref().is_some_and(|it| !it.is_noisy());
-        let calm = self.answers_since_refusal / CALM_ANSWERS;
-        (is_quiet && calm < 2).then_some(1 + calm)
+        match self.answers_since_refusal {
+            ..CALM_ANSWERS if is_quiet => Some(1),
+            ..LONG_CALM_ANSWERS if is_quiet => Some(2),
+            _ => None,
+        }
     }
 
     pub(in crate::limit) fn has_answered(&self) -> bool {
@@ -157,6 +163,7 @@ impl Controller {
                 Experiment::cold(seen)
             })
         });
+        let was_sent_since_step = !self.search.is_stale(seen.ticket);
         let context = Context {
             seen,
             search: &mut self.search,
@@ -164,6 +171,9 @@ impl Controller {
         };
         let finding = experiment.refusal(refusal, context);
         Effect {
+            is_likely_noise: finding == Finding::Pace
+                && was_sent_since_step
+                && experiment.is_likely_noise(&self.search),
             blames_pace: finding != Finding::Unrelated,
             slowed_for: (finding == Finding::Step).then_some(refusal),
             ..Effect::default()

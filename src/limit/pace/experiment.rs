@@ -128,6 +128,14 @@ impl Experiment {
         self.watches.iter().any(|watch| watch.noise.is_high())
     }
 
+    /// Whether noise explains a refusal better than the pace does, although the host is slowed: the
+    /// pace is too low for any limit, or the steps have been taken back.
+    pub(super) fn is_likely_noise(&self, search: &RateSearch) -> bool {
+        let has_no_limit = search.tolerance().is_none() && self.slots.is_none();
+        let was_restored = has_no_limit && self.is_noisy() && self.changed_at == self.calibrated_at;
+        self.silence.is_none() && (self.calibration.is_some() || was_restored)
+    }
+
     /// Whether the pace is being held still, so that a result says nothing of the limit.
     pub(super) fn is_holding(&self) -> bool {
         self.silence.is_some() || self.calibration.is_some()
@@ -267,8 +275,6 @@ impl Experiment {
         self.calibrated_at = seen.now;
         self.change(seen.now);
         if found_more_noise {
-            // The refusals are not the pace's doing, so their retries are budgeted again.
-            self.cause = None;
             self.slots = None;
             context
                 .search

@@ -100,7 +100,9 @@ async fn the_cap_holds_for_the_body_of_a_forked_attempt() {
         tower_egress::Attempt::of(&mut request).fork(&mut request);
         request
     });
-    let client = ClassifyLayer::new().layer(forking);
+    // If the cap were missed, this would end the body with another kind of error.
+    let rules = Rules::new().max_response(2 * CAP);
+    let client = ClassifyLayer::new().defaults(rules).layer(forking);
     let error = fetch(&client, get(URL)).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Gateway);
 }

@@ -94,16 +94,16 @@ fn nearly_half_of_noise_is_no_limit() {
 
 #[test]
 fn once_refusals_prove_to_be_noise_their_retries_are_budgeted() {
-    const PAGES: usize = 1000;
+    const PAGES: usize = 2000;
+    /// Retries are free until the first step has proved useless. With no budget, there would be 500.
+    const FREE: f64 = 100.0;
     for (mut crawl, _) in crawls() {
         crawl.work = Work::At(vec![0.0; PAGES]);
         crawl.latency /= 2.0;
         let tally = crawl.run([(noise(0.2, crawl.seed), UNAVAILABLE)]);
         let budget = 0.1 * PAGES as f64 + 20.0 + tally.finished;
-        // Retries are free while the first step is tried, which takes a second or two.
-        let free = 0.2 * crawl.unpaced() + 30.0;
         let retries = (tally.requests - PAGES) as f64;
-        assert!(retries <= budget + free, "{retries}, seed {}", crawl.seed);
+        assert!(retries <= budget + FREE, "{retries}, seed {}", crawl.seed);
     }
 }
 

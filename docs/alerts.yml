@@ -20,6 +20,7 @@ groups:
         expr: |
           sum by (host) (rate(egress_attempts_total[5m])) > 0
             unless sum by (host) (rate(egress_pages_total[5m])) > 0
+            unless sum by (host) (rate(egress_not_modified_total[5m])) > 0
         for: 10m
         annotations:
           summary: "{{ $labels.host }} takes requests and gives no validated page."
@@ -29,6 +30,8 @@ groups:
             / sum by (host) (rate(egress_pages_total[30m]))
           > 2 * sum by (host) (rate(egress_transferred_bytes_total[1d]))
             / sum by (host) (rate(egress_pages_total[1d]))
+          unless sum by (host) (rate(egress_not_modified_total[30m]))
+            > sum by (host) (rate(egress_pages_total[30m]))
         for: 30m
         annotations:
           summary: "A page of {{ $labels.host }} costs twice the bytes that it did."

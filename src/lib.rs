@@ -76,6 +76,7 @@ pub mod dead_letter;
 pub mod decode;
 pub mod limit;
 pub mod retry;
+pub mod shutdown;
 #[cfg(feature = "tower-http")]
 pub mod stack;
 #[cfg(feature = "stats")]
@@ -85,6 +86,7 @@ pub mod test_util;
 pub mod text;
 
 mod adapters;
+mod backlog;
 #[cfg(feature = "serde")]
 mod config;
 mod error;
@@ -117,6 +119,7 @@ pub use self::{
     attempt::repeat::{CloneBody, CopyBody, CopyFn, Repeatable},
     attempt::{Attempt, RouteState},
     auth::{Gateway, GatewayAuthLayer, Password, Profile},
+    backlog::{Backlog, Started},
     breaker::{Breaker, CircuitBreakerLayer},
     classify::{ClassifyLayer, Rejection, Rules},
     error::{Error, ErrorKind, Reason},
@@ -126,6 +129,7 @@ pub use self::{
     identity::session_id::SessionId,
     limit::{HostLimitLayer, Limit},
     retry::{IdentityRetryLayer, Retries},
+    shutdown::ShutdownLayer,
     verdict::{Class, Party, Scope, Verdict},
 };
 

@@ -20,8 +20,8 @@
 //! # Ok(()) }
 //! ```
 //!
-//! From the top: tracing, dead letters, redirects, retries, host limits, the circuit breaker,
-//! stats, classification, decoding and gateway credentials.
+//! From the top: tracing, request stats, dead letters, shutdown, redirects, retries, host limits,
+//! the circuit breaker, stats, classification, decoding and gateway credentials.
 
 use std::{
     pin::Pin,
@@ -40,7 +40,7 @@ use tower_service::Service;
 use crate::config::configured;
 use crate::{
     BoxError, CircuitBreakerLayer, ClassifyLayer, CloneBody, CopyBody, CopyFn, Error, Gateway,
-    GatewayAuthLayer, HostLimitLayer, IdentityRetryLayer, StatsLayer,
+    GatewayAuthLayer, HostLimitLayer, IdentityRetryLayer, ShutdownLayer, StatsLayer,
     auth::GatewayAuth,
     breaker::CircuitBreaker,
     classify::Classify,
@@ -48,7 +48,8 @@ use crate::{
     limit::HostLimit,
     redirect::{Redirect, RedirectPolicy},
     retry::IdentityRetry,
-    stats::{Snapshot, Stats},
+    shutdown::Shutdown,
+    stats::{RequestStats, Snapshot, Stats},
     trace::{Spans, Traced},
     util::{BoxFuture, framing, opaque_debug},
 };
@@ -70,6 +71,7 @@ struct Parts {
     #[cfg(all(feature = "dead-letter", feature = "serde"))]
     config: Option<crate::Config>,
     spans: Spans,
+    shutdown: Option<ShutdownLayer>,
     redirect: RedirectPolicy,
     retry: IdentityRetryLayer,
     limit: HostLimitLayer,
@@ -107,6 +109,7 @@ impl EgressLayer {
             #[cfg(all(feature = "dead-letter", feature = "serde"))]
             config: None,
             spans: Spans::new(),
+            shutdown: None,
             redirect: RedirectPolicy::new(),
             retry: IdentityRetryLayer::new(),
             limit: HostLimitLayer::new(),
@@ -178,6 +181,12 @@ impl<C> EgressLayer<C> {
         Stack::new(self.clone().without_trace(), trace)
     }
 
+    /// Lets `shutdown` stop this stack gracefully. What it refuses goes to the dead letters.
+    pub fn shutdown(mut self, shutdown: &ShutdownLayer) -> Self {
+        self.parts.shutdown = Some(shutdown.clone());
+        self
+    }
+
     /// Parks what is given up. The dead-letter keys of a [`config`](Self::config) apply to this
     /// layer whether it is set before or after.
     #[cfg(feature = "dead-letter")]
@@ -202,13 +211,13 @@ impl<C> EgressLayer<C> {
     /// The transport is not a part: see `Config::transport`.
     #[cfg(feature = "serde")]
     pub fn config(mut self, config: &crate::Config) -> Self {
-        let retry = configured!(config, self.parts.retry.clone(), retries);
+        let retry = config.apply_to_retry(self.parts.retry.clone());
         self.parts.retry.setup.replace_if_changed(retry.setup);
-        let limit = configured!(config, self.parts.limit.clone(), limit);
+        let limit = config.apply_to_limit(self.parts.limit.clone());
         self.parts.limit.setup.replace_if_changed(limit.setup);
         let breaker = configured!(config, self.parts.breaker.clone(), breaker);
         self.parts.breaker.setup.replace_if_changed(breaker.setup);
-        self.parts.classify = configured!(config, self.parts.classify, rules);
+        self.parts.classify = config.apply_to_classify(self.parts.classify);
         self.parts.auth = config.apply_to_auth(self.parts.auth);
         self.parts.spans = config.apply_to_spans(self.parts.spans);
         self.parts.redirect = config.apply_to_redirects(self.parts.redirect);
@@ -218,6 +227,31 @@ impl<C> EgressLayer<C> {
             self.parts.config = Some(config.clone());
         }
         self
+    }
+
+    /// Gives the running services the rules, retries and limits of `config`, in place of those of
+    /// any earlier one. A key that it leaves out returns to its value in code, or to its default.
+    ///
+    /// Queues, learned limits, budgets and sessions are kept. New limits apply to queued requests
+    /// too, new rules from the next attempt, and new retries from the next request. The config's
+    /// other keys, such as those of the breaker and the gateway, take a new stack.
+    ///
+    /// ```no_run
+    /// # use tower_egress::{Config, EgressLayer};
+    /// # fn on_sighup(egress: &EgressLayer) {
+    /// let reloaded = Config::from_file("egress.toml").and_then(|config| egress.reload(&config));
+    /// if let Err(error) = reloaded {
+    ///     eprintln!("keeping the old settings: {error}");
+    /// }
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the result could not work. Nothing changes.
+    #[cfg(feature = "serde")]
+    pub fn reload(&self, config: &crate::Config) -> Result<(), Error> {
+        config.reload_all(&self.parts.classify, &self.parts.retry, &self.parts.limit)
     }
 
     /// Shares the state of every part with the fleet, whether the part is set before or after.
@@ -258,7 +292,7 @@ impl<C> EgressLayer<C> {
 }
 
 type PerAttempt<S> = HostLimit<CircuitBreaker<Stats<Classify<Decode<GatewayAuth<S>>>>>>;
-type Redirected<S, C> = Redirect<IdentityRetry<PerAttempt<S>, C>, C>;
+type Redirected<S, C> = Shutdown<Redirect<IdentityRetry<PerAttempt<S>, C>, C>>;
 #[cfg(feature = "dead-letter")]
 type Parked<S, C> = crate::dead_letter::DeadLetter<Redirected<S, C>, C>;
 #[cfg(not(feature = "dead-letter"))]
@@ -278,19 +312,21 @@ impl<S: Clone, C: Clone> Layer<S> for EgressLayer<C> {
         let inner = parts.retry.clone().copy_body_with(copy()).layer(inner);
         let inner = FollowRedirectLayer::with_policy(parts.redirect.clone().copy_body_with(copy()))
             .layer(inner);
+        let inner = ShutdownLayer::optional(parts.shutdown.as_ref(), inner);
         #[cfg(feature = "dead-letter")]
         let inner = parts
             .dead_letter
             .clone()
             .copy_body_with(copy())
             .layer(inner);
+        let inner = parts.stats.requests().layer(inner);
         Egress(parts.spans.clone().into_layer().layer(inner))
     }
 }
 
 /// The whole stack around a transport `S`. See the [module docs](self).
 #[derive(Clone)]
-pub struct Egress<S, C = CloneBody>(Traced<Parked<S, C>>);
+pub struct Egress<S, C = CloneBody>(Traced<RequestStats<Parked<S, C>>>);
 
 opaque_debug!(Egress<S, C>);
 

@@ -1,21 +1,61 @@
-//! Where jobs come from: a file, or the dead letters.
+//! A job, from a line of the file or from a dead letter.
 
-use std::{collections::BTreeMap, fs, path::Path};
+use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use futures_util::{Stream, stream};
 use http::{Request, Uri};
-use serde::Deserialize;
-use tower_egress::{BoxError, DeadLetterQueue, Lease, dead_letter::Letter};
+use serde::{Deserialize, Serialize};
+use siphasher::sip::SipHasher13;
+use tower_egress::{BoxError, Lease, dead_letter::Letter};
 use url::Url;
 
 pub struct Job {
     pub url: String,
+    /// A hash of its line. With it, `--resume` tells apart jobs that have one URL.
+    pub id: Option<String>,
     /// Its file and line, or its letter's key, for error messages.
     pub source: String,
     /// The request, or what is wrong with the job's line.
     pub request: Result<Request<Bytes>, String>,
     pub letter: Option<Letter>,
+}
+
+/// A line of the job file that is neither blank nor a comment.
+#[derive(Deserialize, Serialize)]
+pub struct Line {
+    pub source: String,
+    pub text: String,
+    pub is_malformed: bool,
+}
+
+impl Job {
+    /// An invalid line fails only its own job.
+    pub fn from_line(line: &Line, default: &Lease) -> Self {
+        let request = if line.is_malformed {
+            Err("the line is not UTF-8".into())
+        } else {
+            parse(&line.text, default)
+        };
+        let json = serde_json::from_str::<serde_json::Value>(&line.text).unwrap_or_default();
+        let id = SipHasher13::new().hash(line.text.as_bytes());
+        Self {
+            url: json["url"].as_str().unwrap_or(&line.text).to_owned(),
+            id: Some(format!("{id:016x}")),
+            source: line.source.clone(),
+            request: request.map_err(|why| why.to_string()),
+            letter: None,
+        }
+    }
+
+    pub fn from_letter(letter: Letter) -> Self {
+        Self {
+            url: letter.uri().to_string(),
+            id: None,
+            source: format!("letter {}", letter.key()),
+            request: Ok(letter.request()),
+            letter: Some(letter),
+        }
+    }
 }
 
 /// A misspelt field is an error: ignoring `contry` would fetch the page from anywhere.
@@ -31,35 +71,6 @@ struct Fields {
     #[serde(default)]
     headers: BTreeMap<String, String>,
     body: Option<String>,
-}
-
-/// Blank lines and `#` comments are skipped. An invalid line fails only its own job.
-pub fn read(path: &Path, default: &Lease) -> Result<Vec<Job>, BoxError> {
-    let bytes = fs::read(path)?;
-    // This reads UTF-16 too, by its byte order mark.
-    let (file, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
-    let line_end = if file.contains('\n') { '\n' } else { '\r' };
-    let mut jobs = Vec::new();
-    for (line, number) in file.split(line_end).zip(1..) {
-        // Files that were joined have a byte order mark at the start of each.
-        let text = line.trim_start_matches('\u{feff}').trim();
-        if text.is_empty() || text.starts_with('#') {
-            continue;
-        }
-        let request = if is_malformed && text.contains(char::REPLACEMENT_CHARACTER) {
-            Err("the line is not UTF-8".into())
-        } else {
-            parse(text, default)
-        };
-        let json = serde_json::from_str::<serde_json::Value>(text).unwrap_or_default();
-        jobs.push(Job {
-            url: json["url"].as_str().unwrap_or(text).to_owned(),
-            source: format!("{}, line {number}", path.display()),
-            request: request.map_err(|why| why.to_string()),
-            letter: None,
-        });
-    }
-    Ok(jobs)
 }
 
 fn parse(line: &str, default: &Lease) -> Result<Request<Bytes>, BoxError> {
@@ -123,16 +134,4 @@ fn lease(job: &Fields, default: &Lease) -> Lease {
         lease = lease.city(city);
     }
     lease
-}
-
-pub fn replay(queue: &DeadLetterQueue) -> impl Stream<Item = Result<Job, BoxError>> + use<> {
-    stream::try_unfold(queue.replay(), async |mut replay| {
-        let job = |letter: Letter| Job {
-            url: letter.uri().to_string(),
-            source: format!("letter {}", letter.key()),
-            request: Ok(letter.request()),
-            letter: Some(letter),
-        };
-        Ok(replay.next().await?.map(|letter| (job(letter), replay)))
-    })
 }

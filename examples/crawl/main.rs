@@ -5,7 +5,7 @@
 //! cargo run --release --example crawl -- --jobs urls.txt --out pages.jsonl
 //! ```
 //!
-//! To copy it, take `jobs.rs` and `page.rs` too.
+//! To copy it, take the whole folder.
 //!
 //! ```toml
 //! [dependencies]
@@ -13,13 +13,15 @@
 //! bytes = "1"
 //! clap = { version = "4", features = ["derive"] }
 //! encoding_rs = "0.8"
-//! futures-util = "0.3"
+//! encoding_rs_io = "0.1"
 //! http = "1"
 //! http-body-util = "0.1"
 //! indicatif = "0.18"
 //! rustls = { version = "0.23", default-features = false }
 //! serde = { version = "1", features = ["derive"] }
 //! serde_json = "1"
+//! siphasher = "1"
+//! tempfile = "3"
 //! tokio = { version = "1", features = ["full"] }
 //! tower = { version = "0.5", features = ["util"] }
 //! tower-egress = { version = "0.1.1", features = ["dead-letter", "redis", "serde"] }
@@ -28,43 +30,40 @@
 //! url = "2"
 //! ```
 
+mod download;
 mod jobs;
 mod page;
+mod resume;
+mod run;
+mod signals;
+mod source;
 
 use std::{
     fs::File,
-    io::{self, Write},
+    io::{self, BufWriter, Write},
     path::{Path, PathBuf},
     process::ExitCode,
 };
 
-use bytes::Bytes;
 use clap::Parser;
-use futures_util::{StreamExt, TryStreamExt, stream};
-use http::{HeaderValue, Request, header::USER_AGENT};
-use http_body_util::{BodyExt, Full, Limited};
+use http::{HeaderValue, header::USER_AGENT};
 use indicatif::ProgressBar;
 use rustls::pki_types::{CertificateDer, pem::PemObject};
-use serde_json::{Value, json};
-use tokio::sync::watch;
-use tower::{Layer, ServiceExt};
+use tower::Layer;
 use tower_egress::{
-    Bill, BoxError, Config, DeadLetterLayer, DeadLetterQueue, Egress, EgressLayer, Error,
-    ErrorKind, GatewayAuthLayer, GatewayClient, Profile, Redis, client::RustlsClient,
+    BoxError, Config, DeadLetterLayer, DeadLetterQueue, EgressLayer, GatewayAuthLayer,
+    GatewayClient, Profile, Redis, ShutdownLayer,
 };
 
-use self::jobs::Job;
+use self::{
+    resume::Finished,
+    run::{Crawl, Transport},
+    source::Spool,
+};
 
 /// Many sites refuse a request with no `User-Agent`. A config's or a job's `headers` replace this.
 const NAME: HeaderValue =
     HeaderValue::from_static(concat!("tower-egress-crawl/", env!("CARGO_PKG_VERSION")));
-/// The layers do the limiting. This only bounds memory.
-const MAX_IN_FLIGHT: usize = 1000;
-/// A longer body fails its job, so that one endless download cannot exhaust memory.
-const MAX_PAGE_SIZE: usize = 64 << 20;
-
-type Transport = GatewayClient<RustlsClient<Full<Bytes>>>;
-type Fetched = Result<http::Response<Bytes>, Error>;
 
 /// Fetches URLs through the gateway in EGRESS_GATEWAY, as EGRESS_USERNAME, with EGRESS_PASSWORD or
 /// EGRESS_PASSWORD_FILE. A [gateway] table in the config can take the place of each.
@@ -78,12 +77,15 @@ struct Args {
         conflicts_with = "replay"
     )]
     jobs: Option<PathBuf>,
-    /// The layers' settings, as TOML
+    /// The layers' settings, as TOML; SIGHUP reloads its rules, retries and limits
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// Where results go; a replay adds to it [default: standard output]
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
+    /// Add to --out, and skip the jobs that it already has as ok or terminal
+    #[arg(long, requires = "out")]
+    resume: bool,
     /// PEM roots to trust for the sites and an https:// gateway, in place of the system's
     #[arg(long, value_name = "FILE")]
     ca: Option<PathBuf>,
@@ -124,7 +126,10 @@ async fn run(args: Args) -> Result<(), BoxError> {
     }
     let profile = Profile::new().header(USER_AGENT, NAME);
     let auth = GatewayAuthLayer::new(config.gateway()?).defaults(profile);
-    let mut egress = EgressLayer::with_auth(auth).config(&config);
+    let shutdown = ShutdownLayer::new();
+    let mut egress = EgressLayer::with_auth(auth)
+        .shutdown(&shutdown)
+        .config(&config);
     let mut queue = None;
     if let Some(path) = &args.dead_letters {
         let opened = DeadLetterQueue::file(path).await?;
@@ -143,133 +148,48 @@ async fn run(args: Args) -> Result<(), BoxError> {
     };
     let client = egress.layer(config.transport(transport));
 
-    let (total, jobs) = match (&args.jobs, &queue) {
-        (Some(path), _) => {
-            let jobs = jobs::read(path, &config.lease()).map_err(in_file(path))?;
-            (jobs.len(), stream::iter(jobs).map(Ok).boxed())
-        }
-        (None, Some(queue)) => (queue.len().await?, jobs::replay(queue).boxed()),
+    let source = match (&args.jobs, &queue) {
+        (Some(path), _) => source::file(path).map_err(in_file(path))?,
+        (None, Some(queue)) => source::replay(queue),
         (None, None) => return Err("give --jobs or --replay".into()),
     };
-    let mut out: Box<dyn Write> = match &args.out {
-        Some(path) => {
-            let mut options = File::options();
-            options
-                .create(true)
-                .write(true)
-                .append(args.replay)
-                .truncate(!args.replay);
-            Box::new(options.open(path).map_err(in_file(path))?)
+    let (out, finished): (Box<dyn Write>, _) = match &args.out {
+        Some(path) if args.resume || args.replay => {
+            let (file, finished) = resume::open(path).map_err(in_file(path))?;
+            (Box::new(file), finished)
         }
-        None => Box::new(io::stdout()),
+        Some(path) => (
+            Box::new(File::create(path).map_err(in_file(path))?),
+            Finished::default(),
+        ),
+        None => (Box::new(io::stdout()), Finished::default()),
     };
+    let spool = Spool::new(config.lease(), finished)?;
 
-    let progress = ProgressBar::new(total as u64);
-    let work = async {
-        let stop = watch::Sender::new(false);
-        let spawn = async |job| {
-            let task = unless_stopped(stop.clone(), fetch(client.clone(), job));
-            Ok::<_, BoxError>(tokio::spawn(task).await?)
-        };
-        let mut results = jobs.map_ok(spawn).try_buffer_unordered(MAX_IN_FLIGHT);
-        while let Some((job, result)) = results.try_next().await? {
-            let line = result_line(&job, &result);
-            out.write_all(format!("{line}\n").as_bytes())?;
-            if line["outcome"] == "config"
-                && let Some(why) = line["error"].as_str()
-            {
-                progress.suspend(|| eprintln!("crawl: {}: {why}", job.source));
-            }
-            progress.inc(1);
-            // The result is written first, so that a crash here repeats work and loses none.
-            let finished = result
-                .as_ref()
-                .err()
-                .is_none_or(|error| error.kind() == ErrorKind::Terminal);
-            if finished
-                && let Some(queue) = &queue
-                && let Some(letter) = &job.letter
-            {
-                queue.ack(letter).await?;
-            }
-            if ends_the_run(&result) {
-                result?;
-            }
-        }
-        Ok(())
+    signals::stop_on_signal(shutdown.clone())?;
+    #[cfg(unix)]
+    if let Some(path) = args.config {
+        signals::reload_on_hangup(egress.clone(), path)?;
+    }
+    let progress = ProgressBar::new(0);
+    let crawl = Crawl {
+        client,
+        shutdown,
+        queue,
+        out: BufWriter::new(out),
+        out_name: args
+            .out
+            .map_or("standard output".into(), |path| path.display().to_string()),
+        progress: progress.clone(),
+        failure: None,
     };
-    let ended = work.await;
+    let ended = crawl.run(source, spool).await;
     progress.finish_and_clear();
     if let Some(redis) = redis {
         redis.flush().await;
     }
     eprintln!("{}", egress.snapshot());
     ended
-}
-
-fn ends_the_run(result: &Fetched) -> bool {
-    matches!(result, Err(error) if error.kind() == ErrorKind::Gateway)
-}
-
-/// Runs a job, unless the gateway has refused another.
-///
-/// The refused job stops the others itself. Otherwise they would keep trying the login until the
-/// output loop reached its result.
-async fn unless_stopped(
-    stop: watch::Sender<bool>,
-    job: impl Future<Output = (Job, Fetched)>,
-) -> (Job, Fetched) {
-    let stopped = async { drop(stop.subscribe().wait_for(|stop| *stop).await) };
-    let (job, result) = tokio::select! {
-        biased;
-        () = stopped => std::future::pending().await,
-        done = job => done,
-    };
-    if ends_the_run(&result) {
-        stop.send_replace(true);
-    }
-    (job, result)
-}
-
-async fn fetch(client: Egress<Transport>, job: Job) -> (Job, Fetched) {
-    let page = async |request: Request<Bytes>| {
-        let (head, body) = client.oneshot(request.map(Full::new)).await?.into_parts();
-        let body = Limited::new(body, MAX_PAGE_SIZE)
-            .collect()
-            .await
-            .map_err(Error::new)?;
-        Ok(http::Response::from_parts(head, body.to_bytes()))
-    };
-    let result = match job.request.clone() {
-        Ok(request) => page(request).await,
-        Err(why) => Err(Error::new(why)),
-    };
-    (job, result)
-}
-
-fn result_line(job: &Job, result: &Fetched) -> Value {
-    match (result, &job.request) {
-        (_, Err(why)) => json!({"url": job.url, "outcome": "config", "error": why}),
-        (Err(error), _) => json!({
-            "url": job.url,
-            "outcome": error.kind().as_str(),
-            "status": error.status().map(u16::from),
-            "error": error.to_string(),
-            "parked": error.is_parked(),
-            "billed": error.billed_bytes(),
-        }),
-        (Ok(page), _) => {
-            let mut line = json!({
-                "url": job.url,
-                // A redirect that could not be followed is no page.
-                "outcome": if page.status().is_success() { "ok" } else { "terminal" },
-                "status": page.status().as_u16(),
-                "billed": page.extensions().get().map(Bill::bytes),
-            });
-            page::add_body(&mut line, page);
-            line
-        }
-    }
 }
 
 fn transport_trusting(pem: &Path) -> Result<Transport, BoxError> {

@@ -1,8 +1,7 @@
 //! How a response's body is written to the output.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
-use bytes::Bytes;
-use http::{Response, header::CONTENT_TYPE};
+use http::{HeaderMap, header::CONTENT_TYPE};
 use serde_json::Value;
 use tower_egress::text;
 
@@ -12,17 +11,17 @@ const TEXT_TYPES: [&str; 6] = ["text/", "json", "/xml", "+xml", "javascript", "u
 /// Adds `body` if the body reads as text, and `body_base64` unless that is all there is to it.
 ///
 /// So a page with bytes that are invalid in its charset has both, and nothing is lost.
-pub fn add_body(line: &mut Value, response: &Response<Bytes>) {
-    let is_text_type = response.headers().get(CONTENT_TYPE).map(|value| {
+pub fn add_body(line: &mut Value, headers: &HeaderMap, body: &[u8]) {
+    let is_text_type = headers.get(CONTENT_TYPE).map(|value| {
         let value = String::from_utf8_lossy(value.as_bytes()).to_lowercase();
         TEXT_TYPES.iter().any(|part| value.contains(part))
     });
-    let text = text::decode(response.headers(), response.body());
+    let text = text::decode(headers, body);
     let is_clean = !text.contains(['\0', char::REPLACEMENT_CHARACTER]);
     if is_clean || is_text_type.unwrap_or_else(|| !text.contains('\0')) {
         line["body"] = text.into();
     }
     if !is_clean || is_text_type == Some(false) {
-        line["body_base64"] = STANDARD.encode(response.body()).into();
+        line["body_base64"] = STANDARD.encode(body).into();
     }
 }

@@ -34,7 +34,6 @@ impl Bill {
     }
 
     /// Returns the request's bill, which is added if it has none. Copies of the request share it.
-    #[cfg(feature = "tower-http")]
     pub(crate) fn of<B>(request: &mut http::Request<B>) -> Self {
         let bill = request.extensions_mut().get_or_insert_with(Self::new);
         bill.clone()

@@ -28,11 +28,13 @@
 
 pub(crate) mod ahead;
 pub(crate) mod bill;
+pub(crate) mod body_end;
 pub(crate) mod deferred;
 pub(crate) mod marks;
 mod observer;
 pub(crate) mod pacer;
 mod phase;
+pub(crate) mod queue_watch;
 mod record;
 pub(crate) mod repeat;
 mod report;

@@ -3,6 +3,8 @@
 //! hyper drops a request's extensions when it sends, and a timeout drops the inner future, so each
 //! layer keeps a handle to the record.
 
+mod standing;
+
 use std::{
     fmt,
     future::poll_fn,
@@ -49,6 +51,8 @@ struct Record {
     stages: AtomicU8,
     /// The index of the first checkpoint that the request has not passed.
     unpassed: AtomicU8,
+    /// What its result was, once it has one. See `standing`.
+    conclusion: AtomicU8,
     credentials_taken: AtomicBool,
     metered: AtomicBool,
     timed_out: AtomicBool,
@@ -255,6 +259,7 @@ impl Attempt {
 
     fn charge(&self, verdict: &mut Verdict, exit: Option<&Exit>) {
         verdict.concluded = true;
+        self.mark_concluded(verdict);
         verdict.attempt = self.number();
         verdict.session = exit.and_then(Exit::session);
         if verdict.class != Class::Ok {
@@ -277,7 +282,10 @@ impl Attempt {
     /// Gives the request a new attempt. One that it had before becomes the parent.
     pub(crate) fn start<B>(request: &mut Request<B>, facts: Facts) -> Self {
         let attempt = match request.extensions().get::<Self>() {
-            Some(parent) => parent.fork_with(facts),
+            Some(parent) => {
+                parent.release_ended_forks();
+                parent.fork_with(facts)
+            }
             None => Self::new(facts, Links::default()),
         };
         attempt.attach(request)
@@ -402,6 +410,7 @@ impl Attempt {
             phase: AtomicU8::new(Phase::Sent as u8),
             stages: AtomicU8::new(0),
             unpassed: AtomicU8::new(0),
+            conclusion: AtomicU8::new(0),
             credentials_taken: AtomicBool::new(false),
             metered: AtomicBool::new(false),
             timed_out: AtomicBool::new(false),

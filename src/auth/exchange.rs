@@ -14,7 +14,7 @@ use crate::{
         blame::{self, cause_of, gateways_status},
         cause::Cause,
         health::Ruling,
-        meter::{BodyMeter, EncodedLength, Meter, content_length, head_size},
+        meter::{BodyMeter, EncodedLength, Meter, content_length, head_size, setup_size},
         pass::Pass,
         password::Secret,
     },
@@ -162,7 +162,8 @@ impl Exchange {
         let declared = content_length(response.headers()).filter(|_| has_body);
         let is_metered = self.attempt.is_metered();
         if !is_metered {
-            let size = head_size(response.headers()).saturating_add(declared.unwrap_or(0));
+            let overhead = setup_size(self.plain, &self.exit) + head_size(response.headers());
+            let size = overhead.saturating_add(declared.unwrap_or(0));
             self.meter.on_bytes(size);
         }
 

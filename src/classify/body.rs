@@ -16,6 +16,7 @@ use tokio::time::Instant;
 use super::{allowance::Allowance, ending::Ending, rules::RuleValues};
 use crate::{
     Attempt, BoxError, Error, Verdict,
+    attempt::body_end::BodyEnd,
     identity::pool::Loan,
     util::opaque_debug,
     util::time::{Timer, later},
@@ -36,13 +37,17 @@ pub struct ResponseBody<B> {
 
 opaque_debug!(ResponseBody<B>);
 
-/// The part of a body that is still to be streamed, and its stall timeout.
+/// The part of a body that is still to be streamed, and its timeouts.
 struct Unread<B> {
     reader: Reader<B>,
     ending: Option<Ending>,
     stall_timeout: Duration,
     stalled_since: Option<Instant>,
+    body_timeout: Duration,
+    /// When `body_timeout` ends, if it is set.
+    deadline: Option<Instant>,
     timer: Timer,
+    end: BodyEnd,
     /// A pooled session is busy until the body ends.
     loan: Option<Arc<Loan>>,
 }
@@ -77,7 +82,7 @@ impl<B> Reader<B> {
     #[inline]
     pub(super) fn into_body(
         mut self,
-        head: &Parts,
+        head: &mut Parts,
         rules: &RuleValues,
         attempt: &Attempt,
     ) -> ResponseBody<B> {
@@ -86,12 +91,18 @@ impl<B> Reader<B> {
             Buffer::Joined(bytes) => bytes.freeze(),
         };
         let unread = (self.rest.is_some() || self.trailers.is_some()).then(|| {
+            let end = BodyEnd::default();
+            head.extensions.insert(end.clone());
+            let is_bounded = rules.body_timeout != Duration::MAX && !self.is_whole();
             Box::new(Unread {
                 reader: self,
                 ending: Ending::new(head, rules.trust_eof, &read),
                 stall_timeout: rules.timeout,
                 stalled_since: None,
+                body_timeout: rules.body_timeout,
+                deadline: is_bounded.then(|| later(Instant::now(), rules.body_timeout)),
                 timer: Timer::default(),
+                end,
                 loan: attempt.loan(),
             })
         });
@@ -187,16 +198,40 @@ impl<B: Body<Error: Into<BoxError>>> Unread<B> {
         if let Some(trailers) = self.reader.trailers.take() {
             return Poll::Ready(Some(Ok(Frame::trailers(*trailers))));
         }
+        // This comes first, since an endless body may never be pending.
+        if self.is_overdue() {
+            return Poll::Ready(Some(Err(self.time_out())));
+        }
         if let Poll::Ready(frame) = self.reader.poll_rest(cx) {
             self.stalled_since = None;
             return Poll::Ready(frame.and_then(|frame| self.check_ending(frame).transpose()));
         }
         let since = *self.stalled_since.get_or_insert_with(Instant::now);
-        ready!(self.timer.poll_until(later(since, self.stall_timeout), cx));
+        let stalls = later(since, self.stall_timeout);
+        let wake_at = self
+            .deadline
+            .map_or(stalls, |deadline| deadline.min(stalls));
+        ready!(self.timer.poll_until(wake_at, cx));
+        Poll::Ready(Some(Err(self.time_out())))
+    }
+
+    fn is_overdue(&self) -> bool {
+        !self.reader.is_whole() && self.deadline.is_some_and(|at| Instant::now() >= at)
+    }
+
+    /// Ends a body that has stalled, or has taken too long in all.
+    fn time_out(&mut self) -> Error {
+        let why = if self.is_overdue() {
+            format!(
+                "the body took longer than its `body_timeout` of {:?}",
+                self.body_timeout
+            )
+        } else {
+            format!("the body stalled for {:?}", self.stall_timeout)
+        };
         self.reader.rest = None;
-        tracing::debug!(target: "tower_egress", timeout = ?self.stall_timeout, "a streamed body stalled");
-        let why = format!("the body stalled for {:?}", self.stall_timeout);
-        Poll::Ready(Some(Err(Error::judged(Verdict::transport(why)))))
+        tracing::debug!(target: "tower_egress", "{why}");
+        Error::judged(Verdict::transport(why))
     }
 
     /// Returns no frame for an error that is only the end of a whole body.
@@ -217,6 +252,12 @@ impl<B: Body<Error: Into<BoxError>>> Unread<B> {
     }
 }
 
+impl<B> Drop for Unread<B> {
+    fn drop(&mut self) {
+        self.end.report(None);
+    }
+}
+
 impl<B: Body<Error: Into<BoxError>>> Body for ResponseBody<B> {
     type Data = Bytes;
     type Error = Error;
@@ -233,7 +274,13 @@ impl<B: Body<Error: Into<BoxError>>> Body for ResponseBody<B> {
         match unread {
             Some(unread) => {
                 let frame = unread.poll_frame(cx);
-                unread.loan.take_if(|_| unread.reader.is_whole());
+                if unread.reader.is_whole() {
+                    unread.loan = None;
+                    unread.end.report(match &frame {
+                        Poll::Ready(Some(Err(error))) => Some(error),
+                        _ => None,
+                    });
+                }
                 frame
             }
             None => Poll::Ready(None),

@@ -253,7 +253,7 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
             "response judged"
         );
         self.head.extensions.insert(self.verdict);
-        let body = self.reader.into_body(&self.head, rules, attempt);
+        let body = self.reader.into_body(&mut self.head, rules, attempt);
         Ok(Response::from_parts(self.head, body))
     }
 }

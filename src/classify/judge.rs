@@ -9,9 +9,10 @@ use http::{
 };
 
 use super::{
+    history::Origin,
     page::Page,
     rulebook::{ChosenRules, Rulebook},
-    rules::{Origin, RuleValues},
+    rules::RuleValues,
     signature::{Signatures, holds},
 };
 use crate::{Attempt, Class, Error, Verdict, attempt::Exit, util::Handle};

@@ -10,7 +10,7 @@ use crate::settings::LazyState;
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ClassifyLayer {
-    setup: LazyState<Options, Rulebook>,
+    pub(crate) setup: LazyState<Options, Rulebook>,
 }
 
 impl ClassifyLayer {

@@ -51,6 +51,7 @@ mod body;
 mod ending;
 mod future;
 mod hidden;
+mod history;
 mod html;
 mod judge;
 mod layer;

@@ -11,13 +11,13 @@ use super::{
 };
 use crate::{
     Error,
-    settings::{HostSettings, LayerConfig, PerHost},
+    settings::{HostSettings, LayerConfig, PerHost, Reloadable, Version},
     util::host::Host,
 };
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Options {
-    rules: HostSettings<Rules>,
+pub(crate) struct Options {
+    pub(crate) rules: HostSettings<Rules>,
     pub(super) added: Vec<Signature>,
     pub(super) removed: Vec<String>,
 }
@@ -33,8 +33,8 @@ impl Options {
 }
 
 /// The state that the services of one layer share.
-pub(super) struct Rulebook {
-    rules: PerHost<RuleValues>,
+pub(crate) struct Rulebook {
+    pub(crate) rules: Reloadable<PerHost<RuleValues>>,
     pub(super) signatures: Result<Signatures, String>,
     pub(super) warned_of_encoding: AtomicBool,
 }
@@ -49,7 +49,7 @@ impl From<&LayerConfig<Options>> for Rulebook {
         signatures.retain(|signature| !settings.removed.iter().any(|name| signature.name == *name));
         signatures.extend(settings.added.iter().cloned());
         Self {
-            rules: settings.rules.resolve(),
+            rules: Reloadable::new(settings.rules.resolve()),
             signatures: match unknown {
                 Some(name) => Err(format!("there is no built-in signature named {name:?}")),
                 None => Signatures::new(signatures),
@@ -63,6 +63,7 @@ impl From<&LayerConfig<Options>> for Rulebook {
 pub(super) struct ChosenRules {
     pub(super) host: Host,
     own: Option<Arc<RuleValues>>,
+    version: Version<PerHost<RuleValues>>,
     /// Whether the rules are for the request's path. Settings and signatures apply either way.
     pub(super) cover_path: bool,
 }
@@ -72,7 +73,8 @@ impl Rulebook {
         self.signatures
             .as_ref()
             .map_err(|problem| Error::config(problem.clone()))?;
-        let hosts = self.rules.get(host.as_str())?;
+        let version = self.rules.version();
+        let hosts = self.rules.at(&version).get(host.as_str())?;
         let own = request
             .extensions()
             .get::<Rules>()
@@ -85,14 +87,15 @@ impl Rulebook {
         Ok(ChosenRules {
             host,
             own,
+            version,
             cover_path,
         })
     }
 
     pub(super) fn rules<'a>(&'a self, chosen: &'a ChosenRules) -> Result<&'a RuleValues, Error> {
-        chosen
-            .own
-            .as_deref()
-            .map_or_else(|| self.rules.get(chosen.host.as_str()), Ok)
+        chosen.own.as_deref().map_or_else(
+            || self.rules.at(&chosen.version).get(chosen.host.as_str()),
+            Ok,
+        )
     }
 }

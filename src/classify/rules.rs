@@ -2,29 +2,25 @@
 
 use std::{
     fmt,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
 use http::{HeaderMap, StatusCode, response::Parts};
 use memchr::memmem::Finder;
-use parking_lot::Mutex;
 
-use super::{needles::Needles, page::Page, pattern};
+use super::{
+    history::{History, Origin},
+    needles::Needles,
+    page::Page,
+    pattern,
+};
 use crate::{
-    Class, SessionId,
+    Class,
     settings::{Settings, ensure, settings},
     text::charset::media_type,
-    util::host::Host,
     util::opaque_debug,
 };
-
-/// A rule that fails under this many identities and never passes is reported as suspect. So many
-/// exits are unlikely to be blocked all at once.
-const SUSPECT_AFTER: usize = 10;
 
 /// How much of a body's end is searched first for `require` text. Text that proves a page complete
 /// is usually there.
@@ -47,6 +43,9 @@ settings! {
         /// How long an attempt may take to get its verdict, and how long a streamed body may
         /// stall. The default is 30 s.
         timeout: Duration = Duration::from_secs(30),
+        /// How long a streamed body may take in all, from when its response is returned. This ends
+        /// one that drips, which `timeout` does not. The default, `Duration::MAX`, sets no bound.
+        body_timeout: Duration = Duration::MAX,
         /// How many bytes of a body are read before it is judged. The default is 4 MiB.
         body_limit: usize = 4 << 20,
         /// The longest body that is accepted, in bytes, before or after decoding. A longer one is a
@@ -203,6 +202,7 @@ impl Rules {
     pub(super) fn replacing(&self, host: &RuleValues) -> Result<RuleValues, String> {
         let mut inherited = Self::new()
             .timeout(host.timeout)
+            .body_timeout(host.body_timeout)
             .body_limit(host.body_limit)
             .max_response(host.max_response)
             .head_only(host.head_only)
@@ -296,48 +296,20 @@ pub(crate) struct Rejects {
 #[derive(Debug)]
 pub(crate) struct Rule<T> {
     test: T,
-    /// The rule has passed once, or the warning was logged, so no more history is needed.
-    settled: AtomicBool,
-    failed_under: Mutex<Vec<Option<SessionId>>>,
-}
-
-/// Where a body came from.
-pub(super) struct Origin<'a> {
-    pub(super) host: &'a Host,
-    pub(super) session: Option<SessionId>,
+    history: History,
 }
 
 impl<T> Rule<T> {
     fn new(test: T) -> Arc<Self> {
-        Arc::new(Self {
-            test,
-            settled: AtomicBool::new(false),
-            failed_under: Mutex::default(),
-        })
+        let history = History::default();
+        Arc::new(Self { test, history })
     }
 
-    /// Records an outcome and returns it. Warns once if the rule never passes.
+    /// Records an outcome and returns it.
     fn record(&self, origin: &Origin<'_>, outcome: Result<(), Rejection>) -> Result<(), Rejection> {
-        if self.settled.load(Relaxed) {
-            return outcome;
-        }
-        let Err(rejection) = &outcome else {
-            self.settled.store(true, Relaxed);
-            return outcome;
-        };
-        let mut identities = self.failed_under.lock();
-        if origin.session.is_none() || !identities.contains(&origin.session) {
-            identities.push(origin.session);
-        }
-        if identities.len() >= SUSPECT_AFTER && !self.settled.swap(true, Relaxed) {
-            drop(identities);
-            tracing::warn!(
-                target: "tower_egress",
-                event = "rule_never_passes",
-                host = %origin.host,
-                rule = rejection.rule,
-                "a rule has failed under ten identities and never passed; it may be wrong"
-            );
+        match &outcome {
+            Ok(()) => self.history.passed(origin),
+            Err(rejection) => self.history.failed(origin, &rejection.rule),
         }
         outcome
     }
@@ -346,6 +318,10 @@ impl<T> Rule<T> {
 impl RuleValues {
     fn check(&self) -> Result<(), String> {
         ensure(!self.timeout.is_zero(), "`timeout` must be above zero")?;
+        ensure(
+            !self.body_timeout.is_zero(),
+            "`body_timeout` must be above zero",
+        )?;
         ensure(self.body_limit > 0, "`body_limit` must be above zero")?;
         let required = self
             .require

@@ -48,7 +48,7 @@ macro_rules! keys {
 
 keys! {
     limit { concurrency rate burst adaptive follow_quota max_pause max_queue max_wait dial_ahead grace }
-    rules { timeout body_limit max_response head_only signatures trust_eof min_length }
+    rules { timeout body_timeout body_limit max_response head_only signatures trust_eof min_length }
     retries {
         max_attempts backoff max_backoff max_retry_after deadline wait_when_open transient_budget
         identity_budget budget_window reserve reserve_refill blocks_to_retire failures_to_retire

@@ -2,6 +2,7 @@
 
 mod gateway;
 mod keys;
+mod reload;
 mod requests;
 mod table;
 mod value;
@@ -218,17 +219,17 @@ impl Config {
 
     /// Returns a [`ClassifyLayer`] with these settings.
     pub fn classify_layer(&self) -> ClassifyLayer {
-        configured!(self, ClassifyLayer::new(), rules)
+        self.apply_to_classify(ClassifyLayer::new())
     }
 
     /// Returns an [`IdentityRetryLayer`] with these settings.
     pub fn retry_layer(&self) -> IdentityRetryLayer {
-        configured!(self, IdentityRetryLayer::new(), retries)
+        self.apply_to_retry(IdentityRetryLayer::new())
     }
 
     /// Returns a [`HostLimitLayer`] with these settings.
     pub fn limit_layer(&self) -> HostLimitLayer {
-        configured!(self, HostLimitLayer::new(), limit)
+        self.apply_to_limit(HostLimitLayer::new())
     }
 
     /// Returns a [`CircuitBreakerLayer`] with these settings.

@@ -7,12 +7,13 @@ use super::record::Record;
 use crate::ErrorKind;
 
 /// The failures that may not happen again.
-pub(super) const PARKED: [ErrorKind; 5] = [
+pub(super) const PARKED: [ErrorKind; 6] = [
     ErrorKind::Exhausted,
     ErrorKind::RouteUnavailable,
     ErrorKind::Overloaded,
     ErrorKind::Gateway,
     ErrorKind::Transport,
+    ErrorKind::Shutdown,
 ];
 
 /// A parked request, taken for replay.

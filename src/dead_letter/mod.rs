@@ -31,8 +31,9 @@
 //! # Ok(()) }
 //! ```
 //!
-//! The layer parks Exhausted, RouteUnavailable, Overloaded, Gateway and Transport failures, and
-//! still returns the error. The letter is durable by then; [`Error::is_parked`](crate::Error::is_parked)
+//! The layer parks Exhausted, RouteUnavailable, Overloaded, Gateway, Transport and Shutdown
+//! failures, and still returns the error. The letter is durable by then;
+//! [`Error::is_parked`](crate::Error::is_parked)
 //! says so, and if it could not be parked, the error says why.
 //!
 //! Replay is at least once: a letter is removed only when it is acknowledged. Parking the same

@@ -122,7 +122,11 @@ impl<B: Body<Error: Into<BoxError>>> Spare<B> {
             .retry_after()
             .filter(|_| error.kind() != ErrorKind::RouteUnavailable)
             .unwrap_or_default();
-        let wait = self.settings.replay_after.max(asked.min(LONGEST_ASKED));
+        let wait = match error.kind() {
+            // Nothing is wrong with the request, so the next process can send it at once.
+            ErrorKind::Shutdown => Duration::ZERO,
+            _ => self.settings.replay_after.max(asked.min(LONGEST_ASKED)),
+        };
         let mut record = Record::new((&head, &body), error, wait, self.settings.sensitive_headers)?;
         record.applied = self
             .applied

@@ -26,9 +26,26 @@ pub enum ErrorKind {
     Config,
     /// A dead-letter queue could not be read or written.
     Storage,
+    /// A [shutdown](crate::shutdown) refused the request, or ended it.
+    Shutdown,
 }
 
 impl ErrorKind {
+    /// In the order of their discriminants.
+    #[cfg(feature = "stats")]
+    pub(crate) const ALL: [Self; 10] = [
+        Self::Terminal,
+        Self::Gateway,
+        Self::Exhausted,
+        Self::RouteUnavailable,
+        Self::Overloaded,
+        Self::SessionRetired,
+        Self::Transport,
+        Self::Config,
+        Self::Storage,
+        Self::Shutdown,
+    ];
+
     /// The name in snake case.
     pub fn as_str(self) -> &'static str {
         match self {
@@ -41,6 +58,7 @@ impl ErrorKind {
             Self::Transport => "transport",
             Self::Config => "config",
             Self::Storage => "storage",
+            Self::Shutdown => "shutdown",
         }
     }
 }

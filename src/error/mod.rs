@@ -130,7 +130,8 @@ impl Error {
         &self.0.verdict
     }
 
-    /// The verdict of each attempt that `IdentityRetryLayer` made, oldest first.
+    /// The verdict of each attempt that `IdentityRetryLayer` made, oldest first. In a
+    /// [`flow`](crate::flow()), these are the failed attempts of all its steps and restarts.
     pub fn attempts(&self) -> &[Verdict] {
         &self.0.attempts
     }
@@ -165,6 +166,11 @@ impl Error {
     /// Whether the request is safely in a dead-letter queue.
     pub fn is_parked(&self) -> bool {
         matches!(self.0.parked, Some(Ok(())))
+    }
+
+    /// Why the request is not in a dead-letter queue, if `DeadLetterLayer` tried to park it.
+    pub fn parking_failure(&self) -> Option<&str> {
+        self.0.parked.as_ref()?.as_ref().err().map(String::as_str)
     }
 
     /// The error that a failed attempt is, before any layer acts on it.

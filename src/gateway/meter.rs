@@ -7,11 +7,14 @@ use http::{HeaderMap, header::CONTENT_LENGTH};
 use super::account::Account;
 use crate::{
     Bill, Error,
-    attempt::{Observer, Observers},
+    attempt::{Exit, Observer, Observers},
 };
 
 /// The `: ` and the line break of a header line.
 const HEADER_PUNCTUATION: usize = 4;
+
+/// CONNECT and a TLS handshake, both ways. Certificate chains make it 6 to 8 KB.
+const HANDSHAKE_SIZE: u64 = 7000;
 
 pub(crate) struct Meter {
     pub(crate) account: Arc<Account>,
@@ -63,6 +66,16 @@ impl BodyMeter {
 
 pub(crate) fn content_length(headers: &HeaderMap) -> Option<u64> {
     headers.get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok()
+}
+
+/// The bytes that a request is taken to have spent on its connection, if the transport counts none.
+///
+/// A rotating `https://` request needs a tunnel of its own. A session shares one among many.
+pub(crate) fn setup_size(is_plain: bool, exit: &Exit) -> u64 {
+    if is_plain || exit.session().is_some() {
+        return 0;
+    }
+    HANDSHAKE_SIZE
 }
 
 /// The bytes that these headers take in HTTP/1.

@@ -1,6 +1,6 @@
 //! Units of several requests that must be sent from one exit.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use super::flow_run::{Flow, FlowRun};
 use crate::Lease;
@@ -64,5 +64,6 @@ where
             Err(error) => run.restart_at().ok_or(error)?,
         };
         tokio::time::sleep_until(restart_at).await;
+        flow.has_restarted.store(true, Relaxed);
     }
 }

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use super::{exit::Exit, pool::Loan, session::Generation};
 use crate::{
-    Error, ErrorKind, Reason,
+    Error, ErrorKind, Reason, Verdict,
     util::{opaque_debug, time::later},
 };
 
@@ -24,6 +24,10 @@ pub(crate) struct Flow {
     pub(crate) arrival: OnceLock<Instant>,
     /// The retries of all steps, and the restarts.
     pub(crate) retries: AtomicU32,
+    /// The verdict of each attempt that has failed, in any step or run.
+    pub(crate) failures: Mutex<Vec<Verdict>>,
+    /// It has restarted, and no step has been made since.
+    pub(super) has_restarted: AtomicBool,
     /// How many of its exits have shown a bad certificate. Each of those restarts it.
     pub(crate) bad_certificates: AtomicU32,
     /// One of its exits has brought a reply that could not be read, which restarted it.
@@ -33,6 +37,11 @@ pub(crate) struct Flow {
 }
 
 impl Flow {
+    /// Returns true for the first step after each restart.
+    pub(crate) fn take_restart(&self) -> bool {
+        self.has_restarted.swap(false, Relaxed)
+    }
+
     fn is_safe_to_restart(&self) -> bool {
         self.unsafe_steps.load(Relaxed) == 0
     }

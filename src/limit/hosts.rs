@@ -69,7 +69,7 @@ impl Hosts {
         Some(result)
     }
 
-    pub(super) fn update(&self, edit: impl FnOnce(&mut HostSettings<Limit>)) -> Result<(), Error> {
+    pub(crate) fn update(&self, edit: impl FnOnce(&mut HostSettings<Limit>)) -> Result<(), Error> {
         let mut current = self.settings.lock();
         let mut settings = current.clone();
         edit(&mut settings);

@@ -22,7 +22,10 @@ use super::{
 };
 use crate::{
     Attempt, Error, ErrorKind, Lease,
-    attempt::ahead::{Pipeline, Survey},
+    attempt::{
+        ahead::{Pipeline, Survey},
+        queue_watch::{QueueGuard, QueueWatch},
+    },
     util::{
         BoxFuture, Handle,
         host::Host,
@@ -74,6 +77,9 @@ pub(super) fn arrive<B>(
             Ok(Arrival::Admitted(Slot::new(permit, None)))
         }
         Reception::Queue(place) => Ok(Arrival::Queued(Box::new(Waiter {
+            _counted: request.extensions().get().map(|QueueWatch(counter)| {
+                counter.join(applicant.host.as_str(), &applicant.country)
+            }),
             applicant: Some(applicant),
             place,
             arrived: now,
@@ -134,6 +140,8 @@ pub(super) struct Waiter {
     survey: Option<Arc<Survey>>,
     /// Its turn is near, and no tunnel has been ordered for it.
     is_cued: bool,
+    /// Keeps the request in the statistics of queue depth.
+    _counted: Option<QueueGuard>,
 }
 
 /// Which gate decides.

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     Class,
-    settings::{HostSettings, LayerConfig, PerHost},
+    settings::{HostSettings, LayerConfig, PerHost, Reloadable},
     store::{
         Call, Entry, Fleet, KeyType, Retention, Script, Table,
         replica::{self, Replica, Shared, Urgency},
@@ -24,7 +24,7 @@ const MEMORY: Duration = Duration::from_secs(600);
 static BUDGET: Script = Script::new(&[("budget", KeyType::State)], include_str!("budget.lua"));
 
 pub(crate) struct Budgets {
-    pub(super) settings: PerHost<RetryValues>,
+    pub(crate) settings: Reloadable<PerHost<RetryValues>>,
     table: Table<HostBudget>,
     clock: Clock,
     fleet: Option<Fleet>,
@@ -53,7 +53,7 @@ impl Entry for HostBudget {
 impl From<&LayerConfig<HostSettings<Retries>>> for Budgets {
     fn from(config: &LayerConfig<HostSettings<Retries>>) -> Self {
         Self {
-            settings: config.settings.resolve(),
+            settings: Reloadable::new(config.settings.resolve()),
             table: Table::default(),
             clock: Clock::starting_at(Instant::now()),
             fleet: config.fleet.clone(),
@@ -143,7 +143,9 @@ impl Shared for SharedBudget {
         &self,
         act: impl FnOnce(&mut Replica<Budget>, &RetryValues) -> R,
     ) -> Option<R> {
-        let settings = self.budgets.settings.get(self.host.as_str()).ok()?;
+        let version = self.budgets.settings.version();
+        let settings = self.budgets.settings.at(&version);
+        let settings = settings.get(self.host.as_str()).ok()?;
         Some(
             self.budgets
                 .with(&self.host, |budget| act(budget, settings)),

@@ -17,11 +17,14 @@ use crate::{
         repeat::{is_idempotent, is_repeatable},
     },
     identity::{chain::Chain, flow_run::FlowRun, strikes::Retirement},
+    settings::{PerHost, Version},
     util::{Handle, host::Host, time::later},
 };
 
 pub(super) struct Progress {
     pub(super) budgets: Handle<Budgets>,
+    /// A reload leaves the request the settings that it started with.
+    version: Version<PerHost<RetryValues>>,
     pub(super) host: Host,
     pub(super) repeatable: bool,
     /// A restart makes the request anew, perhaps with another `Idempotency-Key`, so a key alone
@@ -45,6 +48,8 @@ pub(super) struct Progress {
     pub(super) resends: u32,
     /// An attempt has brought a reply that could not be read.
     met_unreadable: bool,
+    /// It is the first step since its flow restarted, so its first attempt is a retry.
+    restarts_flow: bool,
     bill: Bill,
 }
 
@@ -61,17 +66,21 @@ impl Progress {
         }
         let host = Host::of(request);
         let began = Instant::now();
-        let deadline = budgets.settings.get(host.as_str())?.deadline;
+        let version = budgets.settings.version();
+        let deadline = budgets.settings.at(&version).get(host.as_str())?.deadline;
         let bill = Attempt::bill_of(request);
         let extensions = request.extensions();
+        let run = (extensions.get::<Lease>()).and_then(|lease| lease.run.clone());
         Ok(Self {
             budgets,
+            version,
             host,
             repeatable: is_repeatable(request),
             restartable: is_idempotent(request),
             canary: CanaryMark::is_on(request),
             applied: extensions.get().is_some_and(Applied::is_set),
-            run: (extensions.get::<Lease>()).and_then(|lease| lease.run.clone()),
+            restarts_flow: run.as_ref().is_some_and(|run| run.flow.take_restart()),
+            run,
             began,
             first_hop: (extensions.get::<Chain>()).and_then(|chain| chain.arrive(began)),
             deadline: (deadline != Duration::MAX).then(|| later(began, deadline)),
@@ -85,7 +94,10 @@ impl Progress {
     }
 
     pub(super) fn settings(&self) -> Result<&RetryValues, Error> {
-        self.budgets.settings.get(self.host.as_str())
+        self.budgets
+            .settings
+            .at(&self.version)
+            .get(self.host.as_str())
     }
 
     /// Makes `request` the next attempt.
@@ -113,6 +125,7 @@ impl Progress {
                 run.flow.unsafe_steps.fetch_add(1, Relaxed);
             }
         }
+        let restart = self.restarts_flow.then_some(Class::Identity);
         let facts = Facts {
             retries: self.failures.len() as u32,
             requeues: self.requeues,
@@ -120,7 +133,7 @@ impl Progress {
             bad_certificates,
             arrival: Some(arrival),
             resumed,
-            cause: self.failures.last().map(Verdict::class),
+            cause: self.failures.last().map(Verdict::class).or(restart),
             time_allowed: self.deadline.map(|end| self.began..end),
             retirement: Some(retirement),
             bill: Some(self.bill.clone()),
@@ -166,9 +179,16 @@ impl Progress {
             self.budgets.earn(&self.host, self.settings()?, self.began);
         }
         if verdict.class != Class::Ok {
-            self.failures.push(verdict.clone());
+            self.add_failure(&verdict);
         }
         Ok(verdict)
+    }
+
+    fn add_failure(&mut self, verdict: &Verdict) {
+        self.failures.push(verdict.clone());
+        if let Some(run) = &self.run {
+            run.flow.failures.lock().push(verdict.clone());
+        }
     }
 
     fn judge_unreadable(&mut self, attempt: &Attempt, error: &mut Error) -> Result<(), Error> {
@@ -198,7 +218,11 @@ impl Progress {
 
     /// The error that ends the request. With a reason, its kind becomes `Exhausted`.
     pub(super) fn give_up(self, mut error: Error, reason: Option<Reason>) -> Error {
-        error.set_attempts(self.failures);
+        error.set_attempts(match &self.run {
+            // A flow's steps and restarts share `max_attempts`.
+            Some(run) => run.flow.failures.lock().clone(),
+            None => self.failures,
+        });
         error.set_bill(self.bill);
         if self.applied {
             error.verdict_mut().sent = true;
@@ -228,7 +252,7 @@ impl Progress {
             ..Verdict::new(Class::Transient, Party::Local, why)
         };
         if sent {
-            self.failures.push(verdict.clone());
+            self.add_failure(&verdict);
         }
         self.give_up(Error::judged(verdict), Some(Reason::Deadline))
     }

@@ -1,11 +1,14 @@
 //! Settings that have defaults and per-host overrides, in the shape that every layer uses.
 
+mod reloadable;
+
 use std::{
     collections::HashMap,
     fmt,
     sync::{Arc, OnceLock},
 };
 
+pub(crate) use self::reloadable::{Reloadable, Version};
 use crate::{Error, store::Fleet, util::Handle, util::host::Host};
 
 /// A set of settings, each of which may be left out.
@@ -98,14 +101,22 @@ pub(crate) struct HostSettings<T> {
     defaults: T,
     hosts: HashMap<String, T>,
     bad_pattern: Option<String>,
+    /// The same without what any `Config` has set, if one has. A reload starts from these.
+    in_code: Option<Box<Self>>,
 }
 
 impl<T: Settings> HostSettings<T> {
     pub(crate) fn defaults(&mut self, settings: T) {
+        if let Some(in_code) = &mut self.in_code {
+            in_code.defaults(settings.clone());
+        }
         self.defaults = settings.or(&self.defaults);
     }
 
     pub(crate) fn host(&mut self, pattern: &str, settings: T) {
+        if let Some(in_code) = &mut self.in_code {
+            in_code.host(pattern, settings.clone());
+        }
         match pattern_key(pattern) {
             Ok(key) => {
                 let entry = self.hosts.entry(key).or_default();
@@ -113,6 +124,21 @@ impl<T: Settings> HostSettings<T> {
             }
             Err(problem) => self.bad_pattern = Some(problem),
         }
+    }
+
+    /// Makes the edits of a `Config`, which [`in_code`](Self::in_code) can undo.
+    #[cfg(feature = "serde")]
+    pub(crate) fn configure(&mut self, edit: impl FnOnce(&mut Self)) {
+        let in_code = self.in_code();
+        self.in_code = None;
+        edit(self);
+        self.in_code = Some(Box::new(in_code));
+    }
+
+    /// Returns the settings without what any `Config` has set.
+    #[cfg(feature = "serde")]
+    pub(crate) fn in_code(&self) -> Self {
+        self.in_code.as_deref().unwrap_or(self).clone()
     }
 
     /// All that is set for a host or pattern key, the most specific setting first.
@@ -237,6 +263,11 @@ impl<T, State> LazyState<T, State> {
             },
             state: Arc::default(),
         }
+    }
+
+    #[cfg(feature = "serde")]
+    pub(crate) fn settings(&self) -> &T {
+        &self.config.settings
     }
 
     pub(crate) fn edit(&mut self) -> &mut LayerConfig<T> {

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::durations::Durations;
+use super::{durations::Durations, outcome::Outcome};
 use crate::{
-    Class,
+    Class, ErrorKind,
     attempt::{DialOutcome, DialReport},
 };
 
@@ -13,6 +13,8 @@ pub(super) struct Sample {
     pub(super) class: Class,
     /// It returned a validated 2xx.
     pub(super) page: bool,
+    /// It returned a 304.
+    pub(super) not_modified: bool,
     /// The class of the failure that it retried.
     pub(super) retried: Option<Class>,
     pub(super) latency: Duration,
@@ -25,8 +27,11 @@ pub(super) struct Sample {
 pub struct Figures {
     attempts: [u64; Class::ALL.len()],
     retries: [u64; Class::ALL.len()],
+    pub(super) requests: [u64; Outcome::COUNT],
     pages: u64,
+    not_modified: u64,
     pub(super) bytes: u64,
+    pub(super) estimated_bytes: u64,
     dials: [u64; DialOutcome::ALL.len()],
     raced_dials: u64,
     latency: Durations<2>,
@@ -36,6 +41,29 @@ pub struct Figures {
 }
 
 impl Figures {
+    /// Returns how many requests have ended, in any way, whether or not they were ever sent.
+    ///
+    /// This and the other figures on requests need [`StatsLayer::requests`](super::StatsLayer::requests).
+    /// A request counts under its first URL's host.
+    pub fn requests(&self) -> u64 {
+        self.requests.iter().sum()
+    }
+
+    /// Returns how many requests ended with a response, and no error from its body.
+    pub fn requests_ok(&self) -> u64 {
+        self.requests[Outcome::Ok.index()]
+    }
+
+    /// Returns how many requests ended with an error.
+    pub fn requests_failed(&self) -> u64 {
+        self.requests() - self.requests_ok() - self.requests[Outcome::Cancelled.index()]
+    }
+
+    /// Returns how many requests ended with an error of this kind.
+    pub fn requests_failed_with(&self, kind: ErrorKind) -> u64 {
+        self.requests[Outcome::Failed(kind).index()]
+    }
+
     /// Returns how many attempts were made, retries included.
     pub fn attempts(&self) -> u64 {
         self.attempts.iter().sum()
@@ -49,6 +77,16 @@ impl Figures {
     /// Returns how many returned a validated 2xx. A redirect is a success, but not a page.
     pub fn pages(&self) -> u64 {
         self.pages
+    }
+
+    /// Returns how many returned 304 Not Modified, which is a success, but not a page.
+    pub fn not_modified(&self) -> u64 {
+        self.not_modified
+    }
+
+    /// The part of [`bytes`](Self::bytes) that is an estimate, since the transport counts none.
+    pub fn estimated_bytes(&self) -> u64 {
+        self.estimated_bytes
     }
 
     /// Bytes sent and received.
@@ -120,6 +158,12 @@ impl Figures {
         ratio(self.bytes, self.pages)
     }
 
+    /// Each way in which a request has ended, with how many did.
+    pub(super) fn outcomes(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        let names = Outcome::all().map(Outcome::as_str);
+        names.zip(self.requests).filter(|(_, count)| *count > 0)
+    }
+
     fn first_attempts(&self) -> u64 {
         self.attempts() - self.retries.iter().sum::<u64>()
     }
@@ -129,6 +173,7 @@ impl Figures {
         if sample.page {
             self.pages += 1;
         }
+        self.not_modified += u64::from(sample.not_modified);
         if let Some(class) = sample.retried {
             self.retries[class as usize] += 1;
         }
@@ -151,7 +196,12 @@ impl Figures {
             self.attempts[class as usize] += other.attempts[class as usize];
             self.retries[class as usize] += other.retries[class as usize];
         }
+        for (ours, theirs) in self.requests.iter_mut().zip(other.requests) {
+            *ours += theirs;
+        }
         self.pages += other.pages;
+        self.not_modified += other.not_modified;
+        self.estimated_bytes = self.estimated_bytes.saturating_add(other.estimated_bytes);
         self.bytes = self.bytes.saturating_add(other.bytes);
         for outcome in DialOutcome::ALL {
             self.dials[outcome as usize] += other.dials[outcome as usize];

@@ -19,6 +19,13 @@ impl LatestStatus {
         self.status.lock().clone()
     }
 
+    /// Sets the gauges again, in case the exporter has dropped them as idle.
+    pub(super) fn refresh(&self) {
+        if let Some(status) = &*self.status.lock() {
+            metrics::gateway(status);
+        }
+    }
+
     /// Takes a report, unless a later one has overtaken it.
     pub(super) fn set(&self, status: &GatewayStatus) {
         if status.version <= self.version.load(Relaxed) {

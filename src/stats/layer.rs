@@ -3,7 +3,7 @@ use std::time::Duration;
 use tower_layer::Layer;
 
 use super::{
-    Snapshot, Stats,
+    RequestStatsLayer, Snapshot, Stats,
     registry::{Options, Registry},
 };
 use crate::settings::LazyState;
@@ -42,6 +42,14 @@ impl StatsLayer {
     pub fn window(mut self, window: Duration) -> Self {
         self.setup.edit().settings.window = window;
         self
+    }
+
+    /// Returns a layer for the top of the stack, which adds to these statistics how each request
+    /// ended, and how many wait in each host's queue.
+    pub fn requests(&self) -> RequestStatsLayer {
+        RequestStatsLayer {
+            registry: self.setup.state().clone(),
+        }
     }
 
     /// The statistics at this moment.

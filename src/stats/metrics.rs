@@ -1,17 +1,23 @@
 //! Exports the statistics through the `metrics` facade.
 
-use std::{collections::HashSet, sync::OnceLock};
+use std::{collections::HashSet, sync::OnceLock, time::Duration};
 
-use metrics::{Counter, Gauge, Histogram, Label, Unit, counter, gauge, histogram};
+use metrics::{Key, Label, Level, Metadata, Unit, gauge, with_recorder};
 use parking_lot::Mutex;
 
-use super::{figures::Sample, snapshot::OTHER};
+use super::{figures::Sample, outcome::Outcome, snapshot::OTHER};
 use crate::{
     Class, RouteState,
     attempt::{DialOutcome, DialReport},
     gateway::status::{GatewayState, GatewayStatus},
 };
 
+static METADATA: Metadata<'_> = Metadata::new(module_path!(), Level::INFO, Some(module_path!()));
+
+const REQUESTS: &str = "egress_requests_total";
+const QUEUED: &str = "egress_queued_requests";
+const NOT_MODIFIED: &str = "egress_not_modified_total";
+const ESTIMATED_BYTES: &str = "egress_estimated_bytes_total";
 const ATTEMPTS: &str = "egress_attempts_total";
 const RETRIES: &str = "egress_retries_total";
 const PAGES: &str = "egress_pages_total";
@@ -68,8 +74,11 @@ impl Labels {
         };
         Meters {
             own,
+            is_other: host == OTHER,
             labels,
             series: OnceLock::new(),
+            requests: OnceLock::new(),
+            dials: OnceLock::new(),
         }
     }
 
@@ -93,125 +102,175 @@ fn route_labels(host: &str, country: &str) -> [Label; 2] {
 }
 
 /// The series of one route.
+///
+/// These are keys, and not handles. An exporter with an idle timeout forgets a quiet series, and
+/// would never see what is added to its old handle.
 pub(super) struct Meters {
     /// Whether the labels name this route. Gauges are not set on the shared `other` series.
     own: bool,
+    /// Whether this is the row of all routes that have none of their own.
+    is_other: bool,
     labels: [Label; 2],
-    /// Registered on first use, by when the recorder is installed.
-    series: OnceLock<Series>,
+    // Each group is registered on first use, by when the recorder is installed.
+    series: OnceLock<Box<Series>>,
+    requests: OnceLock<Vec<Key>>,
+    dials: OnceLock<Box<DialSeries>>,
 }
 
 struct Series {
-    attempts: [Counter; Class::ALL.len()],
-    retries: [Counter; Class::ALL.len()],
-    pages: Counter,
-    bytes: Counter,
-    duration: Histogram,
-    site_duration: OnceLock<Histogram>,
-    dials: OnceLock<DialSeries>,
-    state: OnceLock<Gauge>,
-    pace: OnceLock<Gauge>,
+    attempts: [Key; Class::ALL.len()],
+    retries: [Option<Key>; Class::ALL.len()],
+    pages: Key,
+    not_modified: Key,
+    bytes: Key,
+    estimated_bytes: Key,
+    duration: Key,
+    site_duration: Key,
+    state: Key,
+    pace: Key,
+    queued: Key,
 }
 
 struct DialSeries {
-    outcomes: [Counter; DialOutcome::ALL.len()],
-    raced: Counter,
-    setup_duration: Histogram,
+    outcomes: [Key; DialOutcome::ALL.len()],
+    raced: Key,
+    setup_duration: Key,
 }
 
 impl Meters {
+    fn key(&self, name: &'static str) -> Key {
+        Key::from_parts(name, self.labels.to_vec())
+    }
+
+    /// Starts a counter at zero, so that Prometheus sees its first increase.
+    fn counter(&self, name: &'static str, label: Option<(&'static str, &'static str)>) -> Key {
+        let label = label.map(|(name, value)| Label::new(name, value));
+        let key = self.key(name).with_extra_labels(Vec::from_iter(label));
+        increment(&key, 0);
+        key
+    }
+
     fn series(&self) -> &Series {
         self.series.get_or_init(|| {
             describe();
-            let route = || self.labels.to_vec();
-            let by_class = |name: &'static str, class: Class| {
-                counter!(
-                    name,
-                    [route(), vec![Label::new("class", class.as_str())]].concat()
-                )
-            };
-            Series {
+            let by_class = |name, class: Class| self.counter(name, Some(("class", class.as_str())));
+            // The pace belongs to the host, whatever the country.
+            let [host, _country] = &self.labels;
+            Box::new(Series {
                 attempts: Class::ALL.map(|class| by_class(ATTEMPTS, class)),
                 retries: Class::ALL.map(|class| match class {
-                    Class::Ok | Class::Terminal => Counter::noop(),
-                    class => by_class(RETRIES, class),
+                    Class::Ok | Class::Terminal => None,
+                    class => Some(by_class(RETRIES, class)),
                 }),
-                pages: counter!(PAGES, route()),
-                bytes: counter!(BYTES, route()),
-                duration: histogram!(DURATION, route()),
-                site_duration: OnceLock::new(),
-                dials: OnceLock::new(),
-                state: OnceLock::new(),
-                pace: OnceLock::new(),
-            }
+                pages: self.counter(PAGES, None),
+                not_modified: self.counter(NOT_MODIFIED, None),
+                bytes: self.counter(BYTES, None),
+                estimated_bytes: self.key(ESTIMATED_BYTES),
+                duration: self.key(DURATION),
+                site_duration: self.key(SITE_DURATION),
+                state: self.key(STATE),
+                pace: Key::from_parts(PACE, vec![host.clone()]),
+                queued: self.key(QUEUED),
+            })
         })
     }
 
     pub(super) fn count(&self, sample: &Sample) {
         let series = self.series();
-        series.attempts[sample.class as usize].increment(1);
-        if let Some(class) = sample.retried {
-            series.retries[class as usize].increment(1);
+        increment(&series.attempts[sample.class as usize], 1);
+        if let Some(class) = sample.retried
+            && let Some(retries) = &series.retries[class as usize]
+        {
+            increment(retries, 1);
         }
         if sample.page {
-            series.pages.increment(1);
+            increment(&series.pages, 1);
         }
-        series.duration.record(sample.latency);
+        if sample.not_modified {
+            increment(&series.not_modified, 1);
+        }
+        record(&series.duration, sample.latency);
         if let Some(time) = sample.site_time {
-            let register = || histogram!(SITE_DURATION, self.labels.to_vec());
-            series.site_duration.get_or_init(register).record(time);
+            record(&series.site_duration, time);
         }
     }
 
-    pub(super) fn dial(&self, dial: &DialReport) {
-        let series = self.series().dials.get_or_init(|| {
-            let route = || self.labels.to_vec();
-            let by_outcome = |outcome: DialOutcome| {
-                let label = Label::new("outcome", outcome.as_str());
-                counter!(DIALS, [route(), vec![label]].concat())
-            };
-            DialSeries {
-                outcomes: DialOutcome::ALL.map(by_outcome),
-                raced: counter!(RACED_DIALS, route()),
-                setup_duration: histogram!(SETUP_DURATION, route()),
-            }
+    pub(super) fn request(&self, outcome: Outcome) {
+        let requests = self.requests.get_or_init(|| {
+            describe();
+            let register = |it: Outcome| self.counter(REQUESTS, Some(("outcome", it.as_str())));
+            Outcome::all().map(register).collect()
         });
-        series.outcomes[dial.outcome() as usize].increment(1);
+        increment(&requests[outcome.index()], 1);
+    }
+
+    pub(super) fn dial(&self, dial: &DialReport) {
+        let series = self.dials.get_or_init(|| {
+            describe();
+            let register = |it: DialOutcome| self.counter(DIALS, Some(("outcome", it.as_str())));
+            Box::new(DialSeries {
+                outcomes: DialOutcome::ALL.map(register),
+                raced: self.counter(RACED_DIALS, None),
+                setup_duration: self.key(SETUP_DURATION),
+            })
+        });
+        increment(&series.outcomes[dial.outcome() as usize], 1);
         if dial.is_rival() {
-            series.raced.increment(1);
+            increment(&series.raced, 1);
         }
         if let Some(time) = dial.setup_time() {
-            series.setup_duration.record(time);
+            record(&series.setup_duration, time);
         }
     }
 
     pub(super) fn route(&self, state: RouteState) {
         if self.own {
-            self.series()
-                .state
-                .get_or_init(|| gauge!(STATE, self.labels.to_vec()))
-                .set(state as u8);
+            set(&self.series().state, f64::from(state as u8));
         }
     }
 
     pub(super) fn pace(&self, pace: Option<f64>) {
         if self.own {
-            // The pace belongs to the host, whatever the country.
-            let [host, _country] = &self.labels;
-            let gauge = self
-                .series()
-                .pace
-                .get_or_init(|| gauge!(PACE, vec![host.clone()]));
-            gauge.set(pace.unwrap_or(0.0));
+            set(&self.series().pace, pace.unwrap_or(0.0));
+        }
+    }
+
+    pub(super) fn queued(&self, count: usize) {
+        if self.own || self.is_other {
+            set(&self.series().queued, count as f64);
         }
     }
 
     pub(super) fn bytes(&self, count: u64) {
-        self.series().bytes.increment(count);
+        increment(&self.series().bytes, count);
+    }
+
+    pub(super) fn estimated_bytes(&self, count: u64) {
+        increment(&self.series().estimated_bytes, count);
     }
 }
 
+fn increment(key: &Key, count: u64) {
+    with_recorder(|recorder| recorder.register_counter(key, &METADATA)).increment(count);
+}
+
+fn set(key: &Key, value: f64) {
+    with_recorder(|recorder| recorder.register_gauge(key, &METADATA)).set(value);
+}
+
+fn record(key: &Key, time: Duration) {
+    with_recorder(|recorder| recorder.register_histogram(key, &METADATA)).record(time);
+}
+
 fn describe() {
+    metrics::describe_counter!(REQUESTS, "Requests, by how they ended after all attempts.");
+    metrics::describe_gauge!(QUEUED, "Requests that wait in their host's queue.");
+    metrics::describe_counter!(NOT_MODIFIED, "Responses with the status 304.");
+    metrics::describe_counter!(
+        ESTIMATED_BYTES,
+        Unit::Bytes,
+        "The part of the transferred bytes that is an estimate."
+    );
     metrics::describe_counter!(ATTEMPTS, "Attempts, by the class of their verdict.");
     metrics::describe_counter!(
         RETRIES,

@@ -1,4 +1,4 @@
-//! Counts every attempt, per host and per route.
+//! Counts every attempt and every request, per host and per route.
 //!
 //! ```
 //! use tower::{ServiceBuilder, ServiceExt};
@@ -20,8 +20,14 @@
 //! and its verdict. The layers above it tell it each route's state and each host's pace, and
 //! `GatewayAuthLayer`, below it, the gateway's state.
 //!
+//! A request that a layer above refuses is no attempt. To see how requests end, and how many are
+//! queued, put [`StatsLayer::requests`] at the top of the stack too. `EgressLayer` has both.
+//!
+//! A response whose body `ClassifyLayer` streams is counted once that body ends or is dropped.
+//!
 //! Where `GatewayClient`'s tunnel carries the traffic, bytes are those on the gateway connection,
-//! both ways, as they are billed. Elsewhere they are estimated from the response's size.
+//! both ways, as they are billed. Elsewhere they are estimated from the response's size, with a
+//! TLS handshake for each rotating `https://` request.
 //!
 //! With the `metrics` feature the same statistics go to the `metrics` facade. Install the recorder
 //! before the first request.
@@ -32,13 +38,18 @@ mod gateway;
 mod layer;
 #[cfg_attr(not(feature = "metrics"), path = "no_metrics.rs")]
 mod metrics;
+mod outcome;
 mod registry;
+mod requests;
+#[cfg(feature = "serde")]
+mod serialize;
 mod service;
 mod snapshot;
 
 pub use self::{
     figures::Figures,
     layer::StatsLayer,
+    requests::{RequestFuture, RequestStats, RequestStatsLayer},
     service::{ResponseFuture, Stats},
     snapshot::{Row, Snapshot},
 };

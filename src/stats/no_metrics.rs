@@ -1,6 +1,6 @@
 //! A no-op exporter, for builds without the `metrics` feature.
 
-use super::figures::Sample;
+use super::{figures::Sample, outcome::Outcome};
 use crate::{RouteState, attempt::DialReport, gateway::status::GatewayStatus};
 
 pub(super) fn gateway(_: &GatewayStatus) {}
@@ -21,6 +21,9 @@ pub(super) struct Meters;
 
 impl Meters {
     pub(super) fn count(&self, _: &Sample) {}
+    pub(super) fn request(&self, _: Outcome) {}
+    pub(super) fn queued(&self, _: usize) {}
+    pub(super) fn estimated_bytes(&self, _: u64) {}
     pub(super) fn dial(&self, _: &DialReport) {}
     pub(super) fn route(&self, _: RouteState) {}
     pub(super) fn pace(&self, _: Option<f64>) {}

@@ -2,13 +2,14 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{Mutex, MutexGuard, RwLock};
 use tokio::time::Instant;
 
 use super::{
     figures::{Figures, Sample},
     gateway::LatestStatus,
     metrics::{Labels, Meters},
+    outcome::Outcome,
     snapshot::{OTHER, Row},
 };
 use crate::{
@@ -18,6 +19,10 @@ use crate::{
     settings::LayerConfig,
     util::time::later,
 };
+
+/// How often a busy route sets the gauges that seldom change. An exporter with an idle timeout
+/// drops a series that is not set.
+const GAUGE_REFRESH: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Options {
@@ -55,6 +60,8 @@ struct Counts {
     previous: Figures,
     current: Figures,
     turns_at: Instant,
+    refresh_at: Instant,
+    queued: usize,
     state: Option<RouteState>,
     /// The host's pace, and when that was heard.
     pace: Option<(Instant, Pace)>,
@@ -124,14 +131,14 @@ impl Registry {
             tallies.retain(|tally| {
                 // A request or a connection that holds the tally has more to add to it.
                 let unheld = Arc::strong_count(tally) == 1;
-                let mut counts = tally.counts(now);
-                let idle = unheld && counts.previous.attempts() + counts.current.attempts() == 0;
+                let counts = tally.counts(now);
+                let is_quiet = |half: &Figures| half.attempts() + half.requests() == 0;
+                let idle = unheld && is_quiet(&counts.previous) && is_quiet(&counts.current);
                 if idle {
-                    self.other
-                        .counts
-                        .lock()
-                        .older
-                        .add(&std::mem::take(&mut counts.older));
+                    let mut other = self.other.counts.lock();
+                    for figures in [&counts.older, &counts.previous, &counts.current] {
+                        other.older.add(figures);
+                    }
                 }
                 !idle
             });
@@ -147,7 +154,7 @@ impl Registry {
         let tallies = routes.by_host.values().flatten().chain([&self.other]);
         tallies
             .map(|tally| tally.row(now))
-            .filter(|row| row.total.attempts() > 0 || row.total.bytes() > 0)
+            .filter(|row| !row.is_empty())
             .collect()
     }
 }
@@ -167,6 +174,8 @@ impl Tally {
             previous: Figures::default(),
             current: Figures::default(),
             turns_at,
+            refresh_at: Instant::now(),
+            queued: 0,
             state: None,
             pace: None,
         });
@@ -180,7 +189,7 @@ impl Tally {
         })
     }
 
-    fn counts(&self, now: Instant) -> parking_lot::MutexGuard<'_, Counts> {
+    fn counts(&self, now: Instant) -> MutexGuard<'_, Counts> {
         let mut guard = self.counts.lock();
         let counts = &mut *guard;
         for _ in 0..2 {
@@ -198,8 +207,48 @@ impl Tally {
     }
 
     pub(super) fn count(&self, sample: &Sample, now: Instant) {
-        self.counts(now).current.count(sample);
+        let mut counts = self.counts(now);
+        counts.current.count(sample);
+        self.refresh_gauges(counts, now);
         self.meters.count(sample);
+    }
+
+    pub(super) fn count_request(&self, outcome: Outcome) {
+        let now = Instant::now();
+        let mut counts = self.counts(now);
+        counts.current.requests[outcome.index()] += 1;
+        self.refresh_gauges(counts, now);
+        self.meters.request(outcome);
+    }
+
+    /// Counts the bytes of an attempt whose transport counts none.
+    pub(super) fn count_estimate(&self, bytes: u64, now: Instant) {
+        let mut counts = self.counts(now);
+        let current = &mut counts.current;
+        current.bytes = current.bytes.saturating_add(bytes);
+        current.estimated_bytes = current.estimated_bytes.saturating_add(bytes);
+        drop(counts);
+        self.meters.bytes(bytes);
+        self.meters.estimated_bytes(bytes);
+    }
+
+    pub(super) fn add_queued(&self, change: isize) {
+        let mut counts = self.counts.lock();
+        counts.queued = counts.queued.saturating_add_signed(change);
+        self.meters.queued(counts.queued);
+    }
+
+    fn refresh_gauges(&self, mut counts: MutexGuard<'_, Counts>, now: Instant) {
+        if now < counts.refresh_at {
+            return;
+        }
+        counts.refresh_at = now + GAUGE_REFRESH;
+        self.meters.queued(counts.queued);
+        if let Some(state) = counts.state {
+            self.meters.route(state);
+        }
+        drop(counts);
+        self.gateway.refresh();
     }
 
     fn row(&self, now: Instant) -> Row {
@@ -214,6 +263,7 @@ impl Tally {
             country,
             total,
             recent,
+            queued: counts.queued,
             state: counts.state,
             pace: counts.pace,
         }

@@ -4,7 +4,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use http::{Request, Response};
+use http::{Request, Response, StatusCode};
 use http_body::Body;
 use pin_project_lite::pin_project;
 use tokio::time::Instant;
@@ -16,9 +16,13 @@ use super::{
 };
 use crate::{
     Attempt, BoxError, Class, Error, Lease, Party,
-    attempt::{Observer, Stage, ahead::Planner},
-    gateway::meter::head_size,
-    util::{self, Handle, host::Host, inner_accessors, opaque_debug},
+    attempt::{Stage, ahead::Planner, body_end::BodyEnd},
+    gateway::meter::{head_size, setup_size},
+    util::{
+        self, Handle,
+        host::{Host, is_plain},
+        inner_accessors, opaque_debug,
+    },
 };
 
 /// Counts each attempt. See the [module docs](crate::stats).
@@ -56,6 +60,7 @@ where
             scout.add(SpareCounter(self.registry.clone()));
         }
         ResponseFuture {
+            is_plain: is_plain(&request),
             future: self.inner.call(request),
             tally,
             attempt,
@@ -85,6 +90,7 @@ pin_project! {
         tally: Arc<Tally>,
         attempt: Attempt,
         started: Instant,
+        is_plain: bool,
     }
 }
 
@@ -109,19 +115,40 @@ where
             let sample = Sample {
                 class: verdict.class,
                 page: verdict.class == Class::Ok && verdict.status.is_some_and(|s| s.is_success()),
+                not_modified: verdict.class == Class::Ok
+                    && verdict.status == Some(StatusCode::NOT_MODIFIED),
                 retried: this.attempt.facts().cause,
                 latency: now - *this.started,
                 site_time: sent_at.map(|sent_at| now - sent_at),
             };
-            this.tally.count(&sample, now);
+            let may_yet_fail = verdict.class == Class::Ok && !verdict.buffered;
+            let streamed = result.as_ref().ok().filter(|_| may_yet_fail);
+            match streamed.and_then(|response| response.extensions().get()) {
+                Some(end) => count_at_end(end, this.tally.clone(), sample),
+                None => this.tally.count(&sample, now),
+            }
         }
         if let Ok(response) = &result
             && !this.attempt.is_metered()
         {
-            this.tally.on_bytes(estimated_size(response));
+            let exit = this.attempt.exit();
+            let setup = exit.map_or(0, |exit| setup_size(*this.is_plain, &exit));
+            let size = estimated_size(response).saturating_add(setup);
+            this.tally.count_estimate(size, now);
         }
         Poll::Ready(result)
     }
+}
+
+/// Counts an attempt once its streamed body has ended, since a body that is cut is no page.
+fn count_at_end(end: &BodyEnd, tally: Arc<Tally>, mut sample: Sample) {
+    end.listen(move |error| {
+        if let Some(error) = error {
+            sample.class = error.verdict().class;
+            sample.page = false;
+        }
+        tally.count(&sample, Instant::now());
+    });
 }
 
 /// The bytes of a response, for a transport that does not count them.

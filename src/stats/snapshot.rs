@@ -15,12 +15,14 @@ pub(super) const OTHER: &str = "(other)";
 const BYTES_PER_GIGABYTE: f64 = 1e9;
 
 /// The columns of the printed table.
-const TITLES: [&str; 15] = [
+const TITLES: [&str; 18] = [
     "host", "from", "sent", "pages", "ok", "recent", "retries", "recent", "t/r/i", "p50", "p95",
-    "kB/req", "kB/page", "pace", "state",
+    "kB/req", "kB/page", "done", "failed", "queued", "pace", "state",
 ];
 
 /// The statistics of a [`StatsLayer`](super::StatsLayer) at one moment. It prints as a table.
+///
+/// With the `serde` feature it is `Serialize`.
 #[derive(Clone, Debug)]
 pub struct Snapshot {
     hosts: Vec<Row>,
@@ -35,6 +37,7 @@ pub struct Row {
     pub(super) country: Option<String>,
     pub(super) total: Figures,
     pub(super) recent: Figures,
+    pub(super) queued: usize,
     pub(super) state: Option<RouteState>,
     pub(super) pace: Option<(Instant, Pace)>,
 }
@@ -111,6 +114,12 @@ impl Row {
         &self.recent
     }
 
+    /// How many requests wait in `HostLimitLayer`'s queue. This needs
+    /// [`StatsLayer::requests`](super::StatsLayer::requests).
+    pub fn queued(&self) -> usize {
+        self.queued
+    }
+
     /// The route's state, or the worst among a host's routes. `None` with no breaker above.
     pub fn state(&self) -> Option<RouteState> {
         self.state
@@ -126,9 +135,15 @@ impl Row {
         self.pace?.1.learned()
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        let total = &self.total;
+        total.attempts() == 0 && total.requests() == 0 && total.bytes() == 0 && self.queued == 0
+    }
+
     fn merge(mut self, other: Self) -> Self {
         self.total.add(&other.total);
         self.recent.add(&other.recent);
+        self.queued += other.queued;
         self.state = self.state.max(other.state);
         self.pace = self
             .pace
@@ -158,8 +173,11 @@ impl Row {
         }
         let percent = |share| or_dash(share, |share: f64| format!("{:.1}%", share * 100.0));
         let millis = |time| or_dash(time, |time: Duration| format!("{} ms", time.as_millis()));
-        let size = |bytes| or_dash(bytes, |bytes: f64| format!("{:.1}", bytes / 1000.0));
         let Self { total, recent, .. } = self;
+        let about = if total.estimated_bytes() > 0 { "~" } else { "" };
+        let size = |bytes| or_dash(bytes, |bytes: f64| format!("{about}{:.1}", bytes / 1000.0));
+        let requests =
+            |count: u64| or_dash((total.requests() > 0).then_some(count), |it| it.to_string());
         let retries = [Class::Transient, Class::Rate, Class::Identity].map(|class| {
             or_dash(total.retry_ratio_of(class), |share| {
                 format!("{:.0}", share * 100.0)
@@ -179,6 +197,9 @@ impl Row {
             millis(total.p95()),
             size(total.bytes_per_request()),
             size(total.bytes_per_page()),
+            requests(total.requests_ok()),
+            requests(total.requests_failed()),
+            self.queued.to_string(),
             or_dash(self.pace(), |pace| format!("{pace:.1}/s")),
             or_dash(self.state, |state| state.to_string()),
         ]
@@ -186,8 +207,9 @@ impl Row {
 }
 
 /// One line a route, and one more for a host that has several. `t/r/i` splits the retry ratio, in
-/// percent, into Transient, Rate and Identity. A line for each learned limit follows the table,
-/// then one on all dials, the gateway's status, and the cost.
+/// percent, into Transient, Rate and Identity. `done` and `failed` count requests, and `~` marks
+/// an estimate. A line for each learned limit follows the table, then one on how all requests
+/// ended, one on all dials, the gateway's status, and the cost.
 impl fmt::Display for Snapshot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut lines = vec![TITLES.map(str::to_owned)];
@@ -224,6 +246,13 @@ impl fmt::Display for Snapshot {
             }
         }
         let all = self.hosts.iter().cloned().reduce(Row::merge);
+        if let Some(all) = all.as_ref().filter(|all| all.total.requests() > 0) {
+            let outcomes = all.total.outcomes();
+            let outcomes: Vec<_> = outcomes
+                .map(|(name, count)| format!("{count} {name}"))
+                .collect();
+            write!(f, "\nrequests: {}", outcomes.join(", "))?;
+        }
         if let Some(dialling) = all.as_ref().and_then(Row::dialling) {
             write!(f, "\ndialling: {dialling}")?;
         }

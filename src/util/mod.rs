@@ -55,6 +55,11 @@ impl<T> Handle<T> {
     pub(crate) fn new(value: T) -> Self {
         Self(Arc::new(value))
     }
+
+    #[cfg(feature = "stats")]
+    pub(crate) fn into_arc(self) -> Arc<T> {
+        self.0
+    }
 }
 
 impl<T> Clone for Handle<T> {

@@ -516,15 +516,15 @@ async fn a_body_that_is_still_compressed_fails_with_rules_and_warns_once_without
 }
 
 #[tokio::test]
-async fn a_rule_that_fails_ten_identities_and_never_passed_warns_once() {
+async fn a_rule_that_fails_ten_identities_in_a_row_warns_once() {
     let events = Events::capture();
     let stack = |site| {
         ClassifyLayer::new()
             .defaults(article())
             .layer(auth().layer(site))
     };
-    let once_right = stack(Mock::new(|hit| {
-        if hit.number == 0 {
+    let often_wrong = stack(Mock::new(|hit| {
+        if hit.number % 10 == 0 {
             Reply::page()
         } else {
             Reply::ok("x")
@@ -532,7 +532,7 @@ async fn a_rule_that_fails_ten_identities_and_never_passed_warns_once() {
     }));
     let never_right = stack(Mock::always(Reply::ok("x")));
     for _ in 0..30 {
-        fetch(&once_right, get(URL)).await.unwrap();
+        fetch(&often_wrong, get(URL)).await.unwrap();
         fetch(&never_right, leased(URL, Lease::sticky("one")))
             .await
             .unwrap();

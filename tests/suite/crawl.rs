@@ -12,7 +12,7 @@ use serde_json::Value;
 use crate::{prelude::*, support::servers::RedisServer};
 
 /// Only a plain `cargo test` builds the examples, so this asks for one that is up to date.
-static PROGRAM: LazyLock<String> = LazyLock::new(|| {
+pub static PROGRAM: LazyLock<String> = LazyLock::new(|| {
     let flags = [
         "build",
         "--example=crawl",
@@ -26,13 +26,13 @@ static PROGRAM: LazyLock<String> = LazyLock::new(|| {
         .unwrap_or_else(|| panic!("{}", String::from_utf8_lossy(&built.stderr)))
 });
 
-struct Crawl {
-    server: TestGateway,
-    folder: tempfile::TempDir,
+pub struct Crawl {
+    pub server: TestGateway,
+    pub folder: tempfile::TempDir,
 }
 
 impl Crawl {
-    fn new(site: impl FnMut(&Hit) -> Reply + Send + 'static) -> Self {
+    pub fn new(site: impl FnMut(&Hit) -> Reply + Send + 'static) -> Self {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("ca.pem"), tls::pem().0).unwrap();
         fs::write(
@@ -46,7 +46,7 @@ impl Crawl {
         }
     }
 
-    fn command(&self, jobs: &[u8], flags: &str) -> tokio::process::Command {
+    pub fn command(&self, jobs: &[u8], flags: &str) -> tokio::process::Command {
         fs::write(self.folder.path().join("jobs"), jobs).unwrap();
         let mut command = tokio::process::Command::new("/bin/sh");
         command
@@ -63,7 +63,7 @@ impl Crawl {
     }
 
     /// Gives each job's outcome by URL, and how the process ended.
-    async fn run(&self, jobs: &[u8], flags: &str) -> (Vec<(String, String)>, Output) {
+    pub async fn run(&self, jobs: &[u8], flags: &str) -> (Vec<(String, String)>, Output) {
         let output = self.command(jobs, flags).output().await.unwrap();
         let lines = serde_json::Deserializer::from_slice(&output.stdout)
             .into_iter::<Value>()

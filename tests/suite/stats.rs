@@ -53,7 +53,7 @@ async fn figures_are_kept_per_route_and_per_host() {
     assert_within(all.p50().unwrap().as_secs_f64(), 0.099, 0.102);
     assert_within(all.p95().unwrap().as_secs_f64(), 0.188, 0.193);
     let table = snapshot.to_string();
-    assert_eq!(table.lines().count(), 4);
+    assert_eq!(table.lines().count(), 5);
     assert!(
         table
             .lines()
@@ -243,4 +243,49 @@ async fn a_route_keeps_its_row_while_its_first_request_is_under_way() {
         .map(|row| row.total().attempts())
         .collect();
     assert_eq!((attempts.len(), attempts.iter().sum()), (11, 100_u64));
+}
+
+#[tokio::test]
+#[ignore = "needs promtool, which .ci/test installs"]
+async fn each_query_of_the_dashboard_names_real_metrics_and_passes_promtool() {
+    let builder = metrics_exporter_prometheus::PrometheusBuilder::new();
+    let recorder = builder.set_buckets(&[0.1, 1.0]).unwrap().build_recorder();
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let server = TestGateway::start(script([]));
+    let client = EgressLayer::new(server.login()).layer(server.transport());
+    fetch(&client, get(URL)).await.unwrap();
+    let exported = recorder.handle().render();
+
+    let dashboard = include_str!("../../docs/dashboard.json");
+    let dashboard: serde_json::Value = serde_json::from_str(dashboard).unwrap();
+    let panels = dashboard["panels"].as_array().unwrap().iter();
+    let targets = panels.flat_map(|panel| panel["targets"].as_array().unwrap());
+    let mut rules = Vec::new();
+    for target in targets {
+        let query = target["expr"].as_str().unwrap();
+        let words = query.split(|c: char| !c.is_alphanumeric() && c != '_');
+        let names: Vec<_> = words.filter(|word| word.starts_with("egress_")).collect();
+        assert!(!names.is_empty(), "{query}");
+        for name in names {
+            assert!(
+                exported.contains(&format!("\n{name}{{")),
+                "{name} is not exported"
+            );
+        }
+        let query = query.replace("$__rate_interval", "5m");
+        rules.push(serde_json::json!({"record": format!("query_{}", rules.len()), "expr": query}));
+    }
+    assert!(rules.len() >= 10);
+
+    // JSON is YAML too.
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let groups = serde_json::json!({"groups": [{"name": "dashboard", "rules": rules}]});
+    std::fs::write(&file, groups.to_string()).unwrap();
+    let mut promtool = std::process::Command::new("promtool");
+    let output = promtool
+        .args(["check", "rules"])
+        .arg(file.path())
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{output:?}");
 }

@@ -152,7 +152,7 @@ impl OnFailure<Failure> for Spans {
 
         let is_dead_url = failure.class() == Class::Terminal
             && matches!(failure.kind(), None | Some(ErrorKind::Terminal));
-        let level = if is_dead_url {
+        let level = if is_dead_url || failure.kind() == Some(ErrorKind::Shutdown) {
             Level::INFO
         } else {
             Level::ERROR

@@ -1,0 +1,74 @@
+//! Holds bodies until they are written, within one bound on the memory that they take together.
+
+use std::io::{self, Read, Seek};
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, Limited};
+use tokio::{
+    fs::File,
+    io::AsyncWriteExt,
+    sync::{Semaphore, SemaphorePermit},
+};
+use tower_egress::{Error, stack::ResponseBody};
+
+/// A longer body fails its job, so that one endless download cannot fill the disk.
+const MAX_PAGE_SIZE: usize = 64 << 20;
+
+/// A permit for each byte in memory. What does not fit goes to a temporary file: a body that waited
+/// for room would hold its connection, and could time out.
+static MEMORY: Semaphore = Semaphore::const_new(128 << 20);
+
+#[derive(Default)]
+pub struct Download {
+    start: Vec<(Bytes, SemaphorePermit<'static>)>,
+    rest: Option<File>,
+}
+
+impl Download {
+    pub async fn read(body: ResponseBody) -> Result<Self, Error> {
+        let mut body = Limited::new(body, MAX_PAGE_SIZE);
+        let mut download = Self::default();
+        while let Some(frame) = body.frame().await {
+            if let Ok(chunk) = frame.map_err(Error::new)?.into_data() {
+                download.push(chunk).await.map_err(not_stored)?;
+            }
+        }
+        if let Some(file) = &mut download.rest {
+            file.flush().await.map_err(not_stored)?;
+        }
+        Ok(download)
+    }
+
+    async fn push(&mut self, chunk: Bytes) -> io::Result<()> {
+        let file = match &mut self.rest {
+            Some(file) => file,
+            None => match MEMORY.try_acquire_many(chunk.len() as u32) {
+                Ok(permit) => {
+                    // A chunk can keep a much larger read buffer alive.
+                    self.start.push((Bytes::copy_from_slice(&chunk), permit));
+                    return Ok(());
+                }
+                Err(_) => self.rest.insert(tempfile::tempfile()?.into()),
+            },
+        };
+        file.write_all(&chunk).await
+    }
+
+    pub async fn into_bytes(self) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        for (chunk, _permit) in self.start {
+            bytes.extend_from_slice(&chunk);
+        }
+        if let Some(file) = self.rest {
+            let mut file = file.into_std().await;
+            file.rewind()?;
+            file.read_to_end(&mut bytes)?;
+        }
+        Ok(bytes)
+    }
+}
+
+fn not_stored(error: io::Error) -> Error {
+    let why = format!("cannot keep the body in a temporary file: {error}");
+    Error::refused(tower_egress::ErrorKind::Storage, why)
+}

@@ -1,0 +1,88 @@
+//! Notices a rule that is itself wrong, or that a site's new markup has outdated.
+
+use std::{
+    collections::VecDeque,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use parking_lot::Mutex;
+
+use crate::{SessionId, util::host::Host};
+
+/// A rule that fails under this many identities in a row is reported as suspect. So many exits are
+/// unlikely to be blocked all at once.
+const SUSPECT_AFTER: usize = 10;
+
+/// For how many hosts a rule's failures are remembered. A default rule can apply to millions.
+const MAX_HOSTS: usize = 64;
+
+/// Where a body came from.
+pub(super) struct Origin<'a> {
+    pub(super) host: &'a Host,
+    pub(super) session: Option<SessionId>,
+}
+
+/// A rule's failures on each host, since it last passed there.
+#[derive(Debug, Default)]
+pub(super) struct History {
+    /// Lets a rule that is failing nowhere pass without the lock.
+    has_streaks: AtomicBool,
+    /// The host that failed longest ago is first.
+    streaks: Mutex<VecDeque<Streak>>,
+}
+
+#[derive(Debug)]
+struct Streak {
+    host: Host,
+    /// `None` is a rotating request, which is always a new identity.
+    identities: Vec<Option<SessionId>>,
+}
+
+impl History {
+    #[inline]
+    pub(super) fn passed(&self, origin: &Origin<'_>) {
+        if self.has_streaks.load(Relaxed) {
+            let mut streaks = self.streaks.lock();
+            streaks.retain(|streak| streak.host.as_str() != origin.host.as_str());
+            self.has_streaks.store(!streaks.is_empty(), Relaxed);
+        }
+    }
+
+    /// Warns once for each streak.
+    pub(super) fn failed(&self, origin: &Origin<'_>, rule: &str) {
+        if self.lengthen_streak(origin) {
+            tracing::warn!(
+                target: "tower_egress",
+                event = "rule_never_passes",
+                host = %origin.host,
+                rule,
+                "a rule has failed under ten identities in a row; it may be wrong or out of date"
+            );
+        }
+    }
+
+    /// Returns whether this failure makes the rule suspect.
+    fn lengthen_streak(&self, origin: &Origin<'_>) -> bool {
+        let mut streaks = self.streaks.lock();
+        let is_hosts = |streak: &Streak| streak.host.as_str() == origin.host.as_str();
+        let index = streaks.iter().position(is_hosts);
+        let known = index.and_then(|index| streaks.remove(index));
+        let mut streak = known.unwrap_or_else(|| Streak {
+            host: origin.host.clone(),
+            identities: Vec::new(),
+        });
+        let is_new = origin.session.is_none() || !streak.identities.contains(&origin.session);
+        let counts = is_new && streak.identities.len() < SUSPECT_AFTER;
+        if counts {
+            streak.identities.push(origin.session);
+        }
+        let is_suspect = counts && streak.identities.len() == SUSPECT_AFTER;
+
+        if streaks.len() == MAX_HOSTS {
+            streaks.pop_front();
+        }
+        streaks.push_back(streak);
+        self.has_streaks.store(true, Relaxed);
+        is_suspect
+    }
+}

@@ -1,0 +1,156 @@
+use std::{
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use http::{Request, Response};
+use http_body::Body;
+use pin_project_lite::pin_project;
+use tower_service::Service;
+
+use super::{
+    body::ResponseBody,
+    signal::{Signal, Stage, Subscription},
+};
+use crate::{
+    Attempt, Bill, BoxError, Error, ErrorKind,
+    util::{self, inner_accessors, opaque_debug, polled_after_completion},
+};
+
+/// Ends requests once a shutdown has begun. See the [module docs](crate::shutdown).
+#[derive(Clone, Debug)]
+pub struct Shutdown<S> {
+    pub(super) inner: S,
+    pub(super) signal: Option<Signal>,
+}
+
+impl<S> Shutdown<S> {
+    inner_accessors!();
+
+    fn has_begun(&self) -> bool {
+        self.signal.as_ref().and_then(Signal::deadline).is_some()
+    }
+}
+
+impl<S, B, ResBody> Service<Request<B>> for Shutdown<S>
+where
+    S: Service<Request<B>, Response = Response<ResBody>, Error: Into<BoxError>>,
+    ResBody: Body,
+{
+    type Response = Response<ResponseBody<ResBody>>;
+    type Error = Error;
+    type Future = ResponseFuture<S::Future>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        // The refusal comes from `call`, so that a layer above can park the request.
+        if self.has_begun() {
+            return Poll::Ready(Ok(()));
+        }
+        util::poll_ready(&mut self.inner, cx)
+    }
+
+    fn call(&mut self, mut request: Request<B>) -> Self::Future {
+        if self.has_begun() {
+            return ResponseFuture {
+                state: State::Refused,
+                watch: None,
+            };
+        }
+        let watch = self.signal.as_ref().map(|signal| {
+            Box::new(Watch {
+                subscription: signal.subscribe(),
+                attempt: Attempt::of(&mut request),
+                bill: Bill::of(&mut request),
+            })
+        });
+        let future = self.inner.call(request);
+        ResponseFuture {
+            state: State::Called { future },
+            watch,
+        }
+    }
+}
+
+/// What it takes to end a request early.
+struct Watch {
+    subscription: Subscription,
+    attempt: Attempt,
+    bill: Bill,
+}
+
+impl Watch {
+    /// Polls the request, unless the shutdown ends it.
+    fn poll<T, E: Into<BoxError>>(
+        &mut self,
+        future: Pin<&mut impl Future<Output = Result<T, E>>>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<T, Error>> {
+        let stage = self.subscription.stage(cx);
+        // A request that is waiting is not polled again, since that could send it.
+        let is_held = |attempt: &Attempt| stage != Stage::Running && attempt.is_waiting();
+        if !is_held(&self.attempt)
+            && let Poll::Ready(result) = future.poll(cx)
+        {
+            return Poll::Ready(result.map_err(Error::new));
+        }
+        let why = if is_held(&self.attempt) {
+            "shutting down: the request was waiting to be sent"
+        } else if stage == Stage::Stopped {
+            "shutting down: the grace period ended before the answer came"
+        } else {
+            return Poll::Pending;
+        };
+        let mut error = refusal(why);
+        error.verdict_mut().sent = self.attempt.may_have_been_applied();
+        error.set_bill(self.bill.clone());
+        Poll::Ready(Err(error))
+    }
+}
+
+fn refusal(why: &'static str) -> Error {
+    tracing::debug!(target: "tower_egress", "{why}");
+    Error::local(ErrorKind::Shutdown, why)
+}
+
+pin_project! {
+    /// The future of [`Shutdown`].
+    pub struct ResponseFuture<F> {
+        #[pin]
+        state: State<F>,
+        watch: Option<Box<Watch>>,
+    }
+}
+
+opaque_debug!(ResponseFuture<F>);
+
+pin_project! {
+    #[project = StateProj]
+    enum State<F> {
+        Called { #[pin] future: F },
+        Refused,
+        Done,
+    }
+}
+
+impl<F, B, E> Future for ResponseFuture<F>
+where
+    F: Future<Output = Result<Response<B>, E>>,
+    B: Body,
+    E: Into<BoxError>,
+{
+    type Output = Result<Response<ResponseBody<B>>, Error>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut this = self.project();
+        let result = match (this.state.as_mut().project(), this.watch.as_mut()) {
+            (StateProj::Called { future }, Some(watch)) => ready!(watch.poll(future, cx)),
+            (StateProj::Called { future }, None) => ready!(future.poll(cx)).map_err(Error::new),
+            (StateProj::Refused, _) => Err(refusal("shutting down: no new request is taken")),
+            (StateProj::Done, _) => Err(polled_after_completion()),
+        };
+        // This drops a request that was ended early, and frees its slot or its place in a queue.
+        this.state.set(State::Done);
+        let subscription = this.watch.take().map(|watch| watch.subscription);
+        Poll::Ready(result.map(|response| ResponseBody::wrap(response, subscription)))
+    }
+}

@@ -16,11 +16,11 @@ const MAX_PAGE_SIZE: usize = 64 << 20;
 
 /// A permit for each byte in memory. What does not fit goes to a temporary file: a body that waited
 /// for room would hold its connection, and could time out.
-static MEMORY: Semaphore = Semaphore::const_new(128 << 20);
+static MEMORY: Semaphore = Semaphore::const_new(32 << 20);
 
 #[derive(Default)]
 pub struct Download {
-    start: Vec<(Bytes, SemaphorePermit<'static>)>,
+    start: Vec<(Bytes, Option<SemaphorePermit<'static>>)>,
     rest: Option<File>,
 }
 
@@ -40,18 +40,19 @@ impl Download {
     }
 
     async fn push(&mut self, chunk: Bytes) -> io::Result<()> {
-        let file = match &mut self.rest {
-            Some(file) => file,
-            None => match MEMORY.try_acquire_many(chunk.len() as u32) {
-                Ok(permit) => {
-                    // A chunk can keep a much larger read buffer alive.
-                    self.start.push((Bytes::copy_from_slice(&chunk), permit));
-                    return Ok(());
-                }
-                Err(_) => self.rest.insert(tempfile::tempfile()?.into()),
-            },
-        };
-        file.write_all(&chunk).await
+        if let Some(file) = &mut self.rest {
+            return file.write_all(&chunk).await;
+        }
+        let permit = MEMORY.try_acquire_many(chunk.len() as u32).ok();
+        // If connections have taken every file descriptor, memory is better than a lost page.
+        if permit.is_none()
+            && let Ok(file) = tempfile::tempfile()
+        {
+            return self.rest.insert(file.into()).write_all(&chunk).await;
+        }
+        // A chunk can keep a much larger read buffer alive, so it is copied.
+        self.start.push((Bytes::copy_from_slice(&chunk), permit));
+        Ok(())
     }
 
     pub async fn into_bytes(self) -> io::Result<Vec<u8>> {

@@ -231,7 +231,8 @@ async fn a_custom_layers_refusal_is_no_attempt_and_keeps_its_message() {
                 (ErrorKind::Terminal, 0)
             );
         }
-        assert!(layer.snapshot().hosts().is_empty());
+        let total = layer.snapshot().hosts()[0].total().clone();
+        assert_eq!((total.attempts(), total.requests_failed()), (0, 30));
     }
 }
 

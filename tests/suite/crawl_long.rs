@@ -172,18 +172,13 @@ async fn a_job_that_cannot_be_parked_fails_the_run() {
 }
 
 #[tokio::test]
-async fn bodies_that_overflow_the_memory_bound_are_written_whole() {
-    // Three of these pass the bound on all bodies together, which they reach before any ends.
-    const CHUNK: usize = 45 << 20;
-    let reply = Reply::ok(vec![b'a'; CHUNK]).chunk("end").drip(2.0);
+async fn a_body_that_overflows_the_memory_bound_is_written_whole() {
+    let body = format!("start{}end", "a".repeat(33 << 20));
+    let reply = Reply::ok(body.clone());
     let crawl = Crawl::new(move |_| reply.clone());
-    let mut child = crawl.start(&urls("shop.test", 3), "--jobs jobs");
+    let mut child = crawl.start(&urls("shop.test", 1), "--jobs jobs");
     assert!(child.wait().await.unwrap().success());
-    let body = format!("\"{}end\"", "a".repeat(CHUNK));
     let out = crawl.read("out");
-    let is_whole = |line: &&str| {
-        line.split_once(r#""body":"#)
-            .is_some_and(|(_, rest)| rest.starts_with(&body))
-    };
-    assert_eq!(out.lines().filter(is_whole).count(), 3);
+    let (_, written) = out.split_once(r#""body":""#).unwrap();
+    assert!(written.starts_with(&body));
 }

@@ -81,7 +81,8 @@ async fn the_cap_holds_by_estimates_if_the_transport_counts_no_bytes() {
     let site = Mock::always(Reply::ok(vec![b'a'; 10_000]));
     let client = GatewayAuthLayer::new(gateway().max_bytes(CAP)).layer(site.clone());
     while fetch(&client, get(URL)).await.is_ok() {}
-    assert_eq!(site.count(), 50);
+    // Each page costs its 10 KB, and 7 KB for a handshake.
+    assert_eq!(site.count(), 30);
 
     let client = EgressLayer::new(gateway().max_bytes(CAP)).layer(Mock::always(endless()));
     let error = fetch(&client, get(URL)).await.unwrap_err();

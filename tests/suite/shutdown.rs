@@ -158,3 +158,22 @@ async fn the_layer_keeps_no_pooled_session_from_a_retry() {
     }
     assert_eq!(exits(&stack.site.hits()), [0, 0, 0]);
 }
+
+#[tokio::test]
+async fn a_request_that_is_still_opening_its_tunnel_ends_unsent() {
+    use tokio::io::AsyncReadExt;
+
+    let silent = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = format!("http://{}", silent.local_addr().unwrap());
+    let shutdown = ShutdownLayer::new();
+    let client = EgressLayer::new(Gateway::new(&address, ACCOUNT, PASSWORD).unwrap())
+        .shutdown(&shutdown)
+        .layer(GatewayClient::rustls_with(tls::client()));
+    let task = spawn(fetch(&client, post(URL, "a")));
+    let (mut connection, _) = silent.accept().await.unwrap();
+    assert_eq!(connection.read_u8().await.unwrap(), b'C');
+
+    shutdown.begin(Duration::MAX);
+    let error = ended_by_shutdown(task).await;
+    assert!(!error.verdict().may_have_been_sent());
+}

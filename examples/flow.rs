@@ -42,7 +42,7 @@ async fn main() -> Result<(), BoxError> {
         let login = Request::post("https://shop.test/login")
             .header(CONTENT_TYPE, "application/x-www-form-urlencoded")
             // Logging in twice does no harm, so the flow may restart after this POST.
-            .extension(Repeatable)
+            .extension(Repeatable::new())
             .body(format!("user=ada&password=secret&csrf={token}").into())?;
         read(login).await?;
 

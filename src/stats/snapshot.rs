@@ -208,8 +208,8 @@ impl Row {
 
 /// One line a route, and one more for a host that has several. `t/r/i` splits the retry ratio, in
 /// percent, into Transient, Rate and Identity. `done` and `failed` count requests, and `~` marks
-/// an estimate. A line for each learned limit follows the table, then one on how all requests
-/// ended, one on all dials, the gateway's status, and the cost.
+/// an estimate. A line on how all requests ended follows the table, then one for each learned
+/// limit, one on all dials, the gateway's status, and the cost.
 impl fmt::Display for Snapshot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut lines = vec![TITLES.map(str::to_owned)];
@@ -240,11 +240,6 @@ impl fmt::Display for Snapshot {
                 write!(f, "  {cell:>width$}")?;
             }
         }
-        for host in &self.hosts {
-            if let Some(limit) = host.learned_limit() {
-                write!(f, "\n{}: {limit}", host.host)?;
-            }
-        }
         let all = self.hosts.iter().cloned().reduce(Row::merge);
         if let Some(all) = all.as_ref().filter(|all| all.total.requests() > 0) {
             let outcomes = all.total.outcomes();
@@ -252,6 +247,11 @@ impl fmt::Display for Snapshot {
                 .map(|(name, count)| format!("{count} {name}"))
                 .collect();
             write!(f, "\nrequests: {}", outcomes.join(", "))?;
+        }
+        for host in &self.hosts {
+            if let Some(limit) = host.learned_limit() {
+                write!(f, "\n{}: {limit}", host.host)?;
+            }
         }
         if let Some(dialling) = all.as_ref().and_then(Row::dialling) {
             write!(f, "\ndialling: {dialling}")?;

@@ -3,6 +3,7 @@
 //! hyper drops a request's extensions when it sends, and a timeout drops the inner future, so each
 //! layer keeps a handle to the record.
 
+mod observing;
 mod standing;
 
 use std::{
@@ -22,12 +23,13 @@ use tokio::time::Instant;
 use super::{
     ahead::Scout,
     bill::Bill,
-    observer::{Observer, Observers},
+    observer::Observers,
     pacer::{Checkpoint, Pacer, SendCheck},
     phase::Phase,
 };
 use crate::{
     Class, Error, Scope, Verdict,
+    gateway::body_meter::BodyMeter,
     identity::{exit::Exit, pool::Loan, strikes::Retirement},
 };
 
@@ -56,7 +58,12 @@ struct Record {
     credentials_taken: AtomicBool,
     metered: AtomicBool,
     timed_out: AtomicBool,
-    exit: OnceLock<Exit>,
+    /// These two say whether `links` is worth locking.
+    has_forks: AtomicBool,
+    is_observed: AtomicBool,
+    /// A rotating exit has no state to keep.
+    has_rotating_exit: AtomicBool,
+    session_exit: OnceLock<Exit>,
     scout: OnceLock<Box<Scout>>,
     links: Mutex<Links>,
 }
@@ -65,6 +72,8 @@ struct Record {
 struct Links {
     pacer: Option<Arc<dyn Pacer>>,
     observers: Observers,
+    /// There is one if the response's body has to be charged, or kept within a cap.
+    body_meter: Option<BodyMeter>,
     /// When the request was handed to a connection, if the transport says so.
     sent_at: Option<Instant>,
     /// A pooled session is lent for as long as its attempt lasts.
@@ -147,6 +156,9 @@ impl Attempt {
 
     /// How far the attempt, or any fork of it, has got.
     pub fn phase(&self) -> Phase {
+        if !self.has_forks() {
+            return self.own_phase();
+        }
         let links = self.0.links.lock();
         let forks = links.forks.iter().map(Self::phase);
         forks.fold(self.own_phase(), Phase::max)
@@ -161,7 +173,7 @@ impl Attempt {
     pub fn exit(&self) -> Option<Exit> {
         let links = self.0.links.lock();
         let latest = links.forks.iter().rev().find_map(Self::exit);
-        latest.or_else(|| self.0.exit.get().cloned())
+        latest.or_else(|| self.own_exit())
     }
 
     /// Waits until the host's set rate and pause allow the request to be sent.
@@ -184,21 +196,6 @@ impl Attempt {
         }
         self.set_phase(phase);
         Ok(())
-    }
-
-    /// Adds an observer, in place of any other of its type.
-    pub fn observe<O: Observer + 'static>(&self, observer: Arc<O>) {
-        self.0.links.lock().observers.insert(observer);
-    }
-
-    /// Reports bytes on the connection to the gateway, in either direction.
-    ///
-    /// Once a transport has called this, even with 0, the attempt's bytes are no longer estimated.
-    pub fn record_bytes(&self, count: u64) {
-        self.0.metered.store(true, Relaxed);
-        if count > 0 {
-            self.observers().on_bytes(count);
-        }
     }
 
     /// Returns the verdict on a result, and holds a failure against whatever caused it.
@@ -228,6 +225,22 @@ impl Attempt {
         verdict
     }
 
+    /// As [`conclude`](Self::conclude), but lends the verdict, which most responses have already.
+    pub(crate) fn conclude_with<B, R>(
+        &self,
+        result: &mut Result<Response<B>, Error>,
+        act: impl FnOnce(&Verdict, &Result<Response<B>, Error>) -> R,
+    ) -> R {
+        if let Ok(response) = &*result
+            && let Some(verdict) = response.extensions().get::<Verdict>()
+            && verdict.concluded
+        {
+            return act(verdict, result);
+        }
+        let verdict = self.conclude(result);
+        act(&verdict, result)
+    }
+
     pub(crate) fn conclude_error(&self, error: &mut Error) {
         let verdict = error.verdict_mut();
         if verdict.concluded {
@@ -250,11 +263,9 @@ impl Attempt {
 
     /// The sticky exit that a response came through.
     pub(crate) fn exit_of<'a>(&'a self, extensions: &'a Extensions) -> Option<&'a Exit> {
-        extensions.get().or_else(|| {
-            // A layer may have rebuilt the response. Without forks, there is only one exit.
-            let exit = self.0.exit.get().filter(|exit| exit.session().is_some())?;
-            self.0.links.lock().forks.is_empty().then_some(exit)
-        })
+        // A layer may have rebuilt the response. Without forks, there is only one exit.
+        let only_exit = || self.0.session_exit.get().filter(|_| !self.has_forks());
+        extensions.get().or_else(only_exit)
     }
 
     fn charge(&self, verdict: &mut Verdict, exit: Option<&Exit>) {
@@ -312,11 +323,7 @@ impl Attempt {
         started.cloned().unwrap_or_else(Bill::new)
     }
 
-    /// Sets the observer that charges the attempt's bytes.
-    pub(crate) fn set_meter(&self, meter: Arc<dyn Observer>) {
-        self.0.links.lock().observers.set_meter(meter);
-    }
-
+    #[inline]
     pub(crate) fn facts(&self) -> &Facts {
         &self.0.facts
     }
@@ -337,6 +344,7 @@ impl Attempt {
     }
 
     /// There is one while a limiter above has yet to learn what is below it.
+    #[inline]
     pub(crate) fn scout(&self) -> Option<&Scout> {
         self.0.scout.get().map(Box::as_ref)
     }
@@ -377,8 +385,12 @@ impl Attempt {
     }
 
     pub(crate) fn set_exit(&self, exit: Exit) {
+        if exit.session().is_none() {
+            self.0.has_rotating_exit.store(true, Relaxed);
+            return;
+        }
         // `Stage::Auth` forks an attempt before it could be given a second exit.
-        self.0.exit.set(exit).ok();
+        self.0.session_exit.set(exit).ok();
     }
 
     pub(crate) fn mark_credentials_taken(&self) {
@@ -389,21 +401,7 @@ impl Attempt {
         self.0.credentials_taken.load(Relaxed)
     }
 
-    /// Whether a transport counts the bytes of this attempt, or of a fork of it.
-    pub(crate) fn is_metered(&self) -> bool {
-        self.0.metered.load(Relaxed) || self.0.links.lock().forks.iter().any(Self::is_metered)
-    }
-
-    /// The observers of this attempt and its forks.
-    pub(crate) fn observers(&self) -> Observers {
-        let links = self.0.links.lock();
-        let mut observers = links.observers.clone();
-        for fork in &links.forks {
-            observers.extend(&fork.observers());
-        }
-        observers
-    }
-
+    #[inline]
     fn new(facts: Facts, links: Links) -> Self {
         Self(Arc::new(Record {
             facts,
@@ -414,7 +412,10 @@ impl Attempt {
             credentials_taken: AtomicBool::new(false),
             metered: AtomicBool::new(false),
             timed_out: AtomicBool::new(false),
-            exit: OnceLock::new(),
+            has_forks: AtomicBool::new(false),
+            is_observed: AtomicBool::new(!links.observers.is_empty()),
+            has_rotating_exit: AtomicBool::new(false),
+            session_exit: OnceLock::new(),
             scout: OnceLock::new(),
             links: Mutex::new(links),
         }))
@@ -439,7 +440,17 @@ impl Attempt {
             self.set_phase(Phase::Sent);
         }
         links.forks.push(fork.clone());
+        self.0.has_forks.store(true, Relaxed);
         fork
+    }
+
+    fn has_forks(&self) -> bool {
+        self.0.has_forks.load(Relaxed)
+    }
+
+    fn own_exit(&self) -> Option<Exit> {
+        let rotating = || self.0.has_rotating_exit.load(Relaxed).then(Exit::rotating);
+        self.0.session_exit.get().cloned().or_else(rotating)
     }
 
     fn own_phase(&self) -> Phase {

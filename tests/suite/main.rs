@@ -36,6 +36,8 @@ mod password;
 mod pools;
 mod racing;
 mod reload;
+mod reqwest_client;
+mod reqwest_middleware;
 mod retry;
 mod rule_limits;
 mod secrets;

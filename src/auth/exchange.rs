@@ -15,7 +15,7 @@ use crate::{
         body_meter::BodyMeter,
         cause::Cause,
         health::Ruling,
-        meter::{EncodedLength, content_length, head_size},
+        meter::{EncodedLength, content_length, head_size, setup_size},
         pass::Pass,
         password::Secret,
     },
@@ -162,7 +162,8 @@ impl Exchange {
         let declared = content_length(response.headers()).filter(|_| has_body);
         let is_metered = self.attempt.is_metered();
         if !is_metered {
-            let size = head_size(response.headers()).saturating_add(declared.unwrap_or(0));
+            let overhead = setup_size(self.plain, &self.exit) + head_size(response.headers());
+            let size = overhead.saturating_add(declared.unwrap_or(0));
             self.pass.meter().on_bytes(size);
         }
 

@@ -40,12 +40,25 @@
 //! request, a [`Verdict`] on the response, and one [`Error`]. A layer or transport of your own joins
 //! them through the [`attempt`] module. They need a tokio runtime with its timer on.
 //!
+//! # Terms
+//!
+//! | term | meaning |
+//! | --- | --- |
+//! | exit | the IP address that the site sees, which the gateway assigns |
+//! | lease | the kind of exit that a request asks for: rotating, sticky or pooled, and where |
+//! | session | an id in the proxy login that makes the gateway keep one exit |
+//! | generation | how many times a session has been retired; each generation has a new exit |
+//! | identity | one generation of a session, or one rotating request |
+//! | route | a host, as reached from one country |
+//! | fleet | worker processes that share their limits through one Redis |
+//!
 //! # Features
 //!
 //! | feature | default | adds |
 //! | --- | --- | --- |
 //! | `hyper` | yes | `GatewayClient`, the transport, on hyper 1 and hyper-util 0.1; finer verdicts on hyper's errors |
 //! | `rustls` | yes | `GatewayClient::rustls` |
+//! | `cookies` | yes | a cookie jar for each exit, and cookies across redirects |
 //! | `decode` | yes | `DecodeLayer`, for compressed bodies |
 //! | `tower-http` | yes | the `trace` and `redirect` adapters, and `EgressLayer`, the whole stack |
 //! | `stats` | yes | `StatsLayer` |
@@ -153,6 +166,7 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 #[doc = include_str!("../docs/gateways.md")]
 #[doc = include_str!("../docs/layers.md")]
 #[doc = include_str!("../docs/operating.md")]
+#[doc = include_str!("../docs/recipes.md")]
 #[doc = include_str!("../docs/reqwest.md")]
 #[doc = include_str!("../docs/sessions.md")]
 #[doc = include_str!("../docs/sites.md")]

@@ -135,7 +135,7 @@ fn after_comments(css: &[u8]) -> &[u8] {
     memmem::rfind(css, b"*/").map_or(css, |at| &css[at + "*/".len()..])
 }
 
-#[inline]
+#[inline(always)]
 fn is_never_shown(tag: &Tag<'_>) -> bool {
     tag.is("template") || tag.is("noscript")
 }
@@ -143,8 +143,12 @@ fn is_never_shown(tag: &Tag<'_>) -> bool {
 /// Whether `text` has a `d` in either case, or is too short to tell at a glance.
 #[inline]
 fn may_have_d(text: &[u8]) -> bool {
-    // A block of fixed size compiles to one SIMD comparison. `memchr` is slow on so few bytes.
-    let has_d = |block: &[u8; 8]| block.map(|byte| u8::from(byte | 0x20 == b'd')) != [0; 8];
+    // `memchr` is slow on so few bytes, so this uses the usual test for a zero byte in a word.
+    let each = |byte: u8| u64::from_ne_bytes([byte; 8]);
+    let has_d = |block: &[u8; 8]| {
+        let others = (u64::from_ne_bytes(*block) | each(0x20)) ^ each(b'd');
+        others.wrapping_sub(each(1)) & !others & each(0x80) != 0
+    };
     let (blocks, _) = text.as_chunks();
     text.last_chunk().is_none_or(has_d) || blocks.iter().any(has_d)
 }

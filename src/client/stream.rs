@@ -2,19 +2,19 @@
 
 use std::{
     io::{self, IoSlice},
-    pin::Pin,
+    pin::{Pin, pin},
     sync::Arc,
     task::{Context, Poll, Waker, ready},
 };
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use hyper::rt::{Read, ReadBufCursor, Write};
 use hyper_util::{
     client::legacy::connect::{Connected, Connection},
     rt::TokioIo,
 };
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
 use super::{connections::Connections, liveness::Liveness, reply::ConnectReply};
 use crate::{
@@ -27,6 +27,9 @@ use crate::{
 /// HTTP/2 settings take far less.
 const MAX_READ_AHEAD: usize = 16 * 1024;
 const READ_AHEAD_STEP: usize = 1024;
+/// rustls reads 4 KiB at a time, which would take a system call for each. So this much is read at
+/// once, and what it has no room for yet is kept.
+const READ_SIZE: usize = 32 * 1024;
 
 /// A connection through the gateway, made by [`Tunnel`](super::Tunnel).
 pub struct TunnelStream<T> {
@@ -40,7 +43,7 @@ pub(super) struct Counted<T> {
     // Declared first, so that the socket is closed before its slot is freed.
     io: TokioIo<T>,
     pub(super) link: Link,
-    /// Bytes of the tunnel that came with the reply to CONNECT, or while it was idle.
+    /// Bytes that have been read and paid for, and not yet passed on.
     pub(super) unread: Bytes,
     has_written: bool,
 }
@@ -148,6 +151,21 @@ impl<T> Counted<T> {
 }
 
 impl<T: Read + Unpin> Counted<T> {
+    /// Returns no bytes at the end of the connection.
+    fn poll_read_socket(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Bytes>> {
+        self.check_spend()?;
+        let mut read = Vec::with_capacity(READ_SIZE);
+        let result = ready!(pin!(self.io.read_buf(&mut read)).poll(cx));
+        if read.is_empty() {
+            // A connection that has ended stays so, so it can be read again after this wait.
+            ready!(self.poll_liveness(cx))?;
+        } else {
+            self.link.liveness = Liveness::Up;
+            self.link.payer.charge(read.len());
+        }
+        Poll::Ready(result.map(|_| read.into()))
+    }
+
     /// Moves whatever has arrived to `unread`. Returns whether the connection has ended.
     pub(super) fn read_ahead(&mut self) -> bool {
         let mut cx = Context::from_waker(Waker::noop());
@@ -173,23 +191,17 @@ impl<T: Read + Unpin> AsyncRead for Counted<T> {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if !self.unread.is_empty() {
-            let count = self.unread.len().min(buf.remaining());
-            buf.put_slice(&self.unread.split_to(count));
-            return Poll::Ready(Ok(()));
+        if self.unread.is_empty() {
+            self.unread = ready!(self.poll_read_socket(cx))?;
         }
-        self.check_spend()?;
-        let before = buf.filled().len();
-        let result = ready!(Pin::new(&mut self.io).poll_read(cx, buf));
-        let count = buf.filled().len() - before;
-        if count > 0 {
-            self.link.liveness = Liveness::Up;
-            self.link.payer.charge(count);
-        } else if buf.remaining() > 0 {
-            // A connection that has ended stays so, so it can be read again after this wait.
-            ready!(self.poll_liveness(cx))?;
+        let count = self.unread.len().min(buf.remaining());
+        buf.put_slice(&self.unread[..count]);
+        self.unread.advance(count);
+        if self.unread.is_empty() {
+            // An idle connection holds no buffer.
+            self.unread = Bytes::new();
         }
-        Poll::Ready(result)
+        Poll::Ready(Ok(()))
     }
 }
 

@@ -27,9 +27,7 @@ impl SessionId {
     pub fn to_u64(self) -> u64 {
         u64::from_be_bytes(std::array::from_fn(|at| self.0[at]))
     }
-}
 
-impl SessionId {
     pub(super) fn announce_retirement(self, generation: u64, why: &dyn fmt::Display) {
         tracing::info!(
             target: "tower_egress",
@@ -45,11 +43,10 @@ impl SessionId {
 /// A precision shortens the id: `{:.8}` prints eight characters.
 impl fmt::Display for SessionId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let number = self
-            .0
-            .iter()
-            .fold(0_u128, |number, byte| number << 8 | u128::from(*byte));
-        f.pad(&format!("{number:024x}"))
+        const DIGITS: &[u8; 16] = b"0123456789abcdef";
+        let digits = |byte: u8| [byte >> 4, byte & 0xf].map(|half| DIGITS[usize::from(half)]);
+        let text = self.0.map(digits);
+        f.pad(str::from_utf8(text.as_flattened()).map_err(|_| fmt::Error)?)
     }
 }
 

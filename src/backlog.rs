@@ -12,9 +12,9 @@ const MAX_WAITING: usize = 4_000_000;
 
 /// Jobs that have not been started, shared out fairly among their hosts.
 ///
-/// A plain bound on jobs under way, such as `buffer_unordered`, fills up with those of the slowest
-/// host. A backlog keeps `target` jobs under way too, but each host can always start its equal
-/// share of that number. So a host that comes late in the list is served at once.
+/// A plain limit on concurrent jobs, such as `buffer_unordered`, fills up with those of the slowest
+/// host. A backlog also keeps `target` jobs running, but each host can always start its equal share
+/// of that number. So a host that comes late in the list is served at once.
 ///
 /// ```
 /// use tower_egress::Backlog;
@@ -31,9 +31,9 @@ const MAX_WAITING: usize = 4_000_000;
 /// # Ok::<(), http::Error>(())
 /// ```
 ///
-/// A host's jobs start in order. A job is never taken back, so more than `target` can be under way
-/// for a while: about `target * (1 + ln(target))` at the very most. Up to four million jobs wait,
-/// so keep `T` small, such as a row's id or an offset in a file.
+/// A host's jobs start in order. A started job is never preempted, so more than `target` can be
+/// running for a while: about `target * (1 + ln(target))` at the very most. Up to four million jobs
+/// wait, so keep `T` small, such as a row's id or an offset in a file.
 pub struct Backlog<T> {
     target: usize,
     hosts: HashMap<SmolStr, HostJobs<T>>,

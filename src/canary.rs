@@ -1,4 +1,4 @@
-//! Finds out where a failure lies.
+//! Diagnoses whether a failure comes from the route, the site or the gateway.
 //!
 //! ```
 //! use tower_egress::{Lease, Rules, canary::{Canary, Diagnosis}};
@@ -19,9 +19,9 @@
 //! # Ok(()) }
 //! ```
 //!
-//! A canary's request is tried once, passes a route that is open, leaves its health alone, and is
-//! never parked. It does keep to the host's limits and pauses. It leaves from your own address
-//! only if you give the canary a direct client as its reference.
+//! A canary's request is tried once, bypasses an open circuit breaker, does not affect the route's
+//! health, and is never parked. It does obey the host's limits and pauses. It is sent from your own
+//! address only if the canary's reference is a direct client.
 
 use std::future::poll_fn;
 
@@ -33,7 +33,8 @@ use crate::{
     attempt::marks::CanaryMark, util,
 };
 
-/// Fetches one cheap URL by a route and by a reference. See the [module docs](self).
+/// Fetches one cheap URL through a route and through a reference client. See the [module
+/// docs](self).
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Canary<S, R> {
@@ -70,12 +71,12 @@ impl Report {
         self.diagnosis
     }
 
-    /// What came of the request by the route.
+    /// The result of the request through the route.
     pub fn route(&self) -> &Verdict {
         &self.route
     }
 
-    /// What came of the request by the reference. It is made only if it is needed.
+    /// The result of the request through the reference, which is sent only if needed.
     pub fn reference(&self) -> Option<&Verdict> {
         self.reference.as_ref()
     }
@@ -85,7 +86,7 @@ impl<S, R> Canary<S, R> {
     /// Checks routes of `client` against `reference`: a direct client, another gateway, or the
     /// same client with a [`reference_lease`](Self::reference_lease).
     ///
-    /// Give both a timeout, as `ClassifyLayer` does.
+    /// Both should have a timeout, such as `ClassifyLayer`'s.
     pub fn new(client: S, reference: R) -> Self {
         Self {
             client,
@@ -105,8 +106,8 @@ impl<S, R> Canary<S, R> {
     ///
     /// # Errors
     ///
-    /// An error of this process's own, such as a bad lease or a full queue, says nothing of the
-    /// route, and is passed on.
+    /// A local error, such as a bad lease or a full queue, says nothing about the route, and is
+    /// returned.
     pub async fn check<B, Body, RefBody>(&self, mut request: Request<()>) -> Result<Report, Error>
     where
         S: Service<Request<B>, Response = Response<Body>, Error: Into<BoxError>> + Clone,

@@ -1,8 +1,8 @@
 //! Tower layers for sending HTTP through a residential proxy gateway.
 //!
-//! The gateway picks an exit address from what the proxy username asks for. These layers decide
-//! the rest: which work shares an identity, how hard a host is pushed, what a failure means, and
-//! what happens next.
+//! The gateway picks an exit address from the proxy username. These layers decide the rest: which
+//! requests share an exit, how fast each host is crawled, what a failure means, and whether to
+//! retry it.
 //!
 //! ```no_run
 //! use bytes::Bytes;
@@ -30,15 +30,16 @@
 //! | layer | decides |
 //! | --- | --- |
 //! | [`IdentityRetryLayer`] | whether to try again, when, and under which identity |
-//! | [`HostLimitLayer`] | when a request may leave for its host |
+//! | [`HostLimitLayer`] | when a request is sent to its host |
 //! | [`CircuitBreakerLayer`] | whether a route is worth trying at all |
 //! | [`ClassifyLayer`] | what a response means |
 //! | [`GatewayAuthLayer`] | what to ask of the gateway |
 //!
 //! Each works alone, and in any subset in that order, around any `Service<http::Request<B>>` that
-//! is `Clone` and answers with an `http_body::Body`. They share three types: a [`Lease`] on the
-//! request, a [`Verdict`] on the response, and one [`Error`]. A layer or transport of your own joins
-//! them through the [`attempt`] module. They need a tokio runtime with its timer on.
+//! is `Clone` and responds with an `http_body::Body`. They share three types: a [`Lease`] on the
+//! request, a [`Verdict`] on the response, and one [`Error`]. A layer or transport of your own
+//! joins them through the [`attempt`] module. They need a tokio runtime with the time driver
+//! enabled.
 //!
 //! # Terms
 //!
@@ -64,7 +65,7 @@
 //! | `stats` | yes | `StatsLayer` |
 //! | `reqwest` | | `GatewayClient::reqwest`, on reqwest 0.13 |
 //! | `reqwest-middleware` | | the `middleware` module, for `client.get(url).send()` code, on reqwest-middleware 0.5 |
-//! | `metrics` | | its figures through the `metrics` facade |
+//! | `metrics` | | statistics exported through the `metrics` facade |
 //! | `serde` | | `Config`, from TOML |
 //! | `dead-letter` | | `DeadLetterLayer` and its queues |
 //! | `redis` | | `Redis`, which makes the layers' state fleet-wide |
@@ -150,7 +151,7 @@ pub use self::{
     verdict::{Class, Party, Scope, Verdict},
 };
 
-/// Any error, as tower has it.
+/// A boxed error, the same type as tower's.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Compiles the Rust in the README and the manual.

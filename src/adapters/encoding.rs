@@ -8,7 +8,7 @@ use percent_encoding::{CONTROLS, percent_encode};
 
 use crate::util::framing::{codings, ends_chunked, is_chunked};
 
-/// Each accepted spelling, compared without case, and the one that tower-http knows.
+/// Each accepted spelling, compared case-insensitively, and the one that tower-http knows.
 const SPELLINGS: [(&str, &str); 5] = [
     ("x-gzip", "gzip"),
     ("gzip", "gzip"),
@@ -41,7 +41,7 @@ fn usual_spelling(name: &[u8]) -> Option<&'static str> {
     SPELLINGS.iter().find(is_named).map(|(_, usual)| *usual)
 }
 
-/// A header that cannot be undone is left as it is, for `ClassifyLayer` to refuse.
+/// A coding that cannot be decoded is left in place, for `ClassifyLayer` to reject.
 fn move_transfer_codings(headers: &mut HeaderMap) {
     if codings(headers, TRANSFER_ENCODING).all(is_chunked) {
         return;

@@ -1,4 +1,4 @@
-//! Adapters for tower-http's layers.
+//! Adapters for tower-http and reqwest-middleware.
 
 pub(crate) mod encoding;
 #[cfg(feature = "reqwest-middleware")]

@@ -43,11 +43,11 @@ pub fn layer() -> FollowRedirectLayer<RedirectPolicy> {
 
 /// Follows redirects with the request's extensions, and its body for 307 and 308.
 ///
-/// `Authorization`, `Cookie`, `Host` and any header that is
-/// [marked as sensitive](http::HeaderValue::set_sensitive) are dropped on a hop to another origin.
-/// A login in the URL counts as `Authorization`. A loop is a [`Terminal`](ErrorKind::Terminal)
-/// error. A redirect that cannot be followed, for want of a usable `Location` or a copy of the
-/// body, is returned as it is.
+/// `Authorization`, `Cookie`, `Host` and any header that is [marked as
+/// sensitive](http::HeaderValue::set_sensitive) are dropped on a hop to another origin. A login in
+/// the URL counts as `Authorization`. A loop is a [`Terminal`](ErrorKind::Terminal) error. A
+/// redirect that cannot be followed, because it has no usable `Location` or the body cannot be
+/// copied, is returned as it is.
 #[derive(Clone)]
 #[must_use]
 pub struct RedirectPolicy<C = CloneBody> {
@@ -87,7 +87,7 @@ impl Default for RedirectPolicy {
 impl<C> RedirectPolicy<C> {
     /// How many redirects a request may follow. One more is an error.
     ///
-    /// With 0, a redirect is returned as the response, as a login that sets a cookie needs.
+    /// With 0, redirects are not followed, and each is returned as the response.
     pub fn max_hops(mut self, max_hops: u32) -> Self {
         self.max_hops = max_hops;
         self
@@ -127,7 +127,7 @@ impl<B, E: From<Error>, C: CopyBody<B>> Policy<B, E> for RedirectPolicy<C> {
         if self.max_hops == 0 {
             return Ok(Action::Stop);
         }
-        // A POST that is answered with "see this page" has been carried out.
+        // A POST that is redirected to a result page has already been applied.
         let moved = matches!(
             attempt.status(),
             StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT

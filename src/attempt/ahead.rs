@@ -1,8 +1,9 @@
 //! How a limiter has a tunnel dialled for a request that is still in its queue.
 //!
 //! The limiter cannot call the service below it before the request's turn. So its first requests
-//! are *scouts*: each layer that they pass adds a [`Planner`], and the transport adds the last. From
-//! then on, the limiter passes a stand-in for a queued request through those planners.
+//! act as *scouts*: each layer that they pass through registers a [`Planner`], and the transport
+//! registers the last. After that, the limiter runs a placeholder (a stand-in) for each queued
+//! request through those planners.
 
 use std::{
     sync::{Arc, OnceLock},
@@ -14,13 +15,14 @@ use parking_lot::Mutex;
 
 use crate::util::opaque_debug;
 
-/// No tunnel is kept waiting for longer. Gateways and sites close connections that stay silent.
+/// The longest that an unused tunnel is kept. Gateways and sites close idle connections.
 pub(crate) const MAX_IDLE: Duration = Duration::from_secs(10);
 
 /// A layer's part in dialling ahead.
 pub(crate) trait Planner: Send + Sync {
-    /// Does to a stand-in what the layer will do to its request, with no wait and no I/O. The
-    /// stand-in has the request's URI and lease. Returns false if nothing should be dialled.
+    /// Applies this layer's changes to a placeholder request, without waiting or I/O. The
+    /// placeholder has the real request's URI and lease. Returns false if nothing should be
+    /// dialled.
     fn plan(&self, stand_in: &mut Request<()>) -> bool;
 }
 
@@ -41,7 +43,7 @@ impl Pipeline {
         self.transport.lead_time()
     }
 
-    /// Has a tunnel dialled, unless a layer knows a reason not to.
+    /// Orders a tunnel, unless a layer vetoes it.
     pub(crate) fn reserve(&self, mut stand_in: Request<()>) -> Option<Reservation> {
         let is_wanted = self.layers.iter().all(|layer| layer.plan(&mut stand_in));
         let is_reserved = is_wanted && self.transport.plan(&mut stand_in);
@@ -49,13 +51,13 @@ impl Pipeline {
     }
 }
 
-/// A request extension: what the planners have set aside for the request, in the extensions of its
-/// stand-in. Dropping it gives all of that up.
+/// A request extension that holds what the planners reserved for the request, as the extensions of
+/// its placeholder. Dropping it releases the reservations.
 #[derive(Clone)]
 #[cfg_attr(not(feature = "hyper"), expect(dead_code, reason = "it is only held"))]
 pub(crate) struct Reservation(pub(crate) Extensions);
 
-/// What the scouts have found: a pipeline, or that the transport cannot dial ahead.
+/// The result of scouting: a pipeline, or that the transport cannot dial ahead.
 #[derive(Default)]
 pub(crate) struct Survey(OnceLock<Option<Pipeline>>);
 
@@ -66,7 +68,7 @@ impl Survey {
         self.0.get()?.as_ref()
     }
 
-    /// Whether there is a pipeline, or may yet be one.
+    /// Whether a pipeline exists, or may still be found.
     pub(crate) fn is_of_use(&self) -> bool {
         !matches!(self.0.get(), Some(None))
     }
@@ -103,7 +105,8 @@ impl Scout {
         self.survey.0.set(Some(pipeline)).ok();
     }
 
-    /// The request has been to the site. If no transport has finished the survey, none will.
+    /// Called once the request has been sent. If no transport has completed the survey by then,
+    /// none will.
     pub(crate) fn give_up(&self) {
         self.survey.0.set(None).ok();
     }

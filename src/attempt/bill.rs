@@ -21,9 +21,9 @@ use std::sync::{
 /// # Ok(()) }
 /// ```
 ///
-/// Requests that overlap on one HTTP/2 connection have the right total, but each byte goes to the
-/// latest of them. A tunnel that was dialled ahead is on the bill of the request that uses it, or on
-/// none. With a transport that does not count its bytes, they are estimated.
+/// Requests that overlap on one HTTP/2 connection have the right total, but each byte is charged to
+/// the latest of them. A tunnel that was dialled ahead is charged to the request that uses it, if
+/// any does. With a transport that does not count its bytes, they are estimated.
 #[derive(Clone, Debug)]
 pub struct Bill(Arc<AtomicU64>);
 
@@ -33,7 +33,7 @@ impl Bill {
         self.0.load(Relaxed)
     }
 
-    /// Returns the request's bill, which is added if it has none. Copies of the request share it.
+    /// Returns the request's bill, adding one if it has none. Copies of the request share it.
     pub(crate) fn of<B>(request: &mut http::Request<B>) -> Self {
         let bill = request.extensions_mut().get_or_insert_with(Self::new);
         bill.clone()

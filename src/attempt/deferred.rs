@@ -1,4 +1,4 @@
-//! A call of an inner service that has to wait.
+//! A deferred call to an inner service.
 
 use std::task::{Context, Poll, ready};
 
@@ -11,8 +11,8 @@ use crate::{
     util::{poll_ready, polled_after_completion, release_readiness, required},
 };
 
-/// A request, and the service that it is for. The service holds no readiness while the request
-/// waits for anything else.
+/// A request, and the service that it is for. No `poll_ready` capacity stays reserved while the
+/// request waits for anything else.
 pub(crate) struct DeferredCall<S, B> {
     inner: S,
     /// `S::clone`, since the futures that hold this do not require `S: Clone`.
@@ -34,7 +34,7 @@ impl<S, B> DeferredCall<S, B> {
         }
     }
 
-    /// As [`new`](Self::new), for a service that was made ready: frees whatever it reserved.
+    /// As [`new`](Self::new), but first releases any capacity that `poll_ready` reserved.
     pub(crate) fn releasing(ready: &mut S, request: Request<B>, check: SendCheck) -> Self
     where
         S: Clone,
@@ -56,7 +56,7 @@ impl<S, B> DeferredCall<S, B> {
         self.check.is_paused()
     }
 
-    /// Waits for the end of a pause that [`poll_ready`](Self::poll_ready) has met.
+    /// Waits for the end of a pause that [`poll_ready`](Self::poll_ready) ran into.
     pub(crate) fn poll_pause(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         if self.is_paused() {
             ready!(self.check.poll_wait(cx));

@@ -8,7 +8,8 @@ use std::sync::{
 use http::Request;
 use tokio::time::Instant;
 
-/// Marks a canary's request: it is tried once, passes an open route, and is never parked.
+/// Marks a canary's request: it is tried once, bypasses an open circuit breaker, and is never
+/// parked.
 #[derive(Clone, Copy)]
 pub(crate) struct CanaryMark;
 
@@ -41,7 +42,7 @@ pub(crate) struct Deadline {
 }
 
 impl Deadline {
-    /// Returns the time, to a layer that will end the request then.
+    /// Returns the deadline, for a layer that will enforce it.
     pub(crate) fn enforce(&self) -> Instant {
         self.is_enforced.store(true, Relaxed);
         self.at

@@ -1,8 +1,9 @@
 //! The contract between layers, and between them and a transport.
 //!
-//! Facts go down in the request's [`Attempt`], whoever holds the request reports its [`Phase`], the
-//! [`Verdict`](crate::Verdict) comes up in the result, and [`Observer`]s listen at the side. The
-//! built-in layers share nothing else, so a layer or transport of your own is judged as they are.
+//! An [`Attempt`] travels down in the request's extensions, and whichever layer holds the request
+//! reports its [`Phase`]. The [`Verdict`](crate::Verdict) travels up in the result, and
+//! [`Observer`]s receive events along the way. The built-in layers share nothing else, so your own
+//! layer or transport is treated the same way.
 //!
 //! ```
 //! use http::{Request, Response};

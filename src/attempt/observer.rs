@@ -8,32 +8,33 @@ use std::{
 use super::report::{DialReport, Pace, RouteState};
 use crate::gateway::status::GatewayStatus;
 
-/// Hears what only other layers know of an attempt. Add one with
+/// Receives events about an attempt from other layers. Add one with
 /// [`Attempt::observe`](crate::Attempt::observe).
 ///
 /// A method can be called from any thread, and after the attempt has ended. It must not block.
 pub trait Observer: Send + Sync {
-    /// The connection to the gateway carried `count` more bytes, in either direction.
+    /// Called when the connection to the gateway has carried `count` more bytes, in either
+    /// direction.
     fn on_bytes(&self, count: u64) {
         let _ = count;
     }
 
-    /// A dial for the request's route has been used, or has ended unused.
+    /// Called when a dial for the request's route has been used, or has ended unused.
     fn on_dial(&self, dial: &DialReport) {
         let _ = dial;
     }
 
-    /// The pace of the request's host, now that its result has been counted.
+    /// Called with the pace of the request's host, after its result has been counted.
     fn on_pace(&self, pace: &Pace) {
         let _ = pace;
     }
 
-    /// The state of the request's route.
+    /// Called with the state of the request's route.
     fn on_route_state(&self, state: RouteState) {
         let _ = state;
     }
 
-    /// The state of the gateway, now that the request's result has been counted.
+    /// Called with the state of the gateway, after the request's result has been counted.
     fn on_gateway(&self, status: &GatewayStatus) {
         let _ = status;
     }
@@ -43,7 +44,7 @@ pub trait Observer: Send + Sync {
 #[derive(Clone, Default)]
 pub(crate) struct Observers {
     entries: Option<Arc<[Entry]>>,
-    /// It hears only of bytes. Every attempt through a gateway has one.
+    /// Observes only bytes. Every attempt through a gateway has one.
     meter: Option<Arc<dyn Observer>>,
 }
 
@@ -73,7 +74,7 @@ impl Observers {
         self
     }
 
-    /// Whether there is none but the meter.
+    /// Whether there are no observers other than the meter.
     pub(crate) fn is_empty(&self) -> bool {
         self.entries.is_none()
     }
@@ -98,7 +99,7 @@ impl Observers {
     }
 }
 
-/// Observers that are remembered without being kept alive.
+/// Weak references to observers.
 #[derive(Default)]
 pub(crate) struct WeakObservers(Vec<(TypeId, Weak<dyn Observer>)>);
 

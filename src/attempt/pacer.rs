@@ -10,27 +10,27 @@ use tokio::time::Instant;
 use super::phase::Phase;
 use crate::{Error, Verdict, util::time::Timer};
 
-/// What a limiter leaves on an attempt, for the layers below it.
+/// A handle that the limiter attaches to an attempt, for the layers below it.
 pub(crate) trait Pacer: Send + Sync {
-    /// Books the request's turn to pass `checkpoint`.
+    /// Reserves a time for the request to pass `checkpoint`.
     fn book(&self, checkpoint: Checkpoint) -> Result<Turn, Error>;
 
-    /// Checks a turn that has come against any pause that began since it was booked.
+    /// Checks a reserved time that is now due against any pause that began since it was reserved.
     fn confirm(&self) -> Result<Turn, Error>;
 
     /// Counts a failure. If the host's pace may explain it, its scope becomes `Scope::Pace`.
     fn review(&self, verdict: &mut Verdict);
 }
 
-/// When a request may go on.
+/// When a request may proceed.
 pub(crate) enum Turn {
     Now,
     Booked(Instant),
-    /// The host is paused. Nothing was booked.
+    /// The host is paused. Nothing was reserved.
     PausedUntil(Instant),
 }
 
-/// A place on the way down at which requests are spaced.
+/// A point in the stack at which requests are spaced.
 ///
 /// Each checkpoint has its own schedule. With one for all, a request that is checked twice would
 /// take two turns, and halve the rate.
@@ -57,7 +57,7 @@ impl Checkpoint {
     }
 }
 
-/// One request's way past one checkpoint.
+/// One request's progress through one checkpoint.
 pub(crate) struct SendCheck {
     pacer: Option<Arc<dyn Pacer>>,
     checkpoint: Checkpoint,
@@ -96,7 +96,7 @@ impl SendCheck {
         Ok(passes)
     }
 
-    /// Waits for the booked turn, or for the end of the pause.
+    /// Waits for the reserved time, or for the end of the pause.
     pub(crate) fn poll_wait(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         if let Some(Turn::Booked(at) | Turn::PausedUntil(at)) = self.turn {
             ready!(self.timer.poll_until(at, cx));
@@ -109,7 +109,7 @@ impl SendCheck {
         matches!(self.turn, Some(Turn::PausedUntil(_)))
     }
 
-    /// Gives up a turn that has come and cannot be used at once.
+    /// Forfeits a reserved time that is due but cannot be used immediately.
     pub(crate) fn forfeit(&mut self) {
         self.turn = None;
     }

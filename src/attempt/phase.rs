@@ -5,8 +5,9 @@ use crate::{Class, Party, Verdict};
 /// How far an attempt has got. It decides who is blamed for a timeout, and whether the request is
 /// safe to send again.
 ///
-/// Whoever holds the request reports the phase, and reports `Sent` before passing the request on.
-/// So a transport that reports nothing counts as `Sent` from the moment that it is called.
+/// Whichever layer holds the request reports the phase, and reports `Sent` before passing the
+/// request on. So a transport that reports nothing counts as `Sent` from the moment that it is
+/// called.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Phase {
@@ -16,7 +17,7 @@ pub enum Phase {
     Authorizing,
     /// The gateway is being dialled.
     Connecting,
-    /// The gateway has picked up, and a tunnel to the site is being opened.
+    /// The gateway has accepted the connection, and a tunnel to the site is being opened.
     Tunneling,
     /// The site may have received the request.
     Sent,
@@ -34,7 +35,7 @@ impl Phase {
         }
     }
 
-    /// Judges a timeout in this phase, or a failure that says nothing of its cause.
+    /// Returns the verdict for a timeout in this phase, or for a failure with no known cause.
     pub fn verdict(self, cause: &str) -> Verdict {
         let local = |why: String| Verdict::new(Class::Transient, Party::Local, why);
         match self {

@@ -35,8 +35,8 @@ use crate::{
 
 /// How many forks an attempt remembers. Only a request that is kept as a template has more.
 const MAX_FORKS: usize = 16;
-/// How often a request that the site did not process is sent again at no cost. A server that ends
-/// its connections early turns a request away a few times; one that always does so has a fault.
+/// How many times a request that the site did not process is sent again at no cost. A server that
+/// closes connections early may reject a request a few times; one that always does is broken.
 const MAX_RESENDS: u32 = 32;
 
 /// One try at sending a request. It is in the request's extensions, and clones share it.
@@ -53,7 +53,7 @@ struct Record {
     stages: AtomicU8,
     /// The index of the first checkpoint that the request has not passed.
     unpassed: AtomicU8,
-    /// What its result was, once it has one. See `standing`.
+    /// Flags that describe the result, once there is one. See `standing`.
     conclusion: AtomicU8,
     credentials_taken: AtomicBool,
     metered: AtomicBool,
@@ -72,11 +72,11 @@ struct Record {
 struct Links {
     pacer: Option<Arc<dyn Pacer>>,
     observers: Observers,
-    /// There is one if the response's body has to be charged, or kept within a cap.
+    /// Set if the response's body must be billed, or kept within a cap.
     body_meter: Option<BodyMeter>,
     /// When the request was handed to a connection, if the transport says so.
     sent_at: Option<Instant>,
-    /// A pooled session is lent for as long as its attempt lasts.
+    /// The pooled session, which is held until the attempt ends.
     loan: Option<Arc<Loan>>,
     /// Oldest first.
     forks: Vec<Attempt>,
@@ -87,15 +87,15 @@ struct Links {
 pub(crate) struct Facts {
     /// How many attempts at this request came before.
     pub(crate) retries: u32,
-    /// How many times the gateway could not take the request. Those were no attempts.
+    /// How many times the gateway could not take the request. These do not count as attempts.
     pub(crate) requeues: u32,
-    /// How many times the site did not process the request. Nor were those.
+    /// How many times the site did not process the request. These do not count either.
     pub(crate) resends: u32,
-    /// How many exits have shown the request, or its flow, a bad certificate.
+    /// How many exits have presented a bad certificate to the request, or to its flow.
     pub(crate) bad_certificates: u32,
     /// When the request, or its flow, first arrived.
     pub(crate) arrival: Option<Instant>,
-    /// It is a retry or a flow's later step: work that was accepted before.
+    /// Whether this is a retry or a later step of a flow, and so was already admitted once.
     pub(crate) resumed: bool,
     /// The class of the failure that this attempt retries.
     #[cfg_attr(not(feature = "stats"), allow(dead_code))]
@@ -115,8 +115,8 @@ impl Facts {
     }
 }
 
-/// A job that is done once for each attempt. A request that comes to the same stage again is a
-/// copy, sent by a layer above.
+/// A step that runs once per attempt. If a request reaches the same stage twice, a layer above has
+/// sent a copy of it.
 #[derive(Clone, Copy)]
 pub(crate) enum Stage {
     Limit,
@@ -128,7 +128,7 @@ pub(crate) enum Stage {
 }
 
 impl Attempt {
-    /// Returns the request's attempt, which is added if it has none.
+    /// Returns the request's attempt, adding one if it has none.
     pub fn of<B>(request: &mut Request<B>) -> Self {
         match request.extensions().get::<Self>() {
             Some(attempt) => attempt.clone(),
@@ -136,7 +136,7 @@ impl Attempt {
         }
     }
 
-    /// Gives a copy of the request an attempt of its own, for a layer that sends twice.
+    /// Creates a separate attempt for a copy of the request, for a layer that sends it twice.
     ///
     /// The fork has its own phase and exit. It keeps the number, deadline and observers, and obeys
     /// the same host limits. This attempt counts as sent once either of them is.
@@ -144,7 +144,7 @@ impl Attempt {
         self.fork_with(self.0.facts.clone()).attach(copy)
     }
 
-    /// Which attempt at its request this is, from 1.
+    /// Returns the attempt's number, starting at 1.
     pub fn number(&self) -> u32 {
         self.0.facts.retries.saturating_add(1)
     }
@@ -169,7 +169,8 @@ impl Attempt {
         self.0.phase.store(phase as u8, Relaxed);
     }
 
-    /// The exit that `GatewayAuthLayer` chose, once it has. With forks, it is the latest one's.
+    /// The exit that `GatewayAuthLayer` chose, once it has. With forks, this is the latest fork's
+    /// exit.
     pub fn exit(&self) -> Option<Exit> {
         let links = self.0.links.lock();
         let latest = links.forks.iter().rev().find_map(Self::exit);
@@ -198,11 +199,12 @@ impl Attempt {
         Ok(())
     }
 
-    /// Returns the verdict on a result, and holds a failure against whatever caused it.
+    /// Returns the verdict on a result, and counts a failure against its [`Scope`](crate::Scope).
     ///
-    /// The verdict is the one that a layer below gave, or else the one that the status and headers
-    /// imply. A result counts once, however many layers conclude it. The built-in layers conclude
-    /// each result that passes through them, so call this for one that your layer discards.
+    /// The verdict is the one that a layer below assigned, or else the one that the status and
+    /// headers imply. A result counts once, however many layers conclude it. The built-in layers
+    /// conclude each result that passes through them, so call this for one that your layer
+    /// discards.
     pub fn conclude<B>(&self, result: &mut Result<Response<B>, Error>) -> Verdict {
         let response = match result {
             Ok(response) => response,
@@ -225,7 +227,8 @@ impl Attempt {
         verdict
     }
 
-    /// As [`conclude`](Self::conclude), but lends the verdict, which most responses have already.
+    /// As [`conclude`](Self::conclude), but passes the verdict by reference, since most responses
+    /// already have one.
     pub(crate) fn conclude_with<B, R>(
         &self,
         result: &mut Result<Response<B>, Error>,
@@ -281,7 +284,7 @@ impl Attempt {
             }
         }
         // A layer above may still reject a page, so only the retry layer reports a sticky exit's
-        // success. A pool hears every verdict, with or without that layer.
+        // success. A pool receives every verdict, with or without that layer.
         let is_strike = verdict.class != Class::Ok && self.0.facts.can_be_retried();
         if let Some(exit) = exit
             && (is_strike || exit.pooled_name().is_some())
@@ -290,7 +293,7 @@ impl Attempt {
         }
     }
 
-    /// Gives the request a new attempt. One that it had before becomes the parent.
+    /// Starts a new attempt on the request. Any existing attempt becomes its parent.
     pub(crate) fn start<B>(request: &mut Request<B>, facts: Facts) -> Self {
         let attempt = match request.extensions().get::<Self>() {
             Some(parent) => {
@@ -332,7 +335,7 @@ impl Attempt {
         self.0.links.lock().pacer = Some(pacer);
     }
 
-    /// Starts the check that a holder of the request makes at the end of `phase`.
+    /// Starts the rate and pause check that is made at the end of `phase`.
     pub(crate) fn send_check(&self, phase: Phase) -> SendCheck {
         let checkpoint = Checkpoint::next(phase, self.0.unpassed.load(Relaxed));
         self.0.unpassed.store(checkpoint.index() + 1, Relaxed);
@@ -343,7 +346,7 @@ impl Attempt {
         self.0.scout.set(Box::new(scout)).ok();
     }
 
-    /// There is one while a limiter above has yet to learn what is below it.
+    /// Set while a limiter above is still discovering the layers below it.
     #[inline]
     pub(crate) fn scout(&self) -> Option<&Scout> {
         self.0.scout.get().map(Box::as_ref)
@@ -374,7 +377,7 @@ impl Attempt {
         drop(replaced);
     }
 
-    /// The pooled session that it has borrowed. Whoever reads a streamed body keeps this meanwhile.
+    /// The pooled session that it has borrowed. A streamed body holds this until it ends.
     pub(crate) fn loan(&self) -> Option<Arc<Loan>> {
         self.0.links.lock().loan.clone()
     }
@@ -436,7 +439,7 @@ impl Attempt {
         let fork = Self::new(facts, inherited);
         if links.forks.len() == MAX_FORKS {
             links.forks.remove(0);
-            // The fork that is forgotten may have been sent.
+            // The fork that is dropped from the list may have been sent.
             self.set_phase(Phase::Sent);
         }
         links.forks.push(fork.clone());

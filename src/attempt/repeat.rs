@@ -24,7 +24,7 @@ impl Repeatable {
     }
 }
 
-/// Whether this very request may be sent again.
+/// Whether this exact request may be sent again.
 pub(crate) fn is_repeatable<B>(request: &Request<B>) -> bool {
     is_idempotent(request) || request.headers().contains_key("idempotency-key")
 }
@@ -53,8 +53,8 @@ pub trait CopyBody<B>: Clone {
 
 /// Copies request bodies with `Clone`.
 ///
-/// For a body that is not `Clone`, such as `BoxBody`, give the layer a function with its
-/// `copy_body` method.
+/// For a body that is not `Clone`, such as `BoxBody`, pass a function to the layer's `copy_body`
+/// method.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct CloneBody;
@@ -75,7 +75,7 @@ impl<B, F: Fn(&B) -> Option<B> + Clone> CopyBody<B> for F {
     }
 }
 
-/// The whole request again, if its body can be copied.
+/// Copies the whole request, if its body can be copied.
 #[inline]
 pub(crate) fn copy_request<B>(request: &Request<B>, copy: &impl CopyBody<B>) -> Option<Request<B>> {
     let mut copied = Request::new(copy.copy_body(request.body())?);

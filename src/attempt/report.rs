@@ -1,17 +1,17 @@
-//! What observers are told.
+//! The reports that observers receive.
 
 use std::{fmt, time::Duration};
 
-/// What a circuit breaker makes of a route.
+/// The state of a route's circuit breaker.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum RouteState {
-    /// Requests pass, and enough of them succeed.
+    /// Requests are allowed, and enough of them succeed.
     #[default]
     Healthy,
-    /// Requests pass, but too many of them fail.
+    /// Requests are allowed, but too many of them fail.
     Degraded,
-    /// Only probes pass.
+    /// Only probes are allowed.
     Open,
 }
 
@@ -32,7 +32,7 @@ impl fmt::Display for RouteState {
     }
 }
 
-/// What became of one dial to the gateway.
+/// The outcome of one dial to the gateway.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DialReport {
     pub(crate) outcome: DialOutcome,
@@ -63,7 +63,7 @@ impl DialReport {
 pub enum DialOutcome {
     /// Its connection was handed to an HTTP client.
     Used,
-    /// It lost a race, its request went away, or its tunnel was closed while it waited.
+    /// It lost a race, its request was cancelled, or its tunnel was closed while it waited.
     Wasted,
     /// It ended in an error.
     Failed,
@@ -83,7 +83,7 @@ impl DialOutcome {
     }
 }
 
-/// How hard a host is being pushed.
+/// A host's current rate limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Pace {
     pub(crate) rate: Option<f64>,
@@ -91,7 +91,7 @@ pub struct Pace {
 }
 
 impl Pace {
-    /// The requests a second that the host is held to, by a set rate or by the adaptive pace.
+    /// The host's limit in requests per second, from a configured rate or the adaptive pace.
     pub fn rate(&self) -> Option<f64> {
         self.rate
     }
@@ -102,7 +102,7 @@ impl Pace {
     }
 }
 
-/// A limit that a site does not state, found from its refusals.
+/// A limit that a site does not state, inferred from its refusals.
 ///
 /// It prints as a conclusion, such as `limited to 20 a second; refuses with 503`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -113,12 +113,12 @@ pub struct LearnedLimit {
 }
 
 impl LearnedLimit {
-    /// The requests a second that the site tolerates, if it limits their rate.
+    /// The requests per second that the site tolerates, if it limits the rate.
     pub fn rate(&self) -> Option<f64> {
         self.rate
     }
 
-    /// The requests at once that the site tolerates, if it limits their number.
+    /// The concurrent requests that the site tolerates, if it limits concurrency.
     pub fn concurrency(&self) -> Option<usize> {
         self.concurrency
     }
@@ -140,7 +140,7 @@ impl fmt::Display for LearnedLimit {
     }
 }
 
-/// How a site turned a request away.
+/// How a site refused a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Refusal {

@@ -1,4 +1,4 @@
-//! One request's wait for the account's leave to go to the gateway.
+//! One request's wait for a permit to use the gateway.
 
 use std::{
     pin::Pin,
@@ -41,7 +41,7 @@ impl Admission {
         }
     }
 
-    /// Takes a permit, if that needs no wait. Returns whether it has one.
+    /// Takes a permit, if one is available now. Returns whether it has one.
     pub(super) fn try_enter(&mut self) -> Result<bool, Error> {
         if let Some(permit) = self.account.try_admit(&self.target, self.needs)? {
             self.state = State::Admitted(permit);
@@ -59,12 +59,12 @@ impl Admission {
         Poll::Ready(self.account.spend.check())
     }
 
-    /// Gives the permit back, for a request that cannot use it soon.
+    /// Releases the permit, for a request that cannot use it soon.
     pub(super) fn leave(&mut self) {
         self.state = State::Outside;
     }
 
-    /// Hands the permit on, as the request is sent.
+    /// Transfers the permit to the transport, as the request is sent.
     pub(super) fn into_pass<B>(self, request: &Request<B>, attempt: &Attempt) -> Pass {
         let permit = match self.state {
             State::Admitted(permit) => permit,

@@ -78,7 +78,7 @@ impl Authorizer {
         self.chooser.shared_session(self.lease(request))
     }
 
-    /// The pool of a retry that would be lent an untried session, unless it waits for another.
+    /// The pool that a retry should wait on, if it would otherwise get an untested session.
     pub(super) fn pool_to_wait_for<B>(
         &self,
         request: &Request<B>,
@@ -135,7 +135,7 @@ impl Authorizer {
         }
 
         let credentials = self.write_credentials(lease, password, &choice.exit)?;
-        // A grammar of the user's may return another username each time.
+        // A user's `grammar` function may return a different username each time.
         let gateway = &self.options.gateway;
         let constant =
             gateway.password.fixed().is_some() && !matches!(gateway.format, Format::Grammar(_));
@@ -259,7 +259,7 @@ impl Authorizer {
     }
 }
 
-/// A layer has sent a copy of the hop, and that has taken the tunnel.
+/// A layer has sent a copy of this hop, and the copy took the tunnel.
 fn tunnel_is_gone() -> Error {
     Error::judged(Verdict::exit_changed(
         "the tunnel of the hop before is in use",

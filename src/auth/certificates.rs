@@ -1,13 +1,13 @@
-//! Decides whether a bad certificate is the site's, or the work of one exit.
+//! Decides whether a bad certificate comes from the site, or from one exit that intercepts TLS.
 
 use parking_lot::Mutex;
 
 use crate::gateway::recent::{Key, Recent};
 
-/// How many exits must show a bad certificate before it is held against the site.
+/// How many exits must present a bad certificate before the site is blamed.
 const EXITS_TO_AGREE: u32 = 2;
-/// It takes more for a site that has shown a good one, since a long crawl meets two bad exits in a
-/// row now and then.
+/// More exits are needed if the site has presented a good certificate before, since a long crawl
+/// occasionally meets two bad exits in a row.
 const EXITS_TO_OVERRULE: u32 = 4;
 
 #[derive(Default)]
@@ -30,7 +30,8 @@ impl Certificates {
 
     /// Whether to blame the site, now that one request has met a bad certificate on `exits` exits.
     ///
-    /// A site that was blamed before is blamed at once, so that it costs no more sessions.
+    /// A site that was blamed before is blamed at once, so that no more sessions are retired for
+    /// it.
     pub(super) fn is_sites_fault(&self, host: &str, exits: u32) -> bool {
         let key = Key::of(host);
         let mut hosts = self.0.lock();

@@ -1,4 +1,4 @@
-//! Chooses the exit that a request's lease stands for now.
+//! Chooses the exit for a request's lease.
 
 use std::{sync::Arc, time::Duration};
 
@@ -80,7 +80,7 @@ impl Chooser {
         if let Some(pool) = self.pool(lease, request) {
             let limits = self.limits(lease);
             let loan = match &lease.run {
-                // A flow has several steps to go.
+                // A flow needs its session to last for several steps.
                 Some(run) => run.keep_loan(|| pool.lend(limits, limits.ttl / 2))?,
                 None => earlier().unwrap_or_else(|| pool.lend(limits, Duration::ZERO)),
             };

@@ -1,4 +1,4 @@
-//! A request that is with the transport, and what its result says of the gateway.
+//! A request in flight on the transport, and what its result implies about the gateway.
 
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ use crate::{
     },
 };
 
-/// How often a request is sent again, at no cost, after failures that nothing explains.
+/// How many times a request is sent again, at no cost, after unexplained failures.
 const MAX_UNEXPLAINED: u32 = 8;
 /// A request that is dropped after this long with no connection has timed out, and was not just
 /// cancelled.
@@ -41,7 +41,7 @@ pub(super) struct Exchange {
     /// It is for an `http://` URL, so the gateway can answer in the site's place.
     pub(super) plain: bool,
     pub(super) canary: bool,
-    /// Its method is HEAD, so a `Content-Length` stands for no bytes.
+    /// The method is HEAD, so there is no body whatever `Content-Length` says.
     pub(super) head_only: bool,
 }
 
@@ -77,7 +77,7 @@ impl Exchange {
         Err(self.explain(error, gateway))
     }
 
-    /// Counts a response of the site's in the gateway's favour.
+    /// Counts a response from the site as a success of the gateway.
     pub(super) fn served<B>(&self, response: &mut Response<B>, certificates: &Certificates) {
         self.pass.served();
         if !self.plain {
@@ -104,7 +104,8 @@ impl Exchange {
         response.extensions_mut().insert(self.exit.clone());
     }
 
-    /// Holds a failure against the gateway if it is the gateway's, and returns what it means.
+    /// Counts a failure against the gateway if the gateway caused it, and returns the resulting
+    /// error.
     pub(super) fn failed(
         &self,
         error: Error,
@@ -114,7 +115,7 @@ impl Exchange {
         if error.verdict().refused {
             return error;
         }
-        // A connection that the cap has cut can fail with any error.
+        // A connection that the spending cap has closed can fail with any error.
         if let Err(spent) = self.pass.account().spend.check() {
             return spent.in_place_of(error);
         }
@@ -123,7 +124,8 @@ impl Exchange {
         }
         let verdict = error.verdict();
         if verdict.unreadable.is_some() && !verdict.sent && certificates.is_good(self.pass.host()) {
-            // A site whose handshakes have worked is having an outage, which must not drop its URLs.
+            // If handshakes with this site have worked before, this is an outage, which must not be
+            // Terminal.
             let mut error = rejudge(error, Class::Transient, Scope::Exit);
             error.verdict_mut().unreadable = None;
             return error;
@@ -156,7 +158,7 @@ impl Exchange {
         blame::explain(error, gateway, &self.credentials, password)
     }
 
-    /// Gives the response its bill. If the transport counts no bytes, they are estimated.
+    /// Adds the bill to the response. If the transport counts no bytes, they are estimated.
     fn bill<B>(&self, response: &mut Response<B>) {
         let has_body = !self.head_only && response.status() != StatusCode::NOT_MODIFIED;
         let declared = content_length(response.headers()).filter(|_| has_body);
@@ -211,7 +213,7 @@ impl Drop for Exchange {
     }
 }
 
-/// Whether a service below says why it stopped the request before it needed the credentials.
+/// Whether a service below has reported why it rejected the request before taking the credentials.
 fn explains_itself(verdict: &Verdict) -> bool {
     verdict.refused || verdict.scope == Scope::Gateway
 }
@@ -221,7 +223,7 @@ pub(super) fn is_refused_login(error: &Error) -> bool {
     matches!(gateways_status(error).map(u16::from), Some(401 | 407))
 }
 
-/// The same failure, as one that may pass.
+/// Reclassifies a failure as transient.
 fn rejudge(mut error: Error, class: Class, scope: Scope) -> Error {
     let verdict = error.verdict_mut();
     verdict.class = class;
@@ -229,7 +231,7 @@ fn rejudge(mut error: Error, class: Class, scope: Scope) -> Error {
     error.with_kind(ErrorKind::Transport)
 }
 
-/// The same failure, as one after which the request goes back to wait for the gateway.
+/// Reclassifies a failure so that the request is requeued to wait for the gateway.
 fn requeue(error: Error, cause: Cause) -> Error {
     let class = match cause {
         Cause::Busy => Class::Rate,
@@ -242,7 +244,7 @@ fn requeue(error: Error, cause: Cause) -> Error {
     error
 }
 
-/// The refusal of a password that has since changed.
+/// Marks a refusal as resolved, because the password has since changed.
 pub(super) fn cured(error: Error) -> Error {
     let mut error = rejudge(error, Class::Transient, Scope::Gateway);
     let verdict = error.verdict_mut();

@@ -34,7 +34,7 @@ opaque_debug!(ResponseFuture<S, B, F>);
 pin_project! {
     #[project = StateProj]
     pub(super) enum State<S, B, F> {
-        // Reading the password, or what the fleet knows.
+        // Reading the password, or the fleet's state.
         Preparing {
             password: BoxFuture<Result<Secret, Error>>,
             held: Option<Box<Held<S, B>>>,
@@ -151,7 +151,8 @@ where
                     if gateway.password.fixed().is_some() || !exchange::is_refused_login(&error) {
                         return fail(&exchange, error);
                     }
-                    // The gateway passed nothing on, so a timeout is now the source's fault.
+                    // The gateway forwarded nothing, so a timeout from here on is the password
+                    // source's fault.
                     attempt.set_phase(Phase::Authorizing);
                     let source = gateway.password.clone();
                     let used = exchange.password.clone();

@@ -22,7 +22,7 @@ pub struct GatewayAuthLayer {
 }
 
 impl GatewayAuthLayer {
-    /// Logs in to `gateway`.
+    /// Creates a layer that logs in to `gateway`.
     pub fn new(gateway: Gateway) -> Self {
         Self {
             setup: LazyState::new(Options {
@@ -37,7 +37,7 @@ impl GatewayAuthLayer {
 
     /// The lease of requests that carry none. The default is [`Lease::rotating`].
     ///
-    /// The layers above cannot see it, so they file such requests under a route with no country.
+    /// The layers above cannot see it, so they count such requests under a route with no country.
     pub fn default_lease(mut self, lease: Lease) -> Self {
         self.setup.edit().settings.lease = lease;
         self
@@ -50,19 +50,20 @@ impl GatewayAuthLayer {
     }
 
     /// Overrides the defaults, setting by setting, for the hosts that match `pattern`:
-    /// `shop.example`, `shop.example:8080`, or `*.example` for each host below a name.
+    /// `shop.example`, `shop.example:8080`, or `*.example` for all subdomains.
     ///
-    /// A pattern or setting that cannot work fails every request with
+    /// An invalid pattern or setting fails every request with
     /// [`ErrorKind::Config`](crate::ErrorKind::Config).
     pub fn host(mut self, pattern: &str, profile: Profile) -> Self {
         self.setup.edit().settings.profiles.host(pattern, profile);
         self
     }
 
-    /// Makes the headers of each identity, such as the language of its country.
+    /// Sets a function that generates headers for each identity, such as the language of its
+    /// country.
     ///
     /// `make` is called once for each exit, with its session unless it is a rotating one. A
-    /// request's own headers come before these, and these before its host's [`Profile`].
+    /// request's own headers take precedence over these, and these over its host's [`Profile`].
     ///
     /// ```
     /// use http::{HeaderMap, HeaderValue, header::ACCEPT_LANGUAGE};
@@ -82,7 +83,7 @@ impl GatewayAuthLayer {
         self
     }
 
-    /// Says that the inner service already sends `http://` requests to the gateway, in absolute
+    /// Declares that the inner service already sends `http://` requests to the gateway, in absolute
     /// form. They then keep their URI, and get a `Proxy-Authorization` header. Off by default.
     ///
     /// Around any other service, this sends the password to the site. `https://` requests are

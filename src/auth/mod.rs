@@ -21,7 +21,7 @@
 //! # Ok(()) }
 //! ```
 //!
-//! The username follows Shifter's grammar:
+//! The username has Shifter's format by default:
 //! `customer-ACCOUNT[-country-cc][-region-x][-city-x][-asn-N][-sid-ID-ttl-SECONDS][-strict-true]`.
 //! For another gateway, see [`Gateway::username_template`] and [`Gateway::grammar`].
 //!
@@ -40,20 +40,20 @@
 //!
 //! # The gateway's own answers
 //!
-//! When the gateway answers in the site's place, the result is an error whose verdict says
+//! When the gateway responds instead of the site, the result is an error whose verdict says
 //! [`Party::Gateway`](crate::Party::Gateway). After a 407 the [`Password`]'s source is read again.
 //! If the password has changed, the error is Transient. This layer never sends a request twice.
 //!
 //! # The account's state
 //!
-//! All services of one layer share a [`GatewayState`], which is told from what happens to their
+//! All services of one layer share a [`GatewayState`], which is inferred from the outcomes of their
 //! dials, whatever statuses the gateway uses.
 //!
 //! | the gateway | requests |
 //! | --- | --- |
 //! | is down | wait while one probes it, for [`Gateway::wait_for_gateway`] |
 //! | is full | queue under the limit, which hosts share fairly |
-//! | bars a host or lease | for it fail with [`Reason::Barred`](crate::Reason::Barred) |
+//! | bars a host or lease | that use it fail with [`Reason::Barred`](crate::Reason::Barred) |
 //! | refuses the account | fail at once with [`ErrorKind::Gateway`](crate::ErrorKind::Gateway) |
 //!
 //! A failure that is not confirmed yet has the kind [`Transport`](crate::ErrorKind::Transport).

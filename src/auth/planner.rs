@@ -13,7 +13,7 @@ pub(super) struct EarlyLogin(pub(super) Handle<Authorizer>);
 
 impl Planner for EarlyLogin {
     fn plan(&self, stand_in: &mut Request<()>) -> bool {
-        // The request itself will meet any error, and report it.
+        // Errors are ignored here: the real request will hit the same one, and report it.
         self.authorize(stand_in).unwrap_or(false)
     }
 }
@@ -38,7 +38,7 @@ impl EarlyLogin {
             .into_pass(stand_in, &attempt);
         let lease = authorizer.lease(stand_in).clone();
         let credentials = match authorizer.chooser.pool(&lease, stand_in) {
-            // The tunnel is for the pool's next session, whichever request gets that.
+            // The tunnel is for the pool's next session, whichever request borrows it.
             Some(pool) => {
                 let Some(member) = pool.recruit(authorizer.chooser.limits(&lease)) else {
                     return Ok(false);

@@ -1,4 +1,4 @@
-//! What the requests to a host carry besides their own headers.
+//! Default headers and cookie settings for a host's requests.
 
 use http::{HeaderMap, HeaderName, HeaderValue, header};
 
@@ -40,7 +40,7 @@ pub(crate) struct ProfileValues {
 }
 
 impl Profile {
-    /// Sets nothing: every setting is inherited.
+    /// Creates empty settings, so that every value is inherited.
     pub fn new() -> Self {
         Self::default()
     }

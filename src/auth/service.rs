@@ -105,11 +105,11 @@ where
 struct Preparation {
     /// The password, unless its source has to be read.
     known: Option<Secret>,
-    /// The password that the account is refused under. Its source may have a new one.
+    /// The password that the gateway last refused. Its source may have a new one.
     refused: Option<Secret>,
     /// The session, if the fleet has to be asked for its generation.
     session: Option<Session>,
-    /// The fleet has yet to say what it has spent.
+    /// Whether the fleet's total spend must be fetched first.
     spend_is_unknown: bool,
     /// The pool, if the request is a retry that waits for one of its proven sessions.
     pool: Option<Arc<Pool>>,

@@ -1,4 +1,4 @@
-//! Adds an exit's headers and cookies to a request, and keeps what its response sets.
+//! Adds an exit's headers and cookies to a request, and stores the cookies that its response sets.
 
 use std::sync::Arc;
 
@@ -27,7 +27,7 @@ pub(crate) struct IdentityHeaders(pub(super) Arc<MakeHeaders>);
 
 opaque_debug!(IdentityHeaders);
 
-/// A request whose response may leave something with its exit.
+/// A request whose response may update its exit's state.
 pub(super) struct Visit {
     uri: Uri,
     state: Option<Arc<ExitState>>,
@@ -37,7 +37,8 @@ pub(super) struct Visit {
 }
 
 impl Visit {
-    /// Adds what the request lacks. Returns `None` if nothing of its response is to be kept.
+    /// Adds the headers and cookies that the request lacks. Returns `None` if nothing from its
+    /// response needs storing.
     pub(super) fn begin<B>(
         request: &mut Request<B>,
         lease: &Lease,
@@ -75,7 +76,7 @@ impl Visit {
         })
     }
 
-    /// Keeps the cookies of the site's response, and after a redirect its exit too.
+    /// Stores the response's cookies. After a redirect, also keeps its exit for the next hop.
     pub(super) fn end<B>(
         &self,
         response: &mut Response<B>,

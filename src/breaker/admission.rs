@@ -19,7 +19,7 @@ use crate::{
     util::{BoxFuture, Handle, time::seconds},
 };
 
-/// Timers have a grain of a millisecond, so a shorter wait might not pass any time.
+/// Timers have millisecond resolution, so a shorter wait might return immediately.
 const SHORTEST_WAIT: Duration = Duration::from_millis(1);
 
 pub(super) enum Admission {

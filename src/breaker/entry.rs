@@ -16,10 +16,10 @@ use crate::{
 
 /// How long a route is remembered after its last use, or after its cooldown if it is open.
 pub(super) const MEMORY: Duration = Duration::from_secs(600);
-/// The most seconds for which a failing route waits to hear from the requests under way.
+/// The longest, in seconds, that a failing route waits for the results of requests in flight.
 const LONGEST_HEARING: f64 = 5.0;
-/// While a probe is out, others are told to come back after this many seconds, or after the
-/// cooldown if that is shorter.
+/// While a probe is in flight, other requests are told to retry after this many seconds, or after
+/// the cooldown if that is shorter.
 const PROBE_WAIT: f64 = 1.0;
 
 pub(super) struct RouteEntry {
@@ -28,7 +28,7 @@ pub(super) struct RouteEntry {
     pub(super) under_way: usize,
     /// When it was last used, or when its cooldown ends.
     pub(super) needed_until: Instant,
-    /// The state that events and observers were last told of.
+    /// The state that was last reported to events and observers.
     pub(super) announced: RouteState,
     pub(super) observers: WeakObservers,
     /// Handed to refused requests, so that those which wait can take turns.
@@ -37,7 +37,7 @@ pub(super) struct RouteEntry {
     probes: u64,
 }
 
-/// While a route is failing, new requests wait to see whether those under way clear it.
+/// While a route is failing, new requests wait to see whether those in flight succeed.
 struct Hearing {
     /// It has no permits, and is closed when the hearing ends.
     ended: Arc<Semaphore>,
@@ -54,11 +54,11 @@ pub(super) struct Moment<'a> {
 }
 
 pub(super) enum Decision {
-    /// With its id, if it goes as a probe.
+    /// Send the request, with its id if it is a probe.
     Go { probe: Option<String> },
-    /// It may come back after this many seconds.
+    /// Reject the request. It may retry after this many seconds.
     Refuse { wait: f64 },
-    /// Until the semaphore is closed, or for this many seconds.
+    /// Wait until the semaphore is closed, or for this many seconds.
     Wait { ended: Arc<Semaphore>, at_most: f64 },
     /// Redis decides who sends the probe.
     AskForProbe,
@@ -82,14 +82,14 @@ impl RouteEntry {
         self.health.apply(event, moment.rules, moment.fleet);
     }
 
-    /// Whether the route is healthy, and has nothing to announce and nobody waiting on it.
+    /// Whether the route is healthy, and has no change to report and no waiters.
     pub(super) fn is_quiet(&self) -> bool {
         self.announced == RouteState::Healthy
             && self.hearing.is_none()
             && self.health.state().is_flawless()
     }
 
-    /// Decides on a request. One that may go counts as under way.
+    /// Decides whether to admit a request. An admitted one counts as in flight.
     pub(super) fn decide(&mut self, moment: Moment<'_>) -> Decision {
         let now = moment.now;
         let decision = match self.health.state().status(now) {
@@ -117,7 +117,7 @@ impl RouteEntry {
         decision
     }
 
-    /// Opens a failing route once nothing more is to be heard. Returns whether it did.
+    /// Opens a failing route once no more results are expected. Returns whether it did.
     pub(super) fn open_if_heard(&mut self, moment: Moment<'_>) -> bool {
         let Status::Failing { since } = self.health.state().status(moment.now) else {
             return false;
@@ -160,8 +160,8 @@ impl RouteEntry {
 
     /// Whether one more request must be sent before the route opens.
     ///
-    /// A limiter that was holding the host back has yet to try the other end of its queue. And in
-    /// a fleet, word of other workers' successes, or of a limit, comes some time after the refusals.
+    /// A limiter that was slowing the host has not yet tried the other end of its queue. And in a
+    /// fleet, other workers' successes, or a learned limit, arrive some time after the refusals.
     fn awaits_trial(&self, moment: Moment<'_>) -> bool {
         let health = self.health.state();
         let trial_sent = (self.hearing.as_ref()).is_some_and(|hearing| hearing.trial_sent);
@@ -173,7 +173,7 @@ impl RouteEntry {
     }
 }
 
-/// Seconds after which a request that finds a probe out should come back.
+/// Seconds after which a request should retry, if a probe is in flight.
 pub(super) fn probe_wait(rules: &BreakerValues) -> f64 {
     rules.cooldown.as_secs_f64().min(PROBE_WAIT)
 }

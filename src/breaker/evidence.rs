@@ -1,4 +1,4 @@
-//! What a result says of its route, and whether it says anything new.
+//! What a result implies about its route, and whether it is independent of earlier results.
 
 use std::hash::Hasher;
 
@@ -30,11 +30,11 @@ pub(super) struct Failure {
     pub(super) at: f64,
     pub(super) url: u32,
     pub(super) is_retry: bool,
-    /// The sticky exit that it is held against.
+    /// The sticky exit that it counts against.
     pub(super) exit: Option<u32>,
     /// When its connection broke, if other requests could have been on that connection.
     pub(super) broke_at: Option<f64>,
-    /// The limiter has put it down to the host's pace.
+    /// The limiter has attributed it to the host's pace.
     pub(super) is_pace: bool,
     /// Its worker had other requests under way on the route.
     pub(super) in_crowd: bool,
@@ -79,8 +79,8 @@ impl Failure {
 
     /// Whether this failure, of a request that was admitted at `admitted`, only repeats `earlier`.
     ///
-    /// A URL that is asked for anew while nothing succeeds may be all that a client wants of a host,
-    /// so that counts each time.
+    /// A URL that is requested again while nothing succeeds may be the only URL that the client
+    /// uses on that host, so each such failure counts.
     pub(super) fn repeats(&self, earlier: &Self, admitted: f64, succeeded_since: bool) -> bool {
         let same_exit = self.exit.is_some() && self.exit == earlier.exit;
         let same_url = self.url == earlier.url && (self.is_retry || succeeded_since);

@@ -30,7 +30,7 @@ opaque_debug!(ResponseFuture<S, B, F>);
 pin_project! {
     #[project = StateProj]
     pub(super) enum State<S, B, F> {
-        // Waiting to hear whether the route is open.
+        // Waiting to learn whether the route is open.
         Deciding {
             decision: BoxFuture<Result<Permit, Error>>,
             call: Option<Box<DeferredCall<S, B>>>,

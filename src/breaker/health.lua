@@ -4,7 +4,7 @@ local HEALTH, OLD_FAILURES, OPEN_ROUTES = KEYS[1], KEYS[2], KEYS[3]
 
 local written = compare_and_set(HEALTH)
 
--- The limiter's script hands this set on, which spares closed routes a call of their own.
+-- The limiter's script returns this set too, which saves closed routes a separate call.
 if written and not ARGS.closed then
   redis.call('SADD', OPEN_ROUTES, ARGS.country)
   if redis.call('PTTL', OPEN_ROUTES) < number('lifetime') * 1000 then

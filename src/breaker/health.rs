@@ -29,7 +29,7 @@ pub(super) struct Health {
     /// When the latest of them came.
     failed_at: f64,
     degraded: bool,
-    /// Since when the results have called for the route to open.
+    /// When the results first met the condition for opening.
     failing_since: Option<f64>,
     /// 0 if the last answer was not Rate.
     only_rate_since: f64,
@@ -38,16 +38,16 @@ pub(super) struct Health {
     cause: String,
     /// How many probes have succeeded.
     successes: u32,
-    /// The id of the probe that is out, or nothing, and when it loses its place.
+    /// The id of the probe in flight, or empty, and when that probe times out.
     probe: String,
     probe_until: f64,
-    /// When the route last opened or closed. A request from before then changes nothing.
+    /// When the route last opened or closed. Results of earlier requests are ignored.
     changed: f64,
 }
 
 pub(super) enum Event {
     Result(Outcome),
-    /// The requests that were under way have not cleared a route that is failing.
+    /// The route is failing, and the requests that were in flight did not change that.
     Open {
         at: f64,
     },
@@ -69,16 +69,16 @@ pub(super) struct Outcome {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Status {
     Closed,
-    /// It opens, unless the requests that are under way clear it.
+    /// The route will open, unless the requests in flight succeed.
     Failing {
         since: f64,
     },
     CoolingDown {
         until: f64,
     },
-    /// Half-open, with a probe out.
+    /// Half-open, with a probe in flight.
     Probing,
-    /// Half-open, with none.
+    /// Half-open, with no probe in flight.
     AwaitingProbe,
 }
 
@@ -129,7 +129,7 @@ impl Health {
             && !self.has_failures()
     }
 
-    /// Counts a success on a route that [`is_flawless`](Self::is_flawless), which it then stays.
+    /// Counts a success on a route that [`is_flawless`](Self::is_flawless), and leaves it so.
     fn count_routine_success(&mut self, rules: &BreakerValues) {
         if self.window.len() < rules.health_window {
             self.window.push(false, rules.health_window);
@@ -145,7 +145,7 @@ impl Health {
         self.window.has_success()
     }
 
-    /// Whether the limiter has put any of its failures down to the pace.
+    /// Whether the limiter has attributed any of its failures to the pace.
     pub(super) fn may_be_limited(&self) -> bool {
         self.failures.iter().any(|failure| failure.is_pace)
     }
@@ -154,7 +154,7 @@ impl Health {
         self.failures.iter().any(|failure| failure.in_crowd)
     }
 
-    /// Takes the failures that 0.1.0 kept in a list of their own, oldest first.
+    /// Imports the failures that 0.1.0 stored in a separate list, oldest first.
     pub(super) fn import(&mut self, failures: impl Iterator<Item = Failure>) {
         if self.failures.is_empty() {
             self.failures = failures.collect();
@@ -207,14 +207,16 @@ impl Health {
     }
 
     fn count_success(&mut self, admitted: f64, rules: &BreakerValues) {
-        // A short window has few successes to weigh against a run that overtook this one.
+        // A short window has too few successes to outweigh a run of later requests that failed
+        // before this one finished.
         let was_overtaken = admitted < self.failed_at
             && self.streak >= rules.failures_in_a_row / 2
             && self.window.len() < rules.health_window;
         if was_overtaken || self.streak >= rules.failures_in_a_row {
             self.count_run_once();
         }
-        // A request that was sent after a rest has passed, so the burst before it was a limit.
+        // A request that was sent after a pause has succeeded, so the earlier failures came from a
+        // limit.
         if let Some(since) = self.failing_since
             && admitted >= since + RECOGNITION
         {
@@ -226,7 +228,7 @@ impl Health {
     }
 
     fn count_failure(&mut self, failure: &Failure, outcome: &Outcome, rules: &BreakerValues) {
-        // The pace excuses only a route that has worked.
+        // A failure that is attributed to the pace is ignored only if the route has worked before.
         if failure.is_pace && self.window.has_success() {
             self.forgive_since(outcome.at - RECOGNITION);
             self.count_run_once();
@@ -245,7 +247,8 @@ impl Health {
         self.review(rules, Some(outcome.at));
     }
 
-    /// The run of failures had one cause that is not the route, such as a section or a limit.
+    /// Counts a run of failures as one, since they had a single cause other than the route, such as
+    /// one broken section or a limit.
     fn count_run_once(&mut self) {
         for _ in 1..self.streak.min(self.window.len()) {
             self.window.pop_failure();

@@ -13,7 +13,7 @@ pub struct CircuitBreakerLayer {
 }
 
 impl CircuitBreakerLayer {
-    /// Watches each route with the default [`Breaker`].
+    /// Creates a layer with the default [`Breaker`] settings.
     pub fn new() -> Self {
         Self::default()
     }

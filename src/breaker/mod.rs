@@ -19,9 +19,9 @@
 //!
 //! A route is a host and the country of the request's [`Lease`](crate::Lease). Its health is its
 //! last 50 results. Ok is a success, and so is a Terminal status such as 404. Transient and
-//! Identity are failures, but those of one sticky exit, one connection or one URL count once.
-//! Rate, an unreadable reply and a failure of the gateway count for nothing. Nor does a refusal
-//! that is put down to the host's pace, on a route that has worked.
+//! Identity are failures, but those of one sticky exit, one connection or one URL count once. Rate,
+//! an unreadable reply and a failure of the gateway are not counted. Nor is a refusal that is
+//! attributed to the host's pace, on a route that has worked.
 //!
 //! | state | when | requests |
 //! | --- | --- | --- |
@@ -30,9 +30,10 @@
 //! | probing | 30 s after opening | one at a time; 2 successes close the route, a failure reopens it |
 //!
 //! Refusals come back sooner than pages. So before a route opens, new requests wait for up to 5 s
-//! while those under way are heard from. A success among them makes a run of failures count once.
+//! for the results of those in flight. A success among them makes a run of failures count once.
 //!
-//! A result from before the last change of state changes nothing. [`Breaker`] sets each number.
+//! Results of requests from before the last state change are ignored. [`Breaker`] configures each
+//! threshold.
 
 mod admission;
 mod entry;

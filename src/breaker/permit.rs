@@ -1,4 +1,4 @@
-//! A request's leave to use its route.
+//! A permit for one request to use its route.
 
 use super::{
     evidence::Evidence,
@@ -13,7 +13,7 @@ use crate::{
     },
 };
 
-/// If it is dropped with no result, a probe's place is freed.
+/// Dropping it without a result allows another probe.
 pub(super) struct Permit {
     route: Route,
     url: u32,
@@ -85,7 +85,8 @@ impl Permit {
         }
     }
 
-    /// Gives the lease up once the fleet has the result. A new probe would void it before then.
+    /// Releases the lease once the fleet has the result. Before then, a new probe would invalidate
+    /// the result.
     fn end_lease(&self, lease: Held) {
         let Some(fleet) = &self.route.routes.fleet else {
             return;

@@ -82,7 +82,7 @@ impl Route {
         self.routes.rules.get(self.host.as_str())
     }
 
-    /// Acts on the route's entry, and makes any change of state known. `observers` are told of the
+    /// Acts on the route's entry, and reports any change of state. `observers` are told of the
     /// state in any case.
     pub(super) fn with<R>(
         &self,
@@ -155,7 +155,7 @@ impl Route {
         counted
     }
 
-    /// The error for a request that may come back in `wait` seconds.
+    /// The error for a request that may retry in `wait` seconds.
     pub(super) fn refusal(&self, wait: f64) -> Error {
         let found = self.routes.table.get(self.key(), |entry| {
             let cause = entry.health.state().cause()?.to_owned();
@@ -198,7 +198,7 @@ impl Route {
         if observers.is_empty() {
             return;
         }
-        // Another thread may have told them of a newer state first, so check after each telling.
+        // Another thread may have reported a newer state first, so check again after each report.
         loop {
             observers.on_route_state(state);
             match self.routes.table.get(self.key(), |entry| entry.announced) {
@@ -241,7 +241,7 @@ fn conclude(
     if state != before {
         aftermath.change = Some((before, health.cause().map(str::to_owned)));
     }
-    // The state of a troubled or shared route can change when none of its requests is at hand.
+    // The state of a failing or shared route can change when none of its requests is running.
     let may_change_unseen = health.has_failures() || entry.health.is_shared();
     aftermath.observers = match observers {
         Some(observers) if may_change_unseen => {

@@ -40,7 +40,7 @@ pub(super) fn offer(host: &Host, country: &str, health: &Health, now: f64) -> Ca
         .arg("lifetime", cooldown.max(0.0) + MEMORY.as_secs_f64())
 }
 
-/// The failures that 0.1.0 listed, each as a session's id or nothing, a space, and the cause.
+/// The failures that 0.1.0 listed, each as a session's id (possibly empty), a space, and the cause.
 pub(super) fn old_failures(reply: &Reply) -> impl Iterator<Item = Failure> {
     reply.texts("old_failure").map(|line| {
         let (session, cause) = line.split_once(' ').unwrap_or_default();

@@ -24,11 +24,11 @@ settings! {
         open_when_degraded: bool = false,
         /// How long a route may answer nothing but Rate before it opens. The default is 300 s.
         rate_patience: Duration = Duration::from_secs(300),
-        /// How long an open route stays shut before a probe. The default is 30 s.
+        /// How long a route stays open before a probe. The default is 30 s.
         cooldown: Duration = Duration::from_secs(30),
         /// How many successful probes close a route. The default is 2.
         probes: u32 = 2,
-        /// How long a probe may take before another may go. The default is 60 s.
+        /// How long a probe may take before another is sent. The default is 60 s.
         probe_timeout: Duration = Duration::from_secs(60),
     }
 }

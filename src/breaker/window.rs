@@ -57,7 +57,7 @@ impl Window {
         }
     }
 
-    /// Takes back the latest failure.
+    /// Removes the latest failure.
     pub(super) fn pop_failure(&mut self) {
         if let Some(index) = self.results.rfind(FAILURE) {
             self.results.remove(index);
@@ -66,7 +66,7 @@ impl Window {
     }
 }
 
-/// The cause that most of these failures have. Of equals, it is the latest.
+/// The most common cause among these failures. Ties go to the latest.
 pub(super) fn commonest_cause(failures: &VecDeque<Failure>) -> String {
     let times = |failure: &&Failure| {
         let alike = failures.iter().filter(|other| other.cause == failure.cause);

@@ -48,7 +48,7 @@ struct Unread<B> {
     deadline: Option<Instant>,
     timer: Timer,
     end: BodyEnd,
-    /// A pooled session is busy until the body ends.
+    /// A pooled session stays borrowed until the body ends.
     loan: Option<Arc<Loan>>,
 }
 
@@ -184,7 +184,8 @@ impl<B: Body<Error: Into<BoxError>>> Reader<B> {
             self.allowance
                 .take(frame.data_ref().map_or(0, Buf::remaining))?;
         }
-        // A body that is complete has been paid for. One that the cap has cut fails in any way.
+        // A complete body has already been paid for. One that the cap cut short can fail with any
+        // error.
         if !is_last || frame.is_err() {
             self.allowance.check_spend()?;
         }
@@ -234,7 +235,7 @@ impl<B: Body<Error: Into<BoxError>>> Unread<B> {
         Error::judged(Verdict::transport(why))
     }
 
-    /// Returns no frame for an error that is only the end of a whole body.
+    /// Returns no frame if the error only marks the end of a complete body.
     fn check_ending(
         &mut self,
         frame: Result<Frame<Bytes>, Error>,

@@ -1,6 +1,7 @@
-//! Decides whether a body is whole, when its connection ended with no TLS close_notify.
+//! Decides whether a body is complete, when its connection ended with no TLS close_notify.
 //!
-//! Many servers close that way. But if the head gave no length, so does an exit that goes offline.
+//! Many servers close that way. But with no declared length, it looks the same as an exit that goes
+//! offline.
 
 use http::response::Parts;
 use memchr::memmem;
@@ -23,7 +24,8 @@ pub(super) struct Ending {
 }
 
 impl Ending {
-    /// Returns `None` if the head says where the body ends, so that any other end is a cut.
+    /// Returns `None` if the head says where the body ends, since any other end is then a
+    /// truncation.
     pub(super) fn new(head: &Parts, trust_eof: bool, read: &[u8]) -> Option<Self> {
         if !ends_with_connection(head) || head.extensions.get::<EncodedLength>().is_some() {
             return None;
@@ -44,7 +46,7 @@ impl Ending {
             .drain(..self.tail.len().saturating_sub(TAIL_LENGTH));
     }
 
-    /// Returns `Ok` if `error` is only the end of a whole body.
+    /// Returns `Ok` if `error` only marks the end of a complete body.
     pub(super) fn excuse(&self, mut error: Error) -> Result<(), Error> {
         if !lacks_close_notify(&error) {
             return Err(error);
@@ -61,7 +63,7 @@ impl Ending {
     }
 }
 
-/// Whether `</html>` is last, but for whitespace and comments.
+/// Whether `</html>` is at the end, ignoring whitespace and comments.
 fn ends_page(tail: &[u8]) -> bool {
     let mut tail = tail.trim_ascii_end();
     while tail.ends_with(b"-->")

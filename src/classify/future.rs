@@ -24,8 +24,8 @@ use crate::{
     verdict::failure::{is_undecodable, root_cause},
 };
 
-/// A redirect's body is read only so that its connection can carry the next hop. These are the most
-/// bytes and time that this is worth.
+/// A redirect's body is read only so that its connection can carry the next hop. These limit the
+/// bytes and time spent on that.
 const REDIRECT_BODY_LIMIT: usize = 64 << 10;
 const REDIRECT_BODY_WAIT: Duration = Duration::from_millis(250);
 
@@ -34,7 +34,7 @@ pin_project! {
     pub struct ResponseFuture<F, B> {
         #[pin]
         state: State<F, B>,
-        // There is none if the request's rules cannot work.
+        // `None` if the request's rules are invalid.
         judge: Option<Judge>,
         timeout: Timeout,
     }
@@ -210,7 +210,7 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
             .map_err(|why| Error::new(io::Error::new(io::ErrorKind::InvalidData, why)))
     }
 
-    /// Returns `Ok` for an error that is only the end of a whole body.
+    /// Returns `Ok` for an error that only marks the end of a complete body.
     fn check_ending(&self, error: Error, rules: &RuleValues) -> Result<(), Error> {
         match Ending::new(&self.head, rules.trust_eof, self.reader.buffered()) {
             Some(ending) => ending.excuse(error),
@@ -218,7 +218,8 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
         }
     }
 
-    /// A refusal is a refusal, however its body ends. And with a head, the request arrived.
+    /// A refusal stays a refusal even if its body is truncated. And since a head arrived, the
+    /// request was received.
     fn cut_short(&self, error: Error) -> Error {
         if error.kind() == ErrorKind::Gateway {
             return error;

@@ -16,7 +16,7 @@ const VOID: [&str; 13] = [
     "wbr",
 ];
 
-/// Elements that the next of their kind ends.
+/// Elements that are closed implicitly by the next element of the same name.
 const ENDED_BY_SIBLING: [&str; 8] = ["dd", "dt", "li", "option", "p", "td", "th", "tr"];
 
 /// The most selectors that are compared with each tag. A challenge page has few.
@@ -37,7 +37,7 @@ impl<'a> Hidden<'a> {
         !self.open.is_empty()
     }
 
-    /// Takes a start tag, and returns whether its element is hidden.
+    /// Handles a start tag, and returns whether its element is hidden.
     #[inline]
     pub(super) fn start(&mut self, tag: &Tag<'a>) -> bool {
         (self.is_inside() || self.may_hide(tag)) && self.open_if_hidden(tag)
@@ -59,7 +59,8 @@ impl<'a> Hidden<'a> {
         true
     }
 
-    /// Takes an end tag. One that matches no open element is an ancestor's, and so ends them all.
+    /// Handles an end tag. One that matches no open element belongs to an ancestor, and so closes
+    /// them all.
     #[inline]
     pub(super) fn end(&mut self, name: &[u8]) {
         let at = self
@@ -140,7 +141,7 @@ fn is_never_shown(tag: &Tag<'_>) -> bool {
     tag.is("template") || tag.is("noscript")
 }
 
-/// Whether `text` has a `d` in either case, or is too short to tell at a glance.
+/// Whether `text` has a `d` in either case, or is too short for the fast check.
 #[inline]
 fn may_have_d(text: &[u8]) -> bool {
     // `memchr` is slow on so few bytes, so this uses the usual test for a zero byte in a word.

@@ -1,4 +1,4 @@
-//! Notices a rule that is itself wrong, or that a site's new markup has outdated.
+//! Detects a rule that is wrong, or that no longer matches a site's markup.
 
 use std::{
     collections::VecDeque,

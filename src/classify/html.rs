@@ -15,13 +15,13 @@ const MAX_VISIBLE_BYTES: usize = 1500;
 /// challenge can hold large scripts and images.
 const MAX_PIECES: usize = 1000;
 
-/// What is hidden has a bound of its own, since a puzzle can be spread over many elements.
+/// Hidden elements have a separate limit, since a challenge can be spread over many of them.
 const MAX_HIDDEN_PIECES: usize = 5000;
 
 /// Text is counted this many bytes at a time, so that a long text is not read to its end.
 const COUNTING_CHUNK: usize = 128;
 
-/// Elements that show nothing of a page's own.
+/// Elements that have no visible content of their own.
 const SCAFFOLDING: [&str; 10] = [
     "!doctype", "html", "head", "title", "meta", "style", "script", "noscript", "body", "iframe",
 ];

@@ -82,7 +82,7 @@ impl Judge {
         }
     }
 
-    /// Whether the response has a body that is to be read before it is handed on.
+    /// Whether the response has a body that is to be read before it is returned.
     pub(super) fn reads_body(&self, rules: &RuleValues, head: &Parts) -> bool {
         let is_event_stream = || {
             let kind = head
@@ -166,7 +166,7 @@ impl Judge {
     }
 }
 
-/// Whether the response sends the client elsewhere, so that its body is of no use.
+/// Whether the response is a redirect, whose body is not needed.
 pub(super) fn is_redirect(head: &Parts) -> bool {
     matches!(head.status.as_u16(), 301..=303 | 307 | 308) && head.headers.contains_key(LOCATION)
 }

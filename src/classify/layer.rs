@@ -14,7 +14,7 @@ pub struct ClassifyLayer {
 }
 
 impl ClassifyLayer {
-    /// Judges by status, headers and the built-in signatures, with no rules.
+    /// Creates a layer that judges by status, headers and the built-in signatures, with no rules.
     pub fn new() -> Self {
         Self::default()
     }

@@ -1,4 +1,4 @@
-//! Gives each response and error a [`Verdict`](crate::Verdict).
+//! Assigns a [`Verdict`](crate::Verdict) to each response and error.
 //!
 //! ```
 //! use tower::{ServiceBuilder, ServiceExt};
@@ -26,18 +26,19 @@
 //!
 //! # The body
 //!
-//! The layer reads the body, up to [`Rules::body_limit`], and then hands all of it on unchanged,
-//! trailers too. So a download that is cut short is a Transient error, which can be retried. A
-//! longer body is judged on its start, and streams on. Event streams, upgrades and requests with
-//! [`Rules::head_only`] are judged by the head alone.
+//! The layer reads the body, up to [`Rules::body_limit`], and then returns all of it unchanged,
+//! including trailers. So a download that is cut short is a Transient error, which can be retried.
+//! A longer body is judged on its start, and the rest is streamed. Event streams, upgrades and
+//! requests with [`Rules::head_only`] are judged by the head alone.
 //!
 //! A body over [`Rules::max_response`] is a Terminal error, and the rest of it is not downloaded.
 //!
 //! A compressed body cannot be judged: put `DecodeLayer`, or tower-http's `DecompressionLayer`,
-//! below this layer. For their sake, a request with `Range` asks for no compression.
+//! below this layer. A request with `Range` asks for no compression, since part of a compressed
+//! stream cannot be decoded.
 //!
-//! A body with no declared length, whose connection ends with no TLS close_notify, is whole only if
-//! it ends with `</html>` or [`Rules::trust_eof`] is on. The body of a redirect is never judged,
+//! A body with no declared length, whose connection ends with no TLS close_notify, is complete only
+//! if it ends with `</html>` or [`Rules::trust_eof`] is on. The body of a redirect is never judged,
 //! and cannot fail it.
 //!
 //! # The timeout

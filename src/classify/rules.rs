@@ -30,7 +30,7 @@ settings! {
     /// How [`ClassifyLayer`](super::ClassifyLayer) judges a host's responses.
     ///
     /// Rules on the body apply to a 2xx that should have a whole one: not to HEAD, 204, 205 or 206.
-    /// Text is compared with case. It is looked for in the body's bytes, and in its text under the
+    /// Matching is case-sensitive. It is looked for in the body's bytes, and in its text under the
     /// charset that it [declares](crate::text).
     ///
     /// [`path`](Self::path), [`except_path`](Self::except_path) and
@@ -43,8 +43,9 @@ settings! {
         /// How long an attempt may take to get its verdict, and how long a streamed body may
         /// stall. The default is 30 s.
         timeout: Duration = Duration::from_secs(30),
-        /// How long a streamed body may take in all, from when its response is returned. This ends
-        /// one that drips, which `timeout` does not. The default, `Duration::MAX`, sets no bound.
+        /// How long a streamed body may take in all, from when its response is returned. Unlike
+        /// `timeout`, this ends a body that keeps arriving slowly. The default, `Duration::MAX`,
+        /// sets no bound.
         body_timeout: Duration = Duration::MAX,
         /// How many bytes of a body are read before it is judged. The default is 4 MiB.
         body_limit: usize = 4 << 20,
@@ -56,8 +57,9 @@ settings! {
         head_only: bool = false,
         /// Whether challenge [`Signature`](super::Signature)s apply. On by default.
         signatures: bool = true,
-        /// Whether a body with no declared length is whole when its connection ends with no TLS
-        /// close_notify, whatever it holds. A body that was cut then passes too. Off by default.
+        /// Whether a body with no declared length counts as complete when its connection ends with
+        /// no TLS close_notify, whatever it contains. A truncated body then passes too. Off by
+        /// default.
         trust_eof: bool = false,
     }
     manual {
@@ -74,8 +76,8 @@ settings! {
 }
 
 impl Rules {
-    /// Has no text, length, redirect, status or validator rules, and inherits none: for a
-    /// `robots.txt` or an image on a host whose pages have rules.
+    /// Creates a set with no text, length, redirect, status or validator rules, and which inherits
+    /// none. Use it for a `robots.txt` or an image on a host whose pages have rules.
     pub fn none() -> Self {
         Self {
             min_length: Some(None),
@@ -141,7 +143,7 @@ impl Rules {
     /// });
     /// ```
     ///
-    /// Of a body over [`body_limit`](Self::body_limit), the function sees only the start.
+    /// For a body over [`body_limit`](Self::body_limit), the function sees only the start.
     pub fn validate<F>(mut self, validator: F) -> Self
     where
         F: Fn(&Parts, &[u8]) -> Result<(), Rejection> + Send + Sync + 'static,
@@ -292,7 +294,7 @@ pub(crate) struct Rejects {
     needles: Arc<OnceLock<Needles>>,
 }
 
-/// A test, and enough of its history to notice that it is itself wrong.
+/// A check, and enough of its history to detect that the rule itself is wrong.
 #[derive(Debug)]
 pub(crate) struct Rule<T> {
     test: T,

@@ -16,16 +16,17 @@ use super::{
 };
 use crate::Class;
 
-/// Above this size a page is walked before it is searched. Either step can rule out a real page,
-/// but the walk stops early, while the search reads every byte.
+/// Above this size a page is parsed before it is searched. Either step can rule out a real page,
+/// but parsing stops early, while the search reads every byte.
 const WALK_FIRST_ABOVE: usize = 32 << 10;
 
 /// A named pattern for a challenge page. A match is [`Class::Identity`](crate::Class::Identity),
 /// unless the response is a rate limit, and the verdict's rule is the signature's name.
 ///
-/// Any one mark is enough. Marks in the body count only in an HTML page with at most 1,500 bytes
-/// of visible text, so an article or a JSON document that quotes one is not taken for a block.
-/// Text in a hidden element does not count towards those bytes.
+/// A signature has one or more marks, and any one of them is a match. Marks in the body count only
+/// in an HTML page with at most 1,500 bytes of visible text, so an article or a JSON document that
+/// quotes one is not taken for a block. Text in a hidden element does not count towards those
+/// bytes.
 ///
 /// ```
 /// use tower_egress::{ClassifyLayer, classify::Signature};
@@ -46,7 +47,7 @@ pub struct Signature {
     headers: Vec<(String, String)>,
     locations: Vec<String>,
     marks: Vec<(Place, String)>,
-    /// A mark in the body counts only beside this one.
+    /// A mark in the body counts only if this one matches too.
     companion: Option<(Place, String)>,
     pages: Pages,
     pub(super) class: Class,
@@ -58,7 +59,7 @@ pub(super) enum Pages {
     Small,
     /// Small ones with a status of 400 or more.
     Refusals,
-    /// Those with nothing to show.
+    /// Pages with no visible content.
     Blank,
 }
 

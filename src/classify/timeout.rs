@@ -1,4 +1,4 @@
-//! The clock on one attempt.
+//! The timeout of one attempt.
 
 use std::{
     task::{Context, Poll, ready},
@@ -13,7 +13,7 @@ use crate::{
     util::time::{Timer, later},
 };
 
-/// It starts when the attempt first has to wait, and stands still while the request is queued.
+/// It starts when the attempt first has to wait, and is paused while the request is queued.
 #[derive(Default)]
 pub(super) struct Timeout {
     started: Option<Instant>,
@@ -45,7 +45,7 @@ impl Timeout {
         let allowed = time_allowed(attempt, timeout, started);
         ready!(self.timer.poll_until(later(started, allowed), cx));
         if phase == Phase::Queued {
-            // Only the deadline gets here, and the retry layer ends the request for that.
+            // This is reached only at the deadline, which the retry layer enforces.
             return Poll::Pending;
         }
         attempt.mark_timed_out();
@@ -57,7 +57,7 @@ impl Timeout {
 }
 
 /// A deadline that comes before the timeout takes its place, for an attempt that has at least half
-/// of the request's time. An exit that hangs would otherwise never be held to account.
+/// of the request's time. An exit that hangs would otherwise never be blamed.
 fn time_allowed(attempt: &Attempt, timeout: Duration, started: Instant) -> Duration {
     match &attempt.facts().time_allowed {
         Some(span) if started - span.start <= span.end - started => timeout.min(span.end - started),

@@ -110,7 +110,8 @@ impl<C> Cache<C> {
         })
     }
 
-    /// Takes back a client that [`keep`](Self::keep) was given, unless it has been closed.
+    /// Removes and returns a client that was passed to [`keep`](Self::keep), unless it has been
+    /// closed.
     pub(super) fn take_kept(&self, id: u64) -> Option<(C, Arc<Connections>)> {
         let entry = self.state.lock().entries.remove(&Key::Kept(id))?;
         let Entry {
@@ -180,7 +181,7 @@ impl<C: Clone + Send + 'static> Cache<C> {
         Ok((client, connections))
     }
 
-    /// Keeps a rotating request's client for its next hop. Returns the number to take it back by.
+    /// Keeps a rotating request's client for its next hop. Returns the key for retrieving it.
     pub(super) fn keep(
         self: &Arc<Self>,
         client: C,

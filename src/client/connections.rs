@@ -1,4 +1,4 @@
-//! What the connections of one client have in common.
+//! State that the connections of one client share.
 
 use std::sync::{
     Arc,
@@ -31,13 +31,13 @@ struct State {
     is_http2: bool,
     /// Its site had required HTTP/1.1 when it was built.
     requires_http1: bool,
-    /// A connection that requests share is of no more use, so the client is to be replaced.
+    /// A shared connection has become unusable, so the client must be replaced.
     is_stale: bool,
-    /// It is kept for the exit of its one tunnel.
+    /// The client is kept for a redirect, which must use the exit of its one tunnel.
     is_kept: bool,
     /// The cache's count of open connections, while this client is in the cache.
     open_in_cache: Option<Arc<AtomicUsize>>,
-    /// The latest request. It answers for a dial that is not tied to one.
+    /// The latest request. A dial that belongs to no request is charged to it.
     latest: (Pass, Observers),
     /// Held by the request that is opening the first connection.
     opening: Option<Arc<Semaphore>>,
@@ -46,15 +46,15 @@ struct State {
 /// A request's part in opening a cold client's first connection.
 ///
 /// hyper cannot know that a connection will be HTTP/2 until it is open, so requests that come
-/// together would each open their own. One goes ahead, and the others then share it if they can.
+/// together would each open their own. One dials first, and the others then share it if they can.
 pub(super) enum Role {
     Leader(Lead),
     Follower(Arc<Semaphore>),
-    /// There is no one to lead or to wait for.
+    /// The request neither leads nor waits.
     Alone,
 }
 
-/// Dropping it lets the followers go.
+/// Dropping it releases the waiting requests.
 pub(super) struct Lead(OwnedSemaphorePermit);
 
 impl Drop for Lead {

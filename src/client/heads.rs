@@ -3,14 +3,16 @@
 #[cfg(feature = "rustls")]
 use hyper_util::client::legacy::Builder;
 
-/// curl and Chrome take about 300 KB. The rest is room for HTTP/2, which counts 32 bytes a line.
+/// curl and Chrome accept about 300 KB. The rest is room for HTTP/2, which counts 32 extra bytes
+/// per line.
 #[cfg(feature = "rustls")]
 const MAX_HEAD_SIZE: u32 = 400 << 10;
 
 /// hyper sets aside 64 bytes for each of these, for every HTTP/1 response.
 pub(super) const MAX_HEADER_LINES: usize = 4000;
 
-/// Has hyper skip a malformed line, join a folded one, and take as long a head as browsers do.
+/// Configures hyper to skip malformed lines, join folded ones, and accept heads as long as browsers
+/// do.
 #[cfg(feature = "rustls")]
 pub(super) fn read_leniently(builder: &mut Builder) {
     builder

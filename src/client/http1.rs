@@ -15,7 +15,7 @@ const MAX_HOSTS: usize = 1024;
 /// The hosts that have required HTTP/1.1.
 #[derive(Default)]
 pub(super) struct Http1Hosts {
-    /// Spares other requests the lock.
+    /// Lets other requests skip the lock.
     has_any: AtomicBool,
     /// The oldest first.
     hosts: Mutex<LinkedHashSet<String>>,
@@ -26,8 +26,8 @@ impl Http1Hosts {
         self.has_any.load(Relaxed) && self.hosts.lock().contains(Host::of(request).as_str())
     }
 
-    /// If `error` is the site's demand for HTTP/1.1, has the request sent again with a new client.
-    /// The error stays as it is if this client had been told of the demand, and did not meet it.
+    /// If `error` is the site's demand for HTTP/1.1, marks the request to be resent with a new
+    /// client. The error stays as it is if this client already knew of the demand, and ignored it.
     pub(super) fn fall_back(&self, error: Error, host: &str, client: &Connections) -> Error {
         if client.requires_http1() || !failure::chain(&error).any(failure::is_http1_required) {
             return error;

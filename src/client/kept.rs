@@ -1,6 +1,7 @@
 //! Keeps a rotating request's tunnel for a redirect to the same origin.
 //!
-//! A hop that is sent through it has the exit, and so may have the cookies, of the hop before.
+//! A hop that is sent through it uses the same exit as the previous hop, so it can carry the same
+//! cookies.
 
 use std::{
     any::Any,
@@ -17,8 +18,8 @@ use crate::{
     identity::chain::{Kept, KeptTunnel, is_redirect},
 };
 
-/// hyper asks for a new connection while the kept one is still finishing its last response. It is
-/// given this long to come free, and is looked at this often.
+/// hyper asks for a new connection while the kept one is still finishing its last response. These
+/// set how long to wait for it to become free, and how often to check.
 const HANDOVER_TIME: Duration = Duration::from_millis(250);
 const HANDOVER_STEP: Duration = Duration::from_millis(5);
 
@@ -88,7 +89,7 @@ pub(super) fn take<C: 'static, B>(
     )
 }
 
-/// Stands in for a dial by a kept client. Another tunnel would have another exit.
+/// Replaces the dial of a kept client, since a new tunnel would have a different exit.
 pub(super) async fn refuse_dial(connections: &Connections) -> Error {
     let gives_up = Instant::now() + HANDOVER_TIME;
     while connections.open() > 0 && Instant::now() < gives_up {

@@ -1,7 +1,7 @@
-//! Tells a gateway that is down from an exit or a site that hung up.
+//! Distinguishes a gateway that is down from an exit or a site that closed the connection.
 //!
-//! Either can close a connection without a word. So the gateway is then asked something that it
-//! answers by itself, on a new connection.
+//! Both can close a connection without sending anything. So the gateway is then sent a request that
+//! it answers itself, on a new connection.
 
 use std::{
     io,

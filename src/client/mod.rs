@@ -26,10 +26,10 @@
 //! # Ok(()) }
 //! ```
 //!
-//! A built hyper client cannot be re-routed, and its pool goes by scheme and host alone, so it
-//! would mix identities and never rotate. So [`GatewayClient::from_fn`] takes the line that builds
-//! your client, with a [`Tunnel`] in place of its TCP connector. `GatewayClient::rustls` is that
-//! line, ready made, and `GatewayClient::reqwest` does the same for reqwest.
+//! A built hyper client cannot be re-routed, and its pool is keyed by scheme and host alone, so it
+//! would mix identities and never rotate. So [`GatewayClient::from_fn`] takes a closure that builds
+//! your client, with a [`Tunnel`] in place of its TCP connector. `GatewayClient::rustls` is a
+//! ready-made version, and `GatewayClient::reqwest` does the same for reqwest.
 //!
 //! A rotating request gets a new client, and so a new connection. A sticky session gets one for
 //! each origin, which is kept until its generation or password changes, its ttl expires, it has
@@ -39,16 +39,16 @@
 //!
 //! # Dialling ahead
 //!
-//! Most of a rotating request's time goes on setting up its tunnel. So when requests wait in
-//! `HostLimitLayer`'s queue, tunnels are dialled for those whose turn is near, and the first that is
-//! ready goes to the first request that can use it. A tunnel never serves another host, place or
-//! session than it was dialled for. [`Limit::dial_ahead`](crate::Limit::dial_ahead) bounds this for
+//! Most of a rotating request's time is spent setting up its tunnel. So when requests wait in
+//! `HostLimitLayer`'s queue, tunnels are dialled for those whose turn is near, and the first that
+//! is ready goes to the first request that can use it. A tunnel serves only the host, place and
+//! session that it was dialled for. [`Limit::dial_ahead`](crate::Limit::dial_ahead) bounds this for
 //! a host, and [`GatewayClient::max_spare`] in all.
 //!
 //! # Racing
 //!
-//! A rotating dial that is slower than about nine in ten gets a rival, and whichever is ready first
-//! is used. The request is still sent once. See [`GatewayClient::race_budget`].
+//! When a rotating dial is slower than about 90% of dials, a second one is started, and whichever
+//! is ready first is used. The request is still sent once. See [`GatewayClient::race_budget`].
 
 mod cache;
 mod connect;

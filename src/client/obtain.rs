@@ -39,7 +39,7 @@ pub(super) struct Owner {
 /// How a client's connections are opened. Both open the same type.
 pub(super) struct Openers {
     pub(super) own: Opener,
-    /// It holds nothing of the client's identity, so spares for any other can be dialled with it.
+    /// It holds nothing specific to the client's identity, so it can dial spares for any identity.
     pub(super) shared: Opener,
 }
 
@@ -62,7 +62,7 @@ impl Owner {
         let ready = self.obtain(openers, &target).await?;
         let ready = match hold_until_turn(ready).await? {
             Some(ready) => ready,
-            // It does not wait again: under a slow rate, that might never end.
+            // Do not wait a second time: at a low rate, that could repeat forever.
             None => self.obtain(openers, &target).await?,
         };
         Errand::with(|errand| errand.attempt.mark_sent());
@@ -70,7 +70,8 @@ impl Owner {
     }
 
     /// When an HTTP/2 connection ends, hyper dials for each request at once, and keeps one. This
-    /// lets one go ahead. hyper gives the others its connection, and their dials then end here.
+    /// lets only one of them dial. hyper shares its connection with the others, and their dials
+    /// then end here.
     async fn await_lead(&self) -> Result<(), Error> {
         while self.connections.is_http2() && Errand::with(Errand::is_leading) == Some(false) {
             match self.connections.role_in_dial() {
@@ -130,7 +131,7 @@ impl Owner {
         if is_plain_uri(&dial.target) {
             return None;
         }
-        // Spares may have negotiated HTTP/2, and other hosts' must be free to.
+        // Spares may have negotiated HTTP/2, and those of other hosts must still be able to.
         if self.connections.requires_http1() {
             return None;
         }
@@ -195,7 +196,7 @@ async fn await_spare(claim: &Claim) -> Option<Ready> {
     timeout(claim.patience(), spare).await.ok()?
 }
 
-/// Whether a dial has failed in a way that another exit's need not.
+/// Whether a dial's failure is specific to its exit, so that another exit might succeed.
 fn is_exits_fault(error: &BoxError) -> bool {
     let ours = error.downcast_ref::<Error>();
     ours.is_none_or(|error| error.verdict().scope() == Scope::Exit)

@@ -57,7 +57,7 @@ where
     let authorization = dial.credentials.proxy_authorization();
     let opening = connect::connect(stream.io(), &dial.target, authorization);
     let Ok(opened) = dial::in_phase(Phase::Tunneling, timeout_at(deadline, opening)).await else {
-        // One exit can hang, and so can the whole gateway.
+        // A timeout can mean that one exit has hung, or that the whole gateway has.
         if pass.account().has_worked() {
             let check = poll_fn(|cx| stream.io().poll_liveness(cx));
             let checked = dial::in_phase(Phase::Tunneling, check).await;
@@ -81,7 +81,8 @@ fn unreachable_gateway(gateway: &Uri, cause: BoxError, pass: &Pass) -> Error {
         "cannot connect to the gateway at {gateway}: {}",
         verdict.rule
     );
-    // Once the gateway has worked, the set-up is right, and the fault may pass.
+    // Once the gateway has worked, the configuration is known to be right, so the fault may be
+    // temporary.
     if verdict.class == Class::Terminal && !verdict.refused && !pass.account().has_worked() {
         let hint = if verdict.bad_certificate {
             "the transport's root certificates must include the gateway's"

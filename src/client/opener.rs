@@ -17,7 +17,7 @@ use crate::{
     util::BoxFuture,
 };
 
-/// What a dial is for, and who hears of it.
+/// A dial's target and credentials, and its observers.
 #[derive(Clone)]
 pub(super) struct Dial {
     pub(super) credentials: Credentials,
@@ -32,7 +32,7 @@ pub(super) struct Dial {
 pub(super) trait Opened: Any + Send {
     fn link(&mut self) -> &mut Link;
 
-    /// Whether the other end has given the connection up. This does not wait.
+    /// Whether the other end has closed the connection. This does not wait.
     fn is_closed(&mut self) -> bool;
 }
 
@@ -42,7 +42,8 @@ impl<T: Read + Unpin + Send + 'static> Opened for TunnelStream<T> {
     }
 
     fn is_closed(&mut self) -> bool {
-        // In HTTP and in TLS the client speaks first, so anything that has come is a goodbye.
+        // In HTTP and in TLS the client speaks first, so any data that has arrived means that the
+        // peer is closing.
         let io = self.io();
         let known = io.unread.len();
         io.read_ahead() || io.unread.len() > known

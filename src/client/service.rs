@@ -42,7 +42,7 @@ const DEFAULT_SPARES: Options = Options {
     max_spare: 256,
     race_budget: 0.1,
 };
-/// A request that is dropped this long after it was sent has met some layer's timeout, and was not
+/// A request that is dropped this long after it was sent has hit some layer's timeout, and was not
 /// just cancelled.
 const UNANSWERED: Duration = Duration::from_secs(2);
 
@@ -96,9 +96,9 @@ impl<C> GatewayClient<C> {
         self
     }
 
-    /// How many clients, and how many of their connections, sticky sessions keep. Past either,
-    /// the least recently used client goes; its session keeps its exit, on a new tunnel.
-    /// The default, 512, suits `ulimit -n 1024`.
+    /// How many clients, and how many of their connections, sticky sessions keep. Past either, the
+    /// least recently used client is dropped; its session keeps its exit, on a new tunnel. The
+    /// default, 512, suits `ulimit -n 1024`.
     pub fn max_cached(mut self, count: usize) -> Self {
         self.cache = Cache::new(count, self.cache.idle_timeout);
         self
@@ -121,8 +121,9 @@ impl<C> GatewayClient<C> {
         self
     }
 
-    /// How many more dials [racing](crate::client#racing) may add, as a share from 0 to 1. About
-    /// that share of dials, the slowest, get a rival. The default is 0.1. With 0, none does.
+    /// How many extra dials [racing](crate::client#racing) may add, as a fraction from 0 to 1.
+    /// About that fraction of dials, the slowest, are raced. The default is 0.1, and 0 turns racing
+    /// off.
     pub fn race_budget(mut self, share: f64) -> Self {
         self.spares = Spares::new(Options {
             race_budget: share,
@@ -213,7 +214,7 @@ impl<C: Clone + Send + 'static> GatewayClient<C> {
             attempt.ready_to_send().await?;
         }
 
-        // A kept tunnel can close at any moment, and only the retry layer could make up for that.
+        // A kept tunnel can close at any moment, and only the retry layer can recover from that.
         let may_keep = !is_sticky
             && !plain
             && attempt.facts().can_be_retried()
@@ -324,7 +325,7 @@ async fn follow<F: Future>(
     output
 }
 
-/// Has an attempt pay for the bytes of the connection that its request was given.
+/// Charges an attempt for the bytes of the connection that its request was assigned.
 fn take_over(capture: &CaptureConnection, attempt: &Attempt, connections: &Connections) {
     let mut extras = Extensions::new();
     if let Some(connected) = &*capture.connection_metadata() {
@@ -337,7 +338,7 @@ fn take_over(capture: &CaptureConnection, attempt: &Attempt, connections: &Conne
     attempt.mark_sent();
 }
 
-/// Sees a timeout in a layer above, which drops the request's future.
+/// Detects a timeout in a layer above, which drops the request's future.
 struct Watch<'a>(Option<(&'a Attempt, &'a Connections)>);
 
 impl Drop for Watch<'_> {

@@ -55,7 +55,7 @@ pub(super) struct Link {
     pub(super) slot: Arc<Slot>,
     pub(super) payer: Payer,
     pub(super) liveness: Liveness,
-    /// It is no tunnel: the gateway forwards each request.
+    /// Whether the gateway forwards each request, rather than tunnelling.
     pub(super) forwards: bool,
     pub(super) reply: Option<ConnectReply>,
 }
@@ -67,7 +67,7 @@ impl Link {
     }
 }
 
-/// The observers of the latest request on one connection. They are told of its bytes.
+/// The observers of the latest request on one connection. Its bytes are reported to them.
 #[derive(Clone)]
 pub(super) struct Payer(Arc<Mutex<Observers>>);
 
@@ -123,7 +123,7 @@ impl<T> Connection for TunnelStream<T> {
 }
 
 impl<T> Counted<T> {
-    /// Fails if the gateway has said nothing on this connection, and turns out to be down.
+    /// Fails if the gateway has sent nothing on this connection, and turns out to be down.
     pub(super) fn poll_liveness(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let sent = self.link.forwards && self.has_written;
         self.link.liveness.poll_check(sent, cx)

@@ -1,4 +1,4 @@
-//! Orders a tunnel for the stand-in of a queued request.
+//! Orders a tunnel for the placeholder of a queued request.
 
 use std::{sync::Arc, time::Duration};
 

@@ -114,7 +114,7 @@ impl GatewayTable {
         }
     }
 
-    /// The gateway of this table. The environment supplies what it leaves out of the login.
+    /// The gateway of this table. The environment supplies any part of the login that it omits.
     pub(super) fn build(&self) -> Result<Gateway, Error> {
         let gateway = Gateway::from_env_or(Given {
             address: self.address.clone(),

@@ -118,7 +118,7 @@ impl Config {
     }
 
     /// Returns the gateway of the `[gateway]` table. An address, account or password that the table
-    /// leaves out comes from the environment, as in [`Gateway::from_env`].
+    /// omits comes from the environment, as in [`Gateway::from_env`].
     ///
     /// # Errors
     ///

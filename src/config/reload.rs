@@ -1,4 +1,4 @@
-//! Applies a config to the layers that can take another while they run.
+//! Applies a config to the layers that support reloading.
 
 use parking_lot::Mutex;
 
@@ -105,13 +105,14 @@ fn reload(settings: &str, change: impl FnOnce() -> Result<(), Error>) -> Result<
 }
 
 impl ClassifyLayer {
-    /// Gives this layer's running services the rules of `config`, from their next attempt.
+    /// Applies the rules of `config` to this layer's running services, from their next attempt.
     ///
-    /// A key that it leaves out returns to its value in code, or to its default.
+    /// A key that it omits reverts to its value in code, or to its default.
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the result could not work. Nothing changes.
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the result would be invalid. The settings
+    /// are then unchanged.
     pub fn reload(&self, config: &Config) -> Result<(), Error> {
         reload("rules", || {
             let rules = config.resolve(&self.setup.settings().rules)?;
@@ -122,13 +123,15 @@ impl ClassifyLayer {
 }
 
 impl<C> IdentityRetryLayer<C> {
-    /// Gives this layer's running services the retries of `config`, from their next request.
+    /// Applies the retry settings of `config` to this layer's running services, from their next
+    /// request.
     ///
-    /// A key that it leaves out returns to its value in code, or to its default. Budgets are kept.
+    /// A key that it omits reverts to its value in code, or to its default. Budgets are kept.
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the result could not work. Nothing changes.
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the result would be invalid. The settings
+    /// are then unchanged.
     pub fn reload(&self, config: &Config) -> Result<(), Error> {
         reload("retries", || {
             let retries = config.resolve(self.setup.settings())?;
@@ -139,14 +142,15 @@ impl<C> IdentityRetryLayer<C> {
 }
 
 impl HostLimitLayer {
-    /// Gives this layer's running services the limits of `config`, queued requests included.
+    /// Applies the limits of `config` to this layer's running services, including queued requests.
     ///
-    /// A key that it leaves out returns to its value in code, or to its default. Learned limits
-    /// and pauses are kept.
+    /// A key that it omits reverts to its value in code, or to its default. Learned limits and
+    /// pauses are kept.
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the result could not work. Nothing changes.
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the result would be invalid. The settings
+    /// are then unchanged.
     pub fn reload(&self, config: &Config) -> Result<(), Error> {
         reload("limits", || config.reload_limits(self))
     }

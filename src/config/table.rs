@@ -16,7 +16,7 @@ pub(super) trait Table: Default {
     /// Sets one of the [`KEYS`](Self::KEYS), and checks the result.
     fn set(&mut self, key: &str, value: Value) -> Result<(), String>;
 
-    /// A sentence for whoever wrote this unknown key, or nothing.
+    /// A hint to add to the error for this unknown key, or an empty string.
     fn hint(_key: &str) -> &'static str {
         ""
     }

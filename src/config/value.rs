@@ -40,7 +40,7 @@ impl Value {
         self.by_status(&classes).ok_or_else(|| expected.to_owned())
     }
 
-    /// No error quotes a value, which may be a key.
+    /// No error quotes a value, which may be an API key.
     pub(super) fn headers(self) -> Result<Vec<(HeaderName, HeaderValue)>, String> {
         let Self::Table(table) = self else {
             return Err(

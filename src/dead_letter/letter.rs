@@ -6,7 +6,7 @@ use http::{Request, Uri};
 use super::record::Record;
 use crate::ErrorKind;
 
-/// The failures that may not happen again.
+/// The kinds of failure that may be temporary.
 pub(super) const PARKED: [ErrorKind; 6] = [
     ErrorKind::Exhausted,
     ErrorKind::RouteUnavailable,

@@ -1,4 +1,5 @@
-//! Parks the requests that were given up, so that they can be sent again later.
+//! Parks failed requests in a queue, so that they can be replayed later. A parked request is a
+//! *letter*.
 //!
 //! ```
 //! use std::time::Duration;

@@ -1,5 +1,5 @@
--- A dead-letter queue. The stream holds one entry a letter, and the index maps keys to entries.
--- A consumer group cannot pass over a letter that is not yet due, so claims are leases instead.
+-- A dead-letter queue. The stream holds one entry per letter, and the index maps keys to entries. A
+-- consumer group cannot skip a letter that is not yet due, so claims are leases instead.
 
 local CLAIMS, STREAM, INDEX, HOLDERS = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
 

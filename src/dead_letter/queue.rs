@@ -51,8 +51,8 @@ impl DeadLetterQueue {
         Ok(Self(Arc::new(Backend::File(file))))
     }
 
-    /// The fleet's queue with this `name`, on a Redis stream. Several workers can replay it
-    /// without taking the same letter. It is as durable as the server is set up to be.
+    /// The fleet's queue with this `name`, on a Redis stream. Several workers can replay it without
+    /// taking the same letter. It is as durable as the server's persistence settings make it.
     ///
     /// A letter can have 2 MiB for each second of the handle's
     /// [`timeout`](crate::RedisBuilder::timeout), so 512 KiB by default. A larger one is not parked.

@@ -26,13 +26,14 @@ static QUEUE: Script = Script::new(
 
 /// Ten thousand calls at once would time each other out.
 const AT_ONCE: usize = 32;
-/// A letter counts as one more call for each this many bytes, which bounds the bytes that the
-/// layers' calls wait behind.
+/// A letter counts as one more call per this many bytes, which bounds the bytes that the layers'
+/// calls wait behind.
 const BYTES_PER_TURN: usize = 32 << 10;
 /// In seconds since 1970. A later due time might not fit the system's clock.
 const LATEST_DUE: f64 = 1e11;
-/// Bytes a second that any link is trusted to carry. Letters share the layers' connection, so one
-/// that outlasted the timeout would be taken for an outage, each time that it was sent or read.
+/// The throughput, in bytes per second, that any link is assumed to have. Letters share the layers'
+/// connection, so one that outlasted the timeout would be taken for an outage, each time that it
+/// was sent or read.
 const THROUGHPUT: f64 = (2 << 20) as f64;
 
 pub(super) struct RedisQueue {

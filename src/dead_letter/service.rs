@@ -20,7 +20,7 @@ use crate::{
     util::{self, BoxFuture, Handle, inner_accessors, opaque_debug, polled_after_completion},
 };
 
-/// Parks requests that were given up. See the [module docs](crate::dead_letter).
+/// Parks requests that have failed. See the [module docs](crate::dead_letter).
 #[derive(Clone, Debug)]
 pub struct DeadLetter<S, C = CloneBody> {
     pub(super) inner: S,
@@ -32,7 +32,7 @@ pub struct DeadLetter<S, C = CloneBody> {
 impl<S, C> DeadLetter<S, C> {
     inner_accessors!();
 
-    /// Keeps what it would take to park the request, unless it is never parked.
+    /// Keeps a copy of the request for parking, unless it is never parked.
     fn keep_spare<B>(&self, request: &mut Request<B>) -> Result<Option<Box<Spare<B>>>, Error>
     where
         C: CopyBody<B>,
@@ -87,10 +87,11 @@ where
     }
 }
 
-/// The most that a site's wish holds a letter back. Some sites put an epoch time in `Retry-After`.
+/// The longest that a site's `Retry-After` can delay a letter. Some sites put an epoch time in
+/// `Retry-After`.
 const LONGEST_ASKED: Duration = Duration::from_secs(24 * 3600);
 
-/// What it takes to park a request.
+/// The data that is needed to park a request.
 struct Spare<B> {
     copy: Option<Request<B>>,
     /// Present if the request is unsafe to repeat.
@@ -117,7 +118,8 @@ impl<B: Body<Error: Into<BoxError>>> Spare<B> {
         let body = body
             .map_err(|error| format!("its body cannot be stored: {error}"))?
             .to_bytes();
-        // A site's wish outlasts this process. A breaker's cooldown is no reason to hold a letter.
+        // A site's `Retry-After` still applies after a restart. A breaker's cooldown should not
+        // delay a letter.
         let asked = error
             .retry_after()
             .filter(|_| error.kind() != ErrorKind::RouteUnavailable)

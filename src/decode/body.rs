@@ -15,7 +15,7 @@ use super::{
 use crate::{BoxError, util::opaque_debug, verdict::failure::lacks_close_notify};
 
 /// How many steps may write nothing before the task yields. Streams can be empty, and a small body
-/// can inflate to millions of them, which must not hold off the attempt's timeout.
+/// can inflate to millions of them, which must not delay the attempt's timeout.
 const STEPS_PER_POLL: usize = 64;
 
 type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
@@ -34,8 +34,8 @@ opaque_debug!(ResponseBody<B>);
 enum State {
     Plain,
     Decoding(Box<Decoding>),
-    /// The head shows that the body cannot be decoded, for this reason. That is an error only once
-    /// a byte comes.
+    /// The head shows that the body cannot be decoded, for this reason. That is an error only if
+    /// the body is not empty.
     Undecodable(String),
     Ended,
 }

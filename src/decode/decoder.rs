@@ -39,7 +39,7 @@ enum State {
     Trailer(Vec<u8>),
     /// Another stream may follow.
     Between,
-    /// What followed is no stream.
+    /// The remaining bytes are not a stream, and are ignored.
     Ignoring,
 }
 

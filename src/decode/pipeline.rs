@@ -1,4 +1,4 @@
-//! Undoes codings that lie on top of each other.
+//! Decodes stacked codings.
 
 use std::io;
 

@@ -29,7 +29,8 @@ const ZLIB_HEADER: usize = 2;
 const ZSTD_MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
 
 /// zstd's window is filled only as far as its output is read, so up to 128 MiB is allowed, as by
-/// curl. But nobody reads what goes to another decoder. That gets the 8 MiB of RFC 9659.
+/// curl. That does not apply to output that feeds another decoder, which is limited to RFC 9659's
+/// 8 MiB.
 const INNER_WINDOW_LOG: u32 = 23;
 
 /// How a stream is wrapped, which its first bytes show.

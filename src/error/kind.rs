@@ -9,20 +9,20 @@ pub enum ErrorKind {
     /// The request would fail again: a 404, a bad certificate, a redirect loop.
     Terminal,
     /// The gateway refuses the account or has been down for too long, the spending cap is reached,
-    /// or there is no password to give it. Stop the job.
+    /// or the password cannot be read. Stop the job.
     Gateway,
-    /// Retries were given up. [`Error::reason`](crate::Error::reason) says why.
+    /// The retry layer gave up. [`Error::reason`](crate::Error::reason) says why.
     Exhausted,
     /// The route's circuit breaker is open.
     RouteUnavailable,
-    /// The host's queue is full or too slow, the host asked for a long pause, or a store that
-    /// the layer must have is unavailable.
+    /// The host's queue is full or too slow, the host asked for a long pause, or Redis is
+    /// unavailable and fallback is off.
     Overloaded,
     /// The exit of a [`flow`](crate::flow()) was blocked, or its ttl expired.
     SessionRetired,
-    /// One attempt failed in a way that may pass, and no layer retried it.
+    /// One attempt failed in a way that may be temporary, and no layer retried it.
     Transport,
-    /// A request or a set-up that cannot work.
+    /// The request or the configuration is invalid.
     Config,
     /// A dead-letter queue could not be read or written.
     Storage,
@@ -69,7 +69,7 @@ impl fmt::Display for ErrorKind {
     }
 }
 
-/// Why retries were given up.
+/// Why the retry layer gave up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Reason {
@@ -81,7 +81,7 @@ pub enum Reason {
     Deadline,
     /// The site may have acted on a request that is not idempotent.
     UnsafeToRepeat,
-    /// The answer asked for a longer wait than is allowed.
+    /// The response asked for a longer wait than is allowed.
     WaitTooLong,
     /// The request's body could not be copied.
     BodyNotCopied,

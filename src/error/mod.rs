@@ -15,7 +15,7 @@ use crate::{
     verdict::failure,
 };
 
-/// The least time between two tries at an open route, however many requests wait for it.
+/// The minimum interval between two tries at an open route, however many requests wait for it.
 const TURN_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Why a request returned no validated response.
@@ -44,8 +44,8 @@ struct Inner {
 }
 
 impl Error {
-    /// Wraps and judges another error, as the layers do with those of an inner service.
-    /// An `Error` comes back as it is.
+    /// Wraps and judges another error, as the layers do with those of an inner service. An `Error`
+    /// is returned unchanged.
     pub fn new(source: impl Into<BoxError>) -> Self {
         let source = match source.into().downcast::<Self>() {
             Ok(error) => return *error,
@@ -83,10 +83,10 @@ impl Error {
         self
     }
 
-    /// A refusal by a layer of your own, before anything was sent.
+    /// Creates the error with which your own layer rejects a request before it is sent.
     ///
-    /// It is no attempt, and counts against no host, route or session. `kind` says what the caller
-    /// should do: [`Terminal`](ErrorKind::Terminal) to drop the request, or
+    /// It does not count as an attempt, or against any host, route or session. `kind` says what the
+    /// caller should do: [`Terminal`](ErrorKind::Terminal) to drop the request, or
     /// [`Overloaded`](ErrorKind::Overloaded) to park it for later.
     ///
     /// ```
@@ -120,7 +120,7 @@ impl Error {
         self.0.kind
     }
 
-    /// Why retries were given up, for [`ErrorKind::Exhausted`].
+    /// Why the retry layer gave up, for [`ErrorKind::Exhausted`].
     pub fn reason(&self) -> Option<Reason> {
         self.0.reason
     }
@@ -136,17 +136,17 @@ impl Error {
         &self.0.attempts
     }
 
-    /// The status of the last answer.
+    /// The status of the last response.
     pub fn status(&self) -> Option<StatusCode> {
         self.0.verdict.status
     }
 
-    /// The headers of the last answer.
+    /// The headers of the last response.
     pub fn headers(&self) -> Option<&HeaderMap> {
         self.0.headers.as_ref()
     }
 
-    /// The start of the last answer's body: at most 2 KiB.
+    /// The start of the last response's body: at most 2 KiB.
     pub fn body(&self) -> &[u8] {
         &self.0.body
     }
@@ -173,7 +173,7 @@ impl Error {
         self.0.parked.as_ref()?.as_ref().err().map(String::as_str)
     }
 
-    /// The error that a failed attempt is, before any layer acts on it.
+    /// Creates the error for a failed attempt, before any layer acts on it.
     pub(crate) fn judged(verdict: Verdict) -> Self {
         let fatal = verdict.party == Party::Gateway
             && verdict
@@ -218,7 +218,7 @@ impl Error {
         Self::judged(verdict).with_kind(kind)
     }
 
-    /// The gateway's `refusal`, once it is known to be of one host or lease.
+    /// The gateway's `refusal`, once it is known to apply to only one host or lease.
     pub(crate) fn barred(refusal: Verdict) -> Self {
         Self::judged(refusal.lasting()).exhausted(Reason::Barred)
     }
@@ -235,7 +235,7 @@ impl Error {
         Self::judged(verdict).with_kind(ErrorKind::Gateway)
     }
 
-    /// Marks an error that repeats what another request was told. This one was never sent.
+    /// Marks an error that was copied from another request's failure. This one was never sent.
     pub(crate) fn not_attempted(mut self) -> Self {
         self.0.verdict.refused = true;
         self.0.verdict.sent = false;

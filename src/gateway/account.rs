@@ -44,7 +44,7 @@ struct State {
     server: Option<JoinHandle<()>>,
     /// Transports that keep connections between requests. They ask for a slot when they dial.
     pools: Pools,
-    /// The latest failure that was held against the gateway.
+    /// The latest failure that was attributed to the gateway.
     trouble: Option<Verdict>,
     /// The password of the latest refusal, if its source can change.
     refused_password: Option<Secret>,
@@ -57,7 +57,7 @@ struct Waiter {
     sender: oneshot::Sender<Result<Permit, Error>>,
 }
 
-/// Leave to go to the gateway.
+/// A permit to use the gateway.
 #[derive(Default)]
 pub(crate) struct Permit {
     pub(super) dial: Option<Dial>,
@@ -78,7 +78,7 @@ pub(crate) struct Slot {
 /// A dial whose outcome has yet to be reported.
 pub(super) struct Dial {
     account: Arc<Account>,
-    /// `None` once it has been.
+    /// `None` once it has been reported.
     ticket: Option<Ticket>,
     pub(super) began: Instant,
 }
@@ -113,7 +113,7 @@ impl Account {
         })
     }
 
-    /// Returns a permit if one can be had without waiting.
+    /// Returns a permit if one is available without waiting.
     pub(crate) fn try_admit(
         self: &Arc<Self>,
         target: &Target,
@@ -200,14 +200,14 @@ impl Account {
         self.state.lock().health.has_worked()
     }
 
-    /// The password that the account is refused under, if its source can change.
+    /// The password that the gateway last refused, if its source can change.
     pub(crate) fn refused_password(&self) -> Option<Secret> {
         let state = self.state.lock();
         let is_refused = state.health.state() == GatewayState::Refused;
         state.refused_password.clone().filter(|_| is_refused)
     }
 
-    /// Ends a refusal of the account, if it was of another password than this.
+    /// Clears the account's refused state, if this password differs from the refused one.
     pub(crate) fn use_password(&self, password: &Secret) {
         let mut state = self.state.lock();
         let refused = &mut state.refused_password;
@@ -416,7 +416,8 @@ impl Dial {
         };
         let was_barred = state.health.targets().is_faulty(target.key(cause));
         let ruling = state.health.on_failure(ticket, &failure, now);
-        // A straggler's failure does not replace the reason why requests are being stopped.
+        // The late failure of an older dial does not replace the reason why requests are being
+        // stopped.
         let is_straggler = matches!(ruling, Ruling::Failed | Ruling::Barred);
         if !(is_straggler && state.health.is_in_doubt()) {
             state.trouble = Some(verdict.clone());

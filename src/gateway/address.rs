@@ -44,8 +44,7 @@ pub(crate) struct Given {
 /// # Ok::<(), tower_egress::Error>(())
 /// ```
 ///
-/// A setting that cannot work fails every request with
-/// [`ErrorKind::Config`](crate::ErrorKind::Config).
+/// An invalid setting fails every request with [`ErrorKind::Config`](crate::ErrorKind::Config).
 #[derive(Clone)]
 #[must_use]
 pub struct Gateway {
@@ -66,7 +65,7 @@ impl Gateway {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the URL or the account cannot work.
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the URL or the account is invalid.
     pub fn new(url: &str, account: &str, password: impl Into<Password>) -> Result<Self, Error> {
         match parse_url(url)? {
             (address, None) => Self::from_parts(address, account, password.into()),
@@ -80,7 +79,7 @@ impl Gateway {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the URL cannot work. The error does not
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the URL is invalid. The error does not
     /// repeat the URL.
     pub fn from_url(url: &str) -> Result<Self, Error> {
         match parse_url(url)? {
@@ -161,7 +160,7 @@ impl Gateway {
     /// | `{session}` | 24 hex digits. `:digits` makes it decimal, and `:8` sets its length. |
     /// | `{ttl}` | seconds, rounded up; or `:minutes`, or `:hours` |
     /// | `{strict}` | `true`, if the lease is strict |
-    /// | `[…]` | a part that is left out unless the lease has each value in it. Parts can nest. |
+    /// | `[…]` | a part that is omitted unless the lease has each value in it. Parts can nest. |
     /// | `[…\|…]` | the first alternative whose values the lease has |
     /// | `\` | the next character as it is |
     ///
@@ -170,7 +169,7 @@ impl Gateway {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Config`](crate::ErrorKind::Config), with the place of the mistake.
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config), with the position of the mistake.
     pub fn username_template(mut self, template: &str) -> Result<Self, Error> {
         let template = Template::username(template).map_err(Error::config)?;
         self.edit_templates(|templates| templates.username = template);
@@ -185,7 +184,7 @@ impl Gateway {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Config`](crate::ErrorKind::Config), with the place of the mistake.
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config), with the position of the mistake.
     pub fn password_template(mut self, template: &str) -> Result<Self, Error> {
         let template = Template::password(template).map_err(Error::config)?;
         self.edit_templates(|templates| templates.password = template);
@@ -246,15 +245,15 @@ impl Gateway {
         self
     }
 
-    /// Says after how long the gateway swaps the exit of a session that is not used. Such a session
-    /// is then retired, with its cookies. Allow for the time that a dial takes. The default,
+    /// Sets how long a session can be idle before the gateway swaps its exit. Such a session is
+    /// then retired, with its cookies. Allow for the time that a dial takes. The default,
     /// `Duration::MAX`, means never.
     pub fn idle_expiry(mut self, idle: Duration) -> Self {
         self.idle_expiry = idle;
         self
     }
 
-    /// Says what one of the gateway's statuses means, so that it need not be told from evidence.
+    /// Declares what one of the gateway's statuses means, so that it does not have to be inferred.
     pub fn status(mut self, status: StatusCode, meaning: Meaning) -> Self {
         self.meanings.insert(0, (status, meaning));
         self

@@ -1,4 +1,4 @@
-//! Tells the gateway's own answers from the site's, and reads the reason that they give.
+//! Distinguishes the gateway's own responses from the site's, and extracts their reason.
 
 use http::{HeaderMap, HeaderValue, StatusCode, header::SERVER};
 
@@ -35,7 +35,7 @@ const CDN_HEADERS: [&str; 7] = [
     "x-vercel-id",
 ];
 
-/// Parts of the names that CDNs and sites' own proxies go by, in `Proxy-Status` and `Server`.
+/// Parts of the names that CDNs and sites' own proxies use, in `Proxy-Status` and `Server`.
 const CDN_NAMES: [&str; 8] = [
     "akamai",
     "cdn",
@@ -131,7 +131,7 @@ pub(crate) fn reason(
     (!texts.is_empty()).then(|| texts.join("; "))
 }
 
-/// Makes the gateway's text fit to be logged. A gateway can quote the login that it refused.
+/// Sanitises the gateway's text for logging. A gateway can quote the login that it refused.
 pub(crate) fn sanitize(mut text: String, credentials: &Credentials, password: &str) -> String {
     let header = credentials.proxy_authorization().to_str();
     let token = header.unwrap_or_default().trim_start_matches("Basic ");

@@ -1,11 +1,11 @@
-//! Reads what an error says of the gateway.
+//! Interprets an error as evidence about the gateway.
 
 use http::StatusCode;
 
 use super::{address::Gateway, answer, cause::Cause};
 use crate::{Credentials, Error, Party, Scope, Verdict, verdict::failure};
 
-/// Puts the gateway's own words in the verdict on its answer, and blames it for a failed dial.
+/// Adds the gateway's reason to the verdict on its response, and blames it for a failed dial.
 pub(crate) fn explain(
     mut error: Error,
     gateway: &Gateway,
@@ -45,7 +45,7 @@ pub(crate) fn cause_of(error: &Error, gateway: &Gateway) -> Option<Cause> {
     out_of_sockets.then_some(Cause::OutOfSockets)
 }
 
-/// Tells the account of the failure of a dial that no request was waiting on.
+/// Reports to the account the failure of a dial that no request was waiting on.
 #[cfg(feature = "hyper")]
 pub(crate) fn report(error: Error, pass: &super::pass::Pass, credentials: &Credentials) {
     use secrecy::ExposeSecret;

@@ -3,7 +3,7 @@
 use super::pass::Pass;
 use crate::{Error, attempt::Observer};
 
-/// With this, `ClassifyLayer` keeps a body within the spending cap. It is left on the attempt.
+/// With this, `ClassifyLayer` keeps a body within the spending cap. It is stored on the attempt.
 pub(crate) struct BodyMeter {
     pass: Pass,
     /// The transport does not count its bytes, and the body's length was not declared.

@@ -1,8 +1,9 @@
 //! How many connections the gateway allows.
 //!
-//! A run of refusals cuts the limit to the connections that are open. After a hold, the limit rises
-//! in steps that double with each round of successful dials, until the next run. A real limit is
-//! met at the same level each time, which doubles the hold. Noise is not, so it is outgrown.
+//! A run of refusals lowers the limit to the number of open connections. After a hold, the limit
+//! rises in steps that double with each round of successful dials, until the next run. A real limit
+//! is hit at the same level each time, which doubles the hold. Random refusals are not, so the
+//! limit grows past them.
 
 use std::{collections::VecDeque, time::Duration};
 
@@ -12,12 +13,12 @@ const MIN_HOLD: Duration = Duration::from_secs(1);
 const MAX_HOLD: Duration = Duration::from_secs(30);
 /// The least time between two rises, so that any refusals of the first have arrived.
 const MIN_ROUND: Duration = Duration::from_millis(250);
-/// A limit is dropped once it has been free to grow for this long, and was not met again.
+/// A limit is dropped once it has been free to grow for this long, and was not hit again.
 const FORGET_AFTER: Duration = Duration::from_secs(60);
 /// The gateway notices a close later than we do, so its place is not reused for this long.
 const LINGER: Duration = Duration::from_millis(20);
-/// A limit that is met again is found a little high, since some refusals are still on their way.
-/// This many connections, and a quarter more, count as the same level.
+/// A limit that is hit again is measured slightly high, since some refusals are still in flight. A
+/// level within this many connections, plus a quarter, counts as the same level.
 const SAME_LEVEL: usize = 4;
 
 /// How many refusals at the limit lower it, if no dial has succeeded at their load meanwhile.
@@ -64,7 +65,7 @@ impl Capacity {
         }
     }
 
-    /// Lets time pass.
+    /// Advances the state to the current time.
     pub(super) fn advance(&mut self, now: Instant) {
         while self.lingering.front().is_some_and(|ends| *ends <= now) {
             self.lingering.pop_front();
@@ -159,7 +160,8 @@ impl Capacity {
 
     /// Counts the refusal of a dial that made `load` connections.
     ///
-    /// A limit that is a little too high draws no run, since other dials succeed in between.
+    /// A limit that is a little too high causes no run of refusals, since other dials succeed in
+    /// between.
     pub(super) fn on_refused(&mut self, load: usize, next_dial: u64, now: Instant) {
         if self.learned.as_ref().is_none_or(|it| load < it.level) {
             return;
@@ -178,7 +180,7 @@ impl Capacity {
         self.refused_at_limit.take_if(|(_, lowest)| load >= *lowest);
     }
 
-    /// Takes back the cuts that no success has confirmed: the load was not the trouble.
+    /// Undoes the cuts that no success has confirmed, since the load was not the cause.
     pub(super) fn undo_cuts(&mut self) {
         match (&mut self.learned, self.confirmed) {
             (Some(learned), Some(confirmed)) => {

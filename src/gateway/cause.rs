@@ -16,7 +16,7 @@ pub enum Meaning {
     NoExit,
 }
 
-/// A failure, as far as it can be read without other evidence.
+/// A failure, as far as it can be interpreted without other evidence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Cause {
     /// The gateway did not answer.
@@ -59,7 +59,7 @@ impl Cause {
         }
     }
 
-    /// Whether the gateway turned the request down, as opposed to being unable to serve it.
+    /// Whether the gateway refused the request, as opposed to being unable to serve it.
     pub(crate) fn is_refusal(self) -> bool {
         !matches!(
             self,

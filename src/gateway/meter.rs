@@ -36,7 +36,8 @@ impl Observer for Meter {
     }
 }
 
-/// A response extension: the `Content-Length` of an encoded body, which decoding it removes.
+/// A response extension: the `Content-Length` of an encoded body, saved because decoding removes
+/// the header.
 #[derive(Clone, Copy)]
 pub(crate) struct EncodedLength(pub(crate) u64);
 
@@ -44,7 +45,7 @@ pub(crate) fn content_length(headers: &HeaderMap) -> Option<u64> {
     headers.get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok()
 }
 
-/// The bytes that a request is taken to have spent on its connection, if the transport counts none.
+/// The estimated bytes of connection set-up, for a transport that does not count bytes.
 ///
 /// A rotating `https://` request needs a tunnel of its own. A session shares one among many.
 pub(crate) fn setup_size(is_plain: bool, exit: &Exit) -> u64 {

@@ -1,4 +1,4 @@
-//! One attempt's dealings with the account.
+//! One attempt's permit and meter.
 
 use std::{sync::Arc, time::Duration};
 
@@ -100,7 +100,7 @@ impl Pass {
         dial.failed(&self.0.target, cause, verdict, password)
     }
 
-    /// Gives back whatever has not been used, as the attempt ends.
+    /// Releases whatever was not used, when the attempt ends.
     pub(crate) fn end(&self) {
         let permit = self.0.permit.lock().take();
         drop(permit);
@@ -147,7 +147,7 @@ impl Pass {
         Some((Self::new(meter.clone(), target.clone(), permit), slot))
     }
 
-    /// Gives the permit back, for a request that cannot use it soon.
+    /// Releases the permit, for a request that cannot use it soon.
     pub(crate) fn release(&self) {
         drop(self.take());
     }

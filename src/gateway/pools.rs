@@ -2,16 +2,16 @@
 
 use std::{sync::Weak, time::Duration};
 
-/// How often idle connections are looked for, while requests wait for room. It gives the last ones
-/// time to close.
+/// How often idle connections are looked for, while requests wait for room. This leaves time for
+/// the previous batch to close.
 pub(super) const RECLAIM_INTERVAL: Duration = Duration::from_millis(20);
-/// After a request has waited this long for room, sessions in use give up their connections too.
+/// After a request has waited this long for room, sessions in use close their connections too.
 const RECLAIM_BUSY_AFTER: Duration = Duration::from_secs(2);
 
 /// A holder of connections that can close some, to make room for others.
 pub(crate) trait Reclaim: Send + Sync {
-    /// Closes about `count` idle connections. If it has none and this is `urgent`, it lets go of
-    /// some that are in use, which close when their requests end.
+    /// Closes about `count` idle connections. If it has none and this is `urgent`, it releases some
+    /// that are in use, which close when their requests end.
     fn reclaim(&self, count: usize, urgent: bool);
 }
 

@@ -6,7 +6,8 @@ use smol_str::SmolStr;
 
 /// Serves the host that holds the fewest connections, and each host's waiters in order of arrival.
 ///
-/// Taking turns would not do: a host whose pages are slow would end up with most of the connections.
+/// Round-robin would not be fair: a host whose pages are slow would end up with most of the
+/// connections.
 pub(super) struct Queue<T> {
     lines: HashMap<SmolStr, Line<T>>,
     /// The hosts that have waiters, the next to be served first.
@@ -100,7 +101,7 @@ impl<T> Queue<T> {
         })
     }
 
-    /// Changes a host's line, and keeps the order up to date. `change` is given a new number.
+    /// Changes a host's queue, and keeps the order up to date. `change` is given a new number.
     fn edit<R>(&mut self, host: &SmolStr, change: impl FnOnce(&mut Line<T>, u64) -> R) -> R {
         self.clock += 1;
         let turn = self.clock;

@@ -1,4 +1,4 @@
-//! A set of fixed size, which forgets.
+//! A fixed-size set that evicts old entries.
 
 use std::hash::{BuildHasher, Hash};
 

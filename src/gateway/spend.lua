@@ -4,7 +4,7 @@
 ---@field bytes number
 local spend = load_state(KEYS[1], { bytes = 0 })
 
--- If Redis has lost the count, the worker restores what it last heard.
+-- If Redis has lost the count, the worker restores what it last read.
 spend.bytes = math.max(spend.bytes, number('at_least')) + number('bytes')
 if number('bytes') > 0 then
   save_state(KEYS[1], spend, number('lifetime'))

@@ -25,7 +25,7 @@ const STEPS: u64 = 100;
 const MAX_STEP: u64 = 1_000_000;
 /// Smaller amounts are reported after this long.
 const BATCH_TIME: Duration = Duration::from_millis(100);
-/// A worker that has not heard the total for this long asks for it before it sends anything.
+/// A worker that has not read the total for this long asks for it before it sends anything.
 const STALE_AFTER: Duration = Duration::from_secs(1);
 /// How long the fleet's count lasts after it was last added to.
 const LIFETIME: Duration = Duration::from_secs(24 * 3600);
@@ -37,7 +37,7 @@ struct Counter {
     max_bytes: u64,
     /// What this process has spent.
     ours: AtomicU64,
-    /// What the rest of the fleet was last heard to have spent.
+    /// The rest of the fleet's spend, as last read.
     theirs: AtomicU64,
     shared: Option<Shared>,
 }
@@ -113,7 +113,7 @@ impl Spend {
         self.out_of_date().is_some()
     }
 
-    /// Asks what the fleet has spent, unless that was heard a moment ago.
+    /// Asks what the fleet has spent, unless that was read a moment ago.
     pub(crate) async fn sync(&self) -> Result<(), Error> {
         let Some((counter, shared)) = self.out_of_date() else {
             return Ok(());
@@ -190,7 +190,8 @@ impl Counter {
         let total = reply.number("total") as u64;
         tracing::trace!(target: "tower_egress", bytes, total, "heard what the fleet has spent");
         let reported = shared.reported.fetch_add(bytes, SeqCst) + bytes;
-        // A mere question can cross a report, and then its total may hold any of our bytes.
+        // A read-only query can overlap a report, so its total may or may not include our latest
+        // bytes.
         let ours = match bytes {
             0 => self.ours.load(SeqCst),
             _ => reported,

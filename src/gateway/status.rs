@@ -1,4 +1,4 @@
-//! The account's state, as observers are told it.
+//! The account's state, as it is reported to observers.
 
 use std::{
     fmt,
@@ -64,7 +64,7 @@ pub struct GatewayStatus {
     pub(crate) connection_limit: Option<usize>,
     pub(crate) barred: usize,
     pub(crate) price_per_gigabyte: Option<f64>,
-    /// Grows with each change, so that reports which overtake each other can be put in order.
+    /// Grows with each change, so that reports which arrive out of order can be ordered.
     pub(crate) version: u64,
 }
 
@@ -84,7 +84,7 @@ impl GatewayStatus {
         self.connection_limit
     }
 
-    /// How many hosts or leases it has barred lately.
+    /// How many hosts or leases it has barred recently.
     pub fn barred(&self) -> usize {
         self.barred
     }

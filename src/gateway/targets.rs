@@ -45,7 +45,7 @@ impl Target {
         }
     }
 
-    /// What a failure can be about. The login holds the place, but not the host.
+    /// The key that failures are counted under. The login includes the place, but not the host.
     pub(super) fn key(&self, cause: Cause) -> Key {
         if cause == Cause::Login {
             self.place
@@ -77,7 +77,7 @@ pub(super) struct Suspect {
 
 /// A target whose failures are its own, and say nothing of the account.
 struct Faulty {
-    /// The gateway's refusal. There is none if it only fails to reach the target.
+    /// The gateway's refusal. `None` if it only fails to reach the target.
     refusal: Option<Verdict>,
     last: Instant,
 }

@@ -20,7 +20,7 @@ pub(crate) struct Chain(Arc<Mutex<State>>);
 struct State {
     /// When the first hop arrived. The others keep its place in a queue.
     arrival: Option<Instant>,
-    /// There is none before the first redirect.
+    /// `None` before the first redirect.
     history: Option<Box<History>>,
 }
 
@@ -68,7 +68,8 @@ impl Chain {
         earlier
     }
 
-    /// Keeps a hop's exit for the next, with the cookies in `headers`. Those of any other exit go.
+    /// Keeps a hop's exit for the next, with the cookies in `headers`. Cookies of any other exit
+    /// are dropped.
     pub(crate) fn follow(&self, hop: Hop, headers: &HeaderMap) {
         let mut state = self.0.lock();
         let mut old = state.history.take();
@@ -98,13 +99,13 @@ impl Chain {
         self.read(|history| Arc::ptr_eq(&history.exit, exit).then(|| history.jar.clone()))
     }
 
-    /// The pooled session of the hop before, unless it has ended.
+    /// The pooled session of the previous hop, unless it has ended.
     pub(crate) fn loan(&self) -> Option<Arc<Loan>> {
         let loan = self.read(|history| history.loan.clone())?;
         loan.is_alive().then_some(loan)
     }
 
-    /// Whether the tunnel of the hop before can carry a request for `uri`. If not, it is closed.
+    /// Whether the tunnel of the previous hop can carry a request for `uri`. If not, it is closed.
     pub(crate) fn has_tunnel_to(&self, uri: &Uri) -> bool {
         let Some(tunnel) = self.read(|history| history.tunnel.clone()) else {
             return false;
@@ -116,7 +117,7 @@ impl Chain {
         leads_there
     }
 
-    /// The rotating exit of the hop before, if its tunnel can carry a request for `uri`.
+    /// The rotating exit of the previous hop, if its tunnel can carry a request for `uri`.
     pub(crate) fn exit_with_tunnel_to(&self, uri: &Uri) -> Option<Arc<ExitState>> {
         if !self.has_tunnel_to(uri) {
             return None;
@@ -128,8 +129,8 @@ impl Chain {
         self.read(|history| history.tunnel.take()).map(Kept)
     }
 
-    /// The pool of a rotating request that has come back to a URL, and cannot bring the cookies
-    /// that were set for it. On a new exit for each hop, it would go round for ever.
+    /// The pool for a rotating request that was redirected back to a URL, but cannot send the
+    /// cookies that were set for it. With a new exit for each hop, it would loop forever.
     pub(crate) fn own_pool(&self, uri: &Uri, ttl: Duration) -> Option<Arc<Pool>> {
         self.read(|history| {
             if history.visited.contains(uri) && !history.jar.cookies_for(uri).is_empty() {

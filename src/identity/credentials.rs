@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use super::exit_state::ExitState;
 use crate::{Attempt, Error, Lease, SessionId, Verdict, gateway::pass::Pass, util::Handle};
 
-/// What to tell the gateway for one request.
+/// The proxy credentials for one request.
 ///
 /// `GatewayClient` handles these for you. A transport of your own calls [`take`](Self::take).
 #[derive(Clone)]
@@ -55,7 +55,7 @@ impl Credentials {
         Some(credentials)
     }
 
-    /// As [`take`](Self::take), for a transport that tells the account of its connections.
+    /// As [`take`](Self::take), for a transport that reports its connections to the account.
     pub(crate) fn take_with_pass<B>(request: &mut Request<B>) -> Option<(Self, Pass)> {
         let sealed = request.extensions_mut().remove::<Sealed>()?;
         sealed.attempt.mark_credentials_taken();
@@ -93,8 +93,8 @@ impl Credentials {
     ///
     /// # Errors
     ///
-    /// If they name another exit than the session had. Close the tunnel, and return the error: the
-    /// session is retired, and `IdentityRetryLayer` sends the request again.
+    /// If they name a different exit from the one that the session had. Close the tunnel, and
+    /// return the error: the session is retired, and `IdentityRetryLayer` sends the request again.
     pub fn check_exit(&self, reply: &HeaderMap) -> Result<(), Error> {
         let Some(sticky) = self.sticky() else {
             return Ok(());

@@ -43,7 +43,7 @@ struct Sticky {
 }
 
 impl Exit {
-    /// The id of the session's generation, unless the exit is a rotating one.
+    /// The id of the session's generation. `None` for a rotating exit.
     pub fn session(&self) -> Option<SessionId> {
         match &self.0 {
             Kind::Rotating => None,
@@ -52,17 +52,17 @@ impl Exit {
         }
     }
 
-    /// How many times the session had been retired, unless the exit is a rotating one.
+    /// How many times the session has been retired. `None` for a rotating exit.
     pub fn generation(&self) -> Option<u64> {
         Some(self.session_generation()?.number)
     }
 
-    /// When the gateway lets go of the exit, unless it is a rotating one.
+    /// When the exit expires at the gateway. `None` for a rotating exit.
     pub fn expires(&self) -> Option<Instant> {
         Some(self.session_generation()?.expires)
     }
 
-    /// Holds a verdict for or against the exit, and retires its session if it has failed too often.
+    /// Records a verdict on the exit, and retires its session if it has failed too often.
     ///
     /// On a sticky lease, only the first report on an attempt counts. A session is retired once, however many of its
     /// requests were blocked together.
@@ -99,7 +99,7 @@ impl Exit {
         Self(Kind::Pooled(member))
     }
 
-    /// The name of its session, if a pool has made that up.
+    /// The name of its session, if a pool generated it.
     pub(crate) fn pooled_name(&self) -> Option<&str> {
         match &self.0 {
             Kind::Pooled(member) => Some(&member.name),
@@ -107,7 +107,8 @@ impl Exit {
         }
     }
 
-    /// Whether it is a pool's, and has yet to serve a page while others of that pool have.
+    /// Whether it is a pooled session that has not served a page yet, while others in its pool
+    /// have.
     pub(crate) fn is_on_trial(&self) -> bool {
         matches!(&self.0, Kind::Pooled(member) if member.is_on_trial())
     }

@@ -1,4 +1,4 @@
-//! What belongs to one exit address, and ends with it.
+//! State that belongs to one exit address, and is dropped with it.
 
 use std::{
     sync::{
@@ -14,18 +14,18 @@ use tokio::time::Instant;
 
 use super::jar::Jar;
 
-/// A request may take this long to dial after its exit was chosen, so an exit that must not change
-/// under it is given up this much before its ttl...
+/// A dial can take this long after its exit was chosen. So an exit that must not change during a
+/// request is retired this long before its ttl expires...
 const CLOSING_TIME: Duration = Duration::from_secs(20);
 /// ...or this fraction of the ttl, if that is less.
 const CLOSING_FRACTION: u32 = 10;
 
 #[derive(Default)]
 pub(crate) struct ExitState {
-    /// There is one once a request has asked for it.
+    /// Created on first use.
     jar: OnceLock<Arc<Jar>>,
     headers: OnceLock<HeaderMap>,
-    /// What the gateway called the exit when it first named it.
+    /// The first value that the gateway sent in `exit_header`.
     address: OnceLock<HeaderValue>,
     last_used: Mutex<Option<Instant>>,
     /// From this time, the gateway may swap the exit before a request reaches it.
@@ -62,7 +62,7 @@ impl ExitState {
         *self.last_used.lock() = Some(Instant::now());
     }
 
-    /// Returns whether the gateway calls the exit what it did before.
+    /// Returns whether the gateway still reports the same exit.
     pub(super) fn is_at(&self, address: &HeaderValue) -> bool {
         let is_same = self.address.get_or_init(|| address.clone()) == address;
         self.is_swapped.fetch_or(!is_same, Relaxed);
@@ -73,8 +73,8 @@ impl ExitState {
         self.closes.is_some_and(|closes| time >= closes)
     }
 
-    /// Why the gateway has given the session another exit, if it has. It does so with a session that
-    /// has been idle for `idle_expiry`.
+    /// Why the gateway has swapped the session's exit, if it has. It does so once a session has
+    /// been idle for `idle_expiry`.
     pub(super) fn swap(&self, idle_expiry: Duration, now: Instant) -> Option<&'static str> {
         if self.is_swapped.load(Relaxed) {
             return Some("the gateway has swapped its exit");
@@ -83,7 +83,8 @@ impl ExitState {
         (idle >= idle_expiry).then_some("it has been idle for longer than the gateway allows")
     }
 
-    /// Marks the exit as given up, so that its connections can be closed. Returns false if it was.
+    /// Marks the exit as ended, so that its connections can be closed. Returns false if it already
+    /// was.
     pub(super) fn end(&self) -> bool {
         !self.has_ended.swap(true, Relaxed)
     }

@@ -9,7 +9,7 @@ use crate::Lease;
 ///
 /// The closure gets a lease that is pinned to one generation of the session. Put it on every
 /// request. If a step is blocked, or the ttl has expired since the session's first send, the step
-/// ends with [`SessionRetired`](crate::ErrorKind::SessionRetired). Pass that on with `?`, and the
+/// ends with [`SessionRetired`](crate::ErrorKind::SessionRetired). Propagate that with `?`, and the
 /// closure is called again. Keep tokens inside the closure, so that none crosses from one exit to
 /// the next. With [`Profile::cookies`](crate::Profile::cookies), the exit keeps the cookies.
 ///
@@ -44,7 +44,7 @@ use crate::Lease;
 /// - Every step keeps the flow's place in a host's queue.
 /// - A rotating lease gets a session of its own, with a random name. A pooled one borrows a
 ///   session, and its cookies, until the closure returns.
-/// - A step is no use on its own, so `DeadLetterLayer` does not park it.
+/// - A step is useless on its own, so `DeadLetterLayer` does not park it.
 pub async fn flow<F, Fut, T, E>(mut lease: Lease, mut steps: F) -> Result<T, E>
 where
     F: FnMut(Lease) -> Fut,

@@ -30,7 +30,7 @@ pub(crate) struct Flow {
     pub(super) has_restarted: AtomicBool,
     /// How many of its exits have shown a bad certificate. Each of those restarts it.
     pub(crate) bad_certificates: AtomicU32,
-    /// One of its exits has brought a reply that could not be read, which restarted it.
+    /// One of its exits has returned a reply that could not be read, which restarted it.
     pub(crate) met_unreadable: AtomicBool,
     /// Steps that are unsafe to repeat, and are under way or may have been applied.
     pub(crate) unsafe_steps: AtomicU32,
@@ -106,7 +106,8 @@ impl FlowRun {
         Err(Error::local(ErrorKind::SessionRetired, why))
     }
 
-    /// Returns the pooled session of the first step, which `lend` gives. Fails if it has ended.
+    /// Returns the pooled session of the first step, borrowing it with `lend`. Fails if it has
+    /// ended.
     pub(crate) fn keep_loan(&self, lend: impl FnOnce() -> Arc<Loan>) -> Result<Arc<Loan>, Error> {
         let kept = self.loan.lock().clone();
         let lent = kept.unwrap_or_else(lend);
@@ -118,7 +119,7 @@ impl FlowRun {
         Ok(loan)
     }
 
-    /// Gives a pooled session back, even if the closure has kept its lease.
+    /// Returns a pooled session to its pool, even if the closure has kept its lease.
     pub(super) fn end(&self) {
         let loan = self.loan.lock().take();
         drop(loan);

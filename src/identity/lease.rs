@@ -10,8 +10,8 @@ use super::flow_run::FlowRun;
 
 /// How long the gateway is asked to keep a sticky exit, unless the lease says otherwise.
 pub(crate) const DEFAULT_TTL: Duration = Duration::from_secs(600);
-/// Sites tend to block an address after some dozens of pages, and by then its handshake has cost
-/// each of them little.
+/// Sites tend to block an address after a few dozen pages, and by then the cost of its handshake is
+/// amortised.
 pub(crate) const DEFAULT_MAX_USES: u32 = 50;
 
 /// Which exit a request should be sent from. It travels in the request's extensions.
@@ -55,7 +55,7 @@ impl Lease {
     /// One exit for all requests that use this name, until it is blocked or its ttl expires.
     ///
     /// Any name works: the gateway sees only a [`SessionId`](crate::SessionId) derived from it. One
-    /// name in two places is two sessions.
+    /// name used with two locations is two sessions.
     pub fn sticky(name: impl AsRef<str>) -> Self {
         Self::default().named(name.as_ref())
     }

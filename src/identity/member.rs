@@ -28,7 +28,8 @@ pub(crate) struct Limits {
     pub(crate) idle_expiry: Duration,
 }
 
-/// A tunnel that a transport opens before the session's first request. Dropping it closes that.
+/// A tunnel that a transport opens before the session's first request. Dropping it closes the
+/// tunnel.
 pub(crate) trait Warmup: Send + Sync {
     fn progress(&self) -> Progress;
 }
@@ -56,7 +57,7 @@ enum Standing {
     Untried,
     /// The site has served it.
     Proven,
-    /// It was blocked, but that may have been the host's limit.
+    /// It was blocked, but the cause may have been the host's rate limit.
     Doubted,
 }
 
@@ -109,7 +110,7 @@ impl Member {
         record.uses == 1
     }
 
-    /// Lets go of the warm-up, if a request has had its tunnel.
+    /// Releases the warm-up, once a request has taken its tunnel.
     pub(super) fn end_warmup(&self) {
         let mut record = self.record.lock();
         let is_used = record.uses > 0;
@@ -158,7 +159,7 @@ impl Member {
         self.record.lock().standing != Standing::Proven && self.proven.load(Relaxed) > 0
     }
 
-    /// Holds a verdict for or against the session. Another is cheap, so one failure retires it.
+    /// Records a verdict on the session. A replacement is cheap, so one failure retires it.
     pub(super) fn judge(&self, verdict: &Verdict) {
         let is_answer = verdict.party == Party::Site && verdict.status.is_some();
         match (verdict.scope, verdict.class) {

@@ -1,4 +1,4 @@
-//! Where a lease asks its exit to be, in one spelling.
+//! A lease's location, in normalised form.
 
 use smol_str::{SmolStr, format_smolstr};
 

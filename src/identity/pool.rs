@@ -21,13 +21,13 @@ use crate::{
     util::time::later,
 };
 
-/// The most sessions that wait in one pool. Past it, the least recently used goes.
+/// The most idle sessions in one pool. Beyond that, the least recently used is dropped.
 const MAX_IDLE: usize = 256;
-/// The longest that a retry waits for a proven session to be given back. Few pages take longer.
+/// The longest that a retry waits for a proven session to be returned. Few pages take longer.
 const RETRY_PATIENCE: Duration = Duration::from_secs(2);
 /// New sessions are counted over about this many seconds...
 const TURNOVER_MEMORY: f64 = 10.0;
-/// ...and as many are kept warm as are needed in this many.
+/// ...and the pool keeps enough warm sessions to last this many seconds.
 const RESERVE_TIME: f64 = 4.0;
 
 pub(crate) struct Pool {
@@ -42,7 +42,7 @@ struct State {
     lent: usize,
     /// How many of those will soon have to be replaced.
     leaving: usize,
-    /// Sessions that have had their first request, each of which fades with time.
+    /// An exponentially decaying count of sessions that have had their first request.
     turnover: f64,
     turnover_at: Instant,
     used: Instant,
@@ -50,7 +50,7 @@ struct State {
     waiting: VecDeque<oneshot::Sender<Arc<Loan>>>,
 }
 
-/// The use of one session. Dropping it gives the session back.
+/// A borrowed session. Dropping it returns the session to its pool.
 pub(crate) struct Loan {
     pub(crate) member: Arc<Member>,
     pool: Arc<Pool>,
@@ -97,7 +97,7 @@ impl Pool {
         }) && self.proven.load(Relaxed) > 0
     }
 
-    /// Waits a little for the next proven session that is given back.
+    /// Waits a little for the next proven session that is returned.
     pub(crate) async fn await_proven(self: Arc<Self>) -> Option<Arc<Loan>> {
         let (sender, receiver) = oneshot::channel();
         {

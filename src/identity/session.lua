@@ -1,6 +1,6 @@
--- Raises a session's generation to at least the caller's, and marks the session as used.
--- Replies with the generation and the seconds until the gateway lets go of its exit, and with the
--- first place that the name was used in.
+-- Raises a session's generation to at least the caller's, and marks the session as used. Replies
+-- with the generation and the seconds until its exit expires, and with the first place that the
+-- name was used in.
 
 local at_least, ttl = number('at_least'), number('ttl')
 

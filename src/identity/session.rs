@@ -47,7 +47,7 @@ struct State {
     strikes: Strikes,
     /// The first place that the name was used in.
     place: SmolStr,
-    /// There is none until something is sent under the generation.
+    /// `None` until something is sent under the generation.
     exit: Option<Arc<ExitState>>,
 }
 
@@ -55,7 +55,7 @@ struct State {
 #[derive(Clone, Copy)]
 pub(crate) struct Generation {
     pub(crate) number: u64,
-    /// When the gateway lets go of the exit: one ttl after the first send.
+    /// When the exit expires: one ttl after the first send.
     pub(crate) expires: Instant,
 }
 
@@ -115,7 +115,8 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    /// The session of a name in a place. Gateways go by the id alone, so each place needs its own.
+    /// The session of a name in a place. Gateways identify a session by its id alone, so each place
+    /// needs its own.
     pub(crate) fn find(
         sessions: &Handle<Sessions>,
         name: &str,
@@ -134,7 +135,7 @@ impl Session {
         session.elsewhere()
     }
 
-    /// The session for this place, when another has the name itself.
+    /// The session for this place, when another place already owns the name.
     fn elsewhere(self) -> Self {
         Self {
             name: format_smolstr!("{}\0{}", self.name, self.place),
@@ -150,7 +151,7 @@ impl Session {
         Ok(())
     }
 
-    /// Returns false if the fleet has given the name to another place.
+    /// Returns false if the fleet has assigned the name to another place.
     async fn sync_name(&self) -> Result<bool, Error> {
         let Some(fleet) = &self.sessions.fleet else {
             return Ok(true);

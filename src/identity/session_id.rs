@@ -4,11 +4,11 @@ use std::fmt;
 
 use siphasher::sip128::SipHasher24;
 
-/// What the gateway knows a session by: 24 lower-case hex digits.
+/// The id that the gateway sees for a session: 24 lower-case hex digits.
 ///
 /// It depends on the session's name and generation alone, so it is the same in every process and
-/// every release. Retiring a session raises its generation, which makes a new id and a new exit.
-/// If one name is used in several places, all but the first have ids of their own.
+/// every release. Retiring a session increments its generation, which makes a new id and a new
+/// exit. If one name is used in several places, all but the first have ids of their own.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct SessionId([u8; 12]);
 

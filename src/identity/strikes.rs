@@ -43,7 +43,7 @@ impl Strikes {
                 false
             }
             _ => {
-                // The exit carried an answer, which ends a run of failures.
+                // The exit delivered a response, which ends a run of failures.
                 if verdict.party == Party::Site && verdict.status.is_some() {
                     self.failures = 0;
                 }

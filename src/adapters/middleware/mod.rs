@@ -1,4 +1,4 @@
-//! Puts `client.get(url).send()` code on the stack, through `reqwest-middleware`.
+//! Sends `client.get(url).send()` requests through the stack, using `reqwest-middleware`.
 //!
 //! ```no_run
 //! use tower::Layer;
@@ -43,7 +43,7 @@ use crate::{
     verdict::failure,
 };
 
-/// Room for any form or ordinary upload, and little enough that a few do not exhaust memory.
+/// Large enough for any form or ordinary upload, and small enough that a few cannot exhaust memory.
 const DEFAULT_MAX_STREAMED_BODY: usize = 64 << 20;
 
 /// A service that [`EgressMiddleware`] can send through. It is implemented for all that qualify.
@@ -141,7 +141,7 @@ where
         _: Next<'_>,
     ) -> reqwest_middleware::Result<reqwest::Response> {
         let url = request.url().clone();
-        // Left on the request, it would start again with each attempt.
+        // If the timeout stayed on the request, it would restart with each attempt.
         let allowed = request.timeout_mut().take();
         let mut request = Request::try_from(request)?;
         request.extensions_mut().extend(extensions.clone());

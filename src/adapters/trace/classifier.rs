@@ -55,7 +55,8 @@ pub struct Failure {
     class: Class,
     kind: Option<ErrorKind>,
     message: String,
-    /// These two are an error's. A response's are recorded before it is classified.
+    /// The status and the attempt are set only for an error. For a response, they are recorded
+    /// before it is classified.
     pub(super) status: Option<StatusCode>,
     pub(super) attempt: u32,
 }

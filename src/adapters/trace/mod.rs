@@ -12,8 +12,8 @@
 //! ```
 //!
 //! By itself, `TraceLayer` logs whole URLs, and counts only a 5xx as a failure. With [`Spans`], a
-//! URL's secrets stay out, a challenge with status 200 is a failure too, and an error is logged with
-//! its kind.
+//! URL's secrets are redacted, a challenge with status 200 is a failure too, and an error is logged
+//! with its kind.
 
 mod classifier;
 mod spans;
@@ -34,7 +34,8 @@ pub type Trace<S> = tower_http::trace::Trace<S, SharedClassifier<VerdictClassifi
 
 /// Returns a `TraceLayer` that classifies by verdict, with tower-http's own spans.
 ///
-/// **Those hold the whole URL, with its login and query.** [`Spans::into_layer`] redacts them.
+/// **Those spans contain the whole URL, with its login and query.** [`Spans::into_layer`] redacts
+/// them.
 ///
 /// Spans are at INFO, so that they enclose this crate's INFO events. Failures are at WARN.
 pub fn layer() -> TraceLayer<SharedClassifier<VerdictClassifier>> {

@@ -1,4 +1,4 @@
-//! Spans with OpenTelemetry's fields for an HTTP client, and none of a URL's secrets.
+//! Spans with OpenTelemetry's fields for an HTTP client, and with URLs redacted.
 
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -41,7 +41,7 @@ pub struct Spans {
 }
 
 impl Spans {
-    /// Shows no query value.
+    /// Creates settings that redact every query value.
     pub fn new() -> Self {
         Self {
             enabled: true,

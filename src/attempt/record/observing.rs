@@ -34,7 +34,8 @@ impl Attempt {
         self.0.links.lock().body_meter = Some(meter);
     }
 
-    /// Takes the meter for the response's body. With forks, it is the latest answered one's.
+    /// Takes the meter for the response's body. With forks, it comes from the latest fork that got
+    /// a response.
     pub(crate) fn take_body_meter(&self) -> Option<BodyMeter> {
         let mut links = self.0.links.lock();
         let latest = links.forks.iter().rev().find_map(Self::take_body_meter);
@@ -57,7 +58,7 @@ impl Attempt {
         observers
     }
 
-    /// As [`observers`](Self::observers), for news other than bytes. Most attempts have none.
+    /// As [`observers`](Self::observers), for events other than bytes. Most attempts have none.
     #[inline]
     pub(crate) fn listeners(&self) -> Option<Observers> {
         let may_have = self.0.is_observed.load(Relaxed) || self.has_forks();

@@ -1,4 +1,4 @@
-//! Where a request stands over all of its attempts, for a layer above the one that retries.
+//! A request's state across all of its attempts, for layers above the retry layer.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -23,7 +23,7 @@ impl Attempt {
         self.0.conclusion.store(bits, Relaxed);
     }
 
-    /// Whether the request is queued, dialling or backing off, so that no answer is on its way.
+    /// Whether the request is queued, dialling or backing off, and so is not awaiting a response.
     pub(crate) fn is_waiting(&self) -> bool {
         !self.any(&Self::is_unanswered) && !self.is_latest_final()
     }
@@ -33,7 +33,8 @@ impl Attempt {
         self.any(&|it| it.is_unanswered() || it.has(MAY_HAVE_BEEN_APPLIED))
     }
 
-    /// Returns the pooled sessions of forks that have ended, which this attempt would keep lent.
+    /// Returns the pooled sessions of finished forks to their pool. This attempt would otherwise
+    /// keep them.
     pub(super) fn release_ended_forks(&self) {
         for fork in self.forks().iter().filter(|fork| fork.has(CONCLUDED)) {
             let loan = fork.0.links.lock().loan.take();

@@ -31,7 +31,7 @@ pub(super) fn check(builder: ClientBuilder) -> Result<(), String> {
     builder.no_proxy().build().map(drop).map_err(rejected)
 }
 
-/// Overrules the settings that would bypass the gateway or the layers, and builds the client.
+/// Overrides the settings that would bypass the gateway or the layers, and builds the client.
 pub(super) fn finish(
     builder: ClientBuilder,
     credentials: &Credentials,
@@ -44,7 +44,7 @@ pub(super) fn finish(
         .proxy(proxy.custom_http_auth(credentials.proxy_authorization().clone()))
         .redirect(redirect::Policy::none())
         .retry(retry::never())
-        // reqwest would pass the first member of a gzip body as all of it.
+        // reqwest would return only the first member of a multi-member gzip body.
         .no_gzip()
         .no_deflate()
         .no_brotli()

@@ -66,7 +66,8 @@ where
         let timeout = self.timeout;
         let dialling = timeout_at(later(Instant::now(), timeout), self.inner.call(target));
         Box::pin(async move {
-            // reqwest does not say when the gateway has picked up, so all of it is one phase.
+            // reqwest does not say when the gateway has accepted the connection, so the whole dial
+            // is one phase.
             let Ok(dialled) = dial::in_phase(Phase::Tunneling, dialling).await else {
                 let why = format!("the gateway opened no connection within {timeout:?}");
                 return Err(connect::failed(why).into());

@@ -184,7 +184,7 @@ impl Inner {
         Ok(())
     }
 
-    /// Lets the requests go that were waiting for this one's connection.
+    /// Releases the requests that were waiting for this one's connection.
     fn on_connected(&self, is_tunnelled: bool) {
         if let Some(connections) = self.connections.upgrade() {
             connections.mark_tunnel_bypassed();

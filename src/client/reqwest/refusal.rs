@@ -1,7 +1,7 @@
 //! Finds out why the gateway refused a CONNECT.
 //!
 //! reqwest reports every status but 407 as "unsuccessful". A spent account, a barred host and a
-//! missing exit would look the same, and the site's route would pay for all of them.
+//! missing exit would look the same, and all of them would count against the site's route.
 
 use std::time::Duration;
 

@@ -4,7 +4,7 @@
 const CAPACITY: f64 = 30.0;
 /// The tokens at the start.
 const INITIAL: f64 = 10.0;
-/// These are kept for dials that have stalled, and are not just slow.
+/// Tokens that are reserved for dials that have stalled, rather than those that are just slow.
 const RESERVE: f64 = 5.0;
 
 pub(super) struct Budget {
@@ -15,7 +15,7 @@ pub(super) struct Budget {
 }
 
 impl Budget {
-    /// Allows `share` of a rival for each dial.
+    /// Creates a budget that earns `share` of a token for each dial.
     pub(super) fn new(share: f64) -> Self {
         Self {
             share,
@@ -43,7 +43,7 @@ impl Budget {
         can_afford
     }
 
-    /// Returns a token that bought nothing.
+    /// Refunds a token that was not used.
     pub(super) fn refund(&mut self) {
         self.tokens += 1.0;
     }

@@ -19,12 +19,12 @@ use crate::{
     gateway::account::Slot,
 };
 
-/// A place in the line for a stock's tunnels. Dropping it gives the place up.
+/// A place in the queue for a stock's tunnels. Dropping it leaves the queue.
 pub(in crate::client) struct Claim {
     spares: Arc<Spares>,
     recipe: Arc<Recipe>,
     id: u64,
-    /// A spare was ready or on its way for it, when it was made.
+    /// Whether a spare was ready, or being dialled, when the claim was made.
     pub(in crate::client) is_covered: bool,
 }
 
@@ -68,7 +68,7 @@ impl Claim {
         }
     }
 
-    /// Waits for a spare, with no dial of its own. Returns `None` once none is on its way.
+    /// Waits for a spare, with no dial of its own. Returns `None` once none is being dialled.
     pub(in crate::client) fn poll_spare(&self, cx: &mut Context<'_>) -> Poll<Option<Ready>> {
         let polled = self.edit(|it| {
             if let Some(ready) = it.stock.take(self.id) {
@@ -89,7 +89,7 @@ impl Claim {
         self.edit(|it| it.stock.set_own(self.id, Own::Live));
     }
 
-    /// Takes a spare that is ready before the request's `own` dial, which then goes to the stock.
+    /// Takes a spare that is ready before the request's `own` dial, which then becomes a spare.
     pub(in crate::client) fn poll_swap(
         &self,
         own: &mut Option<Dialling>,
@@ -110,7 +110,7 @@ impl Claim {
         taken.flatten().map_or(Poll::Pending, Poll::Ready)
     }
 
-    /// Returns once the request's own dial, which has just begun, has been given a rival.
+    /// Returns once the request's own dial, which has just begun, is being raced.
     pub(in crate::client) async fn race(&self) {
         let payer = Some(&self.recipe.dial);
         let start = || self.edit(|it| it.start_rival(self.id, payer)) == Some(true);

@@ -1,8 +1,9 @@
-//! Tunnels that belong to no request yet: those dialled ahead, and the rivals of slow dials.
+//! Tunnels that belong to no request yet: those dialled ahead, and *rivals*, the second dials that
+//! race slow ones.
 //!
 //! A queued request places an [`Order`], and one that needs a connection now makes a [`Claim`].
-//! Either is demand on the stock of its identity and origin, and a stock never holds more than its
-//! demand. The first tunnel that is ready goes to the first claim.
+//! Both count as demand on the *stock* of tunnels for that identity and origin, and a stock never
+//! holds more than its demand. The first tunnel that is ready goes to the first claim.
 
 mod budget;
 mod claim;

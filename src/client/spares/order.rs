@@ -16,8 +16,8 @@ use crate::{
     identity::member::{Progress, Warmup},
 };
 
-/// After this many requests in a row have needed another tunnel than was ordered for them, some
-/// layer is changing their URL or lease, or the username is never the same.
+/// After this many requests in a row have needed a different tunnel from the one that was ordered
+/// for them, some layer is changing their URL or lease, or the username is never the same.
 const MAX_MISSES: u32 = 8;
 /// Nothing is then ordered for this long. The cause may have been a new password.
 const SUSPENSION: Duration = Duration::from_secs(60);

@@ -1,4 +1,4 @@
-//! Decides when a dial is slow enough to get a rival, and how early to dial ahead.
+//! Decides when a dial is slow enough to be raced, and how early to dial ahead.
 
 use std::time::Duration;
 
@@ -11,19 +11,21 @@ use super::{budget::Budget, times::Times};
 const MIN_PATIENCE: Duration = Duration::from_millis(500);
 /// Until enough dials have been timed: twice the 90th percentile of residential exits.
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(3);
-/// Where dials differ little, the slowest are about to finish. So none is slow before this many
-/// median times.
+/// When dial times vary little, even the slowest are about to finish. So no dial counts as slow
+/// before this multiple of the median.
 const MIN_MEDIANS: f64 = 1.5;
-/// Each is slow after this many, even if more than the budget's share hang.
+/// Every dial counts as slow after this multiple of the median, even if that exceeds the budget's
+/// share.
 const MAX_MEDIANS: f64 = 5.0;
-/// The part of the budget that is planned for. The rest is for bad luck, and for rivals' rivals.
+/// The part of the budget that is planned for. The rest covers variance, and racing dials that are
+/// slow themselves.
 const PLANNED_SHARE: f64 = 0.9;
 /// A dial has stalled once it has taken this many times as long as a slow one.
 const STALL_FACTOR: u32 = 2;
-/// The lead time, in median dials. Their mean is about one and a half.
+/// The lead time, as a multiple of the median dial time. The mean is about 1.5 times the median.
 const LEAD_MEDIANS: u32 = 2;
 const DEFAULT_LEAD_TIME: Duration = Duration::from_secs(1);
-/// How long an estimate is used for, and how often a dial that may be slow is looked at.
+/// How long an estimate is used for, and how often a dial that may be slow is checked.
 const REFRESH: Duration = Duration::from_millis(100);
 
 pub(super) struct Racing {
@@ -101,8 +103,8 @@ impl Racing {
         })
     }
 
-    /// Waits until the dial that `began` then is slow, the budget allows a rival, and `start_rival`
-    /// says that it has started one.
+    /// Waits until the dial that started at `began` is slow, the budget allows a rival, and
+    /// `start_rival` says that it has started one.
     pub(super) async fn race(&self, began: Instant, mut start_rival: impl FnMut() -> bool) {
         if self.share == 0.0 {
             return std::future::pending().await;

@@ -1,4 +1,4 @@
-//! A dial and the connection that comes of it, followed until they are used or wasted.
+//! A dial and its resulting connection, tracked until they are used or wasted.
 
 use std::{
     any::Any,
@@ -33,7 +33,7 @@ pub(in crate::client) struct Ready {
     record: Record,
 }
 
-/// Tells the observers what became of a dial, when it is dropped.
+/// Reports a dial's outcome to the observers when it is dropped.
 struct Record {
     report: DialReport,
     began: Instant,
@@ -73,7 +73,7 @@ impl Dialling {
         }
     }
 
-    /// Has the request that gets the connection pay what is on `bill`.
+    /// Defers the cost on `bill` to whichever request gets the connection.
     pub(super) fn on_credit(mut self, bill: Option<Bill>) -> Self {
         if let Some(record) = &mut self.record {
             record.unpaid = bill;

@@ -10,7 +10,7 @@ use std::{
 use tokio::time::Instant;
 
 /// After this many spare dials have failed in a row, requests dial for themselves until one
-/// succeeds. They then meet the failure, and the layers above learn of it.
+/// succeeds. They then see the failure themselves, and the layers above learn of it.
 const MAX_FAILURES: u32 = 3;
 
 pub(super) struct Stock<T, H> {
@@ -22,7 +22,7 @@ pub(super) struct Stock<T, H> {
     ready: VecDeque<(u64, T, H)>,
     failures: u32,
     kind: Kind,
-    /// What has been given up. It must be dropped with no lock held.
+    /// Discarded tunnels and task handles. They must be dropped with no lock held.
     discarded: Vec<(Option<T>, H)>,
 }
 
@@ -36,7 +36,7 @@ pub(super) enum Kind {
     Warm,
 }
 
-/// How a request's own dial stands.
+/// The state of a request's own dial.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Own {
     /// It has none, and waits for a spare.
@@ -97,7 +97,7 @@ impl<T, H> Stock<T, H> {
         self.orders.insert(id, expires);
     }
 
-    /// Adds a claim, in place of its request's order. It counts on a spare if one is left for it.
+    /// Adds a claim, replacing its request's order. It relies on a spare if one is left for it.
     pub(super) fn add_claim(&mut self, id: u64, order: Option<u64>) -> Own {
         if let Some(order) = order {
             self.orders.remove(&order);
@@ -168,7 +168,7 @@ impl<T, H> Stock<T, H> {
         self.dials.push(Dial { id, is_raced, task });
     }
 
-    /// Stops counting on the spare dial, or on the claim's own dial, with this id.
+    /// Stops relying on the spare dial, or on the claim's own dial, with this id.
     pub(super) fn mark_raced(&mut self, id: u64) {
         match self.dials.iter_mut().find(|dial| dial.id == id) {
             Some(dial) => dial.is_raced = true,
@@ -182,7 +182,7 @@ impl<T, H> Stock<T, H> {
         is_known && self.is_rotating() && self.supply() <= self.demand()
     }
 
-    /// Returns the tunnel if its dial was given up meanwhile.
+    /// Returns the tunnel if its dial was discarded meanwhile.
     pub(super) fn on_ready(&mut self, id: u64, tunnel: T) -> Option<T> {
         let Some(at) = self.dials.iter().position(|dial| dial.id == id) else {
             return Some(tunnel);
@@ -203,7 +203,7 @@ impl<T, H> Stock<T, H> {
         self.mark_warm();
     }
 
-    /// Gives up the dial or the tunnel with this id.
+    /// Discards the dial or the tunnel with this id.
     pub(super) fn discard(&mut self, id: u64) {
         if let Some(at) = self.dials.iter().position(|dial| dial.id == id) {
             self.discarded.push((None, self.dials.remove(at).task));
@@ -214,7 +214,7 @@ impl<T, H> Stock<T, H> {
         }
     }
 
-    /// Gives up at most `count` connections that no claim is waiting for. Returns how many.
+    /// Discards at most `count` connections that no claim is waiting for. Returns how many.
     pub(super) fn shed(&mut self, count: usize) -> usize {
         let waiting = self.claims.iter().filter(|it| it.own != Own::Live).count();
         let count = count.min(self.len().saturating_sub(waiting));
@@ -227,7 +227,8 @@ impl<T, H> Stock<T, H> {
         count
     }
 
-    /// Drops old orders, and whatever is left with no demand. Returns all that was given up.
+    /// Drops old orders, and whatever is left with no demand. Returns everything that was
+    /// discarded.
     pub(super) fn trim(&mut self, now: Instant) -> Vec<(Option<T>, H)> {
         while let Some(oldest) = self.orders.first_entry().filter(|it| *it.get() <= now) {
             oldest.remove();

@@ -98,7 +98,7 @@ impl Spares {
         })
     }
 
-    /// Keeps an opener for dialling ahead. The user's connector can be had in no other way.
+    /// Keeps an opener for dialling ahead. The user's connector cannot be obtained any other way.
     pub(in crate::client) fn remember(&self, gateway: &Uri, opener: &Opener) {
         let replaced = (self.opener.lock()).replace((gateway.clone(), opener.clone()));
         drop(replaced);
@@ -191,8 +191,8 @@ impl Spares {
         }
     }
 
-    /// Returns `None` if the dial is given up. One that has a rival gets as long again as it has
-    /// had, since another request may still want it.
+    /// Returns `None` if the dial is abandoned. A dial that is being raced gets as long again as it
+    /// has already taken, since another request may still want it.
     async fn finish(
         self: &Arc<Self>,
         id: u64,
@@ -221,7 +221,7 @@ impl Spares {
 
 struct Job {
     dialling: Dialling,
-    /// There is none if a request began the dial. Its permit has been given back.
+    /// `None` if a request started the dial, whose permit has since been released.
     pass: Option<Pass>,
     is_raced: bool,
 }

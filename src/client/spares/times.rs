@@ -1,8 +1,8 @@
 //! How long dials take.
 //!
 //! The dials that have finished are the fast ones, so their times alone would make every dial of a
-//! burst look slow. A Kaplan–Meier estimate also counts those that are under way or were given up,
-//! as having taken at least so long.
+//! burst look slow. A Kaplan–Meier estimate also counts those that are under way or were abandoned,
+//! as censored samples.
 
 use std::{collections::VecDeque, time::Duration};
 
@@ -10,9 +10,9 @@ use tokio::time::Instant;
 
 /// How many dials that have ended are remembered.
 const HISTORY: usize = 512;
-/// How many dials are timed at once. The others are left out, which favours no outcome.
+/// How many dials are timed at once. The others are skipped, which does not bias the estimate.
 const MAX_TIMED: usize = 256;
-/// Fewer dials than this give no estimate.
+/// The fewest samples that are needed for an estimate.
 const MIN_SAMPLES: usize = 16;
 
 #[derive(Default)]

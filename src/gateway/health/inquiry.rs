@@ -11,7 +11,8 @@ use crate::{
 
 /// The wait before the first probe. It lets the dials that are under way end.
 const FIRST_DELAY: Duration = Duration::from_millis(50);
-/// The wait after a failed probe. It doubles with each one that tells against the gateway.
+/// The wait after a failed probe. It doubles with each one that counts as evidence against the
+/// gateway.
 const MIN_DELAY: Duration = Duration::from_millis(250);
 /// The end of an outage is noticed within this long.
 const MAX_DELAY: Duration = Duration::from_secs(2);
@@ -22,7 +23,7 @@ const MAX_REFUSED_DELAY: Duration = Duration::from_secs(15);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 /// The evidence that confirms a refusal: four probes, over about four seconds.
 const CONFIRMED: u32 = 4 * WEIGHT;
-/// A failed probe is this much evidence. One to a host that may be barred counts as 1.
+/// The weight of a failed probe as evidence. A probe to a host that may be barred weighs 1.
 const WEIGHT: u32 = 4;
 
 /// What the probes have shown.
@@ -99,7 +100,7 @@ impl Inquiry {
         }
     }
 
-    /// From when requests fail instead of waiting.
+    /// When requests start to fail instead of waiting.
     pub(super) fn stops_at(&self, wait_for_gateway: Duration) -> Option<Instant> {
         match self.finding {
             Finding::Refused => Some(self.began),
@@ -142,7 +143,8 @@ impl Inquiry {
             return;
         }
         if cause.is_refusal() && matches!(self.finding, Finding::Down | Finding::Full) {
-            // The gateway is back, and its first refusal is not confirmed by the outage.
+            // The gateway is reachable again. Evidence from the outage does not count towards
+            // confirming a refusal.
             self.finding = Finding::Undecided;
             self.evidence = WEIGHT;
         }

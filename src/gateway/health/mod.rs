@@ -1,12 +1,13 @@
-//! Tells the account's state from what happens to its dials.
+//! Infers the account's state from the outcomes of its dials.
 //!
 //! No two gateways agree on statuses, so a failure alone proves little. The evidence is:
 //!
-//! - **A run**: several dials in a row have failed. Runs go by the order in which dials began,
-//!   since refusals come back sooner than successes.
+//! - **A run**: several dials in a row have failed. Dials are ordered by when they began, since
+//!   refusals come back sooner than successes.
 //! - **The load**: a dial is *light* if the gateway has had as many connections open before. A
 //!   run that is not light lowers the [`Capacity`]. A light one starts an [`Inquiry`].
-//! - **The target**: failures of one host or lease, while others are served, are that target's own.
+//! - **The target**: failures of one host or lease, while others are served, are attributed to that
+//!   target.
 
 mod inquiry;
 mod rulings;
@@ -46,7 +47,7 @@ pub(crate) struct Ticket {
     load: usize,
     /// How many dials had failed when it began.
     failures: u64,
-    /// The load that was proven when it began.
+    /// The highest load that the gateway was known to allow when it began.
     proven: usize,
 }
 
@@ -61,7 +62,7 @@ pub(crate) struct Failure<'a> {
     pub(super) has_waiters: bool,
 }
 
-/// What becomes of a request whose dial has failed.
+/// What happens to a request whose dial has failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Ruling {
     /// It is an ordinary failed attempt.
@@ -80,7 +81,7 @@ pub(crate) enum Ruling {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Gate {
     Open,
-    /// One may, to find out the gateway's state.
+    /// One dial may begin, as a probe of the gateway's state.
     Probe,
     /// Not before a connection closes, or until this time.
     NoRoom(Option<Instant>),
@@ -164,7 +165,7 @@ impl Health {
         self.inquiry.is_some()
     }
 
-    /// Lets time pass.
+    /// Advances the state to the current time.
     pub(super) fn advance(&mut self, now: Instant) {
         self.capacity.advance(now);
         self.targets.sweep(now);
@@ -181,7 +182,7 @@ impl Health {
             }
             return if has_room { Gate::Open } else { no_room() };
         };
-        // A light probe does not wait for a limit that may have been cut for no good reason.
+        // A light probe does not wait for a limit that may have been cut by mistake.
         let has_room = has_room || (held < self.proven && self.capacity.is_under_stated(held));
         if has_room && now >= inquiry.next_probe() {
             return Gate::Probe;
@@ -196,9 +197,11 @@ impl Health {
 
     /// Whether a dial that no request needs yet may begin.
     ///
-    /// Dialling ahead leaves a quarter of a limit free. Nearer to it, spares would be dialled only
-    /// to be closed again for other hosts' requests. It also starts slowly, at most doubling the
-    /// connections that the gateway has allowed, since it may have a limit that is not yet known.
+    /// Dialling ahead leaves a quarter of the connection limit free. Closer to the limit, spares
+    /// would only be closed again to make room for other hosts. It also has a slow start, since the
+    /// gateway may have a limit that is not yet known: a spare is dialled only under twice the
+    /// connections that the gateway has allowed, plus `STARTING_DIALS`. Neither rule applies to a
+    /// dial that races a slow one.
     #[cfg(feature = "hyper")]
     pub(super) fn allows_spare(
         &self,
@@ -284,7 +287,7 @@ impl Health {
         self.no_exits_in_a_row >= SHORTAGE
     }
 
-    /// Notes that the gateway took the login, which ends an inquiry if this dial was a probe.
+    /// Notes that the gateway accepted the login, which ends an inquiry if this dial was a probe.
     fn on_answered(&mut self, ticket: Ticket) {
         self.worked = true;
         self.never_reached = false;

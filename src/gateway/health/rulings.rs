@@ -1,4 +1,4 @@
-//! What a failed dial is put down to.
+//! Decides what caused a failed dial.
 
 use std::time::Duration;
 
@@ -10,20 +10,20 @@ use super::{
 };
 use crate::gateway::{cause::Cause, recent::Key};
 
-/// How many failures put a target at fault. It is twice that at a connection limit, where any dial
-/// can be unlucky.
+/// How many failures it takes to blame a target. Twice as many are needed at a connection limit,
+/// where any dial can be refused.
 const STRIKES: u32 = 3;
-/// They must go on for this long, since one burst proves little...
+/// They must continue for this long, since one burst proves little...
 const SUSPECT_FOR: Duration = Duration::from_secs(1);
 /// ...unless it is this large, and others are being served.
 const MANY_STRIKES: u32 = 24;
 /// After this many hosts in a row were barred with no success between, the account is in doubt.
 const MAX_BARS_IN_A_ROW: u32 = 8;
-/// Out of file descriptors, one in this many is left for the rest of the program.
+/// When file descriptors run out, one in this many is left for the rest of the program.
 const SPARE_SOCKETS: usize = 16;
 
 impl Health {
-    /// Counts a dial that has failed, and says what becomes of its request.
+    /// Counts a dial that has failed, and decides what happens to its request.
     pub(crate) fn on_failure(
         &mut self,
         ticket: Ticket,
@@ -74,7 +74,7 @@ impl Health {
         }
     }
 
-    /// Holds a failure against the gateway as a whole.
+    /// Counts a failure against the gateway as a whole.
     fn weigh(
         &mut self,
         ticket: Ticket,
@@ -103,7 +103,7 @@ impl Health {
             };
         };
 
-        // While other connections are open, "too many" may be the plain truth.
+        // While other connections are open, the gateway may really be full.
         let telling = light && (cause != Cause::Busy || failure.others == 0);
         if inquiry.is_probe(ticket.number) {
             inquiry.on_failed_probe(cause, key, telling, may_be_barred, now);
@@ -125,8 +125,8 @@ impl Health {
             Some(_) if cause.can_mean_full() => 2 * STRIKES,
             _ => STRIKES,
         };
-        // Dials can overtake each other, so at the very end of a plan a later one may succeed. For
-        // a target that was served until then, only one that began after the failure counts.
+        // Dials finish out of order, so a later one may succeed just as the plan runs out. For a
+        // target that was served until then, only one that began after the failure counts.
         let since = if self.targets.was_served(key) {
             self.next_number
         } else {
@@ -148,7 +148,7 @@ impl Health {
         since.is_some() && self.last_accepted >= since
     }
 
-    /// Rules on a light failure that is no part of a run.
+    /// Decides on a light failure that is not part of a run.
     fn unexplained(&self, cause: Cause) -> Ruling {
         if cause == Cause::Unavailable && !self.capacity.is_limited() {
             return Ruling::Failed;
@@ -158,7 +158,8 @@ impl Health {
 
     /// Whether a target has never been served, by an account that seems to be in order.
     ///
-    /// A plan seldom runs out just as a new host comes up, so this needs no success of another host.
+    /// A plan seldom runs out just as a new host comes up, so this does not require another host to
+    /// succeed.
     fn may_be_barred_unseen(&self, key: Key, cause: Cause) -> bool {
         (self.worked || cause == Cause::Forbidden)
             && !self.targets.was_served(key)

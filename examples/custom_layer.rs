@@ -40,7 +40,8 @@ where
     }
 
     fn call(&mut self, mut request: Request<ReqBody>) -> Self::Future {
-        // A refusal is no attempt. It is not retried, and counts against no host or exit.
+        // A refusal does not count as an attempt. It is not retried, and counts against no host or
+        // exit.
         if request.uri().path().starts_with("/private") {
             let error = Error::refused(ErrorKind::Terminal, "robots.txt forbids /private");
             return Box::pin(async { Err(error) });

@@ -75,7 +75,7 @@ fn sites() -> impl FnMut(&Hit) -> Reply + Send {
             Some("walled") if count.is_multiple_of(8) => {
                 Reply::ok("<html>Please sign in to go on.</html>")
             }
-            // As nginx does by default, it never says that a 503 is about the pace.
+            // Like nginx by default, this site rate-limits with a bare 503.
             Some("silent") if !silent.try_take(hit.at) => return Reply::status(503),
             Some("throttled") if !throttled.try_take(hit.at) => return Reply::status(429),
             _ => Reply::page(),

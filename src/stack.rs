@@ -84,7 +84,7 @@ struct Parts {
 }
 
 impl Parts {
-    /// Gives the fleet's handle to the parts that do not have one yet.
+    /// Passes the fleet's handle to the parts that do not have one yet.
     #[cfg(feature = "redis")]
     fn share(&mut self) {
         let Some(redis) = &self.redis else { return };
@@ -165,7 +165,8 @@ impl<C> EgressLayer<C> {
 
     /// Returns this stack with a layer of your own in place of its trace layer.
     ///
-    /// The two stacks share their state, so this one still gives the [`snapshot`](Self::snapshot).
+    /// The two stacks share their state, so this one still returns the
+    /// [`snapshot`](Self::snapshot).
     ///
     /// ```
     /// # use tower_egress::{EgressLayer, Gateway};
@@ -181,14 +182,15 @@ impl<C> EgressLayer<C> {
         Stack::new(self.clone().without_trace(), trace)
     }
 
-    /// Lets `shutdown` stop this stack gracefully. What it refuses goes to the dead letters.
+    /// Lets `shutdown` stop this stack gracefully. The requests that it stops are parked, if there
+    /// is a dead-letter queue.
     pub fn shutdown(mut self, shutdown: &ShutdownLayer) -> Self {
         self.parts.shutdown = Some(shutdown.clone());
         self
     }
 
-    /// Parks what is given up. The dead-letter keys of a [`config`](Self::config) apply to this
-    /// layer whether it is set before or after.
+    /// Adds a layer that parks failed requests. The dead-letter keys of a [`config`](Self::config)
+    /// apply to this layer whether it is set before or after.
     #[cfg(feature = "dead-letter")]
     pub fn dead_letter(mut self, dead_letter: crate::DeadLetterLayer) -> Self {
         self.parts.dead_letter = dead_letter;
@@ -199,14 +201,14 @@ impl<C> EgressLayer<C> {
         self
     }
 
-    /// Applies `config` to the parts as they stand, key by key. What it does not set, such as a
+    /// Applies `config` to the current parts, key by key. What it does not set, such as a
     /// validator, stays. So call it after the setters that replace a part.
     ///
     /// A retry, limit or breaker layer that you share with another stack stays shared, unless the
     /// config changes one of its values. Then, as after any setter, this stack gets a state of its
     /// own. To share a configured layer, make it once, as with
-    /// [`Config::limit_layer`](crate::Config::limit_layer), and give it to both stacks.
-    /// A shared auth layer is separated by any `[gateway]` or `[lease]` table, `headers` or `cookies`.
+    /// [`Config::limit_layer`](crate::Config::limit_layer), and pass it to both stacks. A shared
+    /// auth layer is separated by any `[gateway]` or `[lease]` table, `headers` or `cookies`.
     ///
     /// The transport is not a part: see `Config::transport`.
     #[cfg(feature = "serde")]
@@ -229,12 +231,12 @@ impl<C> EgressLayer<C> {
         self
     }
 
-    /// Gives the running services the rules, retries and limits of `config`, in place of those of
-    /// any earlier one. A key that it leaves out returns to its value in code, or to its default.
+    /// Applies the rules, retries and limits of `config` to the running services, replacing those
+    /// of any earlier config. A key that it omits reverts to its value in code, or to its default.
     ///
     /// Queues, learned limits, budgets and sessions are kept. New limits apply to queued requests
     /// too, new rules from the next attempt, and new retries from the next request. The config's
-    /// other keys, such as those of the breaker and the gateway, take a new stack.
+    /// other keys, such as those of the breaker and the gateway, apply only to a new stack.
     ///
     /// ```no_run
     /// # use tower_egress::{Config, EgressLayer};
@@ -248,7 +250,8 @@ impl<C> EgressLayer<C> {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the result could not work. Nothing changes.
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the result would be invalid. The settings
+    /// are then unchanged.
     #[cfg(feature = "serde")]
     pub fn reload(&self, config: &crate::Config) -> Result<(), Error> {
         config.reload_all(&self.parts.classify, &self.parts.retry, &self.parts.limit)

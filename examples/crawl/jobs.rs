@@ -11,7 +11,7 @@ use url::Url;
 
 pub struct Job {
     pub url: String,
-    /// A hash of its line. With it, `--resume` tells apart jobs that have one URL.
+    /// A hash of its line. With it, `--resume` can distinguish jobs with the same URL.
     pub id: Option<String>,
     /// Its file and line, or its letter's key, for error messages.
     pub source: String,

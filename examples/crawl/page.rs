@@ -8,7 +8,7 @@ use tower_egress::text;
 /// A content type with one of these in it is text.
 const TEXT_TYPES: [&str; 6] = ["text/", "json", "/xml", "+xml", "javascript", "urlencoded"];
 
-/// Adds `body` if the body reads as text, and `body_base64` unless that is all there is to it.
+/// Adds `body` if the body is text, and `body_base64` if `body` is missing or lossy.
 ///
 /// So a page with bytes that are invalid in its charset has both, and nothing is lost.
 pub fn add_body(line: &mut Value, headers: &HeaderMap, body: &[u8]) {

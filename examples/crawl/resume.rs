@@ -29,7 +29,8 @@ struct Outcome {
 }
 
 impl Finished {
-    /// Returns whether the job has a result, which then stands for no other.
+    /// Returns whether the job has a result, and consumes that result so that no other job matches
+    /// it.
     pub fn take(&mut self, job: &Job) -> bool {
         for name in job.id.iter().chain([&job.url]) {
             if let Some(count @ 1..) = self.counts.get_mut(&self.hasher.hash_one(name)) {

@@ -158,7 +158,7 @@ async fn result_line(job: &Job, result: Fetched) -> Result<Value, BoxError> {
         (Ok(page), _) => {
             let (head, body) = page.into_parts();
             let mut line = json!({
-                // A redirect that could not be followed is no page.
+                // A redirect that could not be followed does not count as a page.
                 "outcome": if head.status.is_success() { "ok" } else { "terminal" },
                 "status": head.status.as_u16(),
                 "billed": head.extensions.get().map(Bill::bytes),

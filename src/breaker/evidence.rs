@@ -16,7 +16,7 @@ pub(super) enum Evidence {
     Success,
     Failure(Box<Failure>),
     Rate,
-    /// The site was reached, but its answer says nothing of the route.
+    /// The site was reached, but its answer says nothing about the route.
     Neutral,
     Nothing,
 }

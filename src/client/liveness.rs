@@ -41,7 +41,7 @@ impl Liveness {
         let check = async move {
             let is_up = match timeout(TIMEOUT, ask(&mut dialer, gateway)).await {
                 Ok(Ok(())) => true,
-                // That says nothing of the gateway.
+                // That says nothing about the gateway.
                 Ok(Err(error)) => failure::chain(&*error).any(failure::is_out_of_sockets),
                 Err(_elapsed) => false,
             };

@@ -75,7 +75,7 @@ pub(super) struct Suspect {
     since: u64,
 }
 
-/// A target whose failures are its own, and say nothing of the account.
+/// A target whose failures are its own, and say nothing about the account.
 struct Faulty {
     /// The gateway's refusal. `None` if it only fails to reach the target.
     refusal: Option<Verdict>,

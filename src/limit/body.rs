@@ -24,7 +24,7 @@ pin_project! {
 
 opaque_debug!(ResponseBody<B>);
 
-/// A slot, and the task that takes it away from a body that nobody reads.
+/// A slot, and the task that reclaims it from a body that nobody reads.
 struct Hold {
     reading: Arc<Mutex<Reading>>,
     watchdog: Option<AbortHandle>,
@@ -71,7 +71,8 @@ async fn watch(reading: Arc<Mutex<Reading>>, grace: Duration) {
             drop(slot);
             return;
         }
-        // A reader that waits for a slow site shows that it is still there by polling again.
+        // A reader that is waiting for a slow site is woken, and proves that it is alive by polling
+        // again.
         let reader = state.reader.take();
         drop(state);
         if let Some(reader) = reader {

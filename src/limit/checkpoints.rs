@@ -1,10 +1,11 @@
-//! Keeps a set rate below the limiter, where requests that were spaced may have bunched up again.
+//! Enforces a configured rate below the limiter, where requests that were spaced may have bunched
+//! up again.
 
 use super::settings::LimitValues;
 use crate::attempt::pacer::Checkpoint;
 
-/// A request may pass this many seconds early. Timers have a grain of a millisecond, so one that
-/// was admitted on time would otherwise wait again.
+/// A request may pass this many seconds early. Timers have millisecond resolution, so one that was
+/// admitted on time would otherwise wait again.
 const EARLY: f64 = 0.002;
 
 /// A GCRA schedule for each checkpoint. A host with no set rate has none.
@@ -15,12 +16,13 @@ pub(super) struct Checkpoints(Option<Box<[Schedule; Checkpoint::COUNT]>>);
 struct Schedule {
     /// When the next request is due, if there were no burst.
     due: f64,
-    /// The ticket of the latest booking, and `due` before it.
+    /// The ticket of the latest reservation, and `due` before it.
     latest: Option<(u64, f64)>,
 }
 
 impl Checkpoints {
-    /// Books the next turn for the holder of `ticket`. Returns its time, or `None` if that is now.
+    /// Reserves the next send time for the holder of `ticket`. Returns its time, or `None` if that
+    /// is now.
     pub(super) fn book(
         &mut self,
         checkpoint: Checkpoint,
@@ -40,7 +42,8 @@ impl Checkpoints {
         (turn > now + EARLY).then_some(turn)
     }
 
-    /// Takes back the turns of a request that was not sent, wherever no other has booked since.
+    /// Cancels the reservations of a request that was not sent, at each checkpoint where it is
+    /// still the latest.
     pub(super) fn refund(&mut self, ticket: u64) {
         for schedule in self.0.iter_mut().flat_map(|all| all.iter_mut()) {
             if let Some((_, due)) = schedule.latest.take_if(|(holder, _)| *holder == ticket) {

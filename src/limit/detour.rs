@@ -5,9 +5,10 @@
 
 /// This many failures in a row start a detour. A route opens at twice as many, by default.
 const FAILURES: u32 = 5;
-/// The front is tried once for this many answers, which keeps most results good.
+/// The front is tried once per this many responses, so that most requests still succeed.
 const ANSWERS_PER_TRIAL: u32 = 2;
-/// While nothing passes, the ends take turns after this many failures. The back can be broken too.
+/// While nothing succeeds, the two ends alternate after this many failures, since the back can be
+/// broken too.
 const FAILURES_PER_TURN: u32 = 3;
 
 /// Where in a queue a request is taken from.
@@ -16,7 +17,7 @@ pub(super) enum Pick {
     Front,
     /// The front, to see whether a detour can end.
     Trial,
-    /// The same, passing over retries.
+    /// The same, but skipping retries.
     FreshTrial,
     Back,
 }
@@ -73,7 +74,8 @@ impl Detour {
         if self.is_on { Pick::Trial } else { Pick::Front }
     }
 
-    /// Counts a failure. Returns whether it is the front's own, since the back is passing.
+    /// Counts a failure. Returns whether it is specific to the front, because requests from the
+    /// back succeed.
     pub(super) fn failure(&mut self, pick: Pick) -> bool {
         if pick == Pick::Trial && self.back_passes {
             return true;

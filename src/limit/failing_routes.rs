@@ -1,14 +1,14 @@
-//! Notices a route that fails while its host's other routes work. That is no sign of a limit.
+//! Detects a route that fails while its host's other routes work, which is not a sign of a limit.
 
 use smol_str::SmolStr;
 
-/// A route is on its own once it has failed this many times in a row...
+/// A route's failures are attributed to it alone once it has failed this many times in a row...
 const RUN: u32 = 3;
-/// ...while the others gave at least this many answers...
+/// ...while the other routes got at least this many responses...
 const ANSWERS: u32 = 2;
 /// ...and this many for each of their own failures.
 const ANSWERS_PER_FAILURE: u32 = 3;
-/// How many failing routes are followed for one host.
+/// How many failing routes are tracked for one host.
 const MAX_ROUTES: usize = 64;
 
 /// The routes whose latest result was a failure, by country.
@@ -32,7 +32,7 @@ impl FailingRoutes {
         }
     }
 
-    /// Counts a failure. Returns whether it is the route's own.
+    /// Counts a failure. Returns whether it is specific to the route.
     pub(super) fn failure(&mut self, country: &str) -> bool {
         let known = self.0.iter().position(|run| run.country == country);
         let mut run = known.map_or_else(Run::default, |index| self.0.remove(index));

@@ -1,6 +1,6 @@
 //! Enforces when a host's next request may be sent: slots, spacing, pauses and the quota.
 //!
-//! This is a pure function of events and of time in seconds, and decides nothing of the pace.
+//! This is a pure function of events and of time in seconds, and does not decide the pace.
 //! `fleet/gate.lua` enforces the same on Redis, and a property test compares the two.
 
 use super::{
@@ -8,7 +8,7 @@ use super::{
     ticket::{Allowance, Ticket},
 };
 
-/// Timers fire a little late. A send this soon after its time keeps the schedule, or every one
+/// Timers fire a little late. A send this soon after its time keeps the schedule, or else each send
 /// would add its delay to the interval.
 const LATENESS: f64 = 0.005;
 /// Allows for rounding between seconds and instants.
@@ -17,16 +17,16 @@ const ROUNDING: f64 = 1e-6;
 #[derive(Debug, Default)]
 pub(super) struct Gate {
     allowance: Allowance,
-    /// How many tickets it has given out.
+    /// How many tickets it has issued.
     sent: u64,
     due: Due,
-    /// The same before the latest send, which can be taken back.
+    /// The value of `due` before the latest send, so that the send can be undone.
     due_before: Due,
-    /// The interval of the set rate that `due` was worked out under.
+    /// The interval of the configured rate that `due` was computed with.
     interval: f64,
     paused_until: f64,
     refused_until: f64,
-    /// When a request that is refused should come back.
+    /// When a request that is refused should retry.
     come_back: f64,
     quota: Option<Quota>,
 }
@@ -38,14 +38,14 @@ struct Due {
     allowance: f64,
 }
 
-/// What the site last said of its quota.
+/// The quota that the site last reported.
 #[derive(Debug)]
 struct Quota {
     left: u32,
     resets: f64,
     /// The most that a window has been seen to hold.
     size: u32,
-    /// Sends up to this number were under way when it said so.
+    /// Requests up to this ticket number were in flight when the quota was reported.
     heard_at: u64,
 }
 
@@ -81,7 +81,7 @@ pub(super) enum Decision {
 }
 
 impl Gate {
-    /// What a pause or a refusal makes of any request, if one is in force.
+    /// The decision that a pause or a refusal imposes on every request, if one is in force.
     pub(super) fn stop(&self, now: f64) -> Option<Decision> {
         if now + ROUNDING < self.refused_until {
             let come_back = self.come_back;
@@ -95,7 +95,7 @@ impl Gate {
         self.paused_until > 0.0 || self.refused_until > 0.0
     }
 
-    /// Whether a request may be sent, beside `open` others.
+    /// Whether a request may be sent, with `open` others in flight.
     pub(super) fn decide(&mut self, limit: &LimitValues, open: usize, now: f64) -> Decision {
         self.adjust(limit, now);
         if let Some(stop) = self.stop(now) {
@@ -121,7 +121,7 @@ impl Gate {
         }
     }
 
-    /// Counts a request that is sent at the time `at`, beside `open` others.
+    /// Counts a request that is sent at the time `at`, with `open` others in flight.
     pub(super) fn send(&mut self, open: usize, at: f64) -> Ticket {
         let next = |due: f64, interval: f64| {
             if interval == 0.0 {
@@ -144,7 +144,7 @@ impl Gate {
         }
     }
 
-    /// Takes the pace controller's word, and moves the next send to suit it.
+    /// Applies the pace controller's allowance, and reschedules the next send to match.
     pub(super) fn allow(&mut self, allowance: Allowance, now: f64) {
         let old = interval_of(self.allowance);
         let new = interval_of(allowance);
@@ -186,7 +186,7 @@ impl Gate {
                 }
                 return self.pause(limit, wait, now);
             }
-            // Only the latest send can be taken back.
+            // Only the latest send can be undone.
             Report::Unsent if number == self.sent => {
                 self.due = self.due_before;
                 self.sent = self.sent.saturating_sub(1);
@@ -208,17 +208,17 @@ impl Gate {
         starts.then_some(wait)
     }
 
-    /// Refuses requests for `lasts` seconds, and tells them to come back in `wait`.
+    /// Refuses requests for `lasts` seconds, and tells them to retry in `wait`.
     pub(super) fn refuse(&mut self, lasts: f64, wait: f64, now: f64) {
         if now >= self.refused_until {
-            // What an earlier refusal asked for ended with it.
+            // The retry time of an earlier refusal expired with that refusal.
             self.come_back = 0.0;
         }
         self.refused_until = self.refused_until.max(now + lasts);
         self.come_back = self.come_back.max(now + wait);
     }
 
-    /// Until when forgetting this state would let a request be sent too early.
+    /// The time until which this state must be kept, or a request could be sent too early.
     pub(super) fn binds_until(&self) -> f64 {
         let stopped_until = self.paused_until.max(self.refused_until);
         stopped_until.max(self.due.set_rate).max(self.due.allowance)
@@ -232,7 +232,8 @@ impl Gate {
         let size_before = self.quota.as_ref().map_or(0, |quota| quota.size);
         let size = size_before.max(stated.left.saturating_add(1));
         match &mut self.quota {
-            // Answers overtake each other, so of those under way together the lowest count holds.
+            // Responses arrive out of order, so among overlapping requests the lowest remaining
+            // count wins.
             Some(quota) if number <= quota.heard_at && now < quota.resets => {
                 quota.left = quota.left.min(stated.left);
                 quota.size = size;
@@ -248,7 +249,7 @@ impl Gate {
         }
     }
 
-    /// Follows a change of `limit`.
+    /// Applies a change of `limit`.
     fn adjust(&mut self, limit: &LimitValues, now: f64) {
         let debt = self.due.set_rate - now;
         let old = self.interval;

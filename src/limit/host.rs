@@ -44,12 +44,12 @@ pub(super) struct HostState {
     member: Option<Box<Member>>,
 }
 
-/// What a worker in a fleet keeps besides.
+/// The extra state of a worker in a fleet.
 #[derive(Default)]
 pub(super) struct Member {
     /// How many workers were using the host, and when Redis said so.
     pub(super) census: Option<(usize, Instant)>,
-    /// Are told when the fleet changes the pace.
+    /// Notified when the fleet changes the pace.
     pub(super) observers: WeakObservers,
     share: Option<Share>,
 }
@@ -123,7 +123,7 @@ impl HostState {
         (self.lookahead).depart(waited.as_secs_f64(), lead_time.as_secs_f64(), slots, now);
     }
 
-    /// How many requests at the front of the queue should have a tunnel on its way.
+    /// How many requests at the front of the queue should have a tunnel dialled ahead.
     pub(super) fn window(&self, now: f64) -> usize {
         if self.gate.binds_until() > now + HORIZON {
             return 0;
@@ -131,7 +131,8 @@ impl HostState {
         self.lookahead.window(now).min(self.limit.dial_ahead)
     }
 
-    /// Keeps to this worker's share of the limits. `usual` workers share a host that is new.
+    /// Falls back to this worker's share of the limits. A new host is assumed to have `usual`
+    /// workers.
     pub(super) fn fall_back(&mut self, usual: usize, now: f64) {
         if self.share().is_some() {
             return;
@@ -159,7 +160,7 @@ impl HostState {
         self.open += 1;
     }
 
-    /// Tells the controller of a request that this process's own gate admitted.
+    /// Reports to the controller the result of a request that this process's own gate admitted.
     pub(super) fn observe_alone(&mut self, seen: Observation) -> Effect {
         let (effect, allowance) = match &mut self.member {
             None => {
@@ -179,9 +180,9 @@ impl HostState {
         effect
     }
 
-    /// Tells the fleet's controller of a request that Redis admitted.
+    /// Reports to the fleet's controller the result of a request that Redis admitted.
     pub(super) fn observe_in_fleet(&mut self, seen: Observation, fleet: &Fleet) -> Effect {
-        // Another worker has slowed the host, and this one has yet to hear why.
+        // Another worker has slowed the host, and this one has not received the cause yet.
         let is_behind = self.controller.state().allowance().is_unlimited()
             && !seen.ticket.allowance.is_unlimited();
         let mut effect = self.controller.apply(seen, &self.limit, Some(fleet));
@@ -189,7 +190,7 @@ impl HostState {
         effect
     }
 
-    /// Takes in the controller's latest state, and returns what there is to tell of it.
+    /// Applies the controller's latest state, and returns the changes to report.
     pub(super) fn news(&mut self, effect: Effect) -> News {
         let share = self.member.as_ref().and_then(|it| it.share.as_ref());
         let (controller, limit) = match share {
@@ -200,7 +201,7 @@ impl HostState {
         self.reported.update(controller, limit, effect)
     }
 
-    /// Starts afresh if the host has not been used for a long time.
+    /// Resets the state if the host has not been used for a long time.
     pub(super) fn forget_if_idle(&mut self, now: Instant) {
         let is_old = now >= self.used + MEMORY;
         if is_old && self.retention(now) == Retention::Expired {

@@ -53,7 +53,7 @@ impl Hosts {
         self.table.try_with(host.key(), now, make, act)
     }
 
-    /// Changes a host's state, and then lets the next in its queue look again.
+    /// Changes a host's state, and then wakes the next request in its queue.
     pub(super) fn change<R>(
         &self,
         host: &Host,

@@ -18,7 +18,7 @@ pub struct HostLimitLayer {
 }
 
 impl HostLimitLayer {
-    /// Allows 8 requests at once a host, at a pace that adapts.
+    /// Creates a layer that allows 8 concurrent requests per host, at an adaptive pace.
     pub fn new() -> Self {
         Self::default()
     }
@@ -37,7 +37,8 @@ impl HostLimitLayer {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the result could not work. Nothing changes.
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the result would be invalid. The settings
+    /// are then unchanged.
     pub fn update_defaults(&self, limit: Limit) -> Result<(), Error> {
         self.setup
             .state()
@@ -48,7 +49,8 @@ impl HostLimitLayer {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the result could not work. Nothing changes.
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the result would be invalid. The settings
+    /// are then unchanged.
     pub fn update_host(&self, pattern: &str, limit: Limit) -> Result<(), Error> {
         self.setup
             .state()

@@ -1,8 +1,9 @@
-//! How many requests at the front of a host's queue should have a tunnel on its way.
+//! How many requests at the front of a host's queue should have a tunnel dialled ahead.
 //!
-//! By Little's law, that is as many as leave the queue in one lead time. Counting departures, rather
-//! than working them out, takes in whatever holds the host back: slots, pace, quota or the fleet.
-//! While slots wait for tunnels the count is low, but each round of dialling ahead raises it.
+//! By Little's law, that is as many as leave the queue in one lead time. Counting departures,
+//! rather than predicting them, accounts for whatever limits the host: slots, pace, quota or the
+//! fleet. While slots wait for tunnels the count is low, but each round of dialling ahead raises
+//! it.
 
 use crate::attempt::ahead::MAX_IDLE;
 
@@ -12,7 +13,7 @@ pub(super) const HORIZON: f64 = MAX_IDLE.as_secs_f64() / 2.0;
 
 #[derive(Debug, Default)]
 pub(super) struct Lookahead {
-    /// Departures, each of which fades with a time constant of one lead time.
+    /// An exponentially decaying count of departures, with a time constant of one lead time.
     departures: f64,
     latest: f64,
     /// How many more must leave before the queue counts as moving again.
@@ -26,7 +27,7 @@ impl Lookahead {
         let lead_time = lead_time.clamp(f64::MIN_POSITIVE, HORIZON);
         self.departures = self.departures * (-gap / lead_time).exp() + 1.0;
         self.latest = now;
-        // The requests of a slow site leave in waves, and one wave says nothing of the next.
+        // The requests of a slow site leave in waves, and one wave says nothing about the next.
         self.stalled_for = if gap.min(waited) > HORIZON {
             slots
         } else {
@@ -38,8 +39,8 @@ impl Lookahead {
         if self.stalled_for > 0 || now - self.latest > HORIZON {
             return 0;
         }
-        // The margin is one standard deviation of such a count. The half allows for its being
-        // read just after a departure.
+        // The margin is one standard deviation of such a count. The half corrects for reading it
+        // just after a departure.
         (self.departures + self.departures.sqrt() - 0.5) as usize
     }
 }

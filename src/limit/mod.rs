@@ -1,4 +1,4 @@
-//! Keeps each host to a concurrency and a pace that it tolerates.
+//! Limits each host to a concurrency and a rate that it tolerates.
 //!
 //! ```
 //! use tower::{ServiceBuilder, ServiceExt};
@@ -39,10 +39,10 @@
 //!
 //! Many sites refuse with a 5xx, a block or a reset instead. When those become common, the layer
 //! slows down as an experiment. It keeps the lower rate or concurrency if the refusals stop, and
-//! restores it if they go on. Meanwhile their verdicts have [`Scope::Pace`](crate::Scope::Pace).
+//! restores it if they continue. Meanwhile their verdicts have [`Scope::Pace`](crate::Scope::Pace).
 //!
 //! A quota that the site states in `RateLimit` or `X-RateLimit-*` headers is followed before any
-//! refusal comes. A set [`Limit::rate`] or [`Limit::concurrency`] is never exceeded.
+//! refusal comes. A configured [`Limit::rate`] or [`Limit::concurrency`] is never exceeded.
 
 mod body;
 mod checkpoints;

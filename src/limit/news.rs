@@ -1,4 +1,4 @@
-//! Tells logs and observers what has become of a host's pace.
+//! Reports changes in a host's pace to logs and observers.
 
 use super::{
     pace::{Controller, Effect, Mode},
@@ -12,7 +12,7 @@ use crate::{
 /// A learned rate is reported again once it has changed by this factor.
 const WORTH_REPORTING: f64 = 1.25;
 
-/// What has been said of a host so far.
+/// What has been reported about a host so far.
 #[derive(Default)]
 pub(super) struct Reported {
     mode: Mode,

@@ -9,12 +9,13 @@ use super::{
 };
 use crate::{Class, Party, Scope, Verdict, attempt::Refusal, verdict::quota::Quota};
 
-/// The seconds that are assumed when a site asks for a wait or states a quota, and gives no time.
+/// The seconds that are assumed when a site asks for a wait or states a quota, without saying for
+/// how long.
 const UNSTATED_WAIT: f64 = 1.0;
 /// For how many seconds a host that has answered nothing but Rate is refused.
 const HOPELESS_FOR: f64 = 30.0;
 
-/// Returns `None` for a result that says nothing of the host's limit, such as a timeout.
+/// Returns `None` for a result that says nothing about the host's limit, such as a timeout.
 pub(super) fn for_controller(verdict: &Verdict) -> Option<Outcome> {
     if verdict.party != Party::Site || verdict.on_trial {
         return None;

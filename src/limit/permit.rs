@@ -1,4 +1,4 @@
-//! A request that the limiter has admitted, as the layers below it can reach it.
+//! An admitted request, as the layers below the limiter see it.
 
 use std::time::Duration;
 
@@ -39,7 +39,7 @@ pub(super) struct Permit {
     pub(super) applicant: Applicant,
     pub(super) ticket: Ticket,
     pub(super) pick: Pick,
-    /// There is one if Redis admitted the request. Other workers' pauses arrive in it.
+    /// Set if Redis admitted the request. Other workers' pauses arrive in it.
     mailbox: Option<Mailbox>,
     /// What the result did. Only the first result counts, if a layer below sends twice.
     effect: Mutex<Option<Effect>>,
@@ -100,7 +100,7 @@ impl Permit {
         (*counted.insert(effect), urgency)
     }
 
-    /// Lets the fleet know of a result.
+    /// Shares a result with the fleet.
     pub(super) fn share(&self, urgency: Option<Urgency>) {
         if let Some(urgency) = urgency {
             let Applicant { hosts, host, .. } = &self.applicant;
@@ -117,7 +117,7 @@ impl Permit {
             state.failing_routes.answer(country);
             return true;
         }
-        // A first attempt that is told to slow down says nothing against its place in the queue.
+        // A Rate verdict on a first attempt does not suggest that its part of the queue is broken.
         let is_refusal = matches!(outcome, Outcome::Refused(_));
         let is_counted = state.limit.adaptive && (is_refusal || self.applicant.retries > 0);
         let is_sections = is_counted && state.queue.detour.failure(self.pick);

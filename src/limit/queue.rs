@@ -7,10 +7,10 @@ use tokio::time::Instant;
 use super::detour::{Detour, Pick};
 use crate::attempt::ahead::MAX_IDLE;
 
-/// How many retries at the front can be passed over.
+/// How many retries at the front can be skipped.
 const MAX_SKIPPED: usize = 256;
 
-/// A place in a queue. Only the next in turn may leave, or keeps a timer.
+/// A place in a queue. Only the request whose turn is next may leave, and only it has a timer.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Place {
     arrival: Instant,
@@ -22,9 +22,9 @@ pub(super) struct Place {
 
 struct Entry {
     waker: Waker,
-    /// When it was last told to have a tunnel dialled.
+    /// When it was last told to order a tunnel.
     cued: Option<Instant>,
-    /// It has yet to act on that.
+    /// Whether it has yet to order that tunnel.
     is_cued: bool,
 }
 
@@ -69,8 +69,8 @@ impl Queue {
         }
     }
 
-    /// Tells the first `window` requests to have a tunnel dialled, unless they have one on order.
-    /// Returns the wakers of all but the request at `caller`.
+    /// Tells the first `window` requests to order a tunnel, unless they already have. Returns the
+    /// wakers of all but the request at `caller`.
     pub(super) fn cue(&mut self, window: usize, caller: Place, now: Instant) -> Vec<Waker> {
         let mut wakers = Vec::new();
         for (place, entry) in self.places.iter_mut().take(window) {

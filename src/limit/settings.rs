@@ -3,13 +3,15 @@ use std::time::Duration;
 use crate::settings::{ensure, settings};
 
 settings! {
-    /// How hard [`HostLimitLayer`](super::HostLimitLayer) pushes a host.
+    /// The limits that [`HostLimitLayer`](super::HostLimitLayer) applies to a host.
     pub struct Limit => #[derive(PartialEq)] LimitValues {
         /// How many requests may be open at once. The default is 8.
         concurrency: usize = 8,
-        /// The most requests a second, evenly spaced. The default, `f64::INFINITY`, sets no rate.
+        /// The maximum requests per second, evenly spaced. The default, `f64::INFINITY`, sets no
+        /// rate.
         rate: f64 = f64::INFINITY,
-        /// How many requests may leave together under `rate` after a quiet time. The default is 1.
+        /// How many requests may be sent together under `rate` after an idle period. The default is
+        /// 1.
         burst: u32 = 1,
         /// Whether the layer finds a host's limit from its refusals. On by default.
         ///
@@ -20,11 +22,11 @@ settings! {
         follow_quota: bool = true,
         /// The longest pause that is waited out. The default is 300 s.
         ///
-        /// Asked for a longer one, the layer refuses the host's requests for this long. It also
-        /// refuses them once the host has answered nothing but Rate for twice this long.
+        /// If a site asks for a longer one, the layer refuses the host's requests for this long. It
+        /// also refuses them once the host has answered nothing but Rate for twice this long.
         max_pause: Duration = Duration::from_secs(300),
-        /// How many requests may wait. The default is 10,000. Retries and a flow's later steps
-        /// were accepted before, so a full queue still takes them.
+        /// How many requests may wait. The default is 10,000. Retries and a flow's later steps were
+        /// accepted before, so a full queue still accepts them.
         max_queue: usize = 10_000,
         /// How long a request may wait. The default, `Duration::MAX`, sets no bound.
         max_wait: Duration = Duration::MAX,

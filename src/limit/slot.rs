@@ -50,7 +50,8 @@ impl Slot {
         self.grace
     }
 
-    /// Tells the host what came of the request. Returns the slot, unless the request is `finished`.
+    /// Reports the request's result to the host. Returns the slot, unless the request is
+    /// `finished`.
     pub(super) fn settle(
         mut self,
         attempt: &Attempt,
@@ -89,7 +90,7 @@ impl Slot {
             self.loan = attempt.loan();
         }
 
-        // Redis hears of the result before the next request here asks for the slot.
+        // Redis receives the result before the next request here asks for the slot.
         permit.share(urgency);
         if let Some(grant) = &mut self.grant {
             grant.settle(report, finished);

@@ -1,4 +1,4 @@
-//! What passes between a host's gate and its pace controller.
+//! The types that a host's gate and its pace controller exchange.
 
 /// The gate's record of one request, made when it is admitted.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -16,9 +16,9 @@ pub(super) struct Ticket {
 /// What the pace controller allows a host, within the user's own limits.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Allowance {
-    /// Requests a second.
+    /// Requests per second.
     pub(super) rate: Option<f64>,
-    /// Requests at once.
+    /// Concurrent requests.
     pub(super) slots: Option<usize>,
 }
 

@@ -1,4 +1,4 @@
-//! A request's way into its host's queue, and out of it.
+//! A request's progress through its host's queue.
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -134,7 +134,7 @@ fn receive(state: &mut HostState, attempt: &Attempt, in_fleet: bool, now: Instan
     Reception::Queue(state.queue.join(arrival, !facts.resumed, facts.retries))
 }
 
-/// A request in a queue. Dropping it gives its place up.
+/// A request in a queue. Dropping it leaves the queue.
 pub(super) struct Waiter {
     /// `None` once it has left the queue.
     applicant: Option<Applicant>,
@@ -199,7 +199,7 @@ impl Waiter {
         }
     }
 
-    /// Has a tunnel dialled for the request, if its turn has come near.
+    /// Orders a tunnel for the request, if its turn is near.
     pub(super) fn dial_ahead<B>(&mut self, request: &mut Request<B>) {
         let is_cued = std::mem::take(&mut self.is_cued);
         let survey = self.survey.as_deref().filter(|_| is_cued);

@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::settings::RetryValues;
 use crate::{Class, Scope, Verdict, util::time::seconds};
 
-/// A wait that was asked for is lengthened by up to this share, so that retries do not come back
-/// together. It is never shortened: coming back early would be refused again.
+/// A wait that was asked for is lengthened by up to this share, so that retries are not
+/// synchronised. It is never shortened: an early retry would be refused again.
 const JITTER_SHARE: f64 = 0.1;
 /// The most seconds that this adds.
 const MAX_JITTER: f64 = 1.0;

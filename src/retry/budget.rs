@@ -22,7 +22,7 @@ pub(super) struct Budget {
 struct Account {
     /// Retries that first attempts have earned.
     credit: f64,
-    /// How much of the reserve was gone at the time `at`.
+    /// How much of the reserve was used at the time `at`.
     drawn: f64,
     at: f64,
 }

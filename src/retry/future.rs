@@ -24,9 +24,9 @@ pin_project! {
         state: State<F, ResBody>,
         inner: S,
         copy: C,
-        // The request for the next attempt. There is none if its body could not be copied.
+        // The request for the next attempt. `None` if its body could not be copied.
         request: Option<Request<B>>,
-        // There is none before the first poll, or while `State::Recovering` has it.
+        // `None` before the first poll, or while `State::Recovering` has it.
         progress: Option<Progress>,
         deadline: Timer,
     }

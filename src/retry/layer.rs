@@ -17,7 +17,7 @@ pub struct IdentityRetryLayer<C = CloneBody> {
 }
 
 impl IdentityRetryLayer {
-    /// Gives each request 4 attempts, within the default budgets.
+    /// Creates a layer that allows each request 4 attempts, within the default budgets.
     pub fn new() -> Self {
         Self {
             setup: LazyState::default(),

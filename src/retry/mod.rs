@@ -1,4 +1,4 @@
-//! Retries each failure in the way that its class calls for.
+//! Retries each failure according to its class.
 //!
 //! ```
 //! use tower::{ServiceBuilder, ServiceExt};
@@ -28,11 +28,11 @@
 //! | Identity | a new one | backoff | 30% |
 //! | Terminal | | not retried | |
 //!
-//! Budgets are per host, as a share of first attempts, with a small reserve for a quiet client.
-//! [`Retries`] sets each number.
+//! Budgets are per host, as a share of first attempts, with a small reserve for low traffic.
+//! [`Retries`] configures each value.
 //!
 //! A failure of the gateway spends no budget. While the gateway is down, full or in doubt, it is
-//! not an attempt either: the request goes back to wait in `GatewayAuthLayer`.
+//! not an attempt either: the request is requeued in `GatewayAuthLayer`.
 //!
 //! # What is sent twice
 //!

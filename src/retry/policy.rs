@@ -14,8 +14,8 @@ use crate::{
     util::time::later,
 };
 
-/// The wait after the gateway could not take a request. It doubles each time, so that a short
-/// fault can pass. For a longer one, `GatewayAuthLayer` holds the request.
+/// The wait after the gateway could not take a request. It doubles each time, so that a short fault
+/// can clear. For a longer one, `GatewayAuthLayer` holds the request.
 const REQUEUE_WAIT: Duration = Duration::from_millis(50);
 const MAX_REQUEUE_WAIT: Duration = Duration::from_secs(1);
 
@@ -31,7 +31,7 @@ pub(super) struct Failure {
 enum Plan {
     /// Try again after this wait, if the budget allows it.
     Retry(Duration),
-    /// Go back to the gateway after this wait. It costs no attempt and no budget.
+    /// Requeue for the gateway after this wait. It costs no attempt and no budget.
     Requeue(Duration),
     /// Send it again at once, since the site did not process it. That costs nothing either.
     Resend,
@@ -102,7 +102,8 @@ impl Progress {
                 Plan::WaitForRoute(self.deadline.map_or(ends, |deadline| deadline.min(ends)))
             }
             (ErrorKind::SessionRetired, Some(run)) => {
-                // A retry that was refused before it was sent gives its place to the restart.
+                // A retry that was refused before it was sent is not counted, so that the restart
+                // can use its place.
                 if failure.error.verdict().refused && !self.failures.is_empty() {
                     run.flow.retries.fetch_sub(1, Relaxed);
                 }
@@ -112,7 +113,7 @@ impl Progress {
             (ErrorKind::Transport, _) if failure.error.verdict().requeued => {
                 self.plan_retry(failure, settings)
             }
-            // A layer's refusal is no attempt, so nothing would bound its retries.
+            // A layer's refusal does not count as an attempt, so nothing would bound its retries.
             (ErrorKind::Transport, _) if !failure.error.verdict().refused => {
                 self.plan_retry(failure, settings)
             }
@@ -189,7 +190,7 @@ impl Progress {
             .await
     }
 
-    /// Has the flow start again, or returns why it must not.
+    /// Restarts the flow, or returns why it must not restart.
     async fn restart_flow(
         &self,
         run: &FlowRun,

@@ -1,4 +1,4 @@
-//! One request's way through its attempts.
+//! One request's progress through its attempts.
 
 use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -23,11 +23,11 @@ use crate::{
 
 pub(super) struct Progress {
     pub(super) budgets: Handle<Budgets>,
-    /// A reload leaves the request the settings that it started with.
+    /// The request keeps the settings that it started with, even after a reload.
     version: Version<PerHost<RetryValues>>,
     pub(super) host: Host,
     pub(super) repeatable: bool,
-    /// A restart makes the request anew, perhaps with another `Idempotency-Key`, so a key alone
+    /// A restart builds the request again, perhaps with another `Idempotency-Key`, so a key alone
     /// does not make this true.
     restartable: bool,
     pub(super) canary: bool,
@@ -46,7 +46,7 @@ pub(super) struct Progress {
     pub(super) requeues: u32,
     /// How many times the site did not process it.
     pub(super) resends: u32,
-    /// An attempt has brought a reply that could not be read.
+    /// An attempt has received a reply that could not be read.
     met_unreadable: bool,
     /// It is the first step since its flow restarted, so its first attempt is a retry.
     restarts_flow: bool,
@@ -143,7 +143,7 @@ impl Progress {
         Ok(Attempt::start(request, facts))
     }
 
-    /// Takes note of how an attempt ended, and returns its verdict.
+    /// Records how an attempt ended, and returns its verdict.
     pub(super) fn record<B>(
         &mut self,
         attempt: &Attempt,
@@ -173,7 +173,7 @@ impl Progress {
         {
             run.flow.bad_certificates.fetch_add(1, Relaxed);
         }
-        // A layer's refusal is no attempt; a failure to open a socket is one.
+        // A layer's refusal does not count as an attempt, but a failure to open a socket does.
         if verdict.refused {
             return Ok(verdict);
         }
@@ -198,7 +198,7 @@ impl Progress {
             unreadable::blame_site(error);
             return Ok(());
         }
-        // An exit is given up only for the sake of another attempt.
+        // An exit is retired only if another attempt will follow.
         let is_safe = self.repeatable || !error.verdict().may_have_been_applied();
         if is_safe && !self.canary && attempt.number() < self.settings()?.max_attempts {
             unreadable::try_another_exit(error, attempt);

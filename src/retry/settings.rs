@@ -8,7 +8,7 @@ use crate::{
 settings! {
     /// How [`IdentityRetryLayer`](super::IdentityRetryLayer) retries a host's requests.
     pub struct Retries => #[derive(PartialEq)] RetryValues {
-        /// How many attempts a request gets, the first included. The default is 4.
+        /// How many attempts a request gets, including the first. The default is 4.
         max_attempts: u32 = 4,
         /// The base of the backoff. The wait before retry `n`, from 0, is uniform up to
         /// `backoff * 2^n`, or twice that after a Rate verdict. The default is 1 s.
@@ -25,21 +25,21 @@ settings! {
         wait_when_open: Duration = Duration::ZERO,
         /// Transient retries that each first attempt earns. The default is 0.1.
         transient_budget: f64 = 0.1,
-        /// Identity retries that each first attempt earns. The default is 0.3, since a fifth of
-        /// exits being blocked is an ordinary day.
+        /// Identity retries that each first attempt earns. The default is 0.3, since it is normal
+        /// for a fifth of exits to be blocked.
         identity_budget: f64 = 0.3,
         /// How many first attempts' earnings a budget can hold. The default is 1,000.
         budget_window: u32 = 1000,
         /// Retries that each budget has besides its earnings. The default is 20.
         reserve: u32 = 20,
-        /// How many of those come back each second. The default is 1.
+        /// How many reserve retries are restored each second. The default is 1.
         reserve_refill: f64 = 1.0,
         /// How many blocks, with no Ok between them, retire a session. The default is 1.
         blocks_to_retire: u32 = Retirement::DEFAULT.blocks,
         /// How many transport failures in a row retire a session. The default is 3.
         failures_to_retire: u32 = Retirement::DEFAULT.failures,
-        /// Says that the inner service gives each attempt a new exit by itself, so that blocks
-        /// are retried without `GatewayAuthLayer`. Off by default.
+        /// Declares that the inner service uses a new exit for each attempt by itself, so that
+        /// blocks are retried without `GatewayAuthLayer`. Off by default.
         inner_rotates: bool = false,
         /// Whether the site's Terminal statuses, such as 404, are returned as responses and not
         /// as errors. Off by default.

@@ -1,6 +1,7 @@
 //! A reply that cannot be read is tried once more, on another exit.
 //!
-//! An exit can garble a reply. But if a second exit brings the same, the site sends it so.
+//! An exit can garble a reply. But if a second exit's reply is unreadable too, the site is the
+//! cause.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -24,14 +25,14 @@ pub(super) fn is_second(seen: &mut bool, run: Option<&FlowRun>) -> bool {
     std::mem::replace(seen, true) || in_flow
 }
 
-/// Makes the error one that no retry would cure.
+/// Makes the error Terminal.
 pub(super) fn blame_site(error: &mut Error) {
     tracing::debug!(target: "tower_egress", "a reply was unreadable twice");
     error.verdict_mut().class = Class::Terminal;
     error.set_kind(ErrorKind::Terminal);
 }
 
-/// Has the next attempt use another exit, with no backoff or budget.
+/// Makes the next attempt use another exit, with no backoff or budget.
 pub(super) fn try_another_exit(error: &mut Error, attempt: &Attempt) {
     tracing::debug!(target: "tower_egress", "an unreadable reply is tried on another exit");
     error.verdict_mut().cured = true;

@@ -11,7 +11,7 @@ use std::{
 pub(crate) use self::reloadable::{Reloadable, Version};
 use crate::{Error, store::Fleet, util::Handle, util::host::Host};
 
-/// A set of settings, each of which may be left out.
+/// A set of settings, each of which may be unset.
 pub(crate) trait Settings: Clone + Default {
     /// The same settings with every gap filled.
     type Values;
@@ -50,7 +50,7 @@ macro_rules! settings {
         }
 
         impl $name {
-            /// Sets nothing: every setting is inherited.
+            /// Creates empty settings, so that every value is inherited.
             pub fn new() -> Self {
                 Self::default()
             }
@@ -95,7 +95,7 @@ pub(crate) fn ensure(holds: bool, problem: &str) -> Result<(), String> {
     }
 }
 
-/// Settings as the user gave them.
+/// Settings as the user set them.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct HostSettings<T> {
     defaults: T,
@@ -182,7 +182,7 @@ impl<T: Settings> HostSettings<T> {
     }
 }
 
-/// The key that a pattern is filed under: a host's name, or `.suffix` for `*.suffix`.
+/// The key that a pattern is stored under: a host's name, or `.suffix` for `*.suffix`.
 pub(crate) fn pattern_key(pattern: &str) -> Result<String, String> {
     let (dot, name) = pattern
         .strip_prefix("*.")
@@ -210,7 +210,7 @@ fn candidates(host: &str) -> impl Iterator<Item = &str> {
     std::iter::once(host).chain(bare).chain(suffixes)
 }
 
-/// Checked settings for every host, or the reason why they cannot work.
+/// Checked settings for every host, or the reason why they are invalid.
 #[derive(Debug)]
 pub(crate) struct PerHost<V>(Result<Resolved<V>, String>);
 
@@ -240,7 +240,7 @@ impl<V> PerHost<V> {
     }
 }
 
-/// What a layer was told, and the state that all of its services share.
+/// A layer's configuration, and the state that all of its services share.
 ///
 /// The state is built on first use. Changing the config starts a separate one.
 pub(crate) struct LazyState<T, State> {
@@ -293,7 +293,8 @@ impl<T, State> LazyState<T, State> {
 
 #[cfg(all(feature = "serde", feature = "tower-http"))]
 impl<T: Settings<Values: PartialEq>, State> LazyState<HostSettings<T>, State> {
-    /// Takes the place of `edited`, unless the edit changed no value. The state then stays shared.
+    /// Replaces `self` with `edited`, unless the edit changed no value. The state then stays
+    /// shared.
     pub(crate) fn replace_if_changed(&mut self, edited: Self) {
         let settings = &self.config.settings;
         if !settings.means_the_same_as(&edited.config.settings) {
@@ -333,9 +334,9 @@ macro_rules! per_host_methods {
         }
 
         /// Overrides the defaults, setting by setting, for the hosts that match `pattern`:
-        /// `shop.example`, `shop.example:8080`, or `*.example` for each host below a name.
+        /// `shop.example`, `shop.example:8080`, or `*.example` for all subdomains.
         ///
-        /// A pattern or setting that cannot work fails every request with
+        /// An invalid pattern or setting fails every request with
         /// [`ErrorKind::Config`](crate::ErrorKind::Config).
         pub fn host(mut self, pattern: &str, settings: $settings) -> Self {
             self.setup.edit().settings.host(pattern, settings);

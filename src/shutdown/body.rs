@@ -13,7 +13,7 @@ use crate::{BoxError, Error, ErrorKind, Verdict, attempt::body_end::BodyEnd, uti
 pin_project! {
     /// A response body that fails if it is still being streamed when the grace period ends.
     pub struct ResponseBody<B> {
-        // There is none once it has been cut.
+        // `None` once the shutdown has cut it off.
         #[pin]
         inner: Option<B>,
         streaming: Option<Box<Streaming>>,

@@ -19,7 +19,7 @@ pub struct ShutdownLayer {
 }
 
 impl ShutdownLayer {
-    /// Passes every request on, until [`begin`](Self::begin) is called.
+    /// Creates a layer that forwards every request until [`begin`](Self::begin) is called.
     pub fn new() -> Self {
         Self::default()
     }

@@ -71,7 +71,7 @@ where
     }
 }
 
-/// What it takes to end a request early.
+/// The state that is needed to end a request early.
 struct Watch {
     subscription: Subscription,
     attempt: Attempt,

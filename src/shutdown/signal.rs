@@ -69,7 +69,7 @@ impl Subscription {
         let Some(deadline) = self.signal.deadline() else {
             return Stage::Running;
         };
-        // A timer yields to a busy task, so the clock is read too.
+        // A timer may not fire while the task is busy, so check the clock too.
         if Instant::now() >= deadline {
             return Stage::Stopped;
         }

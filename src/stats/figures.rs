@@ -43,8 +43,9 @@ pub struct Figures {
 impl Figures {
     /// Returns how many requests have ended, in any way, whether or not they were ever sent.
     ///
-    /// This and the other figures on requests need [`StatsLayer::requests`](super::StatsLayer::requests).
-    /// A request counts under its first URL's host.
+    /// This and the other request metrics need
+    /// [`StatsLayer::requests`](super::StatsLayer::requests). A request counts under its first
+    /// URL's host.
     pub fn requests(&self) -> u64 {
         self.requests.iter().sum()
     }
@@ -122,7 +123,7 @@ impl Figures {
     /// A quantile, from 0 to 1, of the time that a dial takes until its connection is ready, within
     /// 7%. A request does not wait for it if the tunnel was dialled ahead.
     ///
-    /// This and the other figures on dials need `GatewayClient` below.
+    /// This and the other dial metrics need `GatewayClient` below.
     pub fn setup_time(&self, quantile: f64) -> Option<Duration> {
         self.setup_time.quantile(quantile)
     }
@@ -143,7 +144,7 @@ impl Figures {
         self.dials[outcome as usize]
     }
 
-    /// Returns how many dials were so slow that they got a rival.
+    /// Returns how many dials were so slow that they were raced.
     pub fn raced_dials(&self) -> u64 {
         self.raced_dials
     }

@@ -26,7 +26,7 @@ impl LatestStatus {
         }
     }
 
-    /// Takes a report, unless a later one has overtaken it.
+    /// Takes a report, unless a later one has already arrived.
     pub(super) fn set(&self, status: &GatewayStatus) {
         if status.version <= self.version.load(Relaxed) {
             return;

@@ -18,7 +18,7 @@ pub struct StatsLayer {
 }
 
 impl StatsLayer {
-    /// Keeps statistics for up to 500 routes.
+    /// Creates a layer that keeps statistics for up to 500 routes.
     pub fn new() -> Self {
         Self {
             setup: LazyState::new(Options {
@@ -30,8 +30,8 @@ impl StatsLayer {
 
     /// How many routes have a row, and metric labels, of their own. The default is 500.
     ///
-    /// The rest are counted together under the host `(other)`. An idle route gives up its row to a
-    /// new one, but keeps its labels.
+    /// The rest are counted together under the host `(other)`. An idle route loses its row to a new
+    /// one, but keeps its labels.
     pub fn max_routes(mut self, count: usize) -> Self {
         self.setup.edit().settings.max_routes = count;
         self

@@ -20,8 +20,9 @@
 //! and its verdict. The layers above it tell it each route's state and each host's pace, and
 //! `GatewayAuthLayer`, below it, the gateway's state.
 //!
-//! A request that a layer above refuses is no attempt. To see how requests end, and how many are
-//! queued, put [`StatsLayer::requests`] at the top of the stack too. `EgressLayer` has both.
+//! A request that a layer above refuses does not count as an attempt. To see how requests end, and
+//! how many are queued, put [`StatsLayer::requests`] at the top of the stack too. `EgressLayer` has
+//! both.
 //!
 //! A response whose body `ClassifyLayer` streams is counted once that body ends or is dropped.
 //!

@@ -63,7 +63,7 @@ struct Counts {
     refresh_at: Instant,
     queued: usize,
     state: Option<RouteState>,
-    /// The host's pace, and when that was heard.
+    /// The host's pace, and when that was reported.
     pace: Option<(Instant, Pace)>,
 }
 

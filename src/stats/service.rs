@@ -69,7 +69,7 @@ where
     }
 }
 
-/// Has the tunnels that are dialled ahead counted under their route, whether they are used or not.
+/// Counts the tunnels that are dialled ahead under their route, whether they are used or not.
 struct SpareCounter(Handle<Registry>);
 
 impl Planner for SpareCounter {
@@ -140,7 +140,8 @@ where
     }
 }
 
-/// Counts an attempt once its streamed body has ended, since a body that is cut is no page.
+/// Counts an attempt once its streamed body has ended, since a truncated body must not count as a
+/// page.
 fn count_at_end(end: &BodyEnd, tally: Arc<Tally>, mut sample: Sample) {
     end.listen(move |error| {
         if let Some(error) = error {

@@ -63,12 +63,12 @@ impl Snapshot {
         }
     }
 
-    /// One row a host, by name.
+    /// One row per host, by name.
     pub fn hosts(&self) -> &[Row] {
         &self.hosts
     }
 
-    /// One row a route, by host and country.
+    /// One row per route, by host and country.
     pub fn routes(&self) -> &[Row] {
         &self.routes
     }
@@ -125,7 +125,7 @@ impl Row {
         self.state
     }
 
-    /// The requests a second that the host is held to, if it is paced.
+    /// The host's limit in requests per second, if it is paced.
     pub fn pace(&self) -> Option<f64> {
         self.pace?.1.rate()
     }
@@ -206,10 +206,10 @@ impl Row {
     }
 }
 
-/// One line a route, and one more for a host that has several. `t/r/i` splits the retry ratio, in
-/// percent, into Transient, Rate and Identity. `done` and `failed` count requests, and `~` marks
-/// an estimate. A line on how all requests ended follows the table, then one for each learned
-/// limit, one on all dials, the gateway's status, and the cost.
+/// One line per route, and one more for a host that has several. `t/r/i` splits the retry ratio, in
+/// percent, into Transient, Rate and Identity. `done` and `failed` count requests, and `~` marks an
+/// estimate. A line on how all requests ended follows the table, then one for each learned limit,
+/// one on all dials, the gateway's status, and the cost.
 impl fmt::Display for Snapshot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut lines = vec![TITLES.map(str::to_owned)];

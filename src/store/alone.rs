@@ -1,6 +1,6 @@
 //! Stands in for the Redis handle without the `redis` feature.
 //!
-//! These types have no values, so the compiler removes every path that would use one.
+//! These types are uninhabited, so the compiler removes every path that would use one.
 
 use std::{convert::Infallible, time::Duration};
 

@@ -1,8 +1,9 @@
 //! A state machine that a fleet shares by compare-and-set.
 //!
-//! A worker applies each event to its own copy at once, and logs it. In the background, it offers
-//! Redis that copy in place of the one that it last saw there. If another worker has written since,
-//! it takes the newer state, applies its log again, and makes another offer.
+//! A worker applies each event to its own copy at once, and logs it. In the background, it *offers*
+//! that copy to Redis: it writes it only if the stored state is the one that it last saw. If
+//! another worker has written since, it takes the newer state, applies its log again, and makes
+//! another offer.
 
 use std::{sync::Arc, time::Duration};
 
@@ -13,7 +14,7 @@ use tokio::{
 
 use super::{Call, Fleet, Reply, Stored};
 
-/// How long events are collected before they are shared. Each batch adds up to half at random.
+/// How long events are collected before they are shared. Each batch adds up to 50% jitter.
 const BATCH_TIME: Duration = Duration::from_millis(250);
 /// This many events are worth sharing, even if none of them is by itself.
 const BATCH_SIZE: usize = 16;
@@ -26,7 +27,7 @@ const MAX_BACKOFF: Duration = Duration::from_secs(1);
 /// How many rounds [`flush`] waits for.
 const MAX_FLUSH_ROUNDS: u32 = 20;
 
-/// A pure function of events, so that applying them again gives the same result.
+/// A pure function of events, so that applying them again produces the same result.
 pub(crate) trait Machine: Default + Stored {
     type Event;
     type Settings;
@@ -58,7 +59,7 @@ pub(crate) trait Shared: Clone + Send + Sync + 'static {
     fn synced(&self) {}
 }
 
-/// How soon the fleet should hear of an event.
+/// How soon the fleet should receive an event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Urgency {
     Now,
@@ -97,7 +98,7 @@ struct Log<E> {
 struct Task {
     hurry: Arc<Notify>,
     backing_off: bool,
-    /// Each is told when Redis next answers.
+    /// Each is notified when Redis next answers.
     readers: Vec<oneshot::Sender<()>>,
 }
 
@@ -167,12 +168,12 @@ impl<M: Machine> Replica<M> {
     }
 }
 
-/// Has the replica's pending events shared, in the background.
+/// Shares the replica's pending events in the background.
 pub(crate) fn share(shared: &impl Shared, urgency: Urgency) {
     request(shared, urgency, None);
 }
 
-/// Waits until the replica has heard from Redis. Returns false if Redis is unavailable.
+/// Waits until the replica has been refreshed from Redis. Returns false if Redis is unavailable.
 pub(crate) async fn refresh(shared: &impl Shared) -> bool {
     let (reader, answered) = oneshot::channel();
     request(shared, Urgency::Now, Some(reader));
@@ -211,7 +212,7 @@ fn request(shared: &impl Shared, urgency: Urgency, reader: Option<oneshot::Sende
     }
 }
 
-/// What came of an offer.
+/// The outcome of an offer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Outcome {
     Accepted,
@@ -277,7 +278,8 @@ async fn offer(shared: &impl Shared, fleet: &Fleet) -> Outcome {
         return Outcome::Unavailable;
     };
     let Some(reply) = fleet.run(call).await else {
-        // The worker's copy goes on alone, and gives way to the fleet's when Redis is back.
+        // The worker continues with its own copy, which is replaced by the fleet's when Redis is
+        // back.
         shared.with_replica(|replica, _| replica.log().pending.clear());
         return Outcome::Unavailable;
     };
@@ -309,7 +311,7 @@ async fn offer(shared: &impl Shared, fleet: &Fleet) -> Outcome {
     outcome
 }
 
-/// A key that is missing or damaged starts afresh, and the next write replaces it.
+/// A key that is missing or damaged starts from the default state, and the next write replaces it.
 fn decode<M: Machine>(stored: &[u8]) -> M {
     if stored.is_empty() {
         return M::default();

@@ -1,4 +1,4 @@
-//! Calls of the Lua scripts that run on a fleet's Redis. Arguments and replies go by name.
+//! Calls of the Lua scripts that run on a fleet's Redis. Arguments and replies are passed by name.
 
 use std::{fmt::Display, sync::OnceLock, time::Duration};
 
@@ -54,7 +54,7 @@ impl Script {
     pub(crate) fn call(&'static self, tag: &str) -> Call {
         Call {
             script: self,
-            // An empty tag would be no tag.
+            // Redis ignores an empty hash tag.
             tag: if tag.is_empty() { "-" } else { tag }.to_owned(),
             qualifier: String::new(),
             args: Vec::new(),

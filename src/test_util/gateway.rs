@@ -1,4 +1,4 @@
-//! A gateway on loopback. It never dials out: the sites behind it are a function.
+//! A gateway on loopback. It makes no outbound connections: the sites behind it are a function.
 
 use std::{
     io,
@@ -46,8 +46,8 @@ const BACKLOG: u32 = 4096;
 /// An HTTP proxy on a loopback port, with a site behind it.
 ///
 /// It checks the password, accepts `CONNECT`, and completes the TLS handshake as the site. It
-/// answers `http://` requests too. It never dials out, whatever host is asked for. Dropping it
-/// closes its connections. See the [module docs](super) for an example.
+/// answers `http://` requests too. It makes no outbound connections, whatever host is asked for.
+/// Dropping it closes its connections. See the [module docs](super) for an example.
 ///
 /// It uses real sockets, so do not pause tokio's clock around it.
 pub struct TestGateway {

@@ -2,7 +2,8 @@
 //!
 //! A site is a function from a [`Hit`], the request as the site saw it, to a [`Reply`]. [`Mock`]
 //! serves it in memory, in place of the transport, so it works on tokio's paused clock.
-//! [`TestGateway`] serves it behind a real proxy on a loopback port. Neither ever dials out.
+//! [`TestGateway`] serves it behind a real proxy on a loopback port. Neither makes outbound
+//! connections.
 //!
 //! ```
 //! use bytes::Bytes;

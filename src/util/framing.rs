@@ -47,8 +47,8 @@ pub(crate) fn ends_with_connection(head: &Parts) -> bool {
         && !ends_chunked(&head.headers)
 }
 
-/// Has a request with `Range` ask for no coding, unless it names one: a part of a compressed stream
-/// cannot be decoded. Returns whether the request has `Range`.
+/// Makes a request with `Range` ask for no coding, unless it names one: a part of a compressed
+/// stream cannot be decoded. Returns whether the request has `Range`.
 #[inline]
 pub(crate) fn ask_for_plain_range(headers: &mut HeaderMap) -> bool {
     let has_range = headers.contains_key(RANGE);
@@ -69,7 +69,8 @@ pub(crate) fn is_whole_range(headers: &HeaderMap) -> Option<bool> {
     Some(number(first)? == 0 && number(last)?.checked_add(1) == number(length))
 }
 
-/// Gives an empty POST, PUT or PATCH a length. hyper sends none, and many servers answer 411.
+/// Adds `Content-Length: 0` to an empty POST, PUT or PATCH. hyper sends none, and many servers
+/// answer 411.
 #[cfg(any(feature = "reqwest", feature = "rustls", feature = "tower-http"))]
 pub(crate) fn declare_empty_body<B: http_body::Body>(request: &mut http::Request<B>) {
     use http::Method;

@@ -19,7 +19,7 @@ use tower_service::Service;
 
 use crate::{BoxError, Error};
 
-/// A future for paths that wait on I/O anyway, where one allocation does not show.
+/// A future for paths that wait on I/O anyway, where one allocation is negligible.
 pub(crate) type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
 /// What a future of this crate returns when it is polled after it has ended.

@@ -1,4 +1,4 @@
-//! The text of files that people save.
+//! Decodes text files, as editors save them.
 
 use std::borrow::Cow;
 

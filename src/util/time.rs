@@ -27,7 +27,8 @@ pub(crate) fn seconds(value: f64) -> Duration {
 pub(crate) struct Clock(Instant);
 
 impl Clock {
-    /// The first reading. It keeps the zeros of a new state in the past.
+    /// The first reading. It is above zero, so that a timestamp which defaults to zero is in the
+    /// past.
     const START: f64 = 1.0;
 
     pub(crate) fn starting_at(now: Instant) -> Self {

@@ -53,7 +53,7 @@ fn basic_authorization(login: &str) -> Option<HeaderValue> {
     Some(header)
 }
 
-/// Whether the URL names a port that cannot be. `Uri` reports that as no port.
+/// Whether the URL names an invalid port. `Uri` reports that as no port.
 pub(crate) fn has_bad_port(uri: &Uri) -> bool {
     let Some(authority) = uri.authority() else {
         return false;

@@ -1,14 +1,14 @@
-//! The words that a verdict is made of.
+//! The enums that make up a verdict.
 
 use std::fmt;
 
-/// The five things that an attempt can mean.
+/// The class of an attempt's result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Class {
-    /// A real answer.
+    /// A valid response.
     Ok,
-    /// A failure that may pass. It is retried under the same identity.
+    /// A failure that may be temporary. It is retried under the same identity.
     Transient,
     /// A request to slow down. It is waited out under the same identity.
     Rate,
@@ -59,18 +59,19 @@ pub enum Party {
     Local,
 }
 
-/// What a verdict is held against. Only that one pays for it.
+/// What a failure is attributed to. It counts against that scope only.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Scope {
     /// This request alone, as for a 404.
     Request,
-    /// The connection, which broke. Requests that were on it together count once against the route.
-    /// It counts against a sticky session too.
+    /// The connection, which broke. Concurrent failures on it count once against the route. It
+    /// counts against a sticky session too.
     Connection,
     /// The exit. It counts against a sticky session, and once for each exit against the route.
     Exit,
-    /// The host's pace. Its retry spends no budget, and it counts against no session or route.
+    /// The host's pace. It counts against no session, and no route that has worked. Its retry
+    /// spends no budget, unless the limiter suspects that the refusal would have come at any pace.
     Pace,
     /// The route: the site itself failed.
     Route,

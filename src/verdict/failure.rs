@@ -15,10 +15,10 @@ type Cause = dyn StdError + 'static;
 /// How many causes are looked at, in case an error's sources form a loop.
 const MAX_CAUSES: usize = 32;
 
-/// What rustls and OpenSSL say of a certificate that they reject.
+/// The messages of rustls and OpenSSL for a rejected certificate.
 const BAD_CERTIFICATE: [&str; 2] = ["invalid peer certificate", "certificate verify failed"];
 
-/// What they say of a handshake that the peer refuses, or answers with something that is not TLS.
+/// Their messages for a handshake that the peer refuses, or answers with something that is not TLS.
 const REFUSED_HANDSHAKE: [&str; 6] = [
     "received fatal alert",
     "peer is incompatible",
@@ -48,13 +48,13 @@ pub(crate) fn root_cause(error: &Cause) -> String {
     redact_urls(chain(error).last().unwrap_or(error).to_string())
 }
 
-/// An error that says nothing more is a transport failure, after which anything may have happened.
+/// An error with no recognised cause is a transport failure, and the request may have been sent.
 pub(crate) fn judge(error: &Cause) -> Verdict {
     let mut verdict = Verdict::transport(root_cause(error));
     let mut connected = false;
     for cause in chain(error) {
         // These come from types that are private, or that belong to a TLS crate of the user's
-        // choice, so their text is all there is to go by.
+        // choice, so they can only be recognised by their text.
         let text = redact_urls(cause.to_string());
         if BAD_CERTIFICATE.iter().any(|words| text.contains(words)) {
             return Verdict {
@@ -163,7 +163,7 @@ pub(crate) fn is_undecodable(error: &Cause) -> bool {
     !chain(error).any(is_from_connection) || invalid.to_string().contains("chunk")
 }
 
-/// Whether the peer closed a TLS connection without saying that it would, as rustls reports it.
+/// Whether the peer closed a TLS connection without a close_notify, as rustls reports it.
 pub(crate) fn lacks_close_notify(error: &Cause) -> bool {
     let mut causes = chain(error).filter_map(|cause| cause.downcast_ref::<io::Error>());
     causes.any(|cause| {
@@ -224,11 +224,11 @@ pub(crate) fn is_out_of_sockets(cause: &Cause) -> bool {
     })
 }
 
-/// Whether hyper puts the error down to the request, as when its body fails.
+/// Whether hyper attributes the error to the request, as when its body fails.
 fn is_callers_fault(_cause: &Cause) -> bool {
     #[cfg(feature = "hyper")]
     if let Some(error) = _cause.downcast_ref::<hyper::Error>() {
-        // hyper also files the loss of its own connection task under "user".
+        // hyper also reports the loss of its own connection task as a user error.
         return error.is_user() && !error.to_string().contains("dispatch task");
     }
     false

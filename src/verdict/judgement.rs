@@ -17,7 +17,7 @@ const BY_STATUS: &str = "status";
 /// The judgement of one attempt. It is in the response's extensions, or in the
 /// [`Error`](crate::Error).
 ///
-/// A layer of your own can overrule the layers below it, by putting a new verdict in their place:
+/// A layer of your own can override the layers below it by replacing the verdict:
 ///
 /// ```
 /// use tower_egress::{Class, Party, Verdict};
@@ -36,28 +36,28 @@ pub struct Verdict {
     pub(crate) status: Option<StatusCode>,
     pub(crate) wait: Option<Duration>,
     pub(crate) sent: bool,
-    /// A layer turned the request away, so there was no attempt.
+    /// A layer rejected the request, so there was no attempt.
     pub(crate) refused: bool,
     /// The cause is gone, as when the password has changed. The retry needs no backoff or budget.
     pub(crate) cured: bool,
-    /// The gateway could not take the request, which may go back to wait for it. It is `refused`
-    /// too, so it is no attempt.
+    /// The gateway could not take the request, which may be requeued. `refused` is set too, so it
+    /// does not count as an attempt.
     pub(crate) requeued: bool,
     /// The site has said that it did not process the request, as HTTP/2 can.
     pub(crate) unprocessed: bool,
     /// The site's certificate could not be verified.
     pub(crate) bad_certificate: bool,
-    /// What the site sent makes no sense, and may never.
+    /// The site's reply could not be parsed or decoded.
     pub(crate) unreadable: Option<Unreadable>,
     /// It is a block on a pool's new session, while others of the pool are served. Finding good
-    /// exits is the pool's routine work, so it says nothing of the host.
+    /// exits is the pool's routine work, so it says nothing about the host.
     pub(crate) on_trial: bool,
     /// It has `Scope::Pace`, but would probably have come at any pace. So its retry is budgeted.
     pub(crate) likely_noise: bool,
     pub(crate) partial: bool,
     /// The whole body is in memory, so the site is no longer serving it.
     pub(crate) buffered: bool,
-    /// It has been held against its scope. See `Attempt::conclude`.
+    /// It has been counted against its scope. See `Attempt::conclude`.
     pub(crate) concluded: bool,
     pub(crate) attempt: u32,
     pub(crate) session: Option<SessionId>,
@@ -102,28 +102,28 @@ impl Verdict {
         }
     }
 
-    /// Holds the verdict against something else.
+    /// Sets the scope that the verdict counts against.
     #[must_use]
     pub fn with_scope(mut self, scope: Scope) -> Self {
         self.scope = scope;
         self
     }
 
-    /// Sets the status of the answer.
+    /// Sets the status of the response.
     #[must_use]
     pub fn with_status(mut self, status: StatusCode) -> Self {
         self.status = Some(status);
         self
     }
 
-    /// Sets the wait that the answer asked for.
+    /// Sets the wait that the response asked for.
     #[must_use]
     pub fn with_wait(mut self, wait: Duration) -> Self {
         self.wait = Some(wait);
         self
     }
 
-    /// What the verdict is held against.
+    /// The scope that the verdict counts against.
     pub fn scope(&self) -> Scope {
         self.scope
     }
@@ -143,12 +143,12 @@ impl Verdict {
         self.party
     }
 
-    /// The status of the answer, if one came.
+    /// The status of the response, if there was one.
     pub fn status(&self) -> Option<StatusCode> {
         self.status
     }
 
-    /// The wait that the answer asked for.
+    /// The wait that the response asked for.
     pub fn wait(&self) -> Option<Duration> {
         self.wait
     }
@@ -178,7 +178,7 @@ impl Verdict {
         Self::new(Class::Transient, Party::Site, rule).with_scope(Scope::Exit)
     }
 
-    /// A reply that arrived, and cannot be read. It says nothing of the route.
+    /// A reply that arrived, and cannot be read. It says nothing about the route.
     pub(crate) fn unreadable(why: &str) -> Self {
         let rule = format!("the reply cannot be read: {why}");
         Self {
@@ -192,12 +192,12 @@ impl Verdict {
         Self::new(Class::Transient, Party::Gateway, rule)
     }
 
-    /// The request was held back, since it would have been sent from another exit than was chosen.
+    /// The request was not sent, because its exit changed after it was chosen.
     pub(crate) fn exit_changed(why: &'static str) -> Self {
         Self::to_resend(why)
     }
 
-    /// The site has not processed the request, which can be sent again at no one's cost.
+    /// The site has not processed the request, which can be sent again without counting a failure.
     pub(crate) fn to_resend(why: &'static str) -> Self {
         Self {
             scope: Scope::None,
@@ -206,7 +206,7 @@ impl Verdict {
         }
     }
 
-    /// The gateway was reached, but opened no tunnel. That may be the exit's doing.
+    /// The gateway was reached, but opened no tunnel. The exit may be the cause.
     pub(crate) fn no_tunnel(rule: String) -> Self {
         Self::new(Class::Transient, Party::Gateway, rule).with_scope(Scope::Exit)
     }
@@ -220,7 +220,7 @@ impl Verdict {
         verdict
     }
 
-    /// Puts the site's answer in another class, by `rule`.
+    /// Reclassifies the site's response, by `rule`.
     pub(crate) fn reclass(
         &mut self,
         class: Class,
@@ -288,8 +288,8 @@ impl Verdict {
         self.party == Party::Local && !self.sent
     }
 
-    /// Whether this is a failure with no answer, which was put down to the site for want of a
-    /// better cause.
+    /// Whether this is a failure with no response, which was attributed to the site because no
+    /// other cause is known.
     pub(crate) fn is_unexplained(&self) -> bool {
         self.class == Class::Transient
             && self.party == Party::Site
@@ -315,7 +315,7 @@ fn class_of_refusal(status: StatusCode, headers: &HeaderMap) -> Class {
     let asks_to_wait =
         || headers.contains_key(RETRY_AFTER) || Quota::of(headers).is_some_and(Quota::is_spent);
     match status.as_u16() {
-        // 420, 430 and 529 are some sites' own spellings of 429.
+        // 420, 430 and 529 are some sites' equivalents of 429.
         420 | 429 | 430 | 529 => Class::Rate,
         403 | 413 | 503 if asks_to_wait() => Class::Rate,
         // LinkedIn blocks with 999.

@@ -80,8 +80,8 @@ impl Quota {
     }
 }
 
-/// The headers that are about a rate limit. A cached response has none: it tells of another time,
-/// and perhaps of another client.
+/// The headers that are about a rate limit. A cached response has none: they describe an earlier
+/// time, and perhaps another client.
 fn rate_limit_headers(headers: &HeaderMap) -> impl Iterator<Item = (&str, &str)> {
     let is_cached = || text(headers, AGE.as_str()).and_then(number) > Some(0.0);
     headers.iter().filter_map(move |(name, value)| {

@@ -9,7 +9,7 @@ use http::{
 
 use crate::util::time::{FOREVER, seconds};
 
-/// Headers that give a wait in milliseconds. They are finer than a `Retry-After` beside them.
+/// Headers that state a wait in milliseconds. They are finer than a `Retry-After` beside them.
 const MILLISECOND_HEADERS: [&str; 2] = ["retry-after-ms", "x-ms-retry-after-ms"];
 
 /// The longest wait that the headers ask for. Zero, past and unreadable values ask for none.

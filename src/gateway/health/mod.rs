@@ -235,7 +235,7 @@ impl Health {
         }
     }
 
-    /// Notes that a dial has ended in a way that says nothing of the gateway.
+    /// Notes that a dial has ended in a way that says nothing about the gateway.
     pub(super) fn abandon(&mut self, ticket: Ticket) {
         self.runs.skip(ticket.number);
         self.end(ticket);

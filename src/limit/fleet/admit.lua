@@ -1,4 +1,4 @@
--- Gives a request a slot and a turn, or says what it must wait for.
+-- Grants a request a slot and a send time, or returns what it must wait for.
 
 local OPEN_ROUTES, WORKERS = KEYS[5], KEYS[6]
 -- A waiter asks again this often even if nobody wakes it, and loses its place if it does not.
@@ -145,7 +145,7 @@ local function admit(gate)
   redis.call('ZREMRANGEBYSCORE', SLOTS, '-inf', NOW)
   local open = redis.call('ZCARD', SLOTS)
   local interval = math.max(gate.interval, interval_of(gate.pace.pace))
-  -- A slot and a turn are left for each waiter that is ahead.
+  -- Leave a slot and a send time for each waiter that is ahead.
   local turn = next_turn(gate, open + ahead)
   if not turn or (ahead > 0 and interval > 0 and cannot_book(first)) then
     wait_in_line(POLL)

@@ -1,7 +1,7 @@
 //! A slot on Redis.
 //!
-//! Only the next in a worker's queue asks for one. If it must wait, it stands in a line of workers
-//! on Redis, and is woken when its turn may have come.
+//! Only the next request in a worker's queue asks for one. If it must wait, it joins a queue of
+//! workers on Redis (the line), and is woken when its turn may have come.
 
 use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
@@ -24,7 +24,7 @@ pub(in crate::limit) enum Answer {
     Paused {
         wait: f64,
     },
-    /// Requests are refused for `lasts` seconds, and should come back in `wait`.
+    /// Requests are refused for `lasts` seconds, and should retry in `wait`.
     Refused {
         lasts: f64,
         wait: f64,
@@ -32,15 +32,15 @@ pub(in crate::limit) enum Answer {
     Unavailable,
 }
 
-/// A slot, or a place in the line for one. Dropping it gives either up.
+/// A slot, or a place in the line for one. Dropping it releases either.
 pub(in crate::limit) struct Grant {
     fleet: Fleet,
     host: Host,
     limit: LimitValues,
-    /// `None` once it has been given up.
+    /// `None` once it has been released.
     held: Option<Held>,
     ticket: Ticket,
-    /// The gate was counting down a quota, so it needs to hear of an ordinary answer.
+    /// The gate was counting down a quota, so it must be told about ordinary responses too.
     counts_answers: bool,
 }
 
@@ -109,7 +109,7 @@ impl Grant {
         self.held.as_ref().map(Held::mailbox)
     }
 
-    /// Tells Redis of the result, and gives the slot up if the request is `finished`.
+    /// Reports the result to Redis, and releases the slot if the request is `finished`.
     pub(in crate::limit) fn settle(&mut self, mut report: Report, finished: bool) {
         if report == Report::Answered(None) && !self.counts_answers {
             report = Report::Nothing;

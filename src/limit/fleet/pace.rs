@@ -1,4 +1,4 @@
-//! Shares a host's pace controller. The write that stores it also tells the gate its allowance.
+//! Shares a host's pace controller. The write that stores it also updates the gate's allowance.
 
 use super::scripts;
 use crate::{

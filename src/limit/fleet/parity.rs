@@ -75,7 +75,7 @@ impl Pair {
         self.redis.try_run(call.arg("now", self.now)).await.unwrap()
     }
 
-    /// Returns the status that both gave.
+    /// Returns the status that both returned.
     async fn admit(&mut self, id: String) -> String {
         let reply = self.run(scripts::admit(&self.host, &id, &self.limit)).await;
         let open = self.open.len();

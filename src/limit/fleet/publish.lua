@@ -1,7 +1,7 @@
--- Stores a host's pace controller, and gives the gate what it allows.
+-- Stores a host's pace controller, and updates the gate's allowance.
 
 local CONTROLLER = KEYS[5]
--- A worker of 0.1.0 works its pace out as this share of `base`.
+-- A worker of 0.1.0 computes its pace as this share of `base`.
 local MARGIN = 0.95
 
 local gate = load_gate()

@@ -15,7 +15,8 @@ use crate::{
     util::host::Host,
 };
 
-/// A turn can be booked this many seconds ahead. Otherwise each turn would wait for a round trip.
+/// A send time can be reserved this many seconds ahead. Otherwise each send would wait for a round
+/// trip.
 pub(super) const HORIZON: f64 = 0.1;
 
 macro_rules! script {
@@ -65,7 +66,7 @@ pub(super) fn ticket(reply: &Reply) -> Ticket {
     }
 }
 
-/// Reports on the request with this ticket. With a lease in `ends`, also gives up its slot or its
+/// Reports on the request with this ticket. With a lease in `ends`, also releases its slot or its
 /// place in the line.
 pub(super) fn settle(
     host: &Host,
@@ -97,7 +98,7 @@ pub(super) fn settle(
         .arg("lifetime", MEMORY.as_secs())
 }
 
-/// Gives the gate an allowance, if the controller's state is written with it.
+/// Sets the gate's allowance, if the controller's state is written with it.
 pub(super) fn publish(host: &Host, allowance: Allowance, inherited_step: f64) -> Call {
     PUBLISH
         .call(host.as_str())

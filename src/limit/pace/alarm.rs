@@ -1,17 +1,17 @@
-//! Notices when one kind of refusal has become too common to be noise.
+//! Detects when one kind of refusal has become too common to be noise.
 //!
 //! Refusals come back sooner than pages, and a fleet's results come in batches. So refusals are
-//! placed by their tickets' numbers, and every request between them is taken to have passed.
+//! ordered by ticket number, and every request between them is assumed to have succeeded.
 
 use super::{observation::Observation, traffic::Mark};
 
 /// How many refusals are remembered.
 const MEMORY: usize = 64;
-/// The least noise that is assumed, so that two stray refusals are no alarm.
+/// The least noise that is assumed, so that two stray refusals do not raise an alarm.
 const LEAST_NOISE: f64 = 0.01;
 /// A share this near to the noise is not worth slowing down for.
 const LEAST_EXCESS: f64 = 0.05;
-/// One bad exit explains all that it had under way. An alarm needs this many refusals besides.
+/// One bad exit can explain all of its own concurrent refusals. An alarm needs this many others.
 const INDEPENDENT_REFUSALS: usize = 2;
 
 #[derive(Clone, Copy, Debug)]
@@ -31,11 +31,11 @@ pub(super) struct Refusals(Vec<Refused>);
 /// The stretch of requests, up to the latest refusal, that noise explains least well.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Stretch {
-    /// The logarithm of how much better its own share of refusals explains it than the noise does.
+    /// The log-likelihood ratio of its own refusal share against the noise.
     pub(super) surprise: f64,
     /// Its length in seconds.
     pub(super) time: f64,
-    /// How many of its requests passed.
+    /// How many of its requests succeeded.
     pub(super) accepted: f64,
     /// It holds every refusal that is remembered, so waiting would not lengthen it.
     pub(super) is_longest: bool,
@@ -94,7 +94,7 @@ impl Refusals {
     }
 }
 
-/// Whether the refusals are more than what one bad exit had under way.
+/// Whether there are more refusals than one bad exit's concurrent requests can explain.
 fn is_independent(first: &Refused, rest: &[Refused]) -> bool {
     let independent = rest
         .iter()
@@ -102,7 +102,7 @@ fn is_independent(first: &Refused, rest: &[Refused]) -> bool {
     !first.by_sticky_exit || independent.count() >= INDEPENDENT_REFUSALS
 }
 
-/// The Kullback-Leibler divergence between two chances, of which `share` is the higher.
+/// The Kullback-Leibler divergence between two probabilities, of which `share` is the higher.
 fn divergence(share: f64, noise: f64) -> f64 {
     let term = |seen: f64, expected: f64| {
         if seen > 0.0 {

@@ -7,8 +7,8 @@ use super::{
 
 /// It runs at this share of the rate that the site was accepting.
 const PACE_SHARE: f64 = 0.5;
-/// It ends early after this many results with no refusal, which a fifth of blocked exits would
-/// allow one time in 30.
+/// It ends early after this many results with no refusal, which happens one time in 30 if a fifth
+/// of exits are blocked.
 const CLEAN_RESULTS: u32 = 15;
 /// Otherwise it ends after this many results, or this many refusals.
 const RESULTS: u32 = 60;
@@ -65,7 +65,7 @@ impl Calibration {
         }))
     }
 
-    /// Leaves out a run of refusals that turned out to be the start of a silence.
+    /// Excludes a run of refusals that turned out to be the start of a silence.
     pub(super) fn discount(&mut self, signal: Signal, run: u32) {
         if let Some(tally) = self.tallies.get_mut(signal as usize) {
             tally.results = tally.results.saturating_sub(run);

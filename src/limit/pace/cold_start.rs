@@ -1,15 +1,15 @@
 //! Refusals from a host that has not answered yet.
 //!
-//! They may have overtaken pages that are on their way, so the host is held back until those
-//! requests have been heard from. If none of them passes, the pace is not to blame.
+//! They may have arrived before pages that are still in flight, so the host is slowed until those
+//! requests finish. If none of them succeeds, the pace is not the cause.
 
 use super::observation::Observation;
 
-/// The host is held back from this many refusals on. Fewer cost little, and are common.
+/// The host is slowed after this many refusals. Fewer are common, and cost little.
 const REFUSALS: u64 = 3;
-/// The requests a second that it is held to.
+/// The requests per second that it is slowed to.
 const GENTLE_PACE: f64 = 1.0;
-/// The most seconds for which it is held.
+/// The longest that it is slowed for, in seconds.
 const PATIENCE: f64 = 5.0;
 
 #[derive(Debug)]
@@ -43,7 +43,7 @@ impl ColdStart {
         self.is_down |= self.refusals >= REFUSALS && (heard_all || waited);
     }
 
-    /// Whether the host refused even when nothing else was asked of it.
+    /// Whether the host refused a request even when no other was in flight.
     pub(super) fn is_down(&self) -> bool {
         self.is_down
     }

@@ -1,4 +1,4 @@
-//! Puts the parts together: takes each result, and keeps the host's allowance.
+//! The pace controller: takes each result, and maintains the host's allowance.
 
 use super::{
     experiment::{Context, Experiment, Finding, Mode},
@@ -13,7 +13,7 @@ use crate::{
     store::replica::Machine,
 };
 
-/// A measure is reported as the site's limit once this many requests have passed under it.
+/// A measured rate is reported as the site's limit once this many requests have succeeded under it.
 const CONFIRMING_ANSWERS: f64 = 15.0;
 /// Refusals come in clusters. A third attempt waits for this many answers in a row...
 const CALM_ANSWERS: u32 = 15;
@@ -29,7 +29,7 @@ pub(in crate::limit) struct Controller {
     traffic: Traffic,
     search: RateSearch,
     stated: Stated,
-    /// There is none until the first refusal that does not say 429.
+    /// `None` until the first refusal that does not say 429.
     experiment: Option<Box<Experiment>>,
     has_answered: bool,
     /// Answers since the last refusal that did not say 429.
@@ -39,14 +39,14 @@ pub(in crate::limit) struct Controller {
     cause: Option<Refusal>,
     /// The tolerance that has been confirmed, in requests a second.
     confirmed_rate: Option<f64>,
-    /// Names the latest step of a 0.1.0 worker that this controller has taken over.
+    /// Identifies the latest step of a 0.1.0 worker that this controller has adopted.
     inherited_step: f64,
 }
 
-/// What a result did.
+/// The effect of a result.
 #[derive(Clone, Copy, Debug, Default)]
 pub(in crate::limit) struct Effect {
-    /// It was a refusal, and is put down to the pace.
+    /// It was a refusal, and is attributed to the pace.
     pub(in crate::limit) blames_pace: bool,
     /// Even so, it is more likely noise.
     pub(in crate::limit) is_likely_noise: bool,
@@ -80,8 +80,8 @@ impl Controller {
         experiment.map(Experiment::mode).unwrap_or_default()
     }
 
-    /// The most times that a request may have failed, to be risked now. Those that have failed
-    /// more often should wait while others go.
+    /// The most failures that a request may have had, and still be sent now. Requests with more
+    /// wait while others are sent.
     pub(in crate::limit) fn most_retries(&self) -> Option<u32> {
         self.search.pace()?;
         let is_proven = self.search.is_safe() && self.search.answers() >= CONFIRMING_ANSWERS;
@@ -100,7 +100,7 @@ impl Controller {
         self.has_answered
     }
 
-    /// Carries on from a pace that was found elsewhere.
+    /// Resumes from a pace that was found elsewhere.
     pub(in crate::limit) fn resume_at(&mut self, pace: f64, now: f64) {
         self.search.resume_at(pace, now);
     }

@@ -1,9 +1,9 @@
-//! Finds out whether refusals that do not say 429 are a limit or noise.
+//! Determines whether refusals other than 429 come from a limit or from noise.
 //!
 //! Under a limit, the refusals stop when the host is slowed to what it was accepting. Under noise,
-//! their share stays level. So an alarm is answered with a step. If another alarm comes at a pace
-//! that should be safe, the noise is calibrated. If that finds more than was known, the steps
-//! are taken back.
+//! their share stays constant. So an alarm causes a *step*: a cut in the pace. If another alarm
+//! comes at a pace that should be safe, the noise is calibrated. If that finds more noise than
+//! expected, the steps are undone.
 
 use super::{
     calibration::Calibration,
@@ -20,16 +20,18 @@ use crate::{attempt::Refusal, limit::ticket::Allowance};
 
 /// A request that has already failed this many times is likelier a broken URL than a sign of a limit.
 const BROKEN_URL_RETRIES: u32 = 2;
-/// The run that is a silence during a calibration, when the noise is not known.
+/// How many refusals in a row count as a silence during a calibration, when the noise is unknown.
 const CALIBRATION_SILENCE: usize = 6;
-/// A measure falls if it is under this share of the last. Twice in a row suggests unknown noise.
+/// A measurement counts as falling if it is under this share of the last. Twice in a row suggests
+/// unknown noise.
 const FALL: f64 = 0.93;
-/// Seconds after which much noise is calibrated again, in case it now hides a limit.
+/// Seconds after which high noise is calibrated again, in case it now hides a limit.
 const CALIBRATION_LIFETIME: f64 = 900.0;
-/// Seconds for which fewer slots are not tried on a guess, once they have failed to stop refusals.
+/// Seconds for which a lower concurrency is not tried speculatively, after it has failed to stop
+/// refusals.
 const SLOTS_DOUBT: f64 = 300.0;
 
-/// What the controller lends to the experiment for one result.
+/// The parts of the controller that the experiment borrows for one result.
 pub(super) struct Context<'a> {
     pub(super) seen: &'a Observation,
     pub(super) search: &'a mut RateSearch,
@@ -47,13 +49,13 @@ pub(in crate::limit) enum Mode {
     Outage,
 }
 
-/// What was made of a refusal.
+/// How a refusal was interpreted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Finding {
-    /// It is not put down to the pace.
+    /// It is not attributed to the pace.
     Unrelated,
     Pace,
-    /// It is put down to the pace, and has slowed the host.
+    /// It is attributed to the pace, and has slowed the host.
     Step,
 }
 
@@ -72,7 +74,7 @@ pub(super) struct Experiment {
     highest_measure: f64,
     /// What the host was last slowed for, while that is in force.
     cause: Option<Refusal>,
-    /// Requests that were sent before this time say nothing of the present allowance.
+    /// Requests that were sent before this time say nothing about the present allowance.
     changed_at: f64,
     /// Whether one that was sent since has been answered.
     answered: bool,
@@ -107,7 +109,7 @@ impl Experiment {
         }
     }
 
-    /// The requests at once that the site is known to tolerate, if it limits them.
+    /// The concurrency that the site is known to tolerate, if it limits it.
     pub(super) fn concurrency(&self) -> Option<usize> {
         let slots = self.slots.as_ref()?;
         slots.is_confirmed().then(|| slots.proven())
@@ -129,14 +131,14 @@ impl Experiment {
     }
 
     /// Whether noise explains a refusal better than the pace does, although the host is slowed: the
-    /// pace is too low for any limit, or the steps have been taken back.
+    /// pace is too low for any limit, or the steps have been undone.
     pub(super) fn is_likely_noise(&self, search: &RateSearch) -> bool {
         let has_no_limit = search.tolerance().is_none() && self.slots.is_none();
         let was_restored = has_no_limit && self.is_noisy() && self.changed_at == self.calibrated_at;
         self.silence.is_none() && (self.calibration.is_some() || was_restored)
     }
 
-    /// Whether the pace is being held still, so that a result says nothing of the limit.
+    /// Whether the pace is being held constant, so that a result says nothing about the limit.
     pub(super) fn is_holding(&self) -> bool {
         self.silence.is_some() || self.calibration.is_some()
     }
@@ -231,7 +233,7 @@ impl Experiment {
         if !self.watch(signal).is_surge() {
             return None;
         }
-        // Nothing is known but that a few requests passed.
+        // All that is known is that a few requests succeeded.
         let measure = Measure {
             rate: (1 + context.seen.under_way) as f64 / SHORTEST_MEASURE,
             confidence: Confidence::Unsure,
@@ -318,7 +320,7 @@ impl Experiment {
     ) -> Option<usize> {
         let is_doubted = context.seen.now < self.slots_doubted_until;
         let noise = &self.watch(signal).noise;
-        // The rate to beat must be a good measure.
+        // The rate to compare against must be a reliable measurement.
         let may_guess = !is_doubted && !noise.is_high() && context.search.has_steady_span();
         let noise = noise.bound();
         let pace = context.seen.ticket.allowance.rate?;
@@ -344,7 +346,7 @@ impl Experiment {
         context.search.step(measure, refused, 0.0, seen.now);
     }
 
-    /// Fewer slots, if there are any, have not stopped the refusals.
+    /// Notes that a lower concurrency, if one was set, did not stop the refusals.
     fn doubt_slots(&mut self, now: f64) {
         if self.slots.is_some() {
             self.slots_doubted_until = now + SLOTS_DOUBT;
@@ -356,7 +358,7 @@ impl Experiment {
     fn alarm(&mut self, signal: Signal, context: &Context<'_>) -> Option<Measure> {
         let search = &*context.search;
         let is_paced = search.pace().is_some();
-        // A measure needs an answer. Without one, this is the start of a silence.
+        // A measurement needs at least one response. Without one, this is the start of a silence.
         if is_paced && !self.answered && self.cause.is_some() {
             return None;
         }
@@ -398,7 +400,7 @@ impl Experiment {
         };
         self.change(seen.now);
         if silence.is_outage() {
-            // The steps were for an outage, and say nothing of a limit.
+            // The steps were for an outage, and say nothing about a limit.
             self.calibration = None;
             context.search.release(seen.ticket);
         }
@@ -413,7 +415,7 @@ impl Experiment {
         self.suspects.step();
     }
 
-    /// Drops the evidence that was gathered under the allowance before.
+    /// Drops the evidence that was gathered under the previous allowance.
     fn change(&mut self, now: f64) {
         self.changed_at = now;
         self.levels = Levels::default();

@@ -1,4 +1,4 @@
-//! Decides how hard a host is pushed. The gate enforces what it decides.
+//! Decides each host's rate and concurrency. The gate enforces them.
 //!
 //! Everything here is a pure function of results and of time in seconds, so a fleet shares it as
 //! it is. docs/pace.md explains the method.

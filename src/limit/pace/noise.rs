@@ -1,10 +1,11 @@
 //! The share of requests that a site refuses at any pace, as when some exits are blocked.
 
-/// Up to this share is learned in passing. More could be a limit, so it takes a calibration.
+/// Up to this share is learned from ordinary traffic. More could be a limit, so it needs a
+/// calibration.
 const UNTESTED_CEILING: f64 = 0.06;
-/// No share is believed to be higher, which keeps the measures that divide by the rest finite.
+/// The upper bound on the estimate, which keeps divisions by `1 - share` finite.
 const HIGHEST: f64 = 0.9;
-/// The estimate rests on about this many results.
+/// The estimate is based on about this many results.
 const MEMORY: f64 = 600.0;
 /// Results join the estimate in blocks of this many. An alarm discards the block that it falls in.
 const BLOCK: u32 = 32;
@@ -39,7 +40,7 @@ impl Tally {
 #[cfg_attr(feature = "redis", serde(default))]
 pub(super) struct Noise {
     share: f64,
-    /// How many results `share` rests on.
+    /// How many results `share` is based on.
     weight: f64,
     /// The most that the last calibration allows it to be.
     ceiling: f64,
@@ -56,12 +57,12 @@ impl Noise {
         (self.share + self.standard_error()).min(HIGHEST)
     }
 
-    /// Whether it is more than would be believed without a calibration.
+    /// Whether it is too high to accept without a calibration.
     pub(super) fn is_high(&self) -> bool {
         self.share > UNTESTED_CEILING
     }
 
-    /// Counts a result that came while no limit was being pressed.
+    /// Counts a result that came while the pace was not near a limit.
     pub(super) fn learn(&mut self, refused: bool) {
         self.block.count(refused);
         if self.block.results < BLOCK {
@@ -77,7 +78,7 @@ impl Noise {
         self.block = Tally::default();
     }
 
-    /// Takes what a calibration counted. Returns whether there is much more noise than was known.
+    /// Applies a calibration's counts. Returns whether there is much more noise than was known.
     pub(super) fn calibrate(&mut self, tally: Tally) -> bool {
         let known = self.bound();
         let mut found = Self {

@@ -1,4 +1,4 @@
-//! What the controller is told of a request.
+//! The controller's input for one request.
 
 use crate::{attempt::Refusal, limit::ticket::Ticket};
 
@@ -22,11 +22,11 @@ pub(in crate::limit) enum Outcome {
     Answered,
     /// The site asked to slow down, and perhaps to wait for some seconds.
     SlowDown { status: u16, wait: f64 },
-    /// The site turned the request away, and did not say why.
+    /// The site refused the request, without saying why.
     Refused(Refusal),
 }
 
-/// A kind of refusal. A site's limit speaks with one of them, so each is counted by itself.
+/// A kind of refusal. A site's limit uses only one kind, so each is counted separately.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Signal {
     Unavailable,
@@ -38,7 +38,7 @@ pub(super) enum Signal {
 
 impl Signal {
     pub(super) const COUNT: usize = 5;
-    /// How many of them do not say that they are about the pace. They come first.
+    /// How many kinds are not explicit rate limits. They come first.
     pub(super) const SILENT: usize = 4;
 
     pub(super) fn of(refusal: Refusal) -> Self {

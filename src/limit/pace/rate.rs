@@ -1,9 +1,9 @@
 //! Searches for the rate that a site tolerates.
 //!
 //! Between two bursts of refusals, the requests that were accepted, divided by the time, are the
-//! site's tolerance. So a step measures that and sits just under it, where halving and climbing
-//! back would waste both requests and time. The pace then grows, slowly near the measure and
-//! quickly past it, as in CUBIC.
+//! site's tolerance. So a step measures that and sets the pace just under it, whereas halving and
+//! climbing back would waste both requests and time. The pace then grows, slowly near the measured
+//! rate and quickly past it, as in CUBIC.
 
 use super::{
     observation::Signal,
@@ -13,36 +13,38 @@ use crate::limit::ticket::Ticket;
 
 /// The pace after a step, as a share of the measured tolerance.
 const MARGIN: f64 = 0.95;
-/// The lowest tolerance that is believed, in requests a second.
+/// The lowest tolerance that is accepted, in requests a second.
 const SLOWEST: f64 = 0.1;
-/// A measure over less than this many seconds is mostly the site's burst.
+/// A measurement over less than this many seconds is mostly the site's burst.
 pub(super) const SHORTEST_MEASURE: f64 = 1.0;
-/// While there is no pace, the measure starts between one and two of these spans ago, in seconds.
+/// While there is no pace, the measurement starts between one and two of these spans ago, in
+/// seconds.
 const UNPACED_SPAN: f64 = 30.0;
-/// This share of a pause is left out of a measure, since a site rounds its waits up.
+/// This share of a pause is excluded from a measurement, since a site rounds its waits up.
 const PAUSE_DISCOUNT: f64 = 0.75;
-/// A step keeps at least this share of the rate that was just being accepted. A measure that
+/// A step keeps at least this share of the rate that was just being accepted. A measurement that
 /// includes idle or slow time is too low.
 const DEEPEST_STEP: f64 = 0.5;
 
 /// Growth is counted in rounds. A round takes this many answers, and a second or the last pause.
 const ANSWERS_PER_ROUND: f64 = 5.0;
-/// The share of the measure that each round adds. The pace is back at the measure in ten rounds.
+/// The share of the measured rate that each round adds. The pace is back at that rate in ten
+/// rounds.
 const GROWTH_PER_ROUND: f64 = 0.005;
-/// After this many rounds, the cubic term has added the whole measure again.
+/// After this many rounds, the cubic term alone equals the measured rate.
 const ROUNDS_TO_DOUBLE: f64 = 50.0;
 /// The requests a second that each answer adds in fast growth, which is 65% a second.
 const FAST_GROWTH: f64 = 0.5;
-/// An expired measure may still be right, so an answer adds at most this share of the pace.
+/// An expired measurement may still be right, so an answer adds at most this share of the pace.
 const EXPIRED_GROWTH: f64 = 0.25;
 
-/// For how many seconds a measure is trusted. It doubles each time that a new one agrees.
+/// For how many seconds a measurement is trusted. It doubles each time that a new one agrees.
 const FIRST_TRUST: f64 = 60.0;
 const LONGEST_TRUST: f64 = 240.0;
 /// A pause slows growth, so each of its seconds adds this many to the trust, up to a bound.
 const TRUST_PER_PAUSE: f64 = 15.0;
 const MOST_TRUST_FOR_PAUSE: f64 = 180.0;
-/// Two measures agree if neither is more than this many times the other.
+/// Two measurements agree if neither is more than this many times the other.
 const AGREEMENT: f64 = 1.4;
 
 /// A pace that has grown to this many times what is sent is lifted...
@@ -54,13 +56,13 @@ const PROVISIONAL_ANSWERS: f64 = 5.0;
 /// Allows for rounding when a ticket's pace is compared with the present one.
 const SAME_PACE: f64 = 1.001;
 
-/// How far a measure can be trusted, which decides how the pace grows from it.
+/// How far a measurement can be trusted, which decides how the pace grows from it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
 pub(super) enum Confidence {
     /// It ran from one burst of refusals to the next.
     Measured,
-    /// It had little to go by.
+    /// It was based on little data.
     #[default]
     Unsure,
     /// It was good, but is too old.
@@ -95,7 +97,7 @@ pub(super) struct RateSearch {
     span: Span,
 }
 
-/// What the next measure is made from.
+/// The data for the next measurement.
 #[derive(Debug, Default)]
 #[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "redis", serde(default))]
@@ -106,7 +108,7 @@ struct Span {
     refusals: [u32; Signal::COUNT],
     /// Seconds for which the site asked for no requests.
     paused: f64,
-    /// For a while, nothing passed. So the client was not idle, however little was accepted.
+    /// For a while, nothing succeeded. So the client was not idle, however little was accepted.
     had_silence: bool,
 }
 
@@ -136,7 +138,7 @@ impl RateSearch {
         self.tolerance().is_some() && self.pace < Some(self.base)
     }
 
-    /// Whether the span has been free of silences, so that its measure is not too low.
+    /// Whether the span has been free of silences, so that its measurement is not too low.
     pub(super) fn has_steady_span(&self) -> bool {
         self.tolerance().is_some() && !self.span.had_silence
     }
@@ -145,7 +147,7 @@ impl RateSearch {
         self.answers
     }
 
-    /// Whether a request was sent before the last step took effect, and so says nothing of it.
+    /// Whether a request was sent before the last step took effect, and so says nothing about it.
     pub(super) fn is_stale(&self, ticket: Ticket) -> bool {
         let Some(pace) = self.pace else {
             return false;
@@ -175,13 +177,13 @@ impl RateSearch {
         self.span.paused += seconds;
     }
 
-    /// A time in which nothing passed has just ended.
+    /// Notes that a period with no successes has just ended.
     pub(super) fn count_silence(&mut self, now: f64) {
         self.span.had_silence = true;
         self.resumed_at = now;
     }
 
-    /// The refusals stopped at half the pace, so the measure is of a real limit.
+    /// Confirms the measurement as a real limit, since the refusals stopped at half the pace.
     pub(super) fn confirm(&mut self, ticket: Ticket, now: f64) {
         self.trusted_for = LONGEST_TRUST;
         self.resumed_at = now;
@@ -292,7 +294,7 @@ impl RateSearch {
         };
     }
 
-    /// Carries on from a pace that was found elsewhere.
+    /// Resumes from a pace that was found elsewhere.
     pub(super) fn resume_at(&mut self, pace: f64, now: f64) {
         let measure = Measure {
             rate: pace / MARGIN,
@@ -307,7 +309,7 @@ impl RateSearch {
         self.span = Span::starting_at(ticket.into());
     }
 
-    /// Takes back the steps since the pace was `before`, and lets it grow fast from there.
+    /// Undoes the steps since the pace was `before`, and lets it grow fast from there.
     pub(super) fn restore(&mut self, before: f64, ticket: Ticket, now: f64) {
         self.pace = self.pace.map(|pace| pace.max(before));
         self.resumed_at = now;

@@ -1,6 +1,6 @@
-//! A time in which nothing passes: a window that is spent, or an outage.
+//! A *silence* is a period in which no request succeeds: an exhausted rate window, or an outage.
 //!
-//! It teaches nothing about the pace, so the host is only probed until it answers.
+//! It says nothing about the pace, so the host is only probed until it answers.
 
 /// Seconds between the first probes.
 const FIRST_GAP: f64 = 0.5;

@@ -2,12 +2,12 @@
 
 use super::{noise::Tally, observation::Observation};
 
-/// Requests that had this many others beside them, or more, are counted together.
+/// Requests that were sent with this many others in flight, or more, are counted together.
 const MAX_LEVEL: usize = 256;
 /// A level is the limit if at least this share of the requests from it upward were refused. A
 /// limit on the rate, when it is just passed, refuses up to half.
 const REFUSED_ABOVE: f64 = 0.6;
-/// A level is worth a try, whatever its share, if it promises this many times the measured rate.
+/// A level is worth trying, whatever its share, if it predicts this many times the measured rate.
 const PROMISE: f64 = 1.05;
 /// Refusals by a limit on concurrency start near the pace that it allows. A level that allows less
 /// than this share of the pace is a coincidence.
@@ -28,7 +28,7 @@ const LEAST_TRIAL: usize = 10;
 #[cfg_attr(feature = "redis", serde(default))]
 pub(super) struct Levels {
     tallies: Vec<Tally>,
-    /// The seconds that all the requests which passed have taken.
+    /// The total duration of the successful requests, in seconds.
     time: f64,
 }
 
@@ -45,7 +45,7 @@ impl Levels {
     }
 
     /// The number of requests at once under which there are no refusals but `noise`, if that
-    /// explains them well, or would give more pages than `rate_to_beat`.
+    /// explains them well, or would yield more pages than `rate_to_beat`.
     pub(super) fn limit(&self, noise: f64, pace: f64, rate_to_beat: Option<f64>) -> Option<usize> {
         let excess = |tally: Tally| f64::from(tally.refusals) - noise * f64::from(tally.results);
         let all = sum(&self.tallies);
@@ -77,7 +77,7 @@ fn sum(tallies: &[Tally]) -> Tally {
 #[derive(Debug)]
 #[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
 pub(super) struct SlotSearch {
-    /// The most that are known to pass.
+    /// The most that are known to work.
     proven: usize,
     /// Whether that has been seen, and not just inferred.
     is_confirmed: bool,

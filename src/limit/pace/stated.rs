@@ -1,4 +1,5 @@
-//! Decides which Rate verdicts slow a host. A site that says 429 can still say it by mistake.
+//! Decides which Rate verdicts slow a host. Some sites send stray 429s that are unrelated to the
+//! rate.
 
 use super::{
     observation::{Observation, Signal},
@@ -6,21 +7,23 @@ use super::{
     traffic::Traffic,
 };
 
-/// A refusal is a strike, or one for each second of its wait. More than this many are a step.
+/// A refusal counts as one strike, or one for each second of its wait. More than this many cause a
+/// step.
 const STRIKES: f64 = 4.0;
-/// The part of a strike that each answer forgives, so a share of refusals under this is no step.
+/// The part of a strike that each answer forgives, so a share of refusals under this causes no
+/// step.
 const FORGIVEN: f64 = 0.05;
 /// Each answer also forgives this many times the noise.
 const FORGIVEN_NOISE: f64 = 3.0;
 /// The noise is a moving average over about this many results, and never more than `MAX_NOISE`.
 const NOISE_MEMORY: f64 = 100.0;
 const MAX_NOISE: f64 = 0.1;
-/// More noise than this takes two refusals at a safe pace. The site then has strays, and a step for
-/// each would add up.
+/// It takes two refusals at a safe pace to exceed this noise. The site is then known to send stray
+/// 429s, and a step for each would add up.
 const STRAYS: f64 = 0.012;
 /// After this many seconds with no refusal, one shows that the pace has grown past the limit.
 const QUIET: f64 = 15.0;
-/// A retry may be of a URL that is always refused. Only this many in a row are about the host.
+/// A retry may be for a URL that is always refused. It takes this many in a row to blame the host.
 const RETRIES_IN_A_ROW: u32 = 4;
 
 #[derive(Debug, Default)]

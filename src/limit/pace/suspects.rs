@@ -1,13 +1,13 @@
-//! Tells a sticky exit that is blocked from one that is refused because of the pace.
+//! Distinguishes a sticky exit that is blocked from one that is refused because of the pace.
 //!
-//! A refusal that is put down to the pace retires no session. If all were, a session whose exit is
-//! really blocked would never be replaced.
+//! A refusal that is attributed to the pace retires no session. If every refusal were, a session
+//! whose exit is really blocked would never be replaced.
 
 use super::observation::Observation;
 
 /// An exit is a suspect after this many refusals in a row, or of one request.
 const RUN: u32 = 3;
-/// From this many refusals of requests that one exit had under way together, a limit is as likely.
+/// Once this many concurrent requests on one exit are refused, a limit is as likely as a block.
 const CROWD: u32 = 6;
 
 #[derive(Debug, Default)]
@@ -31,7 +31,8 @@ impl Suspects {
         }
     }
 
-    /// Counts a refusal. Returns whether its exit takes the blame, which one may for each step.
+    /// Counts a refusal. Returns whether its exit is blamed, which happens to at most one exit per
+    /// step.
     pub(super) fn blames(&mut self, seen: &Observation) -> bool {
         if seen.session != self.session {
             self.session = seen.session;
@@ -51,8 +52,8 @@ impl Suspects {
         is_suspect && self.blamed == seen.session
     }
 
-    /// Whether the latest refusal is one of a crowd. Its exit has had the blame for the first few,
-    /// and the rest must not spend the retry budget before the cause is known.
+    /// Whether the latest refusal is one of many concurrent ones on its exit. The exit was blamed
+    /// for the first few, and the rest must not spend the retry budget before the cause is known.
     pub(super) fn is_crowded(&self) -> bool {
         self.crowd >= CROWD
     }

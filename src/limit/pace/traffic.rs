@@ -4,7 +4,7 @@ use crate::limit::ticket::Ticket;
 
 /// A pace is in use if at least this share of it is being sent.
 const IN_USE: f64 = 0.5;
-/// Under this many sends in about the last second, a client is not pressing the host.
+/// Under this many sends in about the last second, a client is not near the host's limit.
 const IDLE_SENDS: f64 = 2.0;
 /// Tickets that are this many seconds apart are never numbered out of order.
 const REORDERING: f64 = 1.0;
@@ -33,7 +33,7 @@ impl From<Ticket> for Mark {
 pub(super) struct Traffic {
     /// The highest ticket that has been seen.
     latest: Option<Mark>,
-    /// Sends, each of which fades by a factor of e in a second.
+    /// An exponentially decaying count of sends, with a time constant of one second.
     recent: f64,
 }
 

@@ -1,4 +1,4 @@
-//! Watches one kind of refusal, and says when there is too much of it.
+//! Watches one kind of refusal, and raises an alarm when it is too frequent.
 
 use super::{
     alarm::{Refusals, Stretch},
@@ -9,16 +9,17 @@ use super::{
 };
 use crate::limit::ticket::Ticket;
 
-/// What it takes to raise an alarm.
+/// The threshold for an alarm.
 struct Bar {
-    /// On a site with no noise.
+    /// The log-likelihood ratio that is needed on a site with no noise.
     surprise: f64,
-    /// Each refusal by noise is a chance of a false alarm. The bar rises to keep those at least
-    /// this many seconds apart.
+    /// Each refusal that noise causes could raise a false alarm. The threshold rises to keep those
+    /// at least this many seconds apart.
     spacing: f64,
 }
 
-/// While the pace is past the measure, a limit is expected, and two refusals in a row show it.
+/// While the pace is above the measured rate, a limit is expected, and two refusals in a row show
+/// it.
 const EXPECTED_ALARM: Bar = Bar {
     surprise: 4.0,
     spacing: 3.0,
@@ -28,7 +29,7 @@ const UNEXPECTED_ALARM: Bar = Bar {
     surprise: 8.0,
     spacing: 300.0,
 };
-/// A surge is an alarm even if there were this much noise, so it does not wait for a measure.
+/// A surge is an alarm even if there were this much noise, so it does not wait for a measurement.
 const SURGE_NOISE: f64 = 0.3;
 /// Six refusals in a row are a surge, or eight on a noisy site. A route opens at ten, by default.
 const SURGE_ALARM: f64 = 6.0;
@@ -41,13 +42,13 @@ const SILENCE_NOISE: f64 = 0.2;
 /// This many refusals after a step, with no answer, are a silence in any order.
 const SILENCE_REFUSALS: usize = 12;
 
-/// A measure adds back only this share of the noise. If it added too much, the limit's own
+/// A measurement adds back only this share of the noise. If it added too much, the limit's own
 /// refusals would be learned as noise.
 const BELIEVED_NOISE: f64 = 0.5;
 
 /// A span whose mean is under this share of the last pace was mostly growth, and measures too low.
 const STEADY_SHARE: f64 = 0.7;
-/// A stretch with fewer answers than this is too coarse to raise a measure.
+/// A stretch with fewer answers than this is too coarse to raise a measurement.
 const FINE_STRETCH: f64 = 8.0;
 
 #[derive(Debug, Default)]
@@ -55,7 +56,7 @@ const FINE_STRETCH: f64 = 8.0;
 #[cfg_attr(feature = "redis", serde(default))]
 pub(super) struct Watch {
     pub(super) noise: Noise,
-    /// Those since the allowance last changed.
+    /// The refusals since the allowance last changed.
     pub(super) refusals: Refusals,
 }
 
@@ -100,7 +101,8 @@ impl Watch {
                 return Some(latest);
             }
         }
-        // Fast growth spends the site's burst too. What has passed since then is the limit alone.
+        // Fast growth spends the site's burst too. Only what was accepted after that reflects the
+        // limit.
         let grew_fast = is_paced && search.tolerance().is_none();
         let latest = latest.filter(|latest| {
             grew_fast && latest.confidence == Confidence::Measured && latest.rate < whole.rate
@@ -119,7 +121,7 @@ impl Watch {
         stretch.is_some_and(|stretch| stretch.surprise >= bar)
     }
 
-    /// Whether the refusals since a step, with no answer among them, are more than bad luck.
+    /// Whether the refusals since a step, with no answer among them, are too many to be chance.
     pub(super) fn is_silence(&self) -> bool {
         let noise = self.noise.share().max(SILENCE_NOISE);
         let is_unlikely = noise.powi(self.refusals.run() as i32) < SILENCE_CHANCE;

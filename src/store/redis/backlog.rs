@@ -6,8 +6,8 @@ use std::{
     time::Duration,
 };
 
-/// A timeout runs in this many parts. While this process is too busy to read its socket, only one
-/// of them passes.
+/// A timeout is split into this many slices. While this process is too busy to read its socket,
+/// only one of them elapses.
 const SLICES: u32 = 5;
 
 /// Counts the calls on one connection, which Redis answers in order.
@@ -44,7 +44,7 @@ impl Backlog {
             }
             let before = std::mem::replace(&mut answered, self.answered.load(Relaxed));
             let progress = answered - before;
-            // In a cluster, the other nodes' answers must not excuse a dead one for ever.
+            // In a cluster, replies from other nodes must not extend a dead node's timeout forever.
             if progress > 0 && ahead > 0 {
                 ahead = ahead.saturating_sub(progress);
                 silent_slices = 0;

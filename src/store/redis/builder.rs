@@ -64,8 +64,9 @@ impl RedisBuilder {
         self
     }
 
-    /// Whether the layers keep to their share of the limits while Redis is unavailable. If not,
-    /// they refuse requests with [`ErrorKind::Overloaded`](crate::ErrorKind::Overloaded). On by default.
+    /// Whether the layers fall back to their share of the limits while Redis is unavailable. If
+    /// not, they refuse requests with [`ErrorKind::Overloaded`](crate::ErrorKind::Overloaded). On
+    /// by default.
     pub fn fallback(mut self, fallback: bool) -> Self {
         self.fallback = fallback;
         self
@@ -79,8 +80,8 @@ impl RedisBuilder {
 
     /// Connects, and starts one task that reconnects and renews leases.
     ///
-    /// A server that is down is no error: the handle starts as it would go on in an outage.
-    /// For TLS, this installs aws-lc-rs as rustls's default provider if the process has none.
+    /// It is not an error if the server is down: the handle then starts in its outage mode. For
+    /// TLS, this installs aws-lc-rs as rustls's default provider if the process has none.
     ///
     /// # Errors
     ///

@@ -27,8 +27,8 @@ impl Redis {
         self.run_on(&self.keys(&call), &call).await
     }
 
-    /// Runs a script that no request waits for, even on a server that is of no use to the layers.
-    /// One that is out of memory can still be drained.
+    /// Runs a script that no request waits for, even on a server that the layers treat as
+    /// unavailable. A queue on a server that is out of memory can still be drained.
     #[cfg(feature = "dead-letter")]
     pub(crate) async fn run_aside(&self, call: Call) -> Result<Reply, String> {
         let reply = self.eval(&self.keys(&call), &call).await;
@@ -41,7 +41,7 @@ impl Redis {
         self.0.timeout
     }
 
-    /// Runs a script off the request's path. `ends` is a lease that the script gives up.
+    /// Runs a script off the request's path. `ends` is a lease that the script releases.
     pub(crate) fn post(
         &self,
         call: Call,

@@ -20,7 +20,7 @@ impl ServerClock {
         seconds + instant.elapsed().as_secs_f64()
     }
 
-    /// Takes the time in a reply that has just come, to a call that was made at `asked`.
+    /// Updates the clock from the reply, just received, to a call that was made at `asked`.
     pub(super) fn set(&self, seconds: f64, asked: Instant) {
         let round_trip = asked.elapsed().as_secs_f64();
         let estimate = seconds + round_trip / 2.0;

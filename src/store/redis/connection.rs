@@ -65,7 +65,8 @@ impl Connection {
                 return Err((ErrorKind::InvalidClientConfig, why).into());
             }
             _ => {
-                // A failed subscription is no error: without wake-ups, waiters ask twice a second.
+                // A failed subscription is not an error: without wake-ups, waiters ask twice a
+                // second.
                 single.subscribe(channel).await.ok();
                 return Ok(Self::Single(single));
             }

@@ -1,4 +1,4 @@
-//! Tells Redis's errors apart.
+//! Classifies Redis's errors.
 
 use std::fmt;
 
@@ -6,9 +6,9 @@ use redis::RedisError;
 
 /// Why a call has no reply.
 pub(super) enum Failure {
-    /// The script itself failed, which says nothing of other keys.
+    /// The script itself failed, which says nothing about other keys.
     Script(String),
-    /// The server is of no use for now.
+    /// The server is unusable for now.
     Server(String),
 }
 
@@ -34,7 +34,7 @@ impl fmt::Display for Failure {
     }
 }
 
-/// Whether the failure is of a kind that passes, and not one that the set-up would meet for ever.
+/// Whether the failure is temporary, rather than a configuration error.
 pub(super) fn is_outage(error: &RedisError) -> bool {
     const CODES: [&str; 7] = [
         "LOADING",

@@ -11,7 +11,7 @@ use crate::store::Call;
 /// A member of a sorted set that is scored by expiry. Dropping it removes the member.
 ///
 /// It is made before the script that grants it runs, so a grant whose reply is never read is
-/// given back too.
+/// released too.
 pub(crate) struct Held {
     redis: Redis,
     claim: Arc<Claim>,
@@ -27,7 +27,8 @@ impl Redis {
         }
     }
 
-    /// Works on a server that is of no use to the layers too, since its letters can be taken.
+    /// Also works on a server that the layers treat as unavailable, since its letters can still be
+    /// claimed.
     pub(super) fn renew(&self, claim: Arc<Claim>) {
         let redis = self.clone();
         self.background(async move {

@@ -36,13 +36,13 @@ use crate::{Error, ErrorKind, util::host::Host};
 
 /// The version of every key's name and content.
 const FORMAT: &str = "v1";
-/// With no fallback, a request that is refused during an outage is told to come back after this.
+/// With no fallback, a request that is refused during an outage is told to retry after this.
 const OUTAGE_WAIT: Duration = Duration::from_secs(1);
 
 /// A handle that makes the layers' state fleet-wide.
 ///
-/// Give the same handle to each layer's `share` method. Workers with the same Redis and prefix
-/// then keep one set of slots, paces, pauses, retry budgets, route health and session generations.
+/// Pass the same handle to each layer's `share` method. Workers with the same Redis and prefix then
+/// share one set of slots, paces, pauses, retry budgets, route health and session generations.
 ///
 /// ```no_run
 /// use tower_egress::{CircuitBreakerLayer, HostLimitLayer, Redis};
@@ -57,8 +57,8 @@ const OUTAGE_WAIT: Duration = Duration::from_secs(1);
 /// # }
 /// ```
 ///
-/// It needs Redis 6.2 or later; a cluster is detected. While Redis is slow or gone, each worker
-/// keeps to its share of the limits, and sharing resumes by itself.
+/// It needs Redis 6.2 or later; a cluster is detected. While Redis is slow or unavailable, each
+/// worker falls back to its share of the limits, and sharing resumes by itself.
 #[derive(Clone)]
 pub struct Redis(Arc<Inner>);
 
@@ -133,7 +133,7 @@ impl Redis {
         self.0.open_routes.note(host, reply);
     }
 
-    /// Whether a route is open, if Redis said so or otherwise a moment ago.
+    /// Whether a route is open, if Redis reported its state a moment ago.
     pub(crate) fn heard_open(&self, host: &Host, country: &str) -> Option<bool> {
         self.0.open_routes.heard_open(host, country)
     }

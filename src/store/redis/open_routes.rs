@@ -1,7 +1,7 @@
-//! Which of a host's routes are open, as Redis said in passing.
+//! Which of a host's routes are open, as reported in another script's reply.
 //!
-//! The script that grants a slot sends the list along, which spares a request on a closed route a
-//! round trip of its own.
+//! The script that grants a slot also returns the list, which saves a round trip for a request on a
+//! closed route.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use crate::{
     util::host::Host,
 };
 
-/// How long a list is believed.
+/// How long a list stays valid.
 const LIFETIME: Duration = Duration::from_millis(250);
 
 #[derive(Default)]

@@ -29,7 +29,7 @@ pub(super) async fn supervise(inner: Weak<Inner>, target: Target, lease: Duratio
         let Some(redis) = inner.upgrade().map(Redis) else {
             return;
         };
-        // Otherwise a connection that died while idle would be found out by the next request.
+        // Otherwise a connection that died while idle would be discovered only by the next request.
         if redis.is_connected()
             && let Err(cause) = redis.ping().await
         {
@@ -57,7 +57,8 @@ pub(super) async fn supervise(inner: Weak<Inner>, target: Target, lease: Duratio
     }
 }
 
-/// Gives `inner` a connection that answers. It succeeds if that runs scripts and takes writes too.
+/// Sets a working connection on `inner`. Succeeds only if the server also runs scripts and accepts
+/// writes.
 pub(super) async fn establish(target: &Target, inner: &Inner) -> RedisResult<()> {
     let timed_out = |_| std::io::Error::from(std::io::ErrorKind::TimedOut);
     tokio::time::timeout(CONNECT_TIMEOUT, connect_and_check(target, inner))
@@ -89,7 +90,7 @@ async fn resume(redis: &Redis, target: &Target) -> bool {
     if establish(target, &redis.0).await.is_err() {
         return false;
     }
-    // A server that answers, but too slowly, would be lost again at the next request's expense.
+    // A server that answers, but too slowly, would only make the next request time out.
     if redis.ping().await.is_err() {
         return false;
     }

@@ -54,7 +54,7 @@ impl<S> GatewayAuth<S> {
                 held: Some(hold(request, check, admission)),
             });
         };
-        // This comes first, so that a lease which cannot work takes no turn.
+        // This comes first, so that an invalid lease does not use up a send time.
         let identity = authorizer.identify(&request, attempt, password)?;
         if !(admission.try_enter()? && check.try_pass()?) {
             let held = hold(request, check, admission);

@@ -7,7 +7,7 @@ local at_least, ttl = number('at_least'), number('ttl')
 ---@class Session
 ---@field generation number
 ---@field place string
----@field lapses number When the gateway lets go of the exit.
+---@field lapses number When the exit expires.
 ---@field forgotten number When the key expires.
 local session = load_state(KEYS[1], { generation = 0, place = '', lapses = 0, forgotten = 0 })
 

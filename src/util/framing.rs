@@ -6,7 +6,7 @@ use http::{
     response::Parts,
 };
 
-/// The codings that a header lists, over all of its lines. `identity` is no coding.
+/// The codings that a header lists, over all of its lines. `identity` is skipped.
 pub(crate) fn codings(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
     let lines = headers.get_all(name).into_iter();
     let names = lines.flat_map(|line| line.as_bytes().split(|byte| *byte == b','));

@@ -15,7 +15,7 @@ local function take_census()
   reply('workers', redis.call('ZCARD', WORKERS))
 end
 
----Follows a change of the caller's limits.
+---Applies a change of the caller's limits.
 ---@param gate Gate
 ---@return boolean changed
 local function adjust(gate)
@@ -40,7 +40,7 @@ local function adjust(gate)
   return changed
 end
 
----When a request may be sent beside `open` others, or nil if one of those must end first.
+---When a request may be sent with `open` others in flight, or nil if one of those must end first.
 ---@param gate Gate
 ---@param open number
 ---@return number|nil

@@ -14,8 +14,8 @@ local SET_RATE, ALLOWANCE = 1, 2
 
 ---Workers of 0.1.0 run their own controller on this table, and need all of its fields.
 ---@class Pace
----@field pace number Requests a second that are allowed, or 0 for any number.
----@field sent number How many tickets have been given out.
+---@field pace number Requests per second that are allowed, or 0 for no limit.
+---@field sent number How many tickets have been issued.
 ---@field stepped_at number Changes only when a worker of 0.1.0 takes a step.
 ---@field base number
 ---@field accepted number
@@ -24,7 +24,7 @@ local SET_RATE, ALLOWANCE = 1, 2
 
 ---@class Gate
 ---@field pace Pace
----@field slots number|nil Requests at once that are allowed.
+---@field slots number|nil Concurrent requests that are allowed.
 ---@field due number[]
 ---@field due_before number[]
 ---@field interval number

@@ -23,7 +23,7 @@ end
 ---@type string[]
 local REPLY = {}
 
----Adds a field to the reply. Redis would cut a number to an integer, so it goes as text.
+---Adds a field to the reply. Redis would truncate a number, so it is sent as text.
 ---@param name string
 ---@param value string|number
 local function reply(name, value)
@@ -103,7 +103,7 @@ local function worker_of(id)
   return string.match(id, '^[^:]*')
 end
 
----Sends a message to the worker that has the lease `id`. An ACL may forbid that, which is no error.
+---Sends a message to the worker that has the lease `id`. An ACL may forbid that, which is harmless.
 ---@param id string
 ---@param message string
 local function tell(id, message)

@@ -5,6 +5,8 @@ local OPEN_ROUTES, WORKERS = KEYS[5], KEYS[6]
 local POLL, PATIENCE = 0.5, 1.5
 -- For how many seconds a worker counts as using the host.
 local PRESENCE = 10
+-- Timers fire a little late. A send this soon after its time keeps the schedule.
+local LATENESS = 0.005
 
 local id = ARGS.id
 

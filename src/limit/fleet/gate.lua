@@ -2,7 +2,6 @@
 -- each step. Nothing here decides the pace: publish.lua writes what the controller allows.
 
 local SLOTS, GATE = KEYS[1], KEYS[2]
-local LATENESS = 0.005
 -- The two schedules in `due`.
 local SET_RATE, ALLOWANCE = 1, 2
 

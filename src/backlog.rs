@@ -53,7 +53,7 @@ struct HostJobs<T> {
 /// A job that a [`Backlog`] counts as under way, until this is passed to [`Backlog::finish`].
 #[derive(Debug)]
 #[must_use = "the job counts as under way until this is passed to `Backlog::finish`"]
-pub struct Started(SmolStr);
+pub struct StartedJob(SmolStr);
 
 impl<T> Backlog<T> {
     /// Creates a backlog that keeps `target` jobs under way, or one if that is 0.
@@ -86,7 +86,7 @@ impl<T> Backlog<T> {
     }
 
     /// Takes the next job of the host with the fewest under way, if it may start now.
-    pub fn start(&mut self) -> Option<(T, Started)> {
+    pub fn start(&mut self) -> Option<(T, StartedJob)> {
         let (fewest, _) = self.candidates.first()?;
         let share = self.target / self.hosts.len().max(1);
         if self.under_way >= self.target && *fewest >= share {
@@ -101,11 +101,11 @@ impl<T> Backlog<T> {
         if !host.waiting.is_empty() {
             self.candidates.insert((host.under_way, name.clone()));
         }
-        Some((job, Started(name)))
+        Some((job, StartedJob(name)))
     }
 
     /// Counts a job as ended, so that another can start.
-    pub fn finish(&mut self, Started(name): Started) {
+    pub fn finish(&mut self, StartedJob(name): StartedJob) {
         let Some(host) = self.hosts.get_mut(&name).filter(|it| it.under_way > 0) else {
             return;
         };
@@ -125,7 +125,7 @@ mod tests {
     use super::*;
 
     /// Adds jobs for one host, and returns those that start meanwhile.
-    fn feed(backlog: &mut Backlog<usize>, host: &str, count: usize) -> Vec<(usize, Started)> {
+    fn feed(backlog: &mut Backlog<usize>, host: &str, count: usize) -> Vec<(usize, StartedJob)> {
         let request = Request::get(format!("http://{host}/")).body(()).unwrap();
         for job in 0..count {
             backlog.push(&request, job);

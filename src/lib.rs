@@ -137,7 +137,7 @@ pub use self::{
     attempt::repeat::{CloneBody, CopyBody, CopyFn, Repeatable},
     attempt::{Attempt, RouteState},
     auth::{Gateway, GatewayAuthLayer, Password, Profile},
-    backlog::{Backlog, Started},
+    backlog::{Backlog, StartedJob},
     breaker::{Breaker, CircuitBreakerLayer},
     classify::{ClassifyLayer, Rejection, Rules},
     error::{Error, ErrorKind, Reason},

@@ -83,6 +83,12 @@ impl DialOutcome {
     }
 }
 
+impl fmt::Display for DialOutcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
 /// A host's current rate limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Pace {

@@ -12,11 +12,8 @@ use std::{
     task::Poll,
 };
 
-use http::Uri;
-use tower_service::Service;
-
 use super::{connections::Lead, spares::Order};
-use crate::{Attempt, Bill, BoxError, Error, ErrorKind, attempt::Phase, gateway::pass::Pass};
+use crate::{Attempt, Bill, Error, ErrorKind, attempt::Phase, gateway::pass::Pass};
 
 tokio::task_local! {
     static ERRAND: Errand;
@@ -85,16 +82,6 @@ pub(super) async fn in_phase<F: Future>(phase: Phase, step: F) -> F::Output {
         polled
     });
     output.await
-}
-
-/// Makes a connector ready, and calls it.
-pub(super) async fn reach<C>(connector: &mut C, target: Uri) -> Result<C::Response, BoxError>
-where
-    C: Service<Uri, Error: Into<BoxError>>,
-{
-    let ready = poll_fn(|cx| connector.poll_ready(cx).map_err(Into::into));
-    ready.await?;
-    connector.call(target).await.map_err(Into::into)
 }
 
 pub(super) fn report(phase: Phase) {

@@ -62,6 +62,7 @@ mod liveness;
 mod obtain;
 mod open;
 mod opener;
+mod reach;
 mod reply;
 #[cfg(feature = "reqwest")]
 mod reqwest;

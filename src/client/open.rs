@@ -8,10 +8,10 @@ use tokio::time::{Instant, timeout_at};
 use tower_service::Service;
 
 use super::{
-    connect,
-    dial::{self, reach},
+    connect, dial,
     liveness::Liveness,
     opener::Dial,
+    reach::reach,
     reply::ConnectReply,
     stream::{Link, Payer, TunnelStream},
 };

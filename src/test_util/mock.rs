@@ -131,7 +131,7 @@ impl Mock {
     }
 
     /// Returns how many requests are open. A request is open until its response body is dropped.
-    pub fn open(&self) -> usize {
+    pub fn open_requests(&self) -> usize {
         self.0.lock().open()
     }
 
@@ -140,7 +140,7 @@ impl Mock {
         let site = self.0.lock();
         site.hits
             .iter()
-            .map(|hit| hit.beside + 1)
+            .map(|hit| hit.others_open + 1)
             .max()
             .unwrap_or(0)
     }

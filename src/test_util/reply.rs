@@ -29,7 +29,7 @@ const MIN_PAUSE: Duration = Duration::from_millis(2);
 const CUT_LENGTH_FACTOR: usize = 10;
 
 /// A way for a [`Reply`] to go wrong.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Fault {
     /// The connection is reset before the head is sent.

@@ -17,7 +17,7 @@ pub struct Hit {
     /// How many requests came before it, to any host.
     pub number: usize,
     /// How many other requests were open when it arrived.
-    pub beside: usize,
+    pub others_open: usize,
     /// Its method.
     pub method: Method,
     /// Its HTTP version.
@@ -116,7 +116,7 @@ impl Site {
         let hit = Hit {
             at: Instant::now(),
             number: self.count,
-            beside: self.open(),
+            others_open: self.open(),
             host: host.to_owned(),
             path: path.to_owned(),
             method: head.method,

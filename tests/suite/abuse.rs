@@ -181,10 +181,13 @@ async fn run(seed: u64) {
 
     sleep(secs(1000.0)).await;
     for ((host, site), client) in HOSTS.iter().zip(&sites).zip(&clients) {
-        assert_eq!(site.open(), 0);
+        assert_eq!(site.open_requests(), 0);
         let before = site.count();
         join_all((0..slots).map(|_| fetch(client, get(&format!("https://{host}/last"))))).await;
-        let together = site.hits()[before..].iter().map(|hit| hit.beside + 1).max();
+        let together = site.hits()[before..]
+            .iter()
+            .map(|hit| hit.others_open + 1)
+            .max();
         assert!(
             together >= Some(slots.min((2.0 * rate) as usize)),
             "a slot was lost"

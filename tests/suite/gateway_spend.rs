@@ -124,7 +124,7 @@ async fn a_response_that_declares_too_long_a_body_is_refused_unread() {
         );
         let error = fetch(&client, get(URL)).await.unwrap_err();
         assert_eq!((error.kind(), since(start)), (ErrorKind::Terminal, 0.0));
-        assert_eq!((site.count(), site.open()), (1, 0));
+        assert_eq!((site.count(), site.open_requests()), (1, 0));
         assert!(error.to_string().contains("1001 bytes"), "{error}");
 
         let head = Request::head(URL).body(Full::<Bytes>::default()).unwrap();

@@ -116,7 +116,7 @@ async fn a_slot_lasts_to_the_last_byte_and_survives_any_drop() {
         tokio::spawn(sleep(start).then(move |()| timeout(lasts, request)))
     });
     join_all(dropped.collect::<Vec<_>>()).await;
-    assert_eq!((site.peak(), site.open()), (2, 0));
+    assert_eq!((site.peak(), site.open_requests()), (2, 0));
     let start = Instant::now();
     many(&client, 2).await;
     assert_eq!(since(start), 11.0);

@@ -179,6 +179,28 @@ fn the_stack_has_a_name_and_can_be_shared() {
     sendable::<(Error, dead_letter::Letter, stack::ResponseBody)>();
 }
 
+#[test]
+fn handles_and_reports_can_cross_threads() {
+    fn shareable<T: Clone + Send + Sync + std::fmt::Debug + 'static>() {}
+    fn sendable<T: Send + Sync + std::fmt::Debug + 'static>() {}
+    fn spawnable(_: impl Future + Send) {}
+
+    shareable::<(Attempt, Bill, attempt::Exit, attempt::Pace)>();
+    shareable::<(attempt::DialReport, auth::GatewayStatus, Profile)>();
+    shareable::<(DecodeLayer, ShutdownLayer, stats::RequestStatsLayer)>();
+    shareable::<(client::ConnectReply, trace::Spans)>();
+    shareable::<GatewayClient<client::ReqwestClient>>();
+    shareable::<middleware::EgressMiddleware<Egress<Mock>>>();
+    shareable::<(Mock, Reply, Hit, test_util::TestCertificate)>();
+    sendable::<(Backlog<u64>, StartedJob, test_util::TestGateway)>();
+    sendable::<decode::ResponseBody<ReplyBody>>();
+    sendable::<shutdown::ResponseBody<ReplyBody>>();
+
+    spawnable(Attempt::of(&mut get(URL)).ready_to_send());
+    spawnable(ShutdownLayer::new().begun());
+    spawnable(text::read(Response::new(Reply::page().into_body())));
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_bad_setting_is_an_error_that_names_it() {
     let egress = || EgressLayer::new(gateway());

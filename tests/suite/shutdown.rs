@@ -87,7 +87,7 @@ async fn a_post_that_outlasts_the_shortest_grace_period_is_parked_as_applied() {
     ended_by_shutdown(task).await;
     assert_within(since(start), 2.5, 2.51);
     assert_eq!(stack.due().await, [true]);
-    assert_eq!(stack.site.open(), 0);
+    assert_eq!(stack.site.open_requests(), 0);
 }
 
 #[tokio::test(start_paused = true)]

@@ -56,7 +56,7 @@ impl Spans {
     }
 
     /// Whether there are any spans, and events for a request's start and end. On by default.
-    pub fn enabled(mut self, enabled: bool) -> Self {
+    pub(crate) fn enabled(mut self, enabled: bool) -> Self {
         self.enabled = enabled;
         self
     }

@@ -46,6 +46,9 @@ pub(super) struct Counted<T> {
     /// Bytes that have been read and paid for, and not yet passed on.
     pub(super) unread: Bytes,
     has_written: bool,
+    /// A write has found the connection closed. The peer may have answered before it closed, as
+    /// nginx does after a GOAWAY, so the error is held back until those bytes have been read.
+    broken: Option<io::ErrorKind>,
 }
 
 /// What ties a connection to its client and its account.
@@ -94,6 +97,7 @@ impl<T> TunnelStream<T> {
                 link,
                 unread: Bytes::new(),
                 has_written: false,
+                broken: None,
             }),
         }
     }
@@ -134,15 +138,23 @@ impl<T> Counted<T> {
         spend.check_under_way().map_err(io::Error::other)
     }
 
+    /// Counts a write of up to `offered` bytes. If the connection is closed, they are discarded.
     fn poll_written(
         &mut self,
         result: io::Result<usize>,
+        offered: usize,
         cx: &mut Context<'_>,
     ) -> Poll<io::Result<usize>> {
-        match result {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset};
+
+        match &result {
             Ok(count) => {
                 self.has_written = true;
-                self.link.payer.charge(count);
+                self.link.payer.charge(*count);
+            }
+            Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => {
+                self.broken.get_or_insert(error.kind());
+                return Poll::Ready(Ok(offered));
             }
             Err(_) => ready!(self.poll_liveness(cx))?,
         }
@@ -159,6 +171,9 @@ impl<T: Read + Unpin> Counted<T> {
         if read.is_empty() {
             // A connection that has ended stays so, so it can be read again after this wait.
             ready!(self.poll_liveness(cx))?;
+            if let Some(kind) = self.broken {
+                return Poll::Ready(Err(kind.into()));
+            }
         } else {
             self.link.liveness = Liveness::Up;
             self.link.payer.charge(read.len());
@@ -213,7 +228,7 @@ impl<T: Write + Unpin> AsyncWrite for Counted<T> {
     ) -> Poll<io::Result<usize>> {
         self.check_spend()?;
         let result = ready!(Pin::new(&mut self.io).poll_write(cx, buf));
-        self.poll_written(result, cx)
+        self.poll_written(result, buf.len(), cx)
     }
 
     fn poll_write_vectored(
@@ -223,7 +238,8 @@ impl<T: Write + Unpin> AsyncWrite for Counted<T> {
     ) -> Poll<io::Result<usize>> {
         self.check_spend()?;
         let result = ready!(Pin::new(&mut self.io).poll_write_vectored(cx, bufs));
-        self.poll_written(result, cx)
+        let offered = bufs.iter().map(|buf| buf.len()).sum();
+        self.poll_written(result, offered, cx)
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -6,8 +6,14 @@ use std::sync::{
 };
 
 use hyper_rustls::HttpsConnectorBuilder;
-use hyper_util::{client::legacy::Client, rt::TokioExecutor};
-use tokio::{io::AsyncWriteExt, net::TcpListener};
+use hyper_util::{
+    client::legacy::Client,
+    rt::{TokioExecutor, TokioIo},
+};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpListener,
+};
 
 use crate::{
     prelude::*,
@@ -241,4 +247,32 @@ fn the_site_is_asked_to_compress_its_certificate() {
     let algorithms: Vec<_> = offered.iter().map(|it| it.algorithm()).collect();
     use rustls::CertificateCompressionAlgorithm::{Brotli, Zlib};
     assert_eq!(algorithms, [Brotli, Zlib]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_arrived_before_a_tunnel_closed_is_read_even_after_a_write_fails() {
+    let dialer = tower::service_fn(async |_| {
+        let (near, mut far) = tokio::io::duplex(1024);
+        tokio::spawn(async move {
+            far.read_u8().await.unwrap();
+            far.write_all(b"HTTP/1.1 200 OK\r\n\r\nlast words").await
+        });
+        Ok::<_, std::io::Error>(TokioIo::new(near))
+    });
+    let transport = GatewayClient::from_fn(move |tunnel| {
+        let tunnel = tunnel.over(dialer);
+        tower::service_fn(move |request: Req| {
+            let opening = tunnel.clone().oneshot(request.uri().clone());
+            async move {
+                let mut stream = TokioIo::new(opening.await.unwrap());
+                stream.write_all(b"too late").await?;
+                let mut read = Vec::new();
+                let end = stream.read_to_end(&mut read).await.unwrap_err();
+                assert_eq!(end.kind(), std::io::ErrorKind::BrokenPipe);
+                Ok::<_, std::io::Error>(Response::new(read))
+            }
+        })
+    });
+    let response = auth().layer(transport).oneshot(get(URL)).await.unwrap();
+    assert_eq!(response.body(), b"last words");
 }

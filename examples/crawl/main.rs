@@ -117,16 +117,15 @@ async fn main() -> ExitCode {
 }
 
 async fn run(args: Args) -> Result<(), BoxError> {
-    let config = match &args.config {
+    let mut config = match &args.config {
         Some(path) => Config::from_file(path)?,
         None => Config::default(),
     };
-    let mut gateway = config.gateway()?;
     if let Some(bytes) = args.max_bytes {
-        gateway = gateway.max_bytes(bytes);
+        config = config.max_bytes(bytes);
     }
     let profile = Profile::new().header(USER_AGENT, NAME);
-    let auth = GatewayAuthLayer::new(gateway).defaults(profile);
+    let auth = GatewayAuthLayer::new(config.gateway()?).defaults(profile);
     let shutdown = ShutdownLayer::new();
     let mut egress = EgressLayer::with_auth(auth)
         .shutdown(&shutdown)

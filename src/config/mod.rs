@@ -127,6 +127,14 @@ impl Config {
         self.gateway.clone().unwrap_or_default().build()
     }
 
+    /// Overrides the `[gateway]` table's [`max_bytes`](Gateway::max_bytes), as a command-line flag
+    /// would.
+    #[must_use]
+    pub fn max_bytes(mut self, bytes: u64) -> Self {
+        self.gateway.get_or_insert_default().max_bytes = Some(bytes);
+        self
+    }
+
     /// Returns the lease of the `[lease]` table, or else a rotating one.
     pub fn lease(&self) -> Lease {
         self.lease.clone().unwrap_or_default()

@@ -11,11 +11,13 @@ use futures_util::FutureExt;
 use support::{
     ACCOUNT, Mock, PASSWORD, Reply, TestGateway,
     exits::{Exit, Exits},
-    fetch, get, leased, secs, tls, usage,
+    fetch, get, leased, secs, usage,
 };
 use tokio::runtime::Runtime;
 use tower::{Layer, Service, ServiceExt, limit::ConcurrencyLimit};
-use tower_egress::{EgressLayer, Gateway, GatewayClient, HostLimitLayer, Lease, Limit};
+use tower_egress::{
+    EgressLayer, Gateway, GatewayClient, HostLimitLayer, Lease, Limit, test_util::TestCertificate,
+};
 
 #[global_allocator]
 static ALLOCATOR: usage::Allocator = usage::ALLOCATOR;
@@ -84,6 +86,9 @@ async fn serve_queued_hosts() {
     child.args(["-c", r#"ulimit -n 1024 && exec "$0""#]);
     child.arg(std::env::current_exe().unwrap());
     child.env(GATEWAY_VARIABLE, exits.listen_url().await);
+    let roots = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&roots, TestCertificate::shared().unwrap().certificate_pem()).unwrap();
+    child.env("SSL_CERT_FILE", roots.path());
     let status = tokio::process::Command::from(child).status().await;
     assert!(status.unwrap().success());
     let (peak, dials) = (exits.peak(), exits.dials());
@@ -95,7 +100,7 @@ async fn queued_hosts(gateway: &str) {
     let gateway = Gateway::new(gateway, ACCOUNT, PASSWORD).unwrap();
     let limit = HostLimitLayer::new().defaults(Limit::new().concurrency(1));
     let layer = EgressLayer::new(gateway).limit(limit);
-    let client = layer.layer(GatewayClient::rustls_with(tls::client()));
+    let client = layer.layer(GatewayClient::rustls().unwrap());
     let before = usage::heap();
     let mut requests = tokio::task::JoinSet::new();
     for n in 0..2 * QUEUED_HOSTS {

@@ -65,7 +65,6 @@ impl World {
             };
             reply.after(residential::SITE_TIME)
         });
-        let site = site.without_log();
         let exits = Exits::new(&site, residential::exits(seed));
         Self { site, exits }
     }

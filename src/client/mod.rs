@@ -47,7 +47,7 @@
 //!
 //! # Racing
 //!
-//! When a rotating dial is slower than about 90% of dials, a second one is started, and whichever
+//! When a rotating dial is among the slowest eighth, a second one is started, and whichever
 //! is ready first is used. The request is still sent once. See [`GatewayClient::race_budget`].
 
 mod cache;

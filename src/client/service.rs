@@ -40,7 +40,7 @@ const DEFAULT_CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
 const DEFAULT_SPARES: Options = Options {
     // A quarter of the usual limit on open files.
     max_spare: 256,
-    race_budget: 0.1,
+    race_budget: 0.2,
 };
 /// A request that is dropped this long after it was sent has hit some layer's timeout, and was not
 /// just cancelled.
@@ -122,8 +122,7 @@ impl<C> GatewayClient<C> {
     }
 
     /// How many extra dials [racing](crate::client#racing) may add, as a fraction from 0 to 1.
-    /// About that fraction of dials, the slowest, are raced. The default is 0.1, and 0 turns racing
-    /// off.
+    /// The default is 0.2, which races about the slowest eighth of dials. 0 turns racing off.
     pub fn race_budget(mut self, share: f64) -> Self {
         self.spares = Spares::new(Options {
             race_budget: share,

@@ -70,6 +70,22 @@ async fn whichever_dial_is_ready_first_wins_and_a_failure_does_not() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_rival_is_raced_sooner_than_a_first_dial() {
+    let site = Mock::always(Reply::page());
+    let exits = Exits::new(&site, |connect| match connect.number {
+        // The median is 1 s, and a quarter take 2.5 s.
+        ..40 if connect.number % 4 == 0 => Exit::after(2.5),
+        40 | 41 => Exit::hanging(),
+        _ => Exit::after(1.0),
+    });
+    let client = StatsLayer::new().layer(auth().layer(exits.transport()));
+    let warm_up = |n| leased(URL, Lease::sticky(format!("never-raced-{n}")));
+    join_all((0..40).map(|n| time(&client, warm_up(n)))).await;
+    assert_eq!(exits.dials(), 40);
+    assert_within(time(&client, get(URL)).await, 5.0, 5.3);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_sticky_dial_is_not_raced_and_nor_is_any_without_a_budget() {
     for (budget, lease) in [
         (0.1, Lease::sticky("s")),
@@ -98,7 +114,7 @@ async fn in_a_cold_burst_the_budget_goes_to_the_dials_that_stall() {
         19 => Exit::hanging(),
         _ => Exit::after(0.2 + dice.f64()),
     });
-    let client = auth().layer(exits.transport());
+    let client = auth().layer(exits.transport().race_budget(0.1));
     let start = Instant::now();
     let send = |n| fetch(&client, get(&format!("https://h{n}.sites.test/")));
     assert!(join_all((0..300).map(send)).await.iter().all(Result::is_ok));

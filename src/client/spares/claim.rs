@@ -114,7 +114,7 @@ impl Claim {
     pub(in crate::client) async fn race(&self) {
         let payer = Some(&self.recipe.dial);
         let start = || self.edit(|it| it.start_rival(self.id, payer)) == Some(true);
-        self.spares.racing.race(Instant::now(), start).await;
+        self.spares.racing.race(Instant::now(), false, start).await;
     }
 
     /// Notes that the request's own dial has succeeded, and ends the claim.

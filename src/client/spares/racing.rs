@@ -16,10 +16,10 @@ const DEFAULT_PATIENCE: Duration = Duration::from_secs(3);
 const MIN_MEDIANS: f64 = 1.5;
 /// Every dial counts as slow after this multiple of the median, even if that exceeds the budget's
 /// share.
-const MAX_MEDIANS: f64 = 5.0;
-/// The part of the budget that is planned for. The rest covers variance, and racing dials that are
-/// slow themselves.
-const PLANNED_SHARE: f64 = 0.9;
+const MAX_MEDIANS: f64 = 3.0;
+/// The part of the budget that is planned for first rivals. The rest covers variance, and rivals
+/// that are slow themselves.
+const PLANNED_SHARE: f64 = 0.6;
 /// A dial has stalled once it has taken this many times as long as a slow one.
 const STALL_FACTOR: u32 = 2;
 /// The lead time, as a multiple of the median dial time. The mean is about 1.5 times the median.
@@ -43,6 +43,8 @@ struct State {
 pub(super) struct Estimate {
     /// A dial that takes longer is slow.
     pub(super) patience: Duration,
+    /// The same for a rival. It is shorter, since the request that waits for it is late already.
+    rival_patience: Duration,
     pub(super) lead_time: Duration,
     made: Instant,
 }
@@ -92,12 +94,14 @@ impl Racing {
         }
         let shares = [0.5, 1.0 - self.share * PLANNED_SHARE];
         let [median, slow] = state.times.quantiles(shares, now);
+        let least = median.map(|median| median.mul_f64(MIN_MEDIANS));
         let patience = median.map(|median| {
             let slow = slow.unwrap_or(Duration::MAX);
             slow.clamp(median.mul_f64(MIN_MEDIANS), median.mul_f64(MAX_MEDIANS))
         });
         *state.estimate.insert(Estimate {
             patience: patience.unwrap_or(DEFAULT_PATIENCE).max(MIN_PATIENCE),
+            rival_patience: least.unwrap_or(DEFAULT_PATIENCE).max(MIN_PATIENCE),
             lead_time: median.map_or(DEFAULT_LEAD_TIME, |median| median * LEAD_MEDIANS),
             made: now,
         })
@@ -105,7 +109,12 @@ impl Racing {
 
     /// Waits until the dial that started at `began` is slow, the budget allows a rival, and
     /// `start_rival` says that it has started one.
-    pub(super) async fn race(&self, began: Instant, mut start_rival: impl FnMut() -> bool) {
+    pub(super) async fn race(
+        &self,
+        began: Instant,
+        is_rival: bool,
+        mut start_rival: impl FnMut() -> bool,
+    ) {
         if self.share == 0.0 {
             return std::future::pending().await;
         }
@@ -113,14 +122,18 @@ impl Racing {
         loop {
             sleep_until(next_look).await;
             let now = Instant::now();
-            let patience = self.estimate(now).patience;
+            let estimate = self.estimate(now);
+            let patience = match is_rival {
+                true => estimate.rival_patience,
+                false => estimate.patience,
+            };
             next_look = now + REFRESH;
             let age = now - began;
             if age < patience {
                 next_look = next_look.min(began + patience);
                 continue;
             }
-            let has_stalled = age >= patience * STALL_FACTOR;
+            let has_stalled = age >= estimate.patience * STALL_FACTOR;
             if !self.state.lock().budget.try_spend(has_stalled) {
                 continue;
             }

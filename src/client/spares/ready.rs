@@ -22,6 +22,7 @@ use crate::{
 pub(in crate::client) struct Dialling {
     opening: Opening,
     pub(super) began: Instant,
+    pub(super) is_rival: bool,
     /// `None` once it has ended.
     record: Option<Record>,
 }
@@ -69,6 +70,7 @@ impl Dialling {
         Self {
             opening: opener.open(dial, slot),
             began,
+            is_rival,
             record: Some(record),
         }
     }

@@ -201,10 +201,11 @@ impl Spares {
         is_raced: bool,
     ) -> Option<Result<Ready, Error>> {
         let began = dialling.began;
+        let is_rival = dialling.is_rival;
         let overdue = async {
             if !is_raced {
                 let start = || self.edit(recipe, None, |it| it.start_rival(id, None)) == Some(true);
-                self.racing.race(began, start).await;
+                self.racing.race(began, is_rival, start).await;
             }
             sleep(began.elapsed()).await;
         };

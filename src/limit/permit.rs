@@ -187,7 +187,7 @@ impl Pacer for Permit {
         if effect.blames_pace {
             tracing::debug!(target: "tower_egress", %host, %verdict, "put down to the pace");
             verdict.scope = Scope::Pace;
-            verdict.likely_noise = effect.is_likely_noise;
+            verdict.noise = effect.noise;
         }
     }
 }

@@ -12,6 +12,7 @@ use crate::{
     Class, Error, ErrorKind, Reason, Scope, Verdict,
     identity::flow_run::{FlowRun, Restart},
     util::time::later,
+    verdict::NoiseOdds,
 };
 
 /// The wait after the gateway could not take a request. It doubles each time, so that a short fault
@@ -180,14 +181,16 @@ impl Progress {
 
     /// Takes a retry from the host's budget, unless this one is free.
     async fn afford_retry(&self, verdict: &Verdict, settings: &RetryValues) -> bool {
-        let is_blameless =
-            matches!(verdict.scope, Scope::Pace | Scope::Gateway) && !verdict.likely_noise;
+        let is_blameless = matches!(verdict.scope, Scope::Pace | Scope::Gateway)
+            && verdict.noise == NoiseOdds::Unlikely;
         if verdict.class == Class::Rate || is_blameless || verdict.cured || verdict.on_trial {
             return true;
         }
-        self.budgets
+        let is_paid = self
+            .budgets
             .spend(&self.host, settings, verdict.class)
-            .await
+            .await;
+        is_paid || verdict.noise == NoiseOdds::Even
     }
 
     /// Restarts the flow, or returns why it must not restart.

@@ -52,8 +52,8 @@ pub struct Verdict {
     /// It is a block on a pool's new session, while others of the pool are served. Finding good
     /// exits is the pool's routine work, so it says nothing about the host.
     pub(crate) on_trial: bool,
-    /// It has `Scope::Pace`, but would probably have come at any pace. So its retry is budgeted.
-    pub(crate) likely_noise: bool,
+    /// With `Scope::Pace`: whether it would have come at any pace.
+    pub(crate) noise: NoiseOdds,
     pub(crate) partial: bool,
     /// The whole body is in memory, so the site is no longer serving it.
     pub(crate) buffered: bool,
@@ -71,6 +71,18 @@ pub(crate) enum Unreadable {
     /// Something on an HTTP/2 connection, which may have been another request's reply.
     #[cfg_attr(not(feature = "hyper"), allow(dead_code))]
     Connection,
+}
+
+/// How likely it is that a refusal, though attributed to the pace, would have come at any pace.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum NoiseOdds {
+    /// Its retry is free.
+    #[default]
+    Unlikely,
+    /// Its retry is taken from the budget, but is made even if the budget is spent.
+    Even,
+    /// Its retry needs the budget, like any other.
+    Likely,
 }
 
 impl Verdict {
@@ -93,7 +105,7 @@ impl Verdict {
             bad_certificate: false,
             unreadable: None,
             on_trial: false,
-            likely_noise: false,
+            noise: NoiseOdds::Unlikely,
             partial: false,
             buffered: false,
             concluded: false,

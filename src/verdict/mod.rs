@@ -6,7 +6,7 @@ mod judgement;
 pub(crate) mod quota;
 mod wait;
 
-pub(crate) use self::judgement::Unreadable;
+pub(crate) use self::judgement::{NoiseOdds, Unreadable};
 pub use self::{
     class::{Class, Party, Scope},
     judgement::Verdict,

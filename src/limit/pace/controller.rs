@@ -11,6 +11,7 @@ use crate::{
     attempt::{LearnedLimit, Refusal},
     limit::{settings::LimitValues, ticket::Allowance},
     store::replica::Machine,
+    verdict::NoiseOdds,
 };
 
 /// A measured rate is reported as the site's limit once this many requests have succeeded under it.
@@ -48,8 +49,8 @@ pub(in crate::limit) struct Controller {
 pub(in crate::limit) struct Effect {
     /// It was a refusal, and is attributed to the pace.
     pub(in crate::limit) blames_pace: bool,
-    /// Even so, it is more likely noise.
-    pub(in crate::limit) is_likely_noise: bool,
+    /// Whether it may be noise even so.
+    pub(in crate::limit) noise: NoiseOdds,
     /// It slowed the host, for this refusal.
     pub(in crate::limit) slowed_for: Option<Refusal>,
     /// The host has answered nothing but Rate for too long.
@@ -170,10 +171,12 @@ impl Controller {
             traffic: &self.traffic,
         };
         let finding = experiment.refusal(refusal, context);
+        let noise = match finding {
+            Finding::Pace if was_sent_since_step => experiment.noise_odds(&self.search),
+            _ => NoiseOdds::Unlikely,
+        };
         Effect {
-            is_likely_noise: finding == Finding::Pace
-                && was_sent_since_step
-                && experiment.is_likely_noise(&self.search),
+            noise,
             blames_pace: finding != Finding::Unrelated,
             slowed_for: (finding == Finding::Step).then_some(refusal),
             ..Effect::default()

@@ -16,7 +16,7 @@ use super::{
     traffic::Traffic,
     watch::Watch,
 };
-use crate::{attempt::Refusal, limit::ticket::Allowance};
+use crate::{attempt::Refusal, limit::ticket::Allowance, verdict::NoiseOdds};
 
 /// A request that has already failed this many times is likelier a broken URL than a sign of a limit.
 const BROKEN_URL_RETRIES: u32 = 2;
@@ -130,12 +130,21 @@ impl Experiment {
         self.watches.iter().any(|watch| watch.noise.is_high())
     }
 
-    /// Whether noise explains a refusal better than the pace does, although the host is slowed: the
-    /// pace is too low for any limit, or the steps have been undone.
-    pub(super) fn is_likely_noise(&self, search: &RateSearch) -> bool {
+    /// How well noise explains a refusal, although the host is slowed. It is likely if the pace is
+    /// too low for any limit, or if a noisy site is under its limit or has none.
+    pub(super) fn noise_odds(&self, search: &RateSearch) -> NoiseOdds {
         let has_no_limit = search.tolerance().is_none() && self.slots.is_none();
         let was_restored = has_no_limit && self.is_noisy() && self.changed_at == self.calibrated_at;
-        self.silence.is_none() && (self.calibration.is_some() || was_restored)
+        let is_under_limit = self.is_noisy() && search.is_safe();
+        if self.silence.is_some() {
+            NoiseOdds::Unlikely
+        } else if self.calibration.is_some() || was_restored || is_under_limit {
+            NoiseOdds::Likely
+        } else if search.is_safe() && !self.has_calibrated() {
+            NoiseOdds::Even
+        } else {
+            NoiseOdds::Unlikely
+        }
     }
 
     /// Whether the pace is being held constant, so that a result says nothing about the limit.
@@ -263,7 +272,8 @@ impl Experiment {
             self.levels.count(seen, is_cause);
         }
         let is_free = context.search.pace().is_none() && self.slots.is_none();
-        if is_free || context.search.is_safe() {
+        // A first measurement can be a little too high, and the limit's refusals are not noise.
+        if is_free || (context.search.is_safe() && self.has_calibrated()) {
             for (index, watch) in self.watches.iter_mut().enumerate() {
                 let refused = signal.is_some_and(|signal| signal as usize == index);
                 watch.noise.learn(refused);
@@ -430,6 +440,10 @@ impl Experiment {
         let had_more_slots =
             (self.slots.as_ref()).is_some_and(|slots| ticket.beside >= slots.slots());
         ticket.at < self.changed_at || had_more_slots || context.search.is_stale(ticket)
+    }
+
+    fn has_calibrated(&self) -> bool {
+        self.calibrated_at > 0.0
     }
 
     fn is_slowed_for(&self, signal: Signal) -> bool {

@@ -19,7 +19,7 @@ const MIN_MEDIANS: f64 = 1.5;
 const MAX_MEDIANS: f64 = 3.0;
 /// The part of the budget that is planned for first rivals. The rest covers variance, and rivals
 /// that are slow themselves.
-const PLANNED_SHARE: f64 = 0.6;
+const PLANNED_SHARE: f64 = 0.65;
 /// A dial has stalled once it has taken this many times as long as a slow one.
 const STALL_FACTOR: u32 = 2;
 /// The lead time, as a multiple of the median dial time. The mean is about 1.5 times the median.

@@ -9,7 +9,7 @@ use std::{collections::VecDeque, time::Duration};
 use tokio::time::Instant;
 
 /// How many dials that have ended are remembered.
-const HISTORY: usize = 512;
+const HISTORY: usize = 1024;
 /// How many dials are timed at once. The others are skipped, which does not bias the estimate.
 const MAX_TIMED: usize = 256;
 /// The fewest samples that are needed for an estimate.
@@ -17,7 +17,11 @@ const MIN_SAMPLES: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Times {
-    ended: VecDeque<Sample>,
+    /// When each dial that has ended began, and how it went.
+    ended: VecDeque<(Instant, Sample)>,
+    /// When the last dial that has been forgotten ended. Of the dials that began before then, only
+    /// the slow ones are remembered, so all are left out.
+    complete_since: Option<Instant>,
     /// When each dial that is being timed began.
     under_way: Vec<Instant>,
 }
@@ -44,12 +48,14 @@ impl Times {
             self.under_way.swap_remove(at);
         }
         if self.ended.len() == HISTORY {
-            self.ended.pop_front();
+            let forgotten = self.ended.pop_front();
+            self.complete_since = forgotten.map(|(began, sample)| began + sample.time);
         }
-        self.ended.push_back(Sample {
+        let sample = Sample {
             time: now - began,
             is_censored: !has_finished,
-        });
+        };
+        self.ended.push_back((began, sample));
     }
 
     /// The time within which each of these shares of dials finishes, where that is known yet.
@@ -58,11 +64,18 @@ impl Times {
         shares: [f64; N],
         now: Instant,
     ) -> [Option<Duration>; N] {
-        let under_way = self.under_way.iter().map(|began| Sample {
-            time: now - *began,
-            is_censored: true,
+        let under_way = self.under_way.iter().map(|began| {
+            let sample = Sample {
+                time: now - *began,
+                is_censored: true,
+            };
+            (*began, sample)
         });
-        let mut samples: Vec<_> = self.ended.iter().copied().chain(under_way).collect();
+        let mut samples: Vec<_> = (self.ended.iter().copied())
+            .chain(under_way)
+            .filter(|(began, _)| Some(*began) >= self.complete_since)
+            .map(|(_, sample)| sample)
+            .collect();
         let mut quantiles = [None; N];
         if samples.len() < MIN_SAMPLES {
             return quantiles;
@@ -112,6 +125,25 @@ mod tests {
         assert_eq!(during_a_burst(40), [None, None]);
         assert_eq!(during_a_burst(80), [Some(50), None]);
         assert_eq!(during_a_burst(95), [Some(50), Some(90)]);
+    }
+
+    #[test]
+    fn a_steady_stream_does_not_look_slower_than_it_is() {
+        let mut times = Times::default();
+        let start = Instant::now();
+        let at = |ms| start + Duration::from_millis(ms);
+        // One dial begins each millisecond, and every tenth takes 900 ms, not 10.
+        for ms in 0..5000 {
+            assert!(times.begin(at(ms)));
+            for time in [10, 900] {
+                let began = ms.checked_sub(time);
+                if let Some(began) = began.filter(|it| (it % 10 == 0) == (time == 900)) {
+                    times.end(at(began), true, at(ms));
+                }
+            }
+        }
+        let expected = [Some(Duration::from_millis(10))];
+        assert_eq!(times.quantiles([0.89], at(5000)), expected);
     }
 
     #[test]

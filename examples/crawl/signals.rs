@@ -4,10 +4,14 @@ use std::{io, process, time::Duration};
 
 #[cfg(unix)]
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::{Instant, timeout_at};
 use tower_egress::ShutdownLayer;
 
 /// Requests on the wire have this long to finish. Docker kills a process 10 s after SIGTERM.
 pub const GRACE: Duration = Duration::from_secs(8);
+/// Signals that come this soon after one another count as one. `timeout`, for example, signals the
+/// process and then its group.
+const ECHO: Duration = Duration::from_secs(1);
 
 /// The first signal begins the shutdown, a second ends its grace period, and a third exits.
 pub fn stop_on_signal(shutdown: ShutdownLayer) -> io::Result<()> {
@@ -22,16 +26,20 @@ pub fn stop_on_signal(shutdown: ShutdownLayer) -> io::Result<()> {
         tokio::signal::windows::ctrl_break()?,
     );
     tokio::spawn(async move {
-        for grace in [Some(GRACE), Some(Duration::ZERO), None] {
+        let mut next_signal = async || {
             tokio::select! {
                 _ = interrupt.recv() => {}
                 _ = terminate.recv() => {}
             }
-            match grace {
-                Some(grace) => shutdown.begin(grace),
-                None => process::exit(1),
-            }
+        };
+        for grace in [GRACE, Duration::ZERO] {
+            next_signal().await;
+            shutdown.begin(grace);
+            let echoes_end = Instant::now() + ECHO;
+            while timeout_at(echoes_end, next_signal()).await.is_ok() {}
         }
+        next_signal().await;
+        process::exit(1);
     });
     Ok(())
 }

@@ -61,6 +61,8 @@ async fn a_signal_keeps_the_pages_on_the_wire_and_resume_fetches_only_the_rest()
         let jobs = urls("shop.test", 30);
         let mut child = crawl.start(&jobs, "--jobs jobs");
         eventually("the slots are full", || crawl.server.count() == 8).await;
+        // `timeout` sends its signal twice.
+        signal(&child, name).await;
         signal(&child, name).await;
         assert_eq!(child.wait().await.unwrap().code(), Some(1));
         assert!(crawl.read("log").contains("stopped by a signal"));
@@ -75,6 +77,18 @@ async fn a_signal_keeps_the_pages_on_the_wire_and_resume_fetches_only_the_rest()
         assert_eq!(crawl.outcomes(), ["ok"; 30]);
         assert_eq!(crawl.server.count(), 30);
     }
+}
+
+#[tokio::test]
+async fn a_later_signal_ends_the_grace_period() {
+    let crawl = Crawl::new(|_| Reply::page().after(6.0));
+    let mut child = crawl.start(&urls("shop.test", 8), "--jobs jobs");
+    eventually("the slots are full", || crawl.server.count() == 8).await;
+    signal(&child, "INT").await;
+    tokio::time::sleep(std::time::Duration::from_secs(2)).await;
+    signal(&child, "INT").await;
+    assert_eq!(child.wait().await.unwrap().code(), Some(1));
+    assert_eq!(crawl.outcomes(), ["shutdown"; 8]);
 }
 
 #[tokio::test]

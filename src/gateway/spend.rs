@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicBool, AtomicU64, Ordering::SeqCst},
     },
     time::Duration,
@@ -25,6 +25,8 @@ const STEPS: u64 = 100;
 const MAX_STEP: u64 = 1_000_000;
 /// Smaller amounts are reported after this long.
 const BATCH_TIME: Duration = Duration::from_millis(100);
+/// A report that Redis did not take is made again after this long.
+const RETRY_AFTER: Duration = Duration::from_millis(500);
 /// A worker that has not read the total for this long asks for it before it sends anything.
 const STALE_AFTER: Duration = Duration::from_secs(1);
 /// How long the fleet's count lasts after it was last added to.
@@ -48,6 +50,8 @@ struct Shared {
     /// The part of `ours` that the fleet's count includes.
     reported: AtomicU64,
     is_reporting: AtomicBool,
+    /// A report has failed, and a task will start another.
+    is_retrying: AtomicBool,
     hurry: Notify,
     heard_at: Mutex<Option<Instant>>,
 }
@@ -62,6 +66,7 @@ impl Spend {
                 tag: format!("account:{}", SessionId::new(&account, 0)),
                 reported: AtomicU64::new(0),
                 is_reporting: AtomicBool::new(false),
+                is_retrying: AtomicBool::new(false),
                 hurry: Notify::new(),
                 heard_at: Mutex::new(None),
             }
@@ -103,9 +108,7 @@ impl Spend {
         if before / step != before.saturating_add(bytes) / step {
             shared.hurry.notify_one();
         }
-        if !shared.is_reporting.swap(true, SeqCst) {
-            shared.fleet.background(counter.clone().report());
-        }
+        counter.start_reporting();
     }
 
     /// Whether [`sync`](Self::sync) must come before a send.
@@ -161,6 +164,26 @@ impl Counter {
         self.max_bytes.saturating_sub(spent)
     }
 
+    fn start_reporting(self: &Arc<Self>) {
+        if let Some(shared) = &self.shared
+            && !shared.is_reporting.swap(true, SeqCst)
+        {
+            shared.fleet.background(self.clone().report());
+        }
+    }
+
+    /// Starts reporting again after a failure. `flush` does not wait for this, since an outage can
+    /// be long.
+    async fn report_later(counter: Weak<Self>) {
+        tokio::time::sleep(RETRY_AFTER).await;
+        if let Some(counter) = counter.upgrade()
+            && let Some(shared) = &counter.shared
+        {
+            shared.is_retrying.store(false, SeqCst);
+            counter.start_reporting();
+        }
+    }
+
     /// Reports in batches, until nothing is left to report or Redis fails.
     async fn report(self: Arc<Self>) {
         let Some(shared) = &self.shared else { return };
@@ -169,6 +192,9 @@ impl Counter {
             shared.fleet.collect_batch(BATCH_TIME, &shared.hurry).await;
             let is_delivered = self.exchange(shared, unreported()).await;
             shared.is_reporting.store(false, SeqCst);
+            if !is_delivered && !shared.is_retrying.swap(true, SeqCst) {
+                tokio::spawn(Self::report_later(Arc::downgrade(&self)));
+            }
             // Whoever added bytes during the call has left them to this task.
             if !is_delivered || unreported() == 0 || shared.is_reporting.swap(true, SeqCst) {
                 return;

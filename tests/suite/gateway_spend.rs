@@ -267,19 +267,15 @@ async fn a_fleet_shares_one_cap_for_each_account() {
 #[tokio::test]
 #[ignore = "needs redis-server, which .ci/test installs"]
 async fn the_fleets_count_survives_the_loss_of_redis() {
-    let events = Events::capture();
     let mut server = RedisServer::start();
     let redis = Redis::connect(&server.url()).await.unwrap();
     let first = worker(&redis, ACCOUNT);
     spend(&first, 30).await;
     server.process.kill();
-    spend(&first, 30).await;
-    server.restart();
-    eventually("Redis is back", || {
-        !events.named("store_resumed").is_empty()
-    })
-    .await;
-    spend(&first, 10).await;
+    spend(&first, 40).await;
     redis.flush().await;
+    server.restart();
+    let has_count = || !server.query::<Vec<String>>("KEYS *:spend").is_empty();
+    eventually("the idle worker has reported", has_count).await;
     assert_eq!(spend(&worker(&redis, ACCOUNT), 200).await, 30);
 }

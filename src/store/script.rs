@@ -17,6 +17,8 @@ pub(crate) struct Script {
 pub(crate) enum KeyType {
     /// A table, packed with MessagePack.
     State,
+    /// A string that scripts store and compare, but never unpack. So its content cannot fail one.
+    Opaque,
     SortedSet,
     Set,
     List,
@@ -26,10 +28,11 @@ pub(crate) enum KeyType {
 }
 
 impl KeyType {
-    /// What Redis's `TYPE` command calls it.
+    /// What `repair.lua` calls it.
     pub(super) fn name(self) -> Option<&'static str> {
         match self {
             Self::State => Some("string"),
+            Self::Opaque => Some("opaque"),
             Self::SortedSet => Some("zset"),
             Self::Set => Some("set"),
             Self::List => Some("list"),

@@ -253,3 +253,48 @@ async fn a_fleet_finds_a_limit_that_does_not_say_429_and_loses_no_page() {
     }
     assert_within(site.count() as f64, 301.0, 400.0);
 }
+
+#[tokio::test]
+#[ignore = "needs redis-server, which .ci/test installs"]
+async fn a_damaged_gate_does_not_cost_the_learned_pace() {
+    let events = Events::capture();
+    let server = RedisServer::start();
+    let redis = handle(&server.url()).await;
+    let client = worker(&redis, "", &Mock::script([Reply::status(429)]));
+    fetch(&client, get(URL)).await.unwrap();
+    redis.flush().await;
+    // The result is published a moment after its slot is freed, and so meets the damage first.
+    fetch(&client, get(URL)).await.unwrap();
+    while server.query::<u32>("ZCARD egress:v1:{shop.test}:slots") > 0 {
+        tokio::task::yield_now().await;
+    }
+    server.query::<()>("SET egress:v1:{shop.test}:gate garbage");
+    redis.flush().await;
+    flood(&[client], 1).await;
+
+    let [reset] = &events.named("store_key_reset")[..] else {
+        panic!("{}", events.text());
+    };
+    assert!(reset.contains(":gate"), "{reset}");
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server, which .ci/test installs"]
+async fn when_redis_is_lost_the_workers_divide_the_rate() {
+    let mut server = RedisServer::start();
+    let site = Mock::always(Reply::page());
+    let mut handles = Vec::new();
+    for _ in 0..3 {
+        handles.push(handle(&server.url()).await);
+    }
+    let start_worker = |redis| worker(redis, "rate = 30", &site);
+    let workers: Vec<_> = handles.iter().map(start_worker).collect();
+    flood(&workers, 15).await;
+
+    server.process.kill();
+    eventually("Redis is lost", || !handles.iter().any(Redis::is_connected)).await;
+    let start = Instant::now();
+    flood(&workers, 33).await;
+    // Each worker has ten gaps of a tenth of a second.
+    assert!(since(start) >= 0.95, "{}", since(start));
+}

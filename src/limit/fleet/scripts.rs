@@ -9,7 +9,7 @@ use crate::{
     },
     store::{
         Call,
-        KeyType::{Set, SortedSet, State},
+        KeyType::{Opaque, Set, SortedSet, State},
         Reply, Script,
     },
     util::host::Host,
@@ -37,7 +37,7 @@ macro_rules! script {
 pub(super) static ADMIT: Script =
     script!("admit.lua", ("open-routes", Set), ("workers", SortedSet));
 static SETTLE: Script = script!("settle.lua");
-static PUBLISH: Script = script!("publish.lua", ("pace", State));
+static PUBLISH: Script = script!("publish.lua", ("pace", Opaque));
 
 /// Asks for a slot and a turn, for the lease `id`.
 pub(super) fn admit(host: &Host, id: &str, limit: &LimitValues) -> Call {

@@ -9,9 +9,10 @@ local index = 0
 for expected in string.gmatch(ARGS.types, '%S+') do
   index = index + 1
   local found = redis.call('TYPE', KEYS[index]).ok
-  if found ~= expected and found ~= 'none' then
+  local is_opaque = expected == 'opaque'
+  if found ~= (is_opaque and 'string' or expected) and found ~= 'none' then
     table.insert(mistyped, KEYS[index])
-  elseif found == 'string' then
+  elseif found == 'string' and not is_opaque then
     table.insert(states, KEYS[index])
   end
 end

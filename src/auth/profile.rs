@@ -5,10 +5,11 @@ use http::{HeaderMap, HeaderName, HeaderValue, header};
 use crate::settings::{Settings, ensure};
 
 /// These describe one message or one connection, or hold the gateway's password.
-const RESERVED: [HeaderName; 5] = [
+const RESERVED: [HeaderName; 6] = [
     header::HOST,
     header::CONNECTION,
     header::CONTENT_LENGTH,
+    header::RANGE,
     header::TRANSFER_ENCODING,
     header::PROXY_AUTHORIZATION,
 ];

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use http::{HeaderMap, HeaderValue, Request, Response, Uri, header::COOKIE};
+use http::{
+    HeaderMap, HeaderValue, Request, Response, Uri,
+    header::{ACCEPT_ENCODING, COOKIE},
+};
 
 use super::{
     chooser::Choice,
@@ -16,7 +19,7 @@ use crate::{
         jar::Jar,
         pool::Loan,
     },
-    util::opaque_debug,
+    util::{framing::ALL_CODINGS, opaque_debug},
 };
 
 type MakeHeaders = dyn Fn(&Lease, Option<SessionId>) -> HeaderMap + Send + Sync;
@@ -52,9 +55,9 @@ impl Visit {
             let headers = state
                 .get_or_insert_default()
                 .headers(|| make(lease, session));
-            add_missing(request.headers_mut(), headers);
+            add_headers(request.headers_mut(), headers);
         }
-        add_missing(request.headers_mut(), &profile.headers);
+        add_headers(request.headers_mut(), &profile.headers);
 
         let chain = request.extensions().get::<Chain>().cloned();
         if chain.is_none() && session.is_none() {
@@ -64,8 +67,10 @@ impl Visit {
         if let Some(state) = &state {
             state.touch();
             jar = (profile.cookies && session.is_some()).then(|| state.jar());
-            if let Some(jar) = jar.clone().or_else(|| chain.as_ref()?.jar_of(state)) {
-                add_cookies(request, &jar);
+            // An earlier hop may have been to a host that keeps no cookies.
+            let of_hops = chain.as_ref().and_then(|chain| chain.jar_of(state));
+            for jar in of_hops.iter().chain(&jar) {
+                add_cookies(request, jar);
             }
         }
         Some(Self {
@@ -102,16 +107,22 @@ impl Visit {
     }
 }
 
-/// Adds the jar's cookies after the caller's own, which keep their values.
+/// Adds the headers that a request lacks. The codings that a decoder asks for are only a default.
+fn add_headers(headers: &mut HeaderMap, extra: &HeaderMap) {
+    if extra.contains_key(ACCEPT_ENCODING) && headers.get(ACCEPT_ENCODING) == Some(&ALL_CODINGS) {
+        headers.remove(ACCEPT_ENCODING);
+    }
+    add_missing(headers, extra);
+}
+
+/// Adds the jar's cookies after those that the request has, which keep their values.
 fn add_cookies<B>(request: &mut Request<B>, jar: &Jar) {
     let own = request.headers().get_all(COOKIE).iter();
     let own: Vec<_> = own.map(HeaderValue::as_bytes).collect();
     let own = own.join(&b"; "[..]);
-    let is_own = |name: &str| {
+    let is_own = |name: &[u8]| {
         let mut pairs = own.split(|byte| *byte == b';');
-        pairs.any(|pair| {
-            pair.trim_ascii().split(|byte| *byte == b'=').next() == Some(name.as_bytes())
-        })
+        pairs.any(|pair| pair.trim_ascii().split(|byte| *byte == b'=').next() == Some(name))
     };
     let mut line = own.clone();
     for (name, value) in jar.cookies_for(request.uri()) {
@@ -121,7 +132,7 @@ fn add_cookies<B>(request: &mut Request<B>, jar: &Jar) {
         if !line.is_empty() {
             line.extend(b"; ");
         }
-        line.extend(format!("{name}={value}").bytes());
+        line.extend([name, value].join(&b'='));
     }
     if line.len() > own.len()
         && let Ok(mut value) = HeaderValue::try_from(line)

@@ -18,8 +18,6 @@ use crate::{
     util::{framing, inner_accessors, opaque_debug},
 };
 
-const ALL_CODINGS: HeaderValue = HeaderValue::from_static("zstd,gzip,deflate,br");
-
 /// Applies [`Decode`]. See the [module docs](crate::decode).
 #[derive(Clone, Debug, Default)]
 #[must_use]
@@ -69,7 +67,9 @@ where
         let accepted = headers.get(ACCEPT_ENCODING).cloned();
         if accepted.is_none() {
             // If the map is full, the site is asked for no coding.
-            headers.try_insert(ACCEPT_ENCODING, ALL_CODINGS).ok();
+            headers
+                .try_insert(ACCEPT_ENCODING, framing::ALL_CODINGS)
+                .ok();
         }
         ResponseFuture {
             future: self.inner.call(request),

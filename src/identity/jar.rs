@@ -3,6 +3,7 @@
 use std::{cmp::Reverse, collections::VecDeque};
 
 use cookie_store::{Cookie, CookieDomain, CookieStore};
+use encoding_rs::Encoding;
 use http::{HeaderMap, Uri, header::SET_COOKIE};
 use parking_lot::Mutex;
 use url::Url;
@@ -13,6 +14,8 @@ const MAX_COOKIE_SIZE: usize = 4096;
 const MAX_COOKIES: usize = 128;
 /// Servers refuse a request whose head is much larger than this.
 const MAX_TOTAL_SIZE: usize = 32 * 1024;
+/// A cookie is bytes in any charset, and the store takes text. This maps between them without loss.
+const BYTES_AS_TEXT: &Encoding = encoding_rs::X_USER_DEFINED;
 
 /// It has no `Debug`, so that no cookie can reach a log.
 #[derive(Default)]
@@ -54,7 +57,7 @@ impl Jar {
     }
 
     /// The names and values to send to `uri`, those with longer paths first.
-    pub(crate) fn cookies_for(&self, uri: &Uri) -> Vec<(String, String)> {
+    pub(crate) fn cookies_for(&self, uri: &Uri) -> Vec<(Vec<u8>, Vec<u8>)> {
         let contents = self.0.lock();
         let found = contents.as_ref().and_then(|it| Some((it, to_url(uri)?)));
         let Some((contents, url)) = found else {
@@ -62,7 +65,8 @@ impl Jar {
         };
         let mut cookies = contents.store.matches(&url);
         cookies.sort_by_key(|cookie| (Reverse(cookie.path.len()), cookie.name()));
-        let pair = |cookie: &Cookie<'_>| (cookie.name().to_owned(), cookie.value().to_owned());
+        let bytes = |text: &str| BYTES_AS_TEXT.encode(text).0.into_owned();
+        let pair = |cookie: &Cookie<'_>| (bytes(cookie.name()), bytes(cookie.value()));
         cookies.into_iter().map(pair).collect()
     }
 }
@@ -105,7 +109,8 @@ fn parse(line: &[u8], url: &Url) -> Option<Cookie<'static>> {
     if line.len() > MAX_COOKIE_SIZE {
         return None;
     }
-    let mut cookie = Cookie::parse(str::from_utf8(line).ok()?, url).ok()?;
+    let (line, _) = BYTES_AS_TEXT.decode_without_bom_handling(line);
+    let mut cookie = Cookie::parse(line, url).ok()?;
     if let CookieDomain::Suffix(domain) = &cookie.domain
         && psl::domain_str(domain).is_none()
     {
@@ -134,7 +139,19 @@ mod tests {
 
     fn names(jar: &Jar, url: &str) -> Vec<String> {
         let cookies = jar.cookies_for(&url.parse().unwrap());
-        cookies.into_iter().map(|(name, _)| name).collect()
+        let name = |(name, _)| String::from_utf8(name).unwrap();
+        cookies.into_iter().map(name).collect()
+    }
+
+    #[test]
+    fn a_cookie_is_sent_back_byte_for_byte_in_any_charset() {
+        let uri = "https://shop.test/".parse().unwrap();
+        for value in [&b"th\xe9\xa0"[..], "voilà".as_bytes()] {
+            let jar = Jar::default();
+            let line = [b"a=", value].concat().try_into().unwrap();
+            jar.store(&uri, &HeaderMap::from_iter([(SET_COOKIE, line)]));
+            assert_eq!(jar.cookies_for(&uri), [(b"a".to_vec(), value.to_vec())]);
+        }
     }
 
     #[test]

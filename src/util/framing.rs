@@ -6,6 +6,9 @@ use http::{
     response::Parts,
 };
 
+/// What `DecodeLayer` asks for, as tower-http's `DecompressionLayer` does.
+pub(crate) const ALL_CODINGS: HeaderValue = HeaderValue::from_static("zstd,gzip,deflate,br");
+
 /// The codings that a header lists, over all of its lines. `identity` is skipped.
 pub(crate) fn codings(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
     let lines = headers.get_all(name).into_iter();

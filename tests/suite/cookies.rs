@@ -257,3 +257,16 @@ async fn no_cookie_is_ever_sent_from_an_exit_that_did_not_receive_it() {
         assert!(crawl_fickle_world(seed).await > 10, "seed {seed}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_host_with_a_jar_gets_the_cookie_that_a_hop_to_another_host_has_set() {
+    let site = Mock::new(|hit| match hit.host.as_str() {
+        "shop.test" => Reply::page(),
+        _ => redirect(URL).header("set-cookie", "login=1; Domain=shop.test"),
+    });
+    let auth = auth().host("shop.test", Profile::new().cookies(true));
+    let client = EgressLayer::with_auth(auth).layer(site.clone());
+    let login = leased("https://login.shop.test/", Lease::sticky("s"));
+    fetch(&client, login).await.unwrap();
+    assert_eq!(cookies(&site), ["", "login=1"]);
+}

@@ -330,3 +330,21 @@ async fn a_config_file_names_the_gateway_and_the_default_lease() {
     let sticky = format!("other-de-koln-{:.4}", SessionId::new("s", 0));
     assert_eq!(names, ["other-de-koln", &sticky, "other-fr"]);
 }
+
+#[tokio::test]
+async fn a_job_can_name_a_pool_and_headers_and_the_crawler_names_itself() {
+    let crawl = Crawl::new(script([]));
+    let jobs = br#"https://shop.test/1
+        {"url": "https://shop.test/2", "pool": "p", "headers": {"User-Agent": "own"}}
+        {"url": "https://shop.test/3", "pool": "p", "session": "s"}"#;
+    let (outcomes, _) = crawl.run(jobs, "--jobs jobs").await;
+    let outcomes: Vec<_> = outcomes.iter().map(|(_, outcome)| outcome).collect();
+    assert_eq!(outcomes, ["ok", "ok", "config"]);
+
+    let mut hits = crawl.server.hits();
+    hits.sort_by(|one, other| one.path.cmp(&other.path));
+    let agent = |hit: &Hit| hit.headers["user-agent"].to_str().unwrap().to_owned();
+    assert!(agent(&hits[0]).contains("tower-egress"));
+    assert_eq!(agent(&hits[1]), "own");
+    assert!(hits[0].flag("sid").is_none() && hits[1].flag("sid").is_some());
+}

@@ -1,6 +1,9 @@
 //! The headers of hosts and identities.
 
-use http::{HeaderMap, header::USER_AGENT};
+use http::{
+    HeaderMap,
+    header::{ACCEPT_ENCODING, USER_AGENT},
+};
 
 use crate::prelude::*;
 
@@ -77,4 +80,17 @@ fn a_header_that_cannot_work_is_an_error_that_hides_its_value() {
             "{error}"
         );
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hosts_accept_encoding_replaces_the_decoders_but_not_the_requests() {
+    let plain = Profile::new().header(ACCEPT_ENCODING, "identity".parse().unwrap());
+    let site = Mock::always(Reply::page());
+    let client = EgressLayer::with_auth(auth().defaults(plain)).layer(site.clone());
+    fetch(&client, get(URL)).await.unwrap();
+    let mut request = get(URL);
+    let own = "gzip".parse().unwrap();
+    request.headers_mut().insert(ACCEPT_ENCODING, own);
+    fetch(&client, request).await.unwrap();
+    assert_eq!(values(&site, "accept-encoding"), ["identity", "gzip"]);
 }

@@ -172,6 +172,19 @@ async fn an_estimate_includes_a_rotating_requests_handshake_and_is_marked() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_estimate_counts_a_compressed_page_as_it_was_sent() {
+    let body = crate::classify::gzip(&[b'a'; 100_000]);
+    let reply = Reply::ok(body.clone())
+        .header("content-encoding", "gzip")
+        .header("content-length", body.len().to_string());
+    let egress = stack("");
+    let client = egress.layer(Mock::always(reply));
+    fetch(&client, get("http://shop.test/")).await.unwrap();
+    let sent = body.len() as f64;
+    assert_within(total(&egress).bytes() as f64, sent, sent + 200.0);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_rule_that_one_hosts_new_markup_outdates_is_named_once() {
     let events = Events::capture();
     let rules = ClassifyLayer::new().defaults(Rules::new().require("<article"));

@@ -63,7 +63,7 @@ where
             Ok(output) => return Ok(output),
             Err(error) => run.restart_at().ok_or(error)?,
         };
-        tokio::time::sleep_until(restart_at).await;
+        run.back_off(restart_at).await;
         flow.has_restarted.store(true, Relaxed);
     }
 }

@@ -9,12 +9,12 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::{exit::Exit, pool::Loan, session::Generation};
 use crate::{
     Error, ErrorKind, Reason, Verdict,
-    util::{opaque_debug, time::later},
+    util::{BoxFuture, opaque_debug, time::later},
 };
 
 /// What all runs of a flow share.
@@ -55,6 +55,8 @@ pub(crate) struct FlowRun {
     /// The session that a pool has lent it, until the run ends.
     loan: Mutex<Option<Arc<Loan>>>,
     ending: Mutex<Ending>,
+    /// Completes when a shutdown begins.
+    shutdown: Mutex<Option<BoxFuture<()>>>,
 }
 
 opaque_debug!(FlowRun);
@@ -81,6 +83,7 @@ impl FlowRun {
             pinned: OnceLock::new(),
             loan: Mutex::default(),
             ending: Mutex::new(Ending::Undecided),
+            shutdown: Mutex::default(),
         }
     }
 
@@ -145,6 +148,20 @@ impl FlowRun {
 
     pub(crate) fn give_up(&self, reason: Reason) {
         *self.ending.lock() = Ending::GivenUp(reason);
+    }
+
+    /// Ends the wait before a restart as soon as `shutdown` completes.
+    pub(crate) fn cut_backoff_short(&self, shutdown: BoxFuture<()>) {
+        *self.shutdown.lock() = Some(shutdown);
+    }
+
+    /// Waits until the time of a restart.
+    pub(super) async fn back_off(&self, until: Instant) {
+        let shutdown = self.shutdown.lock().take();
+        match shutdown {
+            Some(shutdown) => timeout_at(until, shutdown).await.unwrap_or_default(),
+            None => sleep_until(until).await,
+        }
     }
 
     /// When the flow is to start again, if it is.

@@ -1,11 +1,11 @@
-use std::{future::poll_fn, task::Poll, time::Duration};
+use std::time::Duration;
 
 use tokio::time::Instant;
 use tower_layer::Layer;
 
 use super::{
-    service::Shutdown,
-    signal::{Signal, Stage},
+    service::{Readying, Shutdown},
+    signal::Signal,
 };
 use crate::util::time::later;
 
@@ -40,18 +40,17 @@ impl ShutdownLayer {
 
     /// Waits until the shutdown has begun.
     pub async fn begun(&self) {
-        let mut subscription = self.signal.subscribe();
-        poll_fn(|cx| match subscription.stage(cx) {
-            Stage::Running => Poll::Pending,
-            Stage::Draining | Stage::Stopped => Poll::Ready(()),
-        })
-        .await;
+        self.signal.clone().begun().await;
     }
 
     /// Applies `layer`, or else makes a service that never shuts down, and has no cost.
     pub(crate) fn optional<S>(layer: Option<&Self>, inner: S) -> Shutdown<S> {
         let signal = layer.map(|layer| layer.signal.clone());
-        Shutdown { inner, signal }
+        Shutdown {
+            inner,
+            signal,
+            readying: Readying::default(),
+        }
     }
 }
 

@@ -13,7 +13,7 @@ use super::{
     signal::{Signal, Stage, Subscription},
 };
 use crate::{
-    Attempt, Bill, BoxError, Error, ErrorKind,
+    Attempt, Bill, BoxError, Error, ErrorKind, Lease,
     util::{self, inner_accessors, opaque_debug, polled_after_completion},
 };
 
@@ -22,6 +22,19 @@ use crate::{
 pub struct Shutdown<S> {
     pub(super) inner: S,
     pub(super) signal: Option<Signal>,
+    pub(super) readying: Readying,
+}
+
+/// Wakes a caller that waits in `poll_ready`. Each clone of the service has a caller of its own.
+#[derive(Default)]
+pub(super) struct Readying(Option<Subscription>);
+
+opaque_debug!(Readying);
+
+impl Clone for Readying {
+    fn clone(&self) -> Self {
+        Self::default()
+    }
 }
 
 impl<S> Shutdown<S> {
@@ -46,7 +59,14 @@ where
         if self.has_begun() {
             return Poll::Ready(Ok(()));
         }
-        util::poll_ready(&mut self.inner, cx)
+        let polled = util::poll_ready(&mut self.inner, cx);
+        if let (Poll::Pending, Some(signal)) = (&polled, &self.signal) {
+            let subscription = self.readying.0.get_or_insert_with(|| signal.subscribe());
+            if subscription.stage(cx) != Stage::Running {
+                return Poll::Ready(Ok(()));
+            }
+        }
+        polled
     }
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
@@ -57,6 +77,9 @@ where
             };
         }
         let watch = self.signal.as_ref().map(|signal| {
+            if let Some(Lease { run: Some(run), .. }) = request.extensions().get() {
+                run.cut_backoff_short(Box::pin(signal.clone().begun()));
+            }
             Box::new(Watch {
                 subscription: signal.subscribe(),
                 attempt: Attempt::of(&mut request),

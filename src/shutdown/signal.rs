@@ -1,6 +1,7 @@
 //! The state of a shutdown, and a request's subscription to it.
 
 use std::{
+    future::poll_fn,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
@@ -42,6 +43,16 @@ impl Signal {
 
     pub(super) fn deadline(&self) -> Option<Instant> {
         *self.deadline.read()
+    }
+
+    /// Waits until the shutdown has begun.
+    pub(super) async fn begun(self) {
+        let mut subscription = self.subscribe();
+        poll_fn(|cx| match subscription.stage(cx) {
+            Stage::Running => Poll::Pending,
+            Stage::Draining | Stage::Stopped => Poll::Ready(()),
+        })
+        .await;
     }
 
     pub(super) fn subscribe(&self) -> Subscription {

@@ -177,3 +177,34 @@ async fn a_request_that_is_still_opening_its_tunnel_ends_unsent() {
     let error = ended_by_shutdown(task).await;
     assert!(!error.verdict().may_have_been_sent());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_flow_that_waits_to_restart_ends_at_once() {
+    let stack = Stack::new(Mock::always(Reply::status(403)), "backoff = \"30s\"");
+    let client = stack.egress.layer(stack.site.clone());
+    let step = move |lease| fetch(&client, leased(URL, lease));
+    let task = spawn(flow(Lease::rotating(), step));
+    sleep(secs(0.01)).await;
+
+    let start = Instant::now();
+    stack.shutdown.begin(secs(10.0));
+    ended_by_shutdown(task).await;
+    assert_eq!((since(start), stack.site.count()), (0.0, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_caller_that_waits_for_readiness_is_refused_at_once() {
+    let shutdown = ShutdownLayer::new();
+    let client = ServiceBuilder::new()
+        .layer(shutdown.clone())
+        .concurrency_limit(1)
+        .service(Mock::always(Reply::page().after(5.0)));
+    let [sent, waiting] = [(); 2].map(|()| spawn(fetch(&client, get(URL))));
+    sleep(secs(1.0)).await;
+
+    let start = Instant::now();
+    shutdown.begin(secs(10.0));
+    ended_by_shutdown(waiting).await;
+    assert_eq!(since(start), 0.0);
+    sent.await.unwrap().unwrap();
+}

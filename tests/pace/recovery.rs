@@ -24,9 +24,10 @@ fn recovery(tally: &Tally, end: f64, pace: f64) -> f64 {
 /// The longest recovery of a site that allows 20 a second, after an incident of `length` seconds.
 fn worst_recovery(limit: Refusal, length: f64, incident: impl Fn(u64) -> (Rule, Refusal)) -> f64 {
     let end = INCIDENT_STARTS + length;
-    let runs = SEEDS.map(|seed| {
+    let stacks = |seed| [Stack::LimiterAlone, Stack::Rotating].map(|stack| (seed, stack));
+    let runs = SEEDS.flat_map(stacks).map(|(seed, stack)| {
         let crawl = Crawl {
-            stack: Stack::LimiterAlone,
+            stack,
             seconds: end + 600.0,
             ..Crawl::new(seed)
         };

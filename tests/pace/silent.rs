@@ -61,10 +61,9 @@ sites! {
     twenty_a_second_with_a_fifth_of_exits_blocked: 0.2, |_| (bucket(20.0, 20.0), 20.0), (0.8, 1.1);
 }
 
-fn assert_stays_fast(failing: f64, at_least: f64) {
+fn assert_stays_fast(failing: f64, stack: Stack, at_least: f64) {
     let worst = Worst::of(crawls().map(|(mut crawl, refusal)| {
-        // The breaker would rightly open now and then at 45%, and retries would run out of budget.
-        crawl.stack = Stack::LimiterAlone;
+        crawl.stack = stack;
         crawl.on_the_way = 1.0;
         crawl.latency *= [1.0, 5.0][crawl.seed as usize / 4];
         let tally = crawl.run([(noise(failing, crawl.seed), refusal)]);
@@ -73,23 +72,26 @@ fn assert_stays_fast(failing: f64, at_least: f64) {
             cost: tally.requests_a_page() * (1.0 - failing),
         }
     }));
-    println!("no limit, {failing} fail: {worst}");
+    println!("no limit, {failing} fail, {stack:?}: {worst}");
     assert!(worst.share >= at_least, "{worst}");
 }
 
 #[test]
 fn five_percent_of_noise_is_no_limit() {
-    assert_stays_fast(0.05, 0.9);
+    assert_stays_fast(0.05, Stack::LimiterAlone, 0.9);
+    assert_stays_fast(0.05, Stack::Rotating, 0.9);
 }
 
 #[test]
 fn a_quarter_of_noise_is_no_limit() {
-    assert_stays_fast(0.25, 0.85);
+    assert_stays_fast(0.25, Stack::LimiterAlone, 0.85);
+    assert_stays_fast(0.25, Stack::Rotating, 0.85);
 }
 
 #[test]
 fn nearly_half_of_noise_is_no_limit() {
-    assert_stays_fast(0.45, 0.75);
+    // The breaker would rightly open now and then at this share.
+    assert_stays_fast(0.45, Stack::LimiterAlone, 0.75);
 }
 
 #[test]

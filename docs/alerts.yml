@@ -23,7 +23,7 @@ groups:
             unless sum by (host) (rate(egress_not_modified_total[5m])) > 0
         for: 10m
         annotations:
-          summary: "{{ $labels.host }} takes requests and gives no validated page."
+          summary: "{{ $labels.host }} takes requests and returns no validated page."
       - alert: EgressPagesCostMore
         expr: |
           sum by (host) (rate(egress_transferred_bytes_total[30m]))

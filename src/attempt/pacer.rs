@@ -20,6 +20,9 @@ pub(crate) trait Pacer: Send + Sync {
 
     /// Counts a failure. If the host's pace may explain it, its scope becomes `Scope::Pace`.
     fn review(&self, verdict: &mut Verdict);
+
+    /// Whether the request's slot is one of a fleet's.
+    fn is_shared(&self) -> bool;
 }
 
 /// When a request may proceed.

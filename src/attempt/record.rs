@@ -87,8 +87,10 @@ struct Links {
 pub(crate) struct Facts {
     /// How many attempts at this request came before.
     pub(crate) retries: u32,
-    /// How many times the gateway could not take the request. These do not count as attempts.
-    pub(crate) requeues: u32,
+    /// How many of the request's dials the gateway has failed. These do not count as attempts.
+    pub(crate) failed_dials: u32,
+    /// Whether the retry layer has a copy of the request.
+    pub(crate) has_copy: bool,
     /// How many times the site did not process the request. These do not count either.
     pub(crate) resends: u32,
     /// How many exits have presented a bad certificate to the request, or to its flow.
@@ -333,6 +335,12 @@ impl Attempt {
 
     pub(crate) fn set_pacer(&self, pacer: Arc<dyn Pacer>) {
         self.0.links.lock().pacer = Some(pacer);
+    }
+
+    /// Whether the request holds a fleet's slot, and would be sent again if it gave that up.
+    pub(crate) fn can_give_way(&self) -> bool {
+        let is_shared = |pacer: &Arc<dyn Pacer>| pacer.is_shared();
+        self.0.facts.has_copy && self.0.links.lock().pacer.as_ref().is_some_and(is_shared)
     }
 
     /// Starts the rate and pause check that is made at the end of `phase`.

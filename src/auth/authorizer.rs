@@ -98,7 +98,11 @@ impl Authorizer {
     }
 
     /// Prepares the request's wait for the gateway.
-    pub(super) fn admission<B>(&self, request: &Request<B>) -> Result<Admission, Error> {
+    pub(super) fn admission<B>(
+        &self,
+        request: &Request<B>,
+        attempt: &Attempt,
+    ) -> Result<Admission, Error> {
         self.options.gateway.plan.check().map_err(Error::config)?;
         let host = Host::of(request);
         check_url(request, &host)?;
@@ -111,6 +115,7 @@ impl Authorizer {
             sticky: lease.get_ttl().is_some() || has_tunnel,
             plain: is_plain(request),
             canary: CanaryMark::is_on(request),
+            gives_way: attempt.can_give_way(),
         };
         Ok(Admission::new(self.account.clone(), target, needs))
     }

@@ -139,7 +139,7 @@ impl Exchange {
         if self.canary {
             return error;
         }
-        let is_out_of_excuses = self.attempt.facts().requeues >= MAX_UNEXPLAINED;
+        let is_out_of_excuses = self.attempt.facts().failed_dials >= MAX_UNEXPLAINED;
         match ruling {
             Ruling::Stop => self.pass.account().stopped().in_place_of(error),
             Ruling::Wait => requeue(error, cause),

@@ -51,6 +51,14 @@ struct State {
     status: GatewayStatus,
 }
 
+impl State {
+    /// Whether the gateway is failing, or is full and the host has another request next in line.
+    fn has_long_wait(&self, target: &Target) -> bool {
+        let is_limited = self.health.capacity().reported().is_some();
+        self.health.is_in_doubt() || (is_limited && self.queue.has_waiter(target.host.as_str()))
+    }
+}
+
 struct Waiter {
     host: SmolStr,
     since: Instant,
@@ -146,6 +154,7 @@ impl Account {
             Gate::Open | Gate::Probe if state.queue.is_empty() => {}
             Gate::Probe | Gate::Closed(_) | Gate::Stopped if needs.canary => {}
             Gate::Stopped => return Err(self.stop_error(&state).not_attempted()),
+            _ if needs.gives_way && state.has_long_wait(target) => return Err(Error::gave_way()),
             _ => return Ok(None),
         }
         Ok(Some(self.grant_at_once(&mut state, target, now)))

@@ -28,6 +28,9 @@ struct Inner {
     target: Target,
     /// `None` once the attempt has ended.
     permit: Mutex<Option<Permit>>,
+    /// As in [`Needs`](super::targets::Needs).
+    #[cfg_attr(not(feature = "hyper"), expect(dead_code))]
+    gives_way: bool,
 }
 
 impl Observer for Inner {
@@ -38,11 +41,12 @@ impl Observer for Inner {
 
 impl Pass {
     #[inline]
-    pub(crate) fn new(meter: Meter, target: Target, permit: Permit) -> Self {
+    pub(crate) fn new(meter: Meter, target: Target, permit: Permit, gives_way: bool) -> Self {
         Self(Arc::new(Inner {
             meter,
             target,
             permit: Mutex::new(Some(permit)),
+            gives_way,
         }))
     }
 
@@ -125,6 +129,7 @@ impl Pass {
             sticky: false,
             plain,
             canary: false,
+            gives_way: self.0.gives_way,
         };
         self.release();
         let target = &self.0.target;
@@ -144,7 +149,8 @@ impl Pass {
         let Inner { meter, target, .. } = &*self.0;
         let mut permit = meter.account.try_admit_spare(target, is_rival)?;
         let slot = permit.share_slot()?;
-        Some((Self::new(meter.clone(), target.clone(), permit), slot))
+        let pass = Self::new(meter.clone(), target.clone(), permit, false);
+        Some((pass, slot))
     }
 
     /// Releases the permit, for a request that cannot use it soon.

@@ -64,6 +64,9 @@ pub(crate) struct Needs {
     pub(crate) plain: bool,
     /// It is meant to find out the gateway's state, so it does not wait for a probe.
     pub(crate) canary: bool,
+    /// It holds a host's slot that other workers could use, and can queue for one again. So it does
+    /// not wait long.
+    pub(crate) gives_way: bool,
 }
 
 /// A target that has failed, and has not been served since.

@@ -170,6 +170,10 @@ impl Pacer for Permit {
         self.turn(None)
     }
 
+    fn is_shared(&self) -> bool {
+        self.mailbox.is_some()
+    }
+
     fn review(&self, verdict: &mut Verdict) {
         if !matches!(outcome::for_controller(verdict), Some(Outcome::Refused(_))) {
             return;

@@ -112,7 +112,8 @@ where
                         return Poll::Ready(Err(polled_after_completion()));
                     };
                     *this.request = copy_request(&request, this.copy);
-                    let attempt = required(this.progress.as_mut())?.start(&mut request)?;
+                    let progress = required(this.progress.as_mut())?;
+                    let attempt = progress.start(&mut request, this.request.is_some())?;
                     let future = this.inner.call(request);
                     this.state.set(State::Called { future, attempt });
                     continue;

@@ -9,7 +9,7 @@ use tower_egress::{
     auth::{GatewayState, Meaning},
 };
 
-use crate::prelude::*;
+use crate::{prelude::*, support::servers::RedisServer};
 
 /// A request, as the gateway sees it.
 #[derive(Clone)]
@@ -451,6 +451,7 @@ async fn an_account_that_is_refused_in_mid_run_draws_only_the_dials_under_way_an
                 assert!(error.to_string().contains("Not Today"), "{error}");
             }
             let under_way = (8 * hosts).min(200);
+            // The first refusals look like a limit on connections, so each is replaced once.
             assert!(
                 fake.failures() <= 2 * under_way + 25,
                 "{case}: {}",
@@ -723,5 +724,37 @@ async fn a_limit_that_cannot_work_is_an_error_that_names_it() {
         let error = fetch(&client, get(URL)).await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Config);
         assert!(error.to_string().contains(name), "{error}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server, which .ci/test installs"]
+async fn a_worker_that_waits_for_its_gateway_leaves_the_fleets_slots_to_the_others() {
+    let server = RedisServer::start();
+    let worker = async |gateway: Gateway, fake: &Fake| {
+        let redis = Redis::connect(&server.url()).await.unwrap();
+        let limit = HostLimitLayer::new().defaults(Limit::new().concurrency(6));
+        let layer = unforgiving(gateway).limit(limit).share(&redis);
+        layer.layer(fake.transport.clone())
+    };
+    for (gateway_in_trouble, trouble) in [
+        (gateway(), Unreachable),
+        (gateway().max_connections(1), Page(3.0)),
+    ] {
+        let healthy = Fake::new(|_| Page(0.05));
+        let progress = healthy.clone();
+        let troubled = Fake::new(move |dial| {
+            let has_recovered = dial.number == 0 || progress.dials().len() == 40;
+            if has_recovered { Page(0.02) } else { trouble }
+        });
+        let first = worker(gateway_in_trouble, &troubled).await;
+        assert_eq!(pages(&crawl(&first, 1, 1).await), 1);
+        let waiting = tokio::spawn(async move { crawl(&first, 1, 20).await });
+        sleep(secs(1.0)).await;
+
+        let second = worker(gateway(), &healthy).await;
+        assert_eq!(pages(&crawl(&second, 1, 40).await), 40);
+        assert!(healthy.peak() >= 4, "{trouble:?}: {}", healthy.peak());
+        assert_eq!(pages(&waiting.await.unwrap()), 20, "{trouble:?}");
     }
 }

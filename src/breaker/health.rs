@@ -382,6 +382,19 @@ mod tests {
     }
 
     #[test]
+    fn a_run_that_overtook_a_success_counts_once_only_in_a_short_window() {
+        for (earlier_successes, expected) in [(0, 1), (100, 6)] {
+            let mut health = Health::default();
+            record(
+                &mut health,
+                (0..earlier_successes).map(|_| Evidence::Success),
+            );
+            record(&mut health, failures(6, |_| {}).chain([Evidence::Success]));
+            assert_eq!(health.window.failures(), expected);
+        }
+    }
+
+    #[test]
     fn the_pace_excuses_only_a_route_that_has_worked() {
         let paced = || failures(10, |failure| failure.is_pace = true);
         assert_eq!(record(&mut Health::default(), paced()), FAILING);

@@ -125,6 +125,15 @@ mod tests {
     }
 
     #[test]
+    fn the_reserve_refills_at_its_set_rate() {
+        let settings = Retries::new().reserve(10).reserve_refill(0.5);
+        let settings = settings.resolve().unwrap();
+        let mut budget = Budget::default();
+        assert_eq!(drain(&mut budget, Class::Transient, &settings, 1.0), 10);
+        assert_eq!(drain(&mut budget, Class::Transient, &settings, 7.0), 3);
+    }
+
+    #[test]
     fn retries_that_workers_took_at_once_are_paid_back() {
         let settings = Retries::new().reserve(1).resolve().unwrap();
         let mut budget = Budget::default();

@@ -358,3 +358,18 @@ impl fmt::Display for Verdict {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_gateway_that_fails_while_it_forwards_may_have_sent_the_request() {
+        let may_have_sent = |status, forward| {
+            Verdict::of_gateway(status, &HeaderMap::new(), forward).may_have_been_sent()
+        };
+        assert!(may_have_sent(StatusCode::BAD_GATEWAY, true));
+        assert!(!may_have_sent(StatusCode::BAD_GATEWAY, false));
+        assert!(!may_have_sent(StatusCode::TOO_MANY_REQUESTS, true));
+    }
+}

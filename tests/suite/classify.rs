@@ -559,3 +559,46 @@ async fn a_request_keeps_its_hosts_rules_unless_it_brings_its_own() {
         );
     }
 }
+
+#[tokio::test]
+async fn any_rule_of_a_requests_own_replaces_all_of_its_hosts() {
+    for own in [
+        Rules::new().require("x"),
+        Rules::new().reject("y"),
+        Rules::new().block_redirect("/wall"),
+        Rules::new().min_length(1),
+        Rules::new().status(StatusCode::GONE, Identity),
+        Rules::new().validate(|_, _| Ok(())),
+    ] {
+        let layer = ClassifyLayer::new().defaults(article().min_length(100));
+        let mut request = get(URL);
+        request.extensions_mut().insert(own.clone());
+        let verdict = judge_with(layer, request, Reply::ok("x")).await;
+        assert_eq!(verdict.class(), Class::Ok, "{own:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_host_with_no_rules_inherits_none() {
+    let defaults = article()
+        .reject("x")
+        .min_length(100)
+        .status(StatusCode::OK, Identity)
+        .block_redirect("/wall")
+        .validate(|_, _| Err(classify::Rejection::blocked("never")));
+    let layer = ClassifyLayer::new()
+        .defaults(defaults)
+        .host("shop.test", Rules::none());
+    let to_wall = Reply::status(302).header("location", "/wall");
+    for reply in [Reply::ok("x"), to_wall] {
+        let verdict = judge_with(layer.clone(), get(URL), reply).await;
+        assert_eq!(verdict.class(), Class::Ok, "{verdict}");
+    }
+}
+
+#[tokio::test]
+async fn a_body_limit_of_zero_is_an_error_that_names_it() {
+    let layer = ClassifyLayer::new().defaults(Rules::new().body_limit(0));
+    let error = fetch(&layer.layer(Mock::script([])), get(URL)).await;
+    assert!(error.unwrap_err().to_string().contains("`body_limit`"));
+}

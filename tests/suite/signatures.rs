@@ -358,3 +358,14 @@ async fn required_text_counts_wherever_it_is_in_a_long_page() {
         assert_eq!(verdict(&result).class(), Class::Ok);
     }
 }
+
+#[tokio::test]
+async fn a_title_is_a_mark_only_if_it_is_the_whole_title() {
+    for (title, class) in [
+        ("Pardon Our Interruption", Class::Identity),
+        ("Pardon Our Interruption: a novel", Class::Ok),
+    ] {
+        let page = html(200, &format!("<title>{title}</title>"));
+        assert_eq!(judge(Rules::new(), page).await.class(), class, "{title}");
+    }
+}

@@ -364,6 +364,17 @@ mod tests {
     use super::*;
 
     #[test]
+    fn only_a_failure_with_no_answer_and_no_known_cause_is_unexplained() {
+        let of = |class, party| Verdict::new(class, party, "a rule");
+        let unexplained = of(Class::Transient, Party::Site);
+        assert!(unexplained.is_unexplained());
+        assert!(!of(Class::Terminal, Party::Site).is_unexplained());
+        assert!(!of(Class::Transient, Party::Gateway).is_unexplained());
+        let answered = unexplained.with_status(StatusCode::BAD_GATEWAY);
+        assert!(!answered.is_unexplained());
+    }
+
+    #[test]
     fn a_gateway_that_fails_while_it_forwards_may_have_sent_the_request() {
         let may_have_sent = |status, forward| {
             Verdict::of_gateway(status, &HeaderMap::new(), forward).may_have_been_sent()

@@ -24,7 +24,7 @@ use super::{
     ahead::Scout,
     bill::Bill,
     observer::Observers,
-    pacer::{Checkpoint, Pacer, SendCheck},
+    pacer::{Checkpoint, Pacer, SendCheck, Sharers},
     phase::Phase,
 };
 use crate::{
@@ -337,10 +337,12 @@ impl Attempt {
         self.0.links.lock().pacer = Some(pacer);
     }
 
-    /// Whether the request holds a fleet's slot, and would be sent again if it gave that up.
-    pub(crate) fn can_give_way(&self) -> bool {
-        let is_shared = |pacer: &Arc<dyn Pacer>| pacer.is_shared();
-        self.0.facts.has_copy && self.0.links.lock().pacer.as_ref().is_some_and(is_shared)
+    /// Who could have the request's slot. A request that cannot be sent again gives it to nobody.
+    pub(crate) fn sharers(&self) -> Sharers {
+        match self.pacer() {
+            Some(pacer) if self.0.facts.has_copy => pacer.sharers(),
+            _ => Sharers::None,
+        }
     }
 
     /// Starts the rate and pause check that is made at the end of `phase`.

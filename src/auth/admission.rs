@@ -75,6 +75,6 @@ impl Admission {
             bill: Attempt::bill_of(request),
             observers: attempt.listeners().unwrap_or_default(),
         };
-        Pass::new(meter, self.target, permit, self.needs.gives_way)
+        Pass::new(meter, self.target, permit, self.needs.sharers)
     }
 }

@@ -115,7 +115,7 @@ impl Authorizer {
             sticky: lease.get_ttl().is_some() || has_tunnel,
             plain: is_plain(request),
             canary: CanaryMark::is_on(request),
-            gives_way: attempt.can_give_way(),
+            sharers: attempt.sharers(),
         };
         Ok(Admission::new(self.account.clone(), target, needs))
     }

@@ -25,7 +25,7 @@ use super::{
     status::{GatewayState, GatewayStatus},
     targets::{Needs, Target},
 };
-use crate::{Error, Verdict, store::Fleet, util::time::FOREVER};
+use crate::{Error, Verdict, attempt::pacer::Sharers, store::Fleet, util::time::FOREVER};
 
 pub(crate) struct Account {
     pub(crate) spend: Spend,
@@ -52,10 +52,20 @@ struct State {
 }
 
 impl State {
-    /// Whether the gateway is failing, or is full and the host has another request next in line.
-    fn has_long_wait(&self, target: &Target) -> bool {
-        let is_limited = self.health.capacity().reported().is_some();
-        self.health.is_in_doubt() || (is_limited && self.queue.has_waiter(target.host.as_str()))
+    /// Whether a request that must wait should free its host's slot meanwhile.
+    ///
+    /// An outage can outlast the arrival of another worker. A wait for a connection is shorter, and
+    /// one request of each host stays in line for the next that is free.
+    fn asks_to_give_way(&self, target: &Target, needs: Needs) -> bool {
+        let is_behind_another = || {
+            let is_limited = self.health.capacity().reported().is_some();
+            is_limited && self.queue.has_waiter(target.host.as_str())
+        };
+        match needs.sharers {
+            Sharers::None => false,
+            Sharers::Possible => self.health.is_in_doubt(),
+            Sharers::Present => self.health.is_in_doubt() || is_behind_another(),
+        }
     }
 }
 
@@ -154,7 +164,7 @@ impl Account {
             Gate::Open | Gate::Probe if state.queue.is_empty() => {}
             Gate::Probe | Gate::Closed(_) | Gate::Stopped if needs.canary => {}
             Gate::Stopped => return Err(self.stop_error(&state).not_attempted()),
-            _ if needs.gives_way && state.has_long_wait(target) => return Err(Error::gave_way()),
+            _ if state.asks_to_give_way(target, needs) => return Err(Error::gave_way()),
             _ => return Ok(None),
         }
         Ok(Some(self.grant_at_once(&mut state, target, now)))

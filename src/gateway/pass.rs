@@ -14,7 +14,10 @@ use super::{
     password::Secret,
     targets::Target,
 };
-use crate::{Verdict, attempt::Observer};
+use crate::{
+    Verdict,
+    attempt::{Observer, pacer::Sharers},
+};
 
 /// Holds an attempt's meter, and its permit while the request is with the transport. Clones share it.
 ///
@@ -28,9 +31,8 @@ struct Inner {
     target: Target,
     /// `None` once the attempt has ended.
     permit: Mutex<Option<Permit>>,
-    /// As in [`Needs`](super::targets::Needs).
     #[cfg_attr(not(feature = "hyper"), expect(dead_code))]
-    gives_way: bool,
+    sharers: Sharers,
 }
 
 impl Observer for Inner {
@@ -41,12 +43,12 @@ impl Observer for Inner {
 
 impl Pass {
     #[inline]
-    pub(crate) fn new(meter: Meter, target: Target, permit: Permit, gives_way: bool) -> Self {
+    pub(crate) fn new(meter: Meter, target: Target, permit: Permit, sharers: Sharers) -> Self {
         Self(Arc::new(Inner {
             meter,
             target,
             permit: Mutex::new(Some(permit)),
-            gives_way,
+            sharers,
         }))
     }
 
@@ -129,7 +131,7 @@ impl Pass {
             sticky: false,
             plain,
             canary: false,
-            gives_way: self.0.gives_way,
+            sharers: self.0.sharers,
         };
         self.release();
         let target = &self.0.target;
@@ -149,7 +151,7 @@ impl Pass {
         let Inner { meter, target, .. } = &*self.0;
         let mut permit = meter.account.try_admit_spare(target, is_rival)?;
         let slot = permit.share_slot()?;
-        let pass = Self::new(meter.clone(), target.clone(), permit, false);
+        let pass = Self::new(meter.clone(), target.clone(), permit, Sharers::None);
         Some((pass, slot))
     }
 

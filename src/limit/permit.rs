@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind, Scope, Verdict,
-    attempt::pacer::{Checkpoint, Pacer, Turn},
+    attempt::pacer::{Checkpoint, Pacer, Sharers, Turn},
     store::{
         Mailbox,
         replica::{self, Urgency},
@@ -170,8 +170,16 @@ impl Pacer for Permit {
         self.turn(None)
     }
 
-    fn is_shared(&self) -> bool {
-        self.mailbox.is_some()
+    fn sharers(&self) -> Sharers {
+        if self.mailbox.is_none() {
+            return Sharers::None;
+        }
+        let Applicant { hosts, host, .. } = &self.applicant;
+        let census = hosts.table.get(host.key(), |state| state.member().census);
+        match census.flatten() {
+            Some((workers, _)) if workers > 1 => Sharers::Present,
+            _ => Sharers::Possible,
+        }
     }
 
     fn review(&self, verdict: &mut Verdict) {

@@ -744,15 +744,16 @@ async fn a_worker_that_waits_for_its_gateway_leaves_the_fleets_slots_to_the_othe
         let healthy = Fake::new(|_| Page(0.05));
         let progress = healthy.clone();
         let troubled = Fake::new(move |dial| {
-            let has_recovered = dial.number == 0 || progress.dials().len() == 40;
+            let has_recovered = dial.number == 0 || progress.dials().len() > 40;
             if has_recovered { Page(0.02) } else { trouble }
         });
         let first = worker(gateway_in_trouble, &troubled).await;
+        let second = worker(gateway(), &healthy).await;
+        assert_eq!(pages(&crawl(&second, 1, 1).await), 1);
         assert_eq!(pages(&crawl(&first, 1, 1).await), 1);
         let waiting = tokio::spawn(async move { crawl(&first, 1, 20).await });
         sleep(secs(1.0)).await;
 
-        let second = worker(gateway(), &healthy).await;
         assert_eq!(pages(&crawl(&second, 1, 40).await), 40);
         assert!(healthy.peak() >= 4, "{trouble:?}: {}", healthy.peak());
         assert_eq!(pages(&waiting.await.unwrap()), 20, "{trouble:?}");

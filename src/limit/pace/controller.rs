@@ -311,6 +311,19 @@ mod tests {
     }
 
     #[test]
+    fn a_host_that_has_answered_is_never_taken_for_a_new_one() {
+        for limit in [Limit::new(), Limit::new().adaptive(false)] {
+            let limit = limit.resolve().unwrap();
+            let mut controller = Controller::default();
+            assert!(!controller.has_answered());
+            for (number, outcome) in [(1, Outcome::Answered), (2, UNAVAILABLE)] {
+                controller.apply(&Observation::example(number, 1.0, outcome), &limit);
+                assert!(controller.has_answered());
+            }
+        }
+    }
+
+    #[test]
     fn only_real_answers_raise_the_pace() {
         let slow_down = Outcome::SlowDown {
             status: 429,

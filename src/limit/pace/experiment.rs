@@ -461,3 +461,23 @@ impl Finding {
         if is_pace { Self::Pace } else { Self::Unrelated }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::limit::pace::noise::Tally;
+
+    #[test]
+    fn a_refusal_is_likely_noise_only_once_much_noise_has_been_found() {
+        let search = RateSearch::default();
+        let mut experiment = Experiment::default();
+        assert_eq!(experiment.noise_odds(&search), NoiseOdds::Unlikely);
+        experiment.watches[0].noise.calibrate(Tally {
+            results: 60,
+            refusals: 15,
+        });
+        assert_eq!(experiment.noise_odds(&search), NoiseOdds::Likely);
+        experiment.change(5.0);
+        assert_eq!(experiment.noise_odds(&search), NoiseOdds::Unlikely);
+    }
+}

@@ -158,6 +158,17 @@ mod tests {
     }
 
     #[test]
+    fn many_refusals_with_no_answer_are_a_silence_even_if_others_are_still_in_flight() {
+        let mut watch = Watch::default();
+        let count = (1..20).find(|count| {
+            let seen = Observation::example(2 * count, 1.0, Outcome::Answered);
+            watch.refusals.push(&seen, false);
+            watch.is_silence()
+        });
+        assert_eq!(count, Some(12));
+    }
+
+    #[test]
     fn a_quiet_site_needs_only_a_few_refusals_in_a_row() {
         assert_eq!(run_for(|watch| watch.alarm(true, 20.0).is_some()), Some(2));
         assert_eq!(run_for(|watch| watch.alarm(false, 20.0).is_some()), Some(3));

@@ -79,6 +79,7 @@ impl Permit {
         let Some(outcome) = outcome::for_controller(verdict) else {
             return (Effect::default(), None);
         };
+        let others_fail = state.failing_routes.are_others(&self.applicant.country);
         if !self.concerns_host(state, outcome) {
             return (*counted.insert(Effect::default()), None);
         }
@@ -90,6 +91,7 @@ impl Permit {
             outcome,
             under_way: state.open.saturating_sub(1),
             retries: self.applicant.retries,
+            others_fail,
             session: verdict.session.map(|session| session.to_u64()),
         };
         let urgency = fleet.map(|_| urgency(state, &seen));

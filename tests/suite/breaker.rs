@@ -409,3 +409,36 @@ async fn replies_that_can_never_be_read_count_against_no_route() {
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_route_that_is_down_from_the_start_does_not_slow_the_hosts_other_route() {
+    let site = Mock::new(|hit| match hit.flag("country") {
+        Some("de") => Reply::status(503).after(0.01),
+        _ => Reply::page().after(0.05),
+    });
+    // As on several threads, refusals are judged while the others still hold their slots.
+    let client = ServiceBuilder::new()
+        .layer(IdentityRetryLayer::new())
+        .layer(HostLimitLayer::new())
+        .then(async |result: Result<_, Error>| {
+            sleep(secs(0.001)).await;
+            result
+        })
+        .layer(CircuitBreakerLayer::new())
+        .layer(ClassifyLayer::new())
+        .layer(auth())
+        .service(site);
+    let send = |(n, country)| {
+        let request = leased(&format!("{URL}{n}"), Lease::rotating().country(country));
+        tokio::spawn(fetch(&client, request))
+    };
+    let countries = ["de"; 100].into_iter().chain(["us"; 200]);
+    let mut tasks: Vec<_> = countries.enumerate().map(send).collect();
+
+    let start = Instant::now();
+    for task in tasks.split_off(100) {
+        task.await.unwrap().unwrap();
+    }
+    // Alone, they take 1.3 s. A new host that only refuses is held back for a second.
+    assert_within(since(start), 1.3, 3.0);
+}

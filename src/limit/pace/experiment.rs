@@ -234,7 +234,8 @@ impl Experiment {
     fn warm_up(&mut self, cold: &ColdStart, context: &mut Context<'_>) -> Option<Refusal> {
         self.answered = true;
         let refusal = self.cause.take()?;
-        if cold.is_down() {
+        // An answer on another route does not show that slowing down has cured anything.
+        if cold.is_down() || context.seen.others_fail {
             self.change(context.seen.now);
             return None;
         }

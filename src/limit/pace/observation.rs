@@ -12,6 +12,8 @@ pub(in crate::limit) struct Observation {
     pub(in crate::limit) under_way: usize,
     /// How many attempts at the same request had failed.
     pub(in crate::limit) retries: u32,
+    /// Other routes of the host were failing, and its own was not.
+    pub(in crate::limit) others_fail: bool,
     /// A number for its exit, if its lease was sticky.
     pub(in crate::limit) session: Option<u64>,
 }
@@ -71,6 +73,7 @@ impl Observation {
             outcome,
             under_way: 0,
             retries: 0,
+            others_fail: false,
             session: None,
         }
     }

@@ -484,7 +484,7 @@ async fn limits_change_while_a_request_waits(store: Store) {
             pair.send(0, get(&url)).await.ok();
         }
         let waiting = tokio::spawn(join_all(
-            [(); 200].map(|()| fetch(&pair.workers[0], get(&url))),
+            (0..200).map(|_| fetch(&pair.workers[0], get(&url))),
         ));
         sleep(secs(0.1)).await;
         pair.layers[0].get_limit().update_defaults(change).unwrap();

@@ -39,11 +39,12 @@ pub(super) enum Place {
     Text,
 }
 
-/// Whether a page's style sheets are read, to find what they hide. Real pages have large ones.
+/// What a walk does at a style sheet, which may hide some of the page's text.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Styles {
     Read,
-    Skip,
+    /// It stops, since the page may still be small. Real pages have large style sheets.
+    Stop,
 }
 
 /// Returns the body from its first tag, if it starts with one.
@@ -97,7 +98,10 @@ pub(super) fn walk_small_page<'a>(
                     visit(Place::Title, tag.content.trim_ascii());
                 } else if tag.is("script") && memmem::find(tag.source, b"json").is_none() {
                     visit(Place::Markup, tag.content);
-                } else if tag.is("style") && styles == Styles::Read {
+                } else if tag.is("style") {
+                    if styles == Styles::Stop {
+                        return true;
+                    }
                     hidden.read_styles(tag.content);
                 }
             }

@@ -247,7 +247,7 @@ impl Signatures {
 
     fn in_html(&self, head: &Parts, body: &[u8]) -> Option<&Signature> {
         let body = document(body)?;
-        if body.len() > WALK_FIRST_ABOVE && !walk_small_page(body, Styles::Skip, |_, _| {}) {
+        if body.len() > WALK_FIRST_ABOVE && !walk_small_page(body, Styles::Stop, |_, _| {}) {
             return None;
         }
         self.marks.first_in(body)?;

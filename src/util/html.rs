@@ -44,8 +44,11 @@ impl<'a> Iterator for Tokens<'a> {
             return Some(Token::End(name));
         }
         let name = name_at(&rest[1..]);
+        let after_name = "<".len() + name.len();
         let mut tag = Tag {
-            source: take(rest, find_tag_end),
+            source: take(rest, |it| {
+                Some(after_name + find_tag_end(&it[after_name..])?)
+            }),
             name,
             content: &[],
         };
@@ -125,7 +128,7 @@ fn name_at(mut text: &[u8]) -> &[u8] {
 /// The index just past the next `>`.
 #[inline]
 fn find_tag_end(text: &[u8]) -> Option<usize> {
-    // An end tag has nothing after its name, so no search is needed.
+    // Many tags have nothing after their name, so no search is needed.
     if text.starts_with(b">") {
         return Some(1);
     }

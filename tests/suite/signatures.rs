@@ -180,8 +180,13 @@ async fn a_challenge_with_no_words_or_with_only_weak_marks_is_known_by_all_of_it
 async fn hidden_text_does_not_make_a_challenge_a_real_page() {
     for length in [3000, 100_000] {
         let filler = "x".repeat(length);
-        for (attribute, class) in [("hidden", Class::Identity), ("id=a", Class::Ok)] {
-            let body = format!("{}<div {attribute}><b>{filler}</b></div>", BODIES[1].2);
+        for (opening, class) in [
+            ("<div hidden>", Class::Identity),
+            ("<style>#a{display:none}</style><div id=a>", Class::Identity),
+            ("<style>#b{display:none}</style><div id=a>", Class::Ok),
+            ("<div id=a>", Class::Ok),
+        ] {
+            let body = format!("{}{opening}<b>{filler}</b></div>", BODIES[1].2);
             assert_eq!(judge(Rules::new(), html(200, &body)).await.class(), class);
         }
     }

@@ -68,11 +68,6 @@ impl Survey {
         self.0.get()?.as_ref()
     }
 
-    /// Whether a pipeline exists, or may still be found.
-    pub(crate) fn is_of_use(&self) -> bool {
-        !matches!(self.0.get(), Some(None))
-    }
-
     pub(crate) fn is_done(&self) -> bool {
         self.0.get().is_some()
     }

@@ -39,6 +39,7 @@ pub(crate) mod queue_watch;
 mod record;
 pub(crate) mod repeat;
 mod report;
+pub(crate) mod stall;
 
 pub use self::{
     observer::Observer,

@@ -20,17 +20,6 @@ pub(crate) trait Pacer: Send + Sync {
 
     /// Counts a failure. If the host's pace may explain it, its scope becomes `Scope::Pace`.
     fn review(&self, verdict: &mut Verdict);
-
-    fn sharers(&self) -> Sharers;
-}
-
-/// Whether another worker could use a request's slot, if the request gave it up.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Sharers {
-    None,
-    /// The slot is a fleet's, but the host has no other worker for now.
-    Possible,
-    Present,
 }
 
 /// When a request may proceed.

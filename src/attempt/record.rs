@@ -24,8 +24,9 @@ use super::{
     ahead::Scout,
     bill::Bill,
     observer::Observers,
-    pacer::{Checkpoint, Pacer, SendCheck, Sharers},
+    pacer::{Checkpoint, Pacer, SendCheck},
     phase::Phase,
+    stall::Stall,
 };
 use crate::{
     Class, Error, Scope, Verdict,
@@ -58,7 +59,8 @@ struct Record {
     credentials_taken: AtomicBool,
     metered: AtomicBool,
     timed_out: AtomicBool,
-    /// These two say whether `links` is worth locking.
+    /// These three say whether `links` is worth locking.
+    is_stalled: AtomicBool,
     has_forks: AtomicBool,
     is_observed: AtomicBool,
     /// A rotating exit has no state to keep.
@@ -78,6 +80,7 @@ struct Links {
     sent_at: Option<Instant>,
     /// The pooled session, which is held until the attempt ends.
     loan: Option<Arc<Loan>>,
+    stall: Option<Stall>,
     /// Oldest first.
     forks: Vec<Attempt>,
 }
@@ -89,8 +92,6 @@ pub(crate) struct Facts {
     pub(crate) retries: u32,
     /// How many of the request's dials the gateway has failed. These do not count as attempts.
     pub(crate) failed_dials: u32,
-    /// Whether the retry layer has a copy of the request.
-    pub(crate) has_copy: bool,
     /// How many times the site did not process the request. These do not count either.
     pub(crate) resends: u32,
     /// How many exits have presented a bad certificate to the request, or to its flow.
@@ -337,12 +338,22 @@ impl Attempt {
         self.0.links.lock().pacer = Some(pacer);
     }
 
-    /// Who could have the request's slot. A request that cannot be sent again gives it to nobody.
-    pub(crate) fn sharers(&self) -> Sharers {
-        match self.pacer() {
-            Some(pacer) if self.0.facts.has_copy => pacer.sharers(),
-            _ => Sharers::None,
+    /// Reports that the request is waiting for the gateway, in the poll that is under way.
+    pub(crate) fn stall(&self, stall: Stall) {
+        self.0.links.lock().stall = Some(stall);
+        self.0.is_stalled.store(true, Relaxed);
+    }
+
+    /// Takes what the latest poll has reported. It does not count if the request went on within
+    /// that poll, or has forks, which may be on the wire.
+    #[inline]
+    pub(crate) fn take_stall(&self) -> Option<Stall> {
+        if !self.0.is_stalled.load(Relaxed) || self.has_forks() {
+            return None;
         }
+        self.0.is_stalled.store(false, Relaxed);
+        let stall = self.0.links.lock().stall.take();
+        stall.filter(|_| self.own_phase() == Phase::Queued)
     }
 
     /// Starts the rate and pause check that is made at the end of `phase`.
@@ -425,6 +436,7 @@ impl Attempt {
             credentials_taken: AtomicBool::new(false),
             metered: AtomicBool::new(false),
             timed_out: AtomicBool::new(false),
+            is_stalled: AtomicBool::new(false),
             has_forks: AtomicBool::new(false),
             is_observed: AtomicBool::new(!links.observers.is_empty()),
             has_rotating_exit: AtomicBool::new(false),

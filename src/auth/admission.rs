@@ -1,7 +1,6 @@
 //! One request's wait for a permit to use the gateway.
 
 use std::{
-    pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
 };
@@ -11,10 +10,11 @@ use http::Request;
 use crate::{
     Attempt, Error,
     gateway::{
-        account::{Account, Permit, Waiting},
+        account::{Account, Permit},
         meter::Meter,
         pass::Pass,
         targets::{Needs, Target},
+        wait::Wait,
     },
 };
 
@@ -26,8 +26,7 @@ pub(super) struct Admission {
 }
 
 enum State {
-    Outside,
-    Queued(Waiting),
+    Outside(Wait),
     Admitted(Permit),
 }
 
@@ -37,7 +36,7 @@ impl Admission {
             account,
             target,
             needs,
-            state: State::Outside,
+            state: State::Outside(Wait::default()),
         }
     }
 
@@ -49,32 +48,34 @@ impl Admission {
         Ok(matches!(self.state, State::Admitted(_)))
     }
 
-    pub(super) fn poll_enter(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        if matches!(self.state, State::Outside) && !self.try_enter()? {
-            self.state = State::Queued(self.account.wait(&self.target));
-        }
-        if let State::Queued(waiting) = &mut self.state {
-            self.state = State::Admitted(ready!(Pin::new(waiting).poll(cx))?);
+    pub(super) fn poll_enter(
+        &mut self,
+        attempt: &Attempt,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(), Error>> {
+        if let State::Outside(wait) = &mut self.state {
+            let polled = wait.poll(&self.account, &self.target, self.needs, Some(attempt), cx);
+            self.state = State::Admitted(ready!(polled)?);
         }
         Poll::Ready(self.account.spend.check())
     }
 
     /// Releases the permit, for a request that cannot use it soon.
     pub(super) fn leave(&mut self) {
-        self.state = State::Outside;
+        self.state = State::Outside(Wait::default());
     }
 
     /// Transfers the permit to the transport, as the request is sent.
     pub(super) fn into_pass<B>(self, request: &Request<B>, attempt: &Attempt) -> Pass {
         let permit = match self.state {
             State::Admitted(permit) => permit,
-            State::Outside | State::Queued(_) => Permit::default(),
+            State::Outside(_) => Permit::default(),
         };
         let meter = Meter {
             account: self.account,
             bill: Attempt::bill_of(request),
             observers: attempt.listeners().unwrap_or_default(),
         };
-        Pass::new(meter, self.target, permit, self.needs.sharers)
+        Pass::new(meter, self.target, permit)
     }
 }

@@ -98,11 +98,7 @@ impl Authorizer {
     }
 
     /// Prepares the request's wait for the gateway.
-    pub(super) fn admission<B>(
-        &self,
-        request: &Request<B>,
-        attempt: &Attempt,
-    ) -> Result<Admission, Error> {
+    pub(super) fn admission<B>(&self, request: &Request<B>) -> Result<Admission, Error> {
         self.options.gateway.plan.check().map_err(Error::config)?;
         let host = Host::of(request);
         check_url(request, &host)?;
@@ -115,7 +111,6 @@ impl Authorizer {
             sticky: lease.get_ttl().is_some() || has_tunnel,
             plain: is_plain(request),
             canary: CanaryMark::is_on(request),
-            sharers: attempt.sharers(),
         };
         Ok(Admission::new(self.account.clone(), target, needs))
     }

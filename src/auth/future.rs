@@ -64,7 +64,7 @@ where
     fn poll_ready(&mut self, attempt: &Attempt, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         attempt.set_phase(Phase::Queued);
         ready!(self.call.poll_pause(cx));
-        ready!(self.admission.poll_enter(cx))?;
+        ready!(self.admission.poll_enter(attempt, cx))?;
         let polled = self.call.poll_ready(attempt, cx);
         if polled.is_pending() && self.call.is_paused() {
             // A pause can be long, and other hosts can use the connection meanwhile.

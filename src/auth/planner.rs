@@ -34,7 +34,7 @@ impl EarlyLogin {
         }
         let attempt = Attempt::of(stand_in);
         let pass = authorizer
-            .admission(stand_in, &attempt)?
+            .admission(stand_in)?
             .into_pass(stand_in, &attempt);
         let lease = authorizer.lease(stand_in).clone();
         let credentials = match authorizer.chooser.pool(&lease, stand_in) {

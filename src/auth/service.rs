@@ -39,7 +39,7 @@ impl<S> GatewayAuth<S> {
         S: Service<Request<B>> + Clone,
     {
         let authorizer = &self.authorizer;
-        let mut admission = authorizer.admission(&request, attempt)?;
+        let mut admission = authorizer.admission(&request)?;
         let mut check = attempt.send_check(Phase::Authorizing);
         let mut hold = |request, check, admission| {
             let call = DeferredCall::releasing(&mut self.inner, request, check);

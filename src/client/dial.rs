@@ -12,8 +12,14 @@ use std::{
     task::Poll,
 };
 
+use tokio::sync::Semaphore;
+
 use super::{connections::Lead, spares::Order};
-use crate::{Attempt, Bill, Error, ErrorKind, attempt::Phase, gateway::pass::Pass};
+use crate::{
+    Attempt, Bill, Error, ErrorKind,
+    attempt::{Phase, stall::Stall},
+    gateway::{account::Slot, pass::Pass},
+};
 
 tokio::task_local! {
     static ERRAND: Errand;
@@ -52,6 +58,26 @@ impl Errand {
     pub(super) fn lead(&self, lead: Option<Lead>) {
         self.lead.replace(lead);
     }
+}
+
+/// Waits until the gateway has room for a connection.
+pub(super) async fn slot(pass: &Pass, plain: bool) -> Result<Arc<Slot>, Error> {
+    let attempt = Errand::with(|errand| errand.attempt.clone());
+    queue(pass.slot(plain, attempt)).await
+}
+
+/// Waits for the request that is opening the session's connection. If that one may be waiting for
+/// the gateway, this one is stalled too.
+pub(super) async fn await_leader(opening: &Semaphore, attempt: &Attempt, pass: &Pass) {
+    let mut opened = pin!(opening.acquire());
+    let opened = poll_fn(|cx| {
+        let polled = opened.as_mut().poll(cx);
+        if polled.is_pending() && pass.account().has_waiters() {
+            attempt.stall(Stall::new(cx.waker(), None));
+        }
+        polled
+    });
+    drop(opened.await);
 }
 
 /// Waits for a slot, but gives up if the request is sent on another connection meanwhile.

@@ -73,14 +73,18 @@ impl Owner {
     /// lets only one of them dial. hyper shares its connection with the others, and their dials
     /// then end here.
     async fn await_lead(&self) -> Result<(), Error> {
-        while self.connections.is_http2() && Errand::with(Errand::is_leading) == Some(false) {
+        let follower =
+            |it: &Errand| (!it.is_leading()).then(|| (it.attempt.clone(), it.pass.clone()));
+        while self.connections.is_http2()
+            && let Some((attempt, pass)) = Errand::with(follower).flatten()
+        {
             match self.connections.role_in_dial() {
                 Role::Leader(lead) => {
                     Errand::with(|errand| errand.lead(Some(lead)));
                 }
                 Role::Follower(opening) => {
                     let opened = async {
-                        drop(opening.acquire().await);
+                        dial::await_leader(&opening, &attempt, &pass).await;
                         Ok(())
                     };
                     dial::queue(opened).await?;
@@ -105,7 +109,7 @@ impl Owner {
         let mut ready = loop {
             let claim = has_request.then(|| self.claim(&openers.shared, &dial));
             let Some(claim) = claim.flatten() else {
-                let slot = dial::queue(dial.pass.slot(is_plain_uri(target))).await?;
+                let slot = dial::slot(&dial.pass, is_plain_uri(target)).await?;
                 break self.spares.dial(&openers.own, dial, slot).await?;
             };
             let mut spare = match self.first_ready(&claim, &openers.own, &dial).await? {
@@ -159,7 +163,7 @@ impl Owner {
             claim.dial_too();
         }
 
-        let mut slot = pin!(dial::queue(dial.pass.slot(false)));
+        let mut slot = pin!(dial::slot(&dial.pass, false));
         let mut race = pin!(claim.race());
         let mut own = None;
         let mut is_raced = false;

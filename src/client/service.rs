@@ -16,7 +16,7 @@ use super::{
     Tunnel,
     cache::{self, Cache},
     connections::{Connections, Role},
-    dial::Errand,
+    dial::{self, Errand},
     kept,
     obtain::Owner,
     spares::{Options, Orders, Spares},
@@ -202,7 +202,7 @@ impl<C: Clone + Send + 'static> GatewayClient<C> {
             Role::Follower(opening) => {
                 // The leader may be waiting for a slot, and has a timeout of its own.
                 attempt.set_phase(Phase::Queued);
-                drop(opening.acquire().await);
+                dial::await_leader(&opening, &attempt, &pass).await;
             }
             Role::Alone => {}
         }

@@ -235,15 +235,6 @@ impl Error {
         Self::judged(verdict).with_kind(ErrorKind::Gateway)
     }
 
-    /// Sends a request back to its host's queue, since the gateway cannot take it soon.
-    pub(crate) fn gave_way() -> Self {
-        let mut error = Self::local(ErrorKind::Transport, "the gateway cannot take it yet");
-        let verdict = error.verdict_mut();
-        verdict.requeued = true;
-        verdict.gave_way = true;
-        error
-    }
-
     /// Marks an error that was copied from another request's failure. This one was never sent.
     pub(crate) fn not_attempted(mut self) -> Self {
         self.0.verdict.refused = true;

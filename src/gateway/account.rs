@@ -25,7 +25,7 @@ use super::{
     status::{GatewayState, GatewayStatus},
     targets::{Needs, Target},
 };
-use crate::{Error, Verdict, attempt::pacer::Sharers, store::Fleet, util::time::FOREVER};
+use crate::{Error, Verdict, store::Fleet, util::time::FOREVER};
 
 pub(crate) struct Account {
     pub(crate) spend: Spend,
@@ -49,24 +49,6 @@ struct State {
     /// The password of the latest refusal, if its source can change.
     refused_password: Option<Secret>,
     status: GatewayStatus,
-}
-
-impl State {
-    /// Whether a request that must wait should free its host's slot meanwhile.
-    ///
-    /// An outage can outlast the arrival of another worker. A wait for a connection is shorter, and
-    /// one request of each host stays in line for the next that is free.
-    fn asks_to_give_way(&self, target: &Target, needs: Needs) -> bool {
-        let is_behind_another = || {
-            let is_limited = self.health.capacity().reported().is_some();
-            is_limited && self.queue.has_waiter(target.host.as_str())
-        };
-        match needs.sharers {
-            Sharers::None => false,
-            Sharers::Possible => self.health.is_in_doubt(),
-            Sharers::Present => self.health.is_in_doubt() || is_behind_another(),
-        }
-    }
 }
 
 struct Waiter {
@@ -102,7 +84,7 @@ pub(super) struct Dial {
 }
 
 /// A place in the queue. Dropping it leaves the queue.
-pub(crate) struct Waiting {
+pub(super) struct Waiting {
     account: Arc<Account>,
     host: SmolStr,
     id: u64,
@@ -164,7 +146,6 @@ impl Account {
             Gate::Open | Gate::Probe if state.queue.is_empty() => {}
             Gate::Probe | Gate::Closed(_) | Gate::Stopped if needs.canary => {}
             Gate::Stopped => return Err(self.stop_error(&state).not_attempted()),
-            _ if state.asks_to_give_way(target, needs) => return Err(Error::gave_way()),
             _ => return Ok(None),
         }
         Ok(Some(self.grant_at_once(&mut state, target, now)))
@@ -186,7 +167,7 @@ impl Account {
     }
 
     /// Joins the queue for a permit.
-    pub(crate) fn wait(self: &Arc<Self>, target: &Target) -> Waiting {
+    pub(super) fn wait(self: &Arc<Self>, target: &Target) -> Waiting {
         let host = SmolStr::new(target.host.as_str());
         tracing::trace!(target: "tower_egress", %host, "waiting for the gateway");
         let (sender, receiver) = oneshot::channel();
@@ -206,6 +187,12 @@ impl Account {
             id,
             receiver,
         }
+    }
+
+    /// Whether any request is waiting for a permit.
+    #[cfg(feature = "hyper")]
+    pub(crate) fn has_waiters(&self) -> bool {
+        !self.state.lock().queue.is_empty()
     }
 
     /// Notes that a transport keeps connections, and will close them when asked.

@@ -20,3 +20,4 @@ pub(crate) mod spend;
 pub(crate) mod status;
 pub(crate) mod targets;
 pub(crate) mod template;
+pub(crate) mod wait;

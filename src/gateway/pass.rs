@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use parking_lot::Mutex;
 
 #[cfg(feature = "hyper")]
-use super::{account::Slot, targets::Needs};
+use super::{account::Slot, targets::Needs, wait::Wait};
 use super::{
     account::{Account, Permit},
     cause::Cause,
@@ -14,10 +14,7 @@ use super::{
     password::Secret,
     targets::Target,
 };
-use crate::{
-    Verdict,
-    attempt::{Observer, pacer::Sharers},
-};
+use crate::{Verdict, attempt::Observer};
 
 /// Holds an attempt's meter, and its permit while the request is with the transport. Clones share it.
 ///
@@ -31,8 +28,6 @@ struct Inner {
     target: Target,
     /// `None` once the attempt has ended.
     permit: Mutex<Option<Permit>>,
-    #[cfg_attr(not(feature = "hyper"), expect(dead_code))]
-    sharers: Sharers,
 }
 
 impl Observer for Inner {
@@ -43,12 +38,11 @@ impl Observer for Inner {
 
 impl Pass {
     #[inline]
-    pub(crate) fn new(meter: Meter, target: Target, permit: Permit, sharers: Sharers) -> Self {
+    pub(crate) fn new(meter: Meter, target: Target, permit: Permit) -> Self {
         Self(Arc::new(Inner {
             meter,
             target,
             permit: Mutex::new(Some(permit)),
-            sharers,
         }))
     }
 
@@ -121,7 +115,12 @@ impl Pass {
 #[cfg(feature = "hyper")]
 impl Pass {
     /// Returns a slot for a new connection, and waits for one if the request has none to spare.
-    pub(crate) async fn slot(&self, plain: bool) -> Result<Arc<Slot>, crate::Error> {
+    /// `attempt` is stalled meanwhile.
+    pub(crate) async fn slot(
+        &self,
+        plain: bool,
+        attempt: Option<crate::Attempt>,
+    ) -> Result<Arc<Slot>, crate::Error> {
         let account = self.account();
         account.spend.check()?;
         if let Some(slot) = self.unused_slot() {
@@ -131,14 +130,13 @@ impl Pass {
             sticky: false,
             plain,
             canary: false,
-            sharers: self.0.sharers,
         };
         self.release();
         let target = &self.0.target;
-        let mut permit = match account.try_admit(target, needs)? {
-            Some(permit) => permit,
-            None => account.wait(target).await?,
-        };
+        let mut wait = Wait::default();
+        let permit =
+            std::future::poll_fn(|cx| wait.poll(account, target, needs, attempt.as_ref(), cx));
+        let mut permit = permit.await?;
         let slot = crate::util::required(permit.share_slot())?;
         if let Some(ours) = &mut *self.0.permit.lock() {
             *ours = permit;
@@ -151,7 +149,7 @@ impl Pass {
         let Inner { meter, target, .. } = &*self.0;
         let mut permit = meter.account.try_admit_spare(target, is_rival)?;
         let slot = permit.share_slot()?;
-        let pass = Self::new(meter.clone(), target.clone(), permit, Sharers::None);
+        let pass = Self::new(meter.clone(), target.clone(), permit);
         Some((pass, slot))
     }
 

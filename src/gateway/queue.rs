@@ -50,11 +50,6 @@ impl<T> Queue<T> {
         self.len
     }
 
-    pub(super) fn has_waiter(&self, host: &str) -> bool {
-        let line = self.lines.get(host);
-        line.is_some_and(|line| !line.waiters.is_empty())
-    }
-
     /// Adds a waiter, and returns its id.
     pub(super) fn push(&mut self, host: &SmolStr, waiter: T) -> u64 {
         self.edit(host, |line, id| {

@@ -8,7 +8,7 @@ use super::{
     cause::Cause,
     recent::{Key, Recent},
 };
-use crate::{Lease, Verdict, attempt::pacer::Sharers, util::host::Host};
+use crate::{Lease, Verdict, util::host::Host};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a target's failures are remembered after the last of them.
@@ -64,8 +64,6 @@ pub(crate) struct Needs {
     pub(crate) plain: bool,
     /// It is meant to find out the gateway's state, so it does not wait for a probe.
     pub(crate) canary: bool,
-    /// If other workers could use its host's slot, it does not wait long.
-    pub(crate) sharers: Sharers,
 }
 
 /// A target that has failed, and has not been served since.

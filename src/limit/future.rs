@@ -1,7 +1,7 @@
 use std::{
     pin::Pin,
     sync::Arc,
-    task::{Context, Poll, ready},
+    task::{Context, Poll, Waker, ready},
 };
 
 use http::{Request, Response};
@@ -10,6 +10,7 @@ use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::{
+    absence::{Absence, Signal},
     body::ResponseBody,
     hosts::Hosts,
     slot::Slot,
@@ -28,6 +29,10 @@ pin_project! {
         pub(super) state: State<S, B, F>,
         // Declared after the state, so that a request is dropped before its slot is freed.
         pub(super) slot: Option<Slot>,
+        // Takes the slot's place while the request waits for the gateway.
+        pub(super) absence: Option<Box<Absence>>,
+        // How often the request has returned the gateway's permit for want of a slot.
+        pub(super) forfeits: u32,
         pub(super) attempt: Attempt,
     }
 }
@@ -67,6 +72,7 @@ where
         let mut result = ready!(self.as_mut().poll_send(cx));
         let mut this = self.project();
         this.state.set(State::Done);
+        *this.absence = None;
 
         // This comes before the slot is freed, so that the next request in the queue cannot be
         // sent through an exit that is about to be retired.
@@ -109,11 +115,42 @@ where
                     let future = call.call(attempt)?;
                     this.state.set(State::Called { future });
                 }
-                StateProj::Called { future } => return future.poll(cx).map_err(Error::new),
+                StateProj::Called { mut future } => {
+                    if let Some(absence) = this.absence {
+                        let slot = ready!(absence.poll(attempt, this.forfeits, cx))?;
+                        attempt.set_pacer(this.slot.insert(slot).pacer());
+                        *this.absence = None;
+                    }
+                    let mut polled = future.as_mut().poll(cx);
+                    if polled.is_pending() && attempt.take_stall().is_some() {
+                        polled = poll_stalled(future, this.slot, this.absence, attempt, cx);
+                    }
+                    return polled.map_err(Error::new);
+                }
                 StateProj::Done => return Poll::Ready(Err(polled_after_completion())),
             }
         }
     }
+}
+
+/// Polls a future that waits for the gateway again, with a waker of its own, and leaves its slot.
+#[cold]
+fn poll_stalled<F: Future>(
+    future: Pin<&mut F>,
+    slot: &mut Option<Slot>,
+    absence: &mut Option<Box<Absence>>,
+    attempt: &Attempt,
+    cx: &Context<'_>,
+) -> Poll<F::Output> {
+    let signal = Signal::new(cx.waker());
+    let waker = Waker::from(signal.clone());
+    let polled = future.poll(&mut Context::from_waker(&waker));
+    if polled.is_pending()
+        && let Some(stall) = attempt.take_stall().filter(|stall| stall.wakes(&waker))
+    {
+        *absence = slot.take().map(|slot| Absence::new(slot, stall, signal));
+    }
+    polled
 }
 
 impl Wait {
@@ -133,7 +170,7 @@ impl Wait {
                 Self::New { hosts, survey } => {
                     attempt.set_phase(Phase::Queued);
                     let hosts = required(hosts.take())?;
-                    match arrive(hosts, survey.take(), call.request()?, attempt)? {
+                    match arrive(hosts, required(survey.take())?, call.request()?, attempt)? {
                         Arrival::Admitted { slot, has_rate } => {
                             attempt.set_pacer(held.insert(slot).pacer());
                             // The gate has just checked for a pause.

@@ -95,14 +95,19 @@ impl Gate {
         self.paused_until > 0.0 || self.refused_until > 0.0
     }
 
+    /// How many requests may be in flight.
+    pub(super) fn slots(&self, limit: &LimitValues) -> usize {
+        let allowed = self.allowance.slots.unwrap_or(usize::MAX);
+        limit.concurrency.min(allowed)
+    }
+
     /// Whether a request may be sent, with `open` others in flight.
     pub(super) fn decide(&mut self, limit: &LimitValues, open: usize, now: f64) -> Decision {
         self.adjust(limit, now);
         if let Some(stop) = self.stop(now) {
             return stop;
         }
-        let slots = self.allowance.slots.unwrap_or(usize::MAX);
-        if open >= limit.concurrency.min(slots) {
+        if open >= self.slots(limit) {
             return Decision::WaitForSlot;
         }
         let burst = f64::from(limit.burst - 1) * self.interval;

@@ -1,17 +1,18 @@
 //! All that the limiter keeps for one host.
 
-use std::time::Duration;
+use std::{task::Waker, time::Duration};
 
 use tokio::time::Instant;
 
 use super::{
     checkpoints::Checkpoints,
+    detour::Pick,
     failing_routes::FailingRoutes,
     gate::{Decision, Gate},
     lookahead::{HORIZON, Lookahead},
     news::{News, Reported},
     pace::{Controller, Effect, Observation},
-    queue::Queue,
+    queue::{Place, Queue, Room},
     settings::LimitValues,
     ticket::Ticket,
 };
@@ -94,11 +95,43 @@ impl HostState {
         self.member.get_or_insert_default()
     }
 
+    /// Why the request at `place` is the next in turn, if it is.
+    pub(super) fn turn_of(&self, place: Place) -> Option<Pick> {
+        self.queue.turn_of(place, self.room())
+    }
+
+    pub(super) fn next_waker(&self) -> Option<Waker> {
+        self.queue.next_waker(self.room())
+    }
+
+    #[inline]
+    pub(super) fn room(&self) -> Room {
+        let absent = self.queue.lanes.absent();
+        if absent > 0 && self.open + absent >= self.slots() {
+            return Room::ToLend {
+                slots: self.slots(),
+            };
+        }
+        Room::Any
+    }
+
+    /// How many slots this process's own gate has.
+    pub(super) fn slots(&self) -> usize {
+        let share = self.member.as_ref().and_then(|it| it.share.as_ref());
+        self.gate
+            .slots(share.map_or(&self.limit, |share| &share.limit))
+    }
+
     /// Decides with this process's own gate.
     pub(super) fn decide_alone(&mut self, now: f64) -> Decision {
+        // Absent requests have their share of the quota already.
+        let taken = match self.room() {
+            Room::Any => self.open + self.queue.lanes.absent(),
+            Room::ToLend { .. } => self.open,
+        };
         let share = self.member.as_ref().and_then(|it| it.share.as_ref());
         let limit = share.map_or(&self.limit, |share| &share.limit);
-        self.gate.decide(limit, self.open, now)
+        self.gate.decide(limit, taken, now)
     }
 
     /// Decides whether Redis is worth asking.
@@ -216,7 +249,8 @@ impl HostState {
 
 impl Entry for HostState {
     fn retention(&self, now: Instant) -> Retention {
-        let in_use = self.open > 0 || !self.queue.is_empty() || self.controller.is_busy();
+        let has_requests = self.open > 0 || self.queue.lanes.absent() > 0;
+        let in_use = has_requests || !self.queue.is_empty() || self.controller.is_busy();
         if in_use || self.clock.read(now) < self.gate.binds_until() {
             return Retention::Pinned;
         }

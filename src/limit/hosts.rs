@@ -61,7 +61,7 @@ impl Hosts {
     ) -> Option<R> {
         let (result, next) = self.table.get(host.key(), |state| {
             let result = act(state);
-            (result, state.queue.next_waker())
+            (result, state.next_waker())
         })?;
         if let Some(next) = next {
             next.wake();

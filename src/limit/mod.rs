@@ -26,6 +26,7 @@
 //!
 //! A slot is held until the response's body ends, fails or is dropped. A body that nobody reads
 //! stops counting after [`Limit::grace`], so collecting many responses first does not hang.
+//! A request that waits for the gateway leaves its slot to any that can get through meanwhile.
 //!
 //! As with any semaphore, a response future that has been polled keeps its place or slot until it
 //! is polled again or dropped. So do not await a request inside a loop over a
@@ -44,6 +45,7 @@
 //! A quota that the site states in `RateLimit` or `X-RateLimit-*` headers is followed before any
 //! refusal comes. A configured [`Limit::rate`] or [`Limit::concurrency`] is never exceeded.
 
+mod absence;
 mod body;
 mod checkpoints;
 mod detour;
@@ -53,6 +55,7 @@ mod future;
 mod gate;
 mod host;
 mod hosts;
+mod lanes;
 mod layer;
 mod lookahead;
 mod news;

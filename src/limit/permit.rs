@@ -12,13 +12,14 @@ use super::{
     gate::Decision,
     host::HostState,
     hosts::Hosts,
+    lanes::Lane,
     outcome,
     pace::{Effect, Observation, Outcome},
     ticket::Ticket,
 };
 use crate::{
     Error, ErrorKind, Scope, Verdict,
-    attempt::pacer::{Checkpoint, Pacer, Sharers, Turn},
+    attempt::pacer::{Checkpoint, Pacer, Turn},
     store::{
         Mailbox,
         replica::{self, Urgency},
@@ -27,10 +28,12 @@ use crate::{
 };
 
 /// What the limiter knows of a request from its arrival.
+#[derive(Clone)]
 pub(super) struct Applicant {
     pub(super) hosts: Handle<Hosts>,
     pub(super) host: Host,
     pub(super) country: SmolStr,
+    pub(super) lane: Lane,
     /// How many attempts at the same request have failed.
     pub(super) retries: u32,
 }
@@ -117,6 +120,7 @@ impl Permit {
         if outcome == Outcome::Answered {
             state.queue.detour.answer(self.pick);
             state.failing_routes.answer(country);
+            state.queue.lanes.on_answer(self.applicant.lane);
             return true;
         }
         // A Rate verdict on a first attempt does not suggest that its part of the queue is broken.
@@ -170,18 +174,6 @@ impl Pacer for Permit {
 
     fn confirm(&self) -> Result<Turn, Error> {
         self.turn(None)
-    }
-
-    fn sharers(&self) -> Sharers {
-        if self.mailbox.is_none() {
-            return Sharers::None;
-        }
-        let Applicant { hosts, host, .. } = &self.applicant;
-        let census = hosts.table.get(host.key(), |state| state.member().census);
-        match census.flatten() {
-            Some((workers, _)) if workers > 1 => Sharers::Present,
-            _ => Sharers::Possible,
-        }
     }
 
     fn review(&self, verdict: &mut Verdict) {

@@ -1,10 +1,16 @@
 //! The requests that wait for one host.
 
-use std::{collections::BTreeMap, task::Waker};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    task::Waker,
+};
 
 use tokio::time::Instant;
 
-use super::detour::{Detour, Pick};
+use super::{
+    detour::{Detour, Pick},
+    lanes::{Lane, Lanes},
+};
 use crate::attempt::ahead::MAX_IDLE;
 
 /// How many retries at the front can be skipped.
@@ -20,7 +26,25 @@ pub(super) struct Place {
     retries: u32,
 }
 
+#[derive(Clone, Copy)]
+pub(super) enum Entrant {
+    Arriving(Lane),
+    /// It left its slot to wait for the gateway, and goes before all others.
+    Returning,
+}
+
+/// Who may take a slot that is free.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Room {
+    Any,
+    /// All of the host's `slots` are in use, or belong to requests that wait for the gateway.
+    ToLend {
+        slots: usize,
+    },
+}
+
 struct Entry {
+    entrant: Entrant,
     waker: Waker,
     /// When it was last told to order a tunnel.
     cued: Option<Instant>,
@@ -34,6 +58,8 @@ pub(super) struct Queue {
     arrivals: u64,
     /// The one request that is asking the fleet for a slot. Nothing may overtake it.
     asking: Option<(Place, Pick)>,
+    returning: BTreeSet<Place>,
+    pub(super) lanes: Lanes,
     pub(super) detour: Detour,
 }
 
@@ -46,7 +72,13 @@ impl Queue {
         self.places.is_empty()
     }
 
-    pub(super) fn join(&mut self, arrival: Instant, is_new: bool, retries: u32) -> Place {
+    pub(super) fn join(
+        &mut self,
+        arrival: Instant,
+        is_new: bool,
+        retries: u32,
+        entrant: Entrant,
+    ) -> Place {
         self.arrivals += 1;
         let place = Place {
             arrival,
@@ -55,12 +87,31 @@ impl Queue {
             retries,
         };
         let entry = Entry {
+            entrant,
             waker: Waker::noop().clone(),
             cued: None,
             is_cued: false,
         };
         self.places.insert(place, entry);
+        match entrant {
+            Entrant::Arriving(lane) => self.lanes.on_join(lane, place),
+            Entrant::Returning => {
+                self.returning.insert(place);
+            }
+        }
         place
+    }
+
+    /// Counts a request that has left its slot to wait for the gateway.
+    pub(super) fn begin_absence(&mut self, lane: Lane) {
+        let queued = self
+            .places
+            .iter()
+            .filter_map(|(place, entry)| match entry.entrant {
+                Entrant::Arriving(lane) => Some((lane, *place)),
+                Entrant::Returning => None,
+            });
+        self.lanes.begin_absence(lane, queued);
     }
 
     pub(super) fn set_waker(&mut self, place: Place, waker: &Waker) {
@@ -92,8 +143,8 @@ impl Queue {
     }
 
     /// Why the request at `place` is the next in turn, if it is.
-    pub(super) fn turn_of(&self, place: Place) -> Option<Pick> {
-        let (next, pick) = self.next()?;
+    pub(super) fn turn_of(&self, place: Place, room: Room) -> Option<Pick> {
+        let (next, pick) = self.next(room)?;
         (next == place).then_some(pick)
     }
 
@@ -105,11 +156,18 @@ impl Queue {
     /// Returns the request's waker, which must not be dropped under a lock.
     pub(super) fn leave(&mut self, place: Place) -> Option<Waker> {
         self.asking.take_if(|(asking, _)| *asking == place);
-        Some(self.places.remove(&place)?.waker)
+        let entry = self.places.remove(&place)?;
+        match entry.entrant {
+            Entrant::Arriving(lane) => self.lanes.on_leave(lane, place),
+            Entrant::Returning => {
+                self.returning.remove(&place);
+            }
+        }
+        Some(entry.waker)
     }
 
-    pub(super) fn next_waker(&self) -> Option<Waker> {
-        let (next, _) = self.next()?;
+    pub(super) fn next_waker(&self, room: Room) -> Option<Waker> {
+        let (next, _) = self.next(room)?;
         Some(self.places.get(&next)?.waker.clone())
     }
 
@@ -117,11 +175,17 @@ impl Queue {
         self.places.values().map(|entry| entry.waker.clone())
     }
 
-    fn next(&self) -> Option<(Place, Pick)> {
+    fn next(&self, room: Room) -> Option<(Place, Pick)> {
         if self.asking.is_some() {
             return self.asking;
         }
         let front = self.places.keys().next()?;
+        if let Some(place) = self.returning.first() {
+            return Some((*place, Pick::Front));
+        }
+        if let Room::ToLend { slots } = room {
+            return Some((self.lanes.next_borrower(slots)?, Pick::Front));
+        }
         let pick = self.detour.pick();
         let most_retries = self.detour.most_retries(pick).unwrap_or(u32::MAX);
         let is_fit = |place: &&Place| place.retries <= most_retries;

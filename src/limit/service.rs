@@ -59,11 +59,13 @@ where
             state: State::Unsent {
                 wait: Wait::New {
                     hosts: Some(self.hosts.clone()),
-                    survey: self.survey.is_of_use().then(|| self.survey.clone()),
+                    survey: Some(self.survey.clone()),
                 },
                 call: DeferredCall::new(&self.inner, request, SendCheck::none()),
             },
             slot: None,
+            absence: None,
+            forfeits: 0,
         }
     }
 }

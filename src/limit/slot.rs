@@ -82,7 +82,7 @@ impl Slot {
             state.open = state.open.saturating_sub(usize::from(finished));
             self.grace = state.limit.grace;
             let news = state.news(effect);
-            (report, pause, urgency, news, state.queue.next_waker())
+            (report, pause, urgency, news, state.next_waker())
         });
         let (report, pause, urgency, news, next) = settled?;
         self.is_held = !finished;
@@ -105,6 +105,40 @@ impl Slot {
             observers.on_pace(&news.pace);
         }
         self.is_held.then_some(self)
+    }
+
+    /// Frees the slot of a request that has not been sent, and will come back for one.
+    pub(super) fn vacate(mut self) -> Vacancy {
+        let Applicant {
+            hosts, host, lane, ..
+        } = &self.permit.applicant;
+        tracing::debug!(target: "tower_egress", %host, "a request leaves its slot to wait for the gateway");
+        if let Some(grant) = &mut self.grant {
+            grant.settle(Report::Unsent, true);
+        }
+        self.is_held = false;
+        hosts.change(host, |state| {
+            state.open = state.open.saturating_sub(1);
+            state.queue.begin_absence(*lane);
+        });
+        Vacancy {
+            permit: self.permit.clone(),
+        }
+    }
+}
+
+/// A slot that a request has left. Until this is dropped, the host's other requests here can only
+/// borrow it.
+pub(super) struct Vacancy {
+    pub(super) permit: Arc<Permit>,
+}
+
+impl Drop for Vacancy {
+    fn drop(&mut self) {
+        let Applicant {
+            hosts, host, lane, ..
+        } = &self.permit.applicant;
+        hosts.change(host, |state| state.queue.lanes.end_absence(*lane));
     }
 }
 

@@ -16,9 +16,10 @@ use super::{
     gate::Decision,
     host::HostState,
     hosts::Hosts,
+    lanes::Lane,
     permit::{Applicant, Permit, refusal},
-    queue::Place,
-    slot::Slot,
+    queue::{Entrant, Place, Room},
+    slot::{Slot, Vacancy},
     ticket::Ticket,
 };
 use crate::{
@@ -54,26 +55,29 @@ enum Reception {
 /// Admits a request at once, or else puts it in the queue.
 pub(super) fn arrive<B>(
     hosts: Handle<Hosts>,
-    survey: Option<Arc<Survey>>,
+    survey: Arc<Survey>,
     request: &Request<B>,
     attempt: &Attempt,
 ) -> Result<Arrival, Error> {
     let now = Instant::now();
     let host = Host::of(request);
     let in_fleet = hosts.fleet.is_some();
-    let lead_time = lead_time(survey.as_deref());
+    let lease = request.extensions().get::<Lease>();
+    let lane = Lane::of(request, lease, &survey);
+    let lead_time = lead_time(Some(&survey));
     let (reception, has_rate) = hosts.with(&host, now, |state| {
-        let reception = receive(state, attempt, in_fleet, now);
+        let reception = receive(state, attempt, lane, in_fleet, now);
         if let (Reception::Admit(..), Some(lead_time)) = (&reception, lead_time) {
             state.count_departure(Duration::ZERO, lead_time, state.clock.read(now));
         }
         (reception, state.limit.rate.is_finite())
     })?;
-    let country = request.extensions().get().and_then(Lease::get_country);
+    let country = lease.and_then(Lease::get_country);
     let applicant = Applicant {
         hosts,
         host,
         country: country.map(SmolStr::new).unwrap_or_default(),
+        lane,
         retries: attempt.facts().retries,
     };
     match reception {
@@ -82,19 +86,15 @@ pub(super) fn arrive<B>(
             let slot = Slot::new(permit, None);
             Ok(Arrival::Admitted { slot, has_rate })
         }
-        Reception::Queue(place) => Ok(Arrival::Queued(Box::new(Waiter {
-            _counted: request.extensions().get().map(|QueueWatch(counter)| {
-                counter.join(applicant.host.as_str(), &applicant.country)
-            }),
-            applicant: Some(applicant),
-            place,
-            arrived: now,
-            gives_up: None,
-            timer: Timer::default(),
-            asking: None,
-            survey,
-            is_cued: false,
-        }))),
+        Reception::Queue(place) => {
+            let count =
+                |QueueWatch(counter): &_| counter.join(applicant.host.as_str(), &applicant.country);
+            let counted = request.extensions().get().map(count);
+            let mut waiter = Box::new(Waiter::new(applicant, place, now));
+            waiter.survey = Some(survey);
+            waiter._counted = counted;
+            Ok(Arrival::Queued(waiter))
+        }
         Reception::Full { max_queue } => Err(overloaded(format!(
             "the queue for {} is full, at {max_queue} requests",
             applicant.host
@@ -106,7 +106,13 @@ fn lead_time(survey: Option<&Survey>) -> Option<Duration> {
     survey?.pipeline().map(Pipeline::lead_time)
 }
 
-fn receive(state: &mut HostState, attempt: &Attempt, in_fleet: bool, now: Instant) -> Reception {
+fn receive(
+    state: &mut HostState,
+    attempt: &Attempt,
+    lane: Lane,
+    in_fleet: bool,
+    now: Instant,
+) -> Reception {
     state.forget_if_idle(now);
     state.used = now;
     let clock = state.clock.read(now);
@@ -116,7 +122,7 @@ fn receive(state: &mut HostState, attempt: &Attempt, in_fleet: bool, now: Instan
         state.decide_alone(clock)
     };
     let must_wait = match decision {
-        Decision::Go => !state.queue.is_empty(),
+        Decision::Go => !state.queue.is_empty() || state.room() != Room::Any,
         Decision::Refuse { .. } => false,
         _ => true,
     };
@@ -131,7 +137,12 @@ fn receive(state: &mut HostState, attempt: &Attempt, in_fleet: bool, now: Instan
         return Reception::Full { max_queue };
     }
     let arrival = facts.arrival.unwrap_or(now);
-    Reception::Queue(state.queue.join(arrival, !facts.resumed, facts.retries))
+    Reception::Queue(state.queue.join(
+        arrival,
+        !facts.resumed,
+        facts.retries,
+        Entrant::Arriving(lane),
+    ))
 }
 
 /// A request in a queue. Dropping it leaves the queue.
@@ -146,8 +157,18 @@ pub(super) struct Waiter {
     survey: Option<Arc<Survey>>,
     /// Its turn is near, and no tunnel has been ordered for it.
     is_cued: bool,
+    /// Set if the request has had a slot before, and left it.
+    earlier: Option<Earlier>,
     /// Keeps the request in the statistics of queue depth.
     _counted: Option<QueueGuard>,
+}
+
+/// What a returning request keeps of its first admission.
+#[derive(Clone, Copy)]
+struct Earlier {
+    /// Its turn at the host's pace. A fleet's turn has gone back to Redis with the slot.
+    ticket: Ticket,
+    pick: Pick,
 }
 
 /// Which gate decides.
@@ -168,6 +189,38 @@ enum Step {
 }
 
 impl Waiter {
+    fn new(applicant: Applicant, place: Place, now: Instant) -> Self {
+        Self {
+            applicant: Some(applicant),
+            place,
+            arrived: now,
+            gives_up: None,
+            timer: Timer::default(),
+            asking: None,
+            survey: None,
+            is_cued: false,
+            earlier: None,
+            _counted: None,
+        }
+    }
+
+    /// Queues a request for the slot that it left.
+    pub(super) fn returning(vacancy: &Vacancy, attempt: &Attempt) -> Result<Self, Error> {
+        let permit = &vacancy.permit;
+        let applicant = permit.applicant.clone();
+        let now = Instant::now();
+        let arrival = attempt.facts().arrival.unwrap_or(now);
+        let place = applicant.hosts.with(&applicant.host, now, |state| {
+            (state.queue).join(arrival, false, applicant.retries, Entrant::Returning)
+        })?;
+        let mut waiter = Self::new(applicant, place, now);
+        waiter.earlier = Some(Earlier {
+            ticket: permit.ticket,
+            pick: permit.pick,
+        });
+        Ok(waiter)
+    }
+
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Slot, Error>> {
         loop {
             let answer = match self.asking.as_mut().map(|asking| asking.as_mut().poll(cx)) {
@@ -238,7 +291,13 @@ impl Waiter {
             if authority == Authority::Fallback {
                 state.fall_back(hosts.workers.load(Relaxed), clock);
             }
-            let step = match next_step(state, self.place, authority, answer, clock) {
+            let step = match self.earlier {
+                Some(Earlier { ticket, .. }) if authority == Authority::Alone => {
+                    return_step(state, self.place, ticket)
+                }
+                _ => next_step(state, self.place, authority, answer, clock),
+            };
+            let step = match step {
                 Step::AskFleet if is_asking => Step::Wait(None),
                 step => step,
             };
@@ -251,7 +310,7 @@ impl Waiter {
                     state.count_departure(now - self.arrived, lead_time, clock);
                 }
                 if state.open < state.limit.concurrency {
-                    next = state.queue.next_waker();
+                    next = state.next_waker();
                 }
             }
             let mut cued = Vec::new();
@@ -274,6 +333,7 @@ impl Waiter {
             _ => None,
         };
         let mailbox = grant.as_ref().and_then(|grant| grant.mailbox());
+        let pick = self.earlier.map_or(pick, |earlier| earlier.pick);
         let permit = Permit::new(applicant, ticket, pick, mailbox);
         Ok(Slot::new(permit, grant))
     }
@@ -302,7 +362,7 @@ fn next_step(
         Authority::Fleet => state.decide_in_fleet(now),
         Authority::Alone | Authority::Fallback => state.decide_alone(now),
     };
-    match (decision, state.queue.turn_of(place), answer) {
+    match (decision, state.turn_of(place), answer) {
         (Decision::Refuse { come_back }, ..) => Step::Refused(seconds(come_back - now)),
         (_, None, _) | (Decision::WaitForSlot, ..) => Step::Wait(None),
         (Decision::WaitUntil(at) | Decision::PausedUntil(at), ..) => {
@@ -320,15 +380,26 @@ fn next_step(
     }
 }
 
+/// What a returning request that still has its turn does now. The layers below check for a pause.
+fn return_step(state: &mut HostState, place: Place, ticket: Ticket) -> Step {
+    match state.turn_of(place) {
+        Some(pick) if state.open < state.slots() => {
+            state.open += 1;
+            Step::Leave(ticket, pick)
+        }
+        _ => Step::Wait(None),
+    }
+}
+
 impl Drop for Waiter {
     fn drop(&mut self) {
         let Some(Applicant { hosts, host, .. }) = &self.applicant else {
             return;
         };
         let left = hosts.table.get(host.key(), |state| {
-            let was_next = state.queue.turn_of(self.place).is_some();
+            let was_next = state.turn_of(self.place).is_some();
             let own = state.queue.leave(self.place);
-            (own, state.queue.next_waker().filter(|_| was_next))
+            (own, state.next_waker().filter(|_| was_next))
         });
         if let Some((_, Some(next))) = left {
             next.wake();

@@ -64,9 +64,6 @@ impl Progress {
                 let cause = error.verdict();
                 tracing::debug!(target: "tower_egress", host = %self.host, %cause, ?wait, "requeued");
                 self.requeues = self.requeues.saturating_add(1);
-                if !cause.gave_way {
-                    self.failed_dials = self.failed_dials.saturating_add(1);
-                }
                 sleep(wait).await;
                 Ok(self)
             }

@@ -44,8 +44,6 @@ pub(super) struct Progress {
     pub(super) failures: Vec<Verdict>,
     /// How many times the gateway could not take the request.
     pub(super) requeues: u32,
-    /// How many of those followed a dial.
-    pub(super) failed_dials: u32,
     /// How many times the site did not process it.
     pub(super) resends: u32,
     /// An attempt has received a reply that could not be read.
@@ -91,7 +89,6 @@ impl Progress {
             route_wait_ends: None,
             failures: Vec::new(),
             requeues: 0,
-            failed_dials: 0,
             resends: 0,
             met_unreadable: false,
             bill,
@@ -106,11 +103,7 @@ impl Progress {
     }
 
     /// Makes `request` the next attempt.
-    pub(super) fn start<B>(
-        &self,
-        request: &mut Request<B>,
-        has_copy: bool,
-    ) -> Result<Attempt, Error> {
+    pub(super) fn start<B>(&self, request: &mut Request<B>) -> Result<Attempt, Error> {
         let settings = self.settings()?;
         let mut retirement = Retirement {
             blocks: settings.blocks_to_retire,
@@ -137,8 +130,7 @@ impl Progress {
         let restart = self.restarts_flow.then_some(Class::Identity);
         let facts = Facts {
             retries: self.failures.len() as u32,
-            failed_dials: self.failed_dials,
-            has_copy,
+            failed_dials: self.requeues,
             resends: self.resends,
             bad_certificates,
             arrival: Some(arrival),

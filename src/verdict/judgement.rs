@@ -43,8 +43,6 @@ pub struct Verdict {
     /// The gateway could not take the request, which may be requeued. `refused` is set too, so it
     /// does not count as an attempt.
     pub(crate) requeued: bool,
-    /// It was requeued without a dial, to free its host's slot.
-    pub(crate) gave_way: bool,
     /// The site has said that it did not process the request, as HTTP/2 can.
     pub(crate) unprocessed: bool,
     /// The site's certificate could not be verified.
@@ -103,7 +101,6 @@ impl Verdict {
             refused: false,
             cured: false,
             requeued: false,
-            gave_way: false,
             unprocessed: false,
             bad_certificate: false,
             unreadable: None,

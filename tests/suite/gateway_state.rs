@@ -3,140 +3,9 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tower::{service_fn, util::BoxCloneSyncService};
-use tower_egress::{
-    attempt::Phase,
-    auth::{GatewayState, Meaning},
-};
+use tower_egress::auth::{GatewayState, Meaning};
 
-use crate::{prelude::*, support::servers::RedisServer};
-
-/// A request, as the gateway sees it.
-#[derive(Clone)]
-struct Dial {
-    number: usize,
-    /// Seconds since the start.
-    at: f64,
-    host: String,
-    username: String,
-    password: String,
-    /// The other connections that are open.
-    open: usize,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Answer {
-    /// A page, after this many seconds.
-    Page(f64),
-    Refuse(u16),
-    Unreachable,
-    /// The dial hangs.
-    Silent,
-    OutOfSockets,
-}
-use Answer::*;
-
-const QUICK: Answer = Page(0.5);
-
-/// A gateway in memory, whose refusals come sooner than its pages.
-#[derive(Clone)]
-struct Fake {
-    log: Arc<Mutex<Vec<(Dial, Answer)>>>,
-    transport: BoxCloneSyncService<Req, Response<String>, Error>,
-}
-
-impl Fake {
-    fn new(answer: impl Fn(&Dial) -> Answer + Send + Sync + 'static) -> Self {
-        let log = Arc::<Mutex<Vec<(Dial, Answer)>>>::default();
-        let (start, connections, dials) = (Instant::now(), Arc::new(()), log.clone());
-        let connections = Arc::new(connections);
-        let answer = Arc::new(answer);
-        let transport = service_fn(move |mut request: Req| {
-            let credentials = Credentials::take(&mut request).unwrap();
-            let dial = Dial {
-                number: dials.lock().len(),
-                at: since(start),
-                host: request.uri().host().unwrap().to_owned(),
-                username: credentials.username().to_owned(),
-                password: credentials.expose_password().to_owned(),
-                open: Arc::strong_count(&*connections) - 1,
-            };
-            let answer = answer(&dial);
-            dials.lock().push((dial, answer));
-            let connection = matches!(answer, Page(_)).then(|| Arc::clone(&*connections));
-            let attempt = Attempt::of(&mut request);
-            async move {
-                let _connection = connection;
-                reply(answer, attempt).await
-            }
-        });
-        Self {
-            log,
-            transport: BoxCloneSyncService::new(transport),
-        }
-    }
-
-    fn dials(&self) -> Vec<Dial> {
-        self.log.lock().iter().map(|it| it.0.clone()).collect()
-    }
-
-    fn failures(&self) -> usize {
-        let log = self.log.lock();
-        log.iter().filter(|it| !matches!(it.1, Page(_))).count()
-    }
-
-    fn peak(&self) -> usize {
-        self.dials().iter().map(|it| it.open + 1).max().unwrap()
-    }
-}
-
-async fn reply(answer: Answer, attempt: Attempt) -> Result<Response<String>, Error> {
-    attempt.set_phase(Phase::Connecting);
-    sleep(secs(0.01)).await;
-    match answer {
-        Page(seconds) => {
-            attempt.set_phase(Phase::Sent);
-            sleep(secs(seconds - 0.01)).await;
-            Ok(Response::new(PAGE.to_owned()))
-        }
-        Refuse(status) => {
-            let error = Error::connect_refused(status.try_into().unwrap(), Default::default());
-            Err(error.with_reason_phrase("Not Today"))
-        }
-        Unreachable => Err(Error::gateway_unreachable("connection refused")),
-        Silent => std::future::pending().await,
-        OutOfSockets => Err(Error::new(std::io::Error::from_raw_os_error(24))),
-    }
-}
-
-type Results = Vec<Result<Response<Bytes>, Error>>;
-
-/// Fetches `count` pages, from `hosts` hosts in turn.
-async fn crawl<S, B>(client: &S, hosts: usize, count: usize) -> Results
-where
-    S: Service<Req, Response = Response<B>, Error = Error, Future: Send> + Clone + Send + 'static,
-    B: http_body::Body<Data: Send, Error: Into<BoxError>> + Send + 'static,
-{
-    let page = |n| get(&format!("https://h{}.test/{n}", n % hosts));
-    let tasks = (0..count).map(|n| tokio::spawn(fetch(client, page(n))));
-    let results = join_all(tasks).await;
-    results.into_iter().map(Result::unwrap).collect()
-}
-
-fn pages(results: &Results) -> usize {
-    results.iter().filter(|result| result.is_ok()).count()
-}
-
-fn failed(results: &Results, kind: ErrorKind) -> usize {
-    let errors = results.iter().filter_map(|result| result.as_ref().err());
-    errors.filter(|error| error.kind() == kind).count()
-}
-
-/// A stack that would lose a page to any failure that is charged to it.
-fn unforgiving(gateway: Gateway) -> EgressLayer {
-    let retries = Retries::new().max_attempts(1).reserve(0);
-    EgressLayer::new(gateway).retry(IdentityRetryLayer::new().defaults(retries))
-}
+use crate::{fake_gateway::*, prelude::*};
 
 fn state(layer: &EgressLayer) -> GatewayState {
     layer.snapshot().gateway().unwrap().state()
@@ -421,7 +290,8 @@ async fn a_passing_refusal_costs_nothing() {
 
 #[tokio::test(start_paused = true)]
 async fn an_account_that_is_refused_in_mid_run_draws_only_the_dials_under_way_and_probes() {
-    for status in [407, 402, 403, 466, 509] {
+    const MAX_PROBES: usize = 25;
+    for (status, tasks) in [(407, 1000), (402, 1000), (403, 100), (466, 100), (509, 100)] {
         for hosts in [1, 10, 50_000] {
             let events = Events::capture();
             let fake = Fake::new(move |dial| match (2.0..100.0).contains(&dial.at) {
@@ -434,26 +304,31 @@ async fn an_account_that_is_refused_in_mid_run_draws_only_the_dials_under_way_an
             let carry_on = async |task: usize, client: Egress<_>| {
                 let mut last = None;
                 for round in 0.. {
-                    let url = format!("https://h{}.test/", (round * 200 + task) % hosts);
-                    last = fetch(&client, get(&url)).await.err().or(last);
+                    let url = format!("https://h{}.test/", (round * tasks + task) % hosts);
+                    let error = fetch(&client, get(&url)).await.err();
+                    let rest = if error.is_some() { 5.0 } else { 0.5 };
+                    last = error.or(last);
                     if since(start) > 30.0 {
                         break;
                     }
-                    sleep(secs(0.5)).await;
+                    sleep(secs(rest)).await;
                 }
                 last.unwrap()
             };
-            let errors = join_all((0..200).map(|task| carry_on(task, client.clone()))).await;
+            let errors = join_all((0..tasks).map(|task| carry_on(task, client.clone()))).await;
 
             let case = format!("{status}, {hosts} hosts");
             for error in errors {
                 assert_eq!(error.kind(), ErrorKind::Gateway, "{case}: {error}");
                 assert!(error.to_string().contains("Not Today"), "{error}");
             }
-            let under_way = (8 * hosts).min(200);
-            // The first refusals look like a limit on connections, so each is replaced once.
+            // These began before the first refusal had come back.
+            let dials = fake.dials();
+            let mut refused = dials.iter().filter(|dial| dial.at >= 2.0).peekable();
+            let first = refused.peek().unwrap().at;
+            let under_way = refused.filter(|dial| dial.at <= first + 0.0101).count();
             assert!(
-                fake.failures() <= 2 * under_way + 25,
+                fake.failures() <= under_way + MAX_PROBES,
                 "{case}: {}",
                 fake.failures()
             );
@@ -724,38 +599,5 @@ async fn a_limit_that_cannot_work_is_an_error_that_names_it() {
         let error = fetch(&client, get(URL)).await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Config);
         assert!(error.to_string().contains(name), "{error}");
-    }
-}
-
-#[tokio::test]
-#[ignore = "needs redis-server, which .ci/test installs"]
-async fn a_worker_that_waits_for_its_gateway_leaves_the_fleets_slots_to_the_others() {
-    let server = RedisServer::start();
-    let worker = async |gateway: Gateway, fake: &Fake| {
-        let redis = Redis::connect(&server.url()).await.unwrap();
-        let limit = HostLimitLayer::new().defaults(Limit::new().concurrency(6));
-        let layer = unforgiving(gateway).limit(limit).share(&redis);
-        layer.layer(fake.transport.clone())
-    };
-    for (gateway_in_trouble, trouble) in [
-        (gateway(), Unreachable),
-        (gateway().max_connections(1), Page(3.0)),
-    ] {
-        let healthy = Fake::new(|_| Page(0.05));
-        let progress = healthy.clone();
-        let troubled = Fake::new(move |dial| {
-            let has_recovered = dial.number == 0 || progress.dials().len() > 40;
-            if has_recovered { Page(0.02) } else { trouble }
-        });
-        let first = worker(gateway_in_trouble, &troubled).await;
-        let second = worker(gateway(), &healthy).await;
-        assert_eq!(pages(&crawl(&second, 1, 1).await), 1);
-        assert_eq!(pages(&crawl(&first, 1, 1).await), 1);
-        let waiting = tokio::spawn(async move { crawl(&first, 1, 20).await });
-        sleep(secs(1.0)).await;
-
-        assert_eq!(pages(&crawl(&second, 1, 40).await), 40);
-        assert!(healthy.peak() >= 4, "{trouble:?}: {}", healthy.peak());
-        assert_eq!(pages(&waiting.await.unwrap()), 20, "{trouble:?}");
     }
 }

@@ -119,6 +119,47 @@ async fn a_gateway_that_resets_or_ignores_each_connection_is_down() {
 }
 
 #[tokio::test]
+async fn a_session_goes_on_through_its_open_tunnel_while_others_wait_for_the_gateway() {
+    const SLOTS: usize = 4;
+    for stuck in [Lease::rotating(), Lease::sticky("new")] {
+        let server = TestGateway::start(|_| Reply::ok(PAGE));
+        let (address, is_down) = (server.address, Arc::new(AtomicBool::new(false)));
+        let resets = is_down.clone();
+        let door = move |_: &str, _| match resets.load(SeqCst) {
+            true => Door::Reset,
+            false => Door::Relay(address),
+        };
+        let limits = HostLimitLayer::new().defaults(Limit::new().concurrency(SLOTS));
+        let layer = stack(front(door).await).limit(limits);
+        let client = layer.layer(server.transport());
+        let send = |lease: &Lease| tokio::spawn(fetch(&client, leased(URL, lease.clone())));
+        let open = Lease::sticky("open");
+        send(&open).await.unwrap().unwrap();
+        // Once the gateway has allowed more connections, this one need not close to make room.
+        join_all((0..SLOTS).map(|_| send(&Lease::rotating()))).await;
+
+        is_down.store(true, SeqCst);
+        let waiting: Vec<_> = (0..3 * SLOTS).map(|_| send(&stuck)).collect();
+        let carry_on = async {
+            let mut pages_while_down = 0;
+            while pages_while_down < 20 {
+                send(&open).await.unwrap().unwrap();
+                if layer.snapshot().gateway().unwrap().state() == GatewayState::Down {
+                    pages_while_down += 1;
+                    sleep(secs(0.05)).await;
+                }
+            }
+        };
+        timeout(secs(20.0), carry_on).await.unwrap();
+
+        is_down.store(false, SeqCst);
+        for task in waiting {
+            task.await.unwrap().unwrap();
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_hang_up_by_a_gateway_that_is_up_is_the_exits_fault() {
     for url in [URL, PLAIN] {
         let server = TestGateway::start(script([]));

@@ -1,0 +1,205 @@
+//! What becomes of a host's slots while its requests wait for the gateway.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::SeqCst},
+};
+
+use tower::{service_fn, util::BoxCloneSyncService};
+
+use crate::{fake_gateway::*, prelude::*, support::servers::RedisServer};
+
+const SLOTS: usize = 4;
+
+type Client = BoxCloneSyncService<Req, Response<String>, Error>;
+
+fn limits() -> HostLimitLayer {
+    HostLimitLayer::new().defaults(Limit::new().concurrency(SLOTS))
+}
+
+/// Counts the requests that are at a site, whichever way they came.
+#[derive(Clone, Default)]
+struct Load {
+    now: Arc<AtomicUsize>,
+    peak: Arc<AtomicUsize>,
+}
+
+impl Load {
+    /// A transport whose pages take this many seconds.
+    fn transport(&self, seconds: f64) -> Client {
+        let load = self.clone();
+        BoxCloneSyncService::new(service_fn(move |mut request: Req| {
+            Credentials::take(&mut request);
+            let load = load.clone();
+            async move {
+                load.peak
+                    .fetch_max(load.now.fetch_add(1, SeqCst) + 1, SeqCst);
+                sleep(secs(seconds)).await;
+                load.now.fetch_sub(1, SeqCst);
+                Ok(Response::new(PAGE.to_owned()))
+            }
+        }))
+    }
+
+    fn peak(&self) -> usize {
+        self.peak.load(SeqCst)
+    }
+}
+
+/// A gateway with one connection, which a request to another host takes for `seconds`.
+async fn full_for(seconds: f64, load: &Load) -> GatewayAuthLayer {
+    let auth = GatewayAuthLayer::new(gateway().max_connections(1));
+    let other = auth.layer(Load::default().transport(seconds));
+    tokio::spawn(fetch(&other, get("https://other.test/")));
+    sleep(secs(0.01)).await;
+    assert_eq!(load.peak(), 0);
+    auth
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_needs_no_gateway_borrows_the_slots_and_the_limit_holds() {
+    let (load, limits, start) = (Load::default(), limits(), Instant::now());
+    let auth = full_for(10.0, &load).await;
+    let proxied = limits.layer(auth.layer(load.transport(1.0)));
+    let direct = limits.layer(load.transport(0.3));
+    let waiting = tokio::spawn(async move { crawl(&proxied, 1, 1000).await });
+    sleep(secs(1.0)).await;
+
+    assert_eq!(pages(&crawl(&direct, 1, 10 * SLOTS).await), 10 * SLOTS);
+    assert_within(since(start), 4.0, 4.1);
+    // These are still under way when the gateway has room again.
+    assert_eq!(pages(&crawl(&direct, 1, 200).await), 200);
+    assert_eq!(pages(&waiting.await.unwrap()), 1000);
+    assert_eq!(load.peak(), SLOTS);
+}
+
+#[tokio::test(start_paused = true)]
+async fn requests_that_would_wait_too_stay_in_the_hosts_queue() {
+    let leases: [fn(usize) -> Lease; 3] = [
+        |_| Lease::rotating(),
+        |_| Lease::sticky("one"),
+        |number| Lease::sticky(number.to_string()),
+    ];
+    for lease in leases {
+        let load = Load::default();
+        let auth = full_for(10.0, &load).await;
+        let admitted = Arc::new(AtomicUsize::new(0));
+        let counter = admitted.clone();
+        let client = ServiceBuilder::new()
+            .layer(limits())
+            .map_request(move |request: Req| {
+                counter.fetch_add(1, SeqCst);
+                request
+            })
+            .layer(auth)
+            .service(load.transport(0.1));
+        let send = |number| tokio::spawn(fetch(&client, leased(URL, lease(number))));
+        let tasks: Vec<_> = (0..100).map(send).collect();
+
+        sleep(secs(9.0)).await;
+        assert_eq!(admitted.load(SeqCst), SLOTS);
+        for task in tasks {
+            task.await.unwrap().unwrap();
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_whose_slot_is_lent_does_not_keep_the_connection_from_other_hosts() {
+    let (load, limits, start) = (Load::default(), limits(), Instant::now());
+    let auth = full_for(2.0, &load).await;
+    let proxied = limits.layer(auth.layer(load.transport(0.1)));
+    let direct = limits.layer(load.transport(20.0));
+    let lender = tokio::spawn(fetch(&proxied, get("https://h0.test/")));
+    sleep(secs(0.1)).await;
+    let borrowers = tokio::spawn(async move { crawl(&direct, 1, SLOTS).await });
+    sleep(secs(2.4)).await;
+
+    fetch(&proxied, get(URL)).await.unwrap();
+    assert_within(since(start), 3.0, 3.2);
+    lender.await.unwrap().unwrap();
+    assert_within(since(start), 20.1, 20.3);
+    assert_eq!(pages(&borrowers.await.unwrap()), SLOTS);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cancelled_request_leaves_no_claim_on_its_slot() {
+    let (load, limits) = (Load::default(), limits());
+    let auth = full_for(5.0, &load).await;
+    let proxied = limits.layer(auth.layer(load.transport(1.0)));
+    let impatient = (0..SLOTS).map(|_| timeout(secs(1.0), fetch(&proxied, get(URL))));
+    assert!(join_all(impatient).await.iter().all(Result::is_err));
+
+    let later = (0..SLOTS).map(|_| timeout(secs(9.0), fetch(&proxied, get(URL))));
+    assert!(join_all(later).await.iter().all(Result::is_ok));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_a_layer_has_moved_to_another_task_keeps_its_slot() {
+    let (load, limits) = (Load::default(), limits());
+    let inner = full_for(2.0, &load).await.layer(load.transport(1.0));
+    let spawning = service_fn(move |request: Req| {
+        let task = tokio::spawn(inner.clone().oneshot(request));
+        async move { task.await.unwrap() }
+    });
+    let proxied = limits.layer(spawning);
+    let direct = limits.layer(load.transport(5.0));
+    // Joined futures are polled whenever one of them is woken.
+    let borrowers = async {
+        sleep(secs(0.5)).await;
+        crawl(&direct, 1, SLOTS).await
+    };
+    let (lender, borrowers) = tokio::join!(fetch(&proxied, get("https://h0.test/")), borrowers);
+    lender.unwrap();
+    assert_eq!((pages(&borrowers), load.peak()), (SLOTS, SLOTS));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server, which .ci/test installs"]
+async fn a_worker_that_waits_for_its_gateway_leaves_the_fleets_slots_to_the_others() {
+    let server = RedisServer::start();
+    let worker = async |gateway: Gateway, fake: &Fake| {
+        let redis = Redis::connect(&server.url()).await.unwrap();
+        let layer = unforgiving(gateway).limit(limits()).share(&redis);
+        layer.layer(fake.transport.clone())
+    };
+    let healthy = Fake::new(|_| Page(0.05));
+    let progress = healthy.clone();
+    let troubled = Fake::new(move |dial| {
+        let has_recovered = dial.number == 0 || progress.dials().len() > 40;
+        if has_recovered {
+            Page(0.02)
+        } else {
+            Unreachable
+        }
+    });
+    let first = worker(gateway(), &troubled).await;
+    let second = worker(gateway(), &healthy).await;
+    assert_eq!(pages(&crawl(&first, 1, 1).await), 1);
+    let waiting = tokio::spawn(async move { crawl(&first, 1, 20).await });
+    sleep(secs(1.0)).await;
+
+    assert_eq!(pages(&crawl(&second, 1, 41).await), 41);
+    assert_eq!(healthy.peak(), SLOTS);
+    assert_eq!(pages(&waiting.await.unwrap()), 20);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server, which .ci/test installs"]
+async fn a_fleet_gets_every_slot_of_a_worker_whose_gateway_is_full_and_keeps_its_limit() {
+    let server = RedisServer::start();
+    let shared_limits = async || limits().share(&Redis::connect(&server.url()).await.unwrap());
+    let load = Load::default();
+    let (first, second) = (shared_limits().await, shared_limits().await);
+    let first = first.layer(full_for(2.0, &load).await.layer(load.transport(0.05)));
+    let second = second.layer(load.transport(0.05));
+    let waiting = tokio::spawn(async move { crawl(&first, 1, 10).await });
+    sleep(secs(0.5)).await;
+
+    assert_eq!(pages(&crawl(&second, 1, 3 * SLOTS).await), 3 * SLOTS);
+    assert_eq!(load.peak(), SLOTS);
+    // These are still under way when the gateway has room again.
+    assert_eq!(pages(&crawl(&second, 1, 40 * SLOTS).await), 40 * SLOTS);
+    assert_eq!(pages(&waiting.await.unwrap()), 10);
+    assert_eq!(load.peak(), SLOTS);
+}

@@ -88,13 +88,13 @@ impl<'a> Hidden<'a> {
         }
     }
 
-    /// Rules out most tags before they are parsed. Each attribute that hides has a `d` in it.
+    /// Rules out most tags before they are parsed. Each attribute that hides has a `d` and an `n`.
     #[inline(always)]
     fn may_hide(&self, tag: &Tag<'_>) -> bool {
         let attributes = &tag.source[1 + tag.name.len()..];
         let has_attributes = attributes.len() > ">".len();
-        is_never_shown(tag)
-            || (has_attributes && (may_have_d(attributes) || !self.selectors.is_empty()))
+        let has_letters = || may_have(b'd', attributes) && may_have(b'n', attributes);
+        is_never_shown(tag) || (has_attributes && (has_letters() || !self.selectors.is_empty()))
     }
 
     fn hides(&self, tag: &Tag<'_>) -> bool {
@@ -141,17 +141,17 @@ fn is_never_shown(tag: &Tag<'_>) -> bool {
     tag.is("template") || tag.is("noscript")
 }
 
-/// Whether `text` has a `d` in either case, or is too short for the fast check.
+/// Whether `text` has a lower-case `letter` in either case, or is too short for the fast check.
 #[inline]
-fn may_have_d(text: &[u8]) -> bool {
+fn may_have(letter: u8, text: &[u8]) -> bool {
     // `memchr` is slow on so few bytes, so this uses the usual test for a zero byte in a word.
     let each = |byte: u8| u64::from_ne_bytes([byte; 8]);
-    let has_d = |block: &[u8; 8]| {
-        let others = (u64::from_ne_bytes(*block) | each(0x20)) ^ each(b'd');
+    let has_letter = |block: &[u8; 8]| {
+        let others = (u64::from_ne_bytes(*block) | each(0x20)) ^ each(letter);
         others.wrapping_sub(each(1)) & !others & each(0x80) != 0
     };
     let (blocks, _) = text.as_chunks();
-    text.last_chunk().is_none_or(has_d) || blocks.iter().any(has_d)
+    text.last_chunk().is_none_or(has_letter) || blocks.iter().any(has_letter)
 }
 
 fn is_hiding_style(declarations: &[u8]) -> bool {

@@ -76,11 +76,19 @@ pub(super) fn walk_small_page<'a>(
                     hidden_pieces += 1;
                 } else {
                     visible_bytes += count_visible(text, MAX_VISIBLE_BYTES - visible_bytes);
+                    if visible_bytes > MAX_VISIBLE_BYTES {
+                        return false;
+                    }
                     pieces += 1;
                 }
                 visit(Place::Text, text);
             }
-            Token::End(name) => hidden.end(name),
+            Token::End(name) => {
+                if hidden.is_inside() {
+                    hidden.end(name);
+                }
+                continue;
+            }
             Token::Start(tag) => {
                 let is_hidden = hidden.start(&tag);
                 if is_ignored(&tag) {
@@ -106,10 +114,7 @@ pub(super) fn walk_small_page<'a>(
                 }
             }
         }
-        if visible_bytes > MAX_VISIBLE_BYTES
-            || pieces > MAX_PIECES
-            || hidden_pieces > MAX_HIDDEN_PIECES
-        {
+        if pieces > MAX_PIECES || hidden_pieces > MAX_HIDDEN_PIECES {
             return false;
         }
     }

@@ -2,7 +2,10 @@
 
 use memchr::memmem;
 
-use crate::util::html::{Tag, starts_with};
+use crate::util::{
+    html::{Tag, starts_with},
+    words::may_have,
+};
 
 /// What the common CSS frameworks hide.
 const HIDDEN_CLASSES: [&[u8]; 2] = [b"hidden", b"d-none"];
@@ -91,6 +94,10 @@ impl<'a> Hidden<'a> {
     /// Rules out most tags before they are parsed. Each attribute that hides has a `d` and an `n`.
     #[inline(always)]
     fn may_hide(&self, tag: &Tag<'_>) -> bool {
+        // These are most of a page's head, and never have anything to show.
+        if tag.is("link") || tag.is("meta") {
+            return false;
+        }
         let attributes = &tag.source[1 + tag.name.len()..];
         let has_attributes = attributes.len() > ">".len();
         let has_letters = || may_have(b'd', attributes) && may_have(b'n', attributes);
@@ -139,19 +146,6 @@ fn after_comments(css: &[u8]) -> &[u8] {
 #[inline(always)]
 fn is_never_shown(tag: &Tag<'_>) -> bool {
     tag.is("template") || tag.is("noscript")
-}
-
-/// Whether `text` has a lower-case `letter` in either case, or is too short for the fast check.
-#[inline]
-fn may_have(letter: u8, text: &[u8]) -> bool {
-    // `memchr` is slow on so few bytes, so this uses the usual test for a zero byte in a word.
-    let each = |byte: u8| u64::from_ne_bytes([byte; 8]);
-    let has_letter = |block: &[u8; 8]| {
-        let others = (u64::from_ne_bytes(*block) | each(0x20)) ^ each(letter);
-        others.wrapping_sub(each(1)) & !others & each(0x80) != 0
-    };
-    let (blocks, _) = text.as_chunks();
-    text.last_chunk().is_none_or(has_letter) || blocks.iter().any(has_letter)
 }
 
 fn is_hiding_style(declarations: &[u8]) -> bool {

@@ -2,6 +2,8 @@
 
 use memchr::{memchr, memmem};
 
+use super::words::find_nearby;
+
 pub(crate) enum Token<'a> {
     Text(&'a [u8]),
     Start(Tag<'a>),
@@ -29,36 +31,39 @@ impl<'a> Iterator for Tokens<'a> {
     #[inline(always)]
     fn next(&mut self) -> Option<Token<'a>> {
         let rest = &mut self.rest;
-        while rest.starts_with(b"<!--") {
-            take(rest, |it| {
-                memmem::find(it, b"-->").map(|at| at + "-->".len())
-            });
+        loop {
+            match *rest {
+                [] => return None,
+                [b'<', b'!', b'-', b'-', ..] => take(rest, find_comment_end),
+                [b'<', b'/', after @ ..] => {
+                    let name = name_at(after);
+                    *rest = &after[name.len()..];
+                    take(rest, find_tag_end);
+                    return Some(Token::End(name));
+                }
+                [b'<', after @ ..] => return Some(Token::Start(take_tag(rest, name_at(after)))),
+                _ => return Some(Token::Text(take(rest, |it| find_nearby(b'<', it)))),
+            };
         }
-        if *rest.first()? != b'<' {
-            return Some(Token::Text(take(rest, |it| memchr(b'<', it))));
-        }
-        if let Some(after) = rest.strip_prefix(b"</") {
-            let name = name_at(after);
-            *rest = &after[name.len()..];
-            take(rest, find_tag_end);
-            return Some(Token::End(name));
-        }
-        let name = name_at(&rest[1..]);
-        let after_name = "<".len() + name.len();
-        let mut tag = Tag {
-            source: take(rest, |it| {
-                Some(after_name + find_tag_end(&it[after_name..])?)
-            }),
-            name,
-            content: &[],
-        };
-        if tag.is("script") || tag.is("style") {
-            tag.content = take(rest, |it| find_end_tag(it, name));
-        } else if tag.is("title") {
-            tag.content = take(rest, |it| memchr(b'<', it));
-        }
-        Some(Token::Start(tag))
     }
+}
+
+/// Splits off a start tag with this name, and its content if that is not HTML.
+#[inline(always)]
+fn take_tag<'a>(rest: &mut &'a [u8], name: &'a [u8]) -> Tag<'a> {
+    let after_name = "<".len() + name.len();
+    let find_end = |tag: &[u8]| Some(after_name + find_tag_end(&tag[after_name..])?);
+    let mut tag = Tag {
+        source: take(rest, find_end),
+        name,
+        content: &[],
+    };
+    if tag.is("script") || tag.is("style") {
+        tag.content = take(rest, |it| find_end_tag(it, name));
+    } else if tag.is("title") {
+        tag.content = take(rest, |it| memchr(b'<', it));
+    }
+    tag
 }
 
 impl<'a> Tag<'a> {
@@ -132,7 +137,11 @@ fn find_tag_end(text: &[u8]) -> Option<usize> {
     if text.starts_with(b">") {
         return Some(1);
     }
-    memchr(b'>', text).map(|at| at + 1)
+    find_nearby(b'>', text).map(|at| at + 1)
+}
+
+fn find_comment_end(text: &[u8]) -> Option<usize> {
+    memmem::find(text, b"-->").map(|at| at + "-->".len())
 }
 
 fn find_end_tag(text: &[u8], name: &[u8]) -> Option<usize> {

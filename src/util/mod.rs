@@ -6,6 +6,7 @@ pub(crate) mod html;
 pub(crate) mod text;
 pub(crate) mod time;
 pub(crate) mod url;
+pub(crate) mod words;
 
 use std::{
     fmt,

@@ -113,21 +113,27 @@ async fn a_sentinels_address_is_an_error_that_says_so() {
     assert!(error.to_string().contains("it is a Sentinel"), "{error}");
 }
 
-#[tokio::test]
-#[ignore = "needs redis-server, which .ci/test installs"]
-async fn when_redis_is_lost_the_workers_together_keep_to_the_limits() {
+/// Three workers that have fetched `pages` together, and have then lost Redis.
+async fn without_redis(settings: &str, site: &Mock, pages: usize) -> Vec<Egress<Mock>> {
     let mut server = RedisServer::start();
-    let site = Mock::always(Reply::page().after(0.2));
     let mut handles = Vec::new();
     for _ in 0..3 {
         handles.push(handle(&server.url()).await);
     }
-    let start_worker = |redis| worker(redis, "concurrency = 6\nrate = 60", &site);
+    let start_worker = |redis| worker(redis, settings, site);
     let workers: Vec<_> = handles.iter().map(start_worker).collect();
-    flood(&workers, 45).await;
+    flood(&workers, pages).await;
 
     server.process.kill();
     eventually("Redis is lost", || !handles.iter().any(Redis::is_connected)).await;
+    workers
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server, which .ci/test installs"]
+async fn when_redis_is_lost_the_workers_together_keep_to_the_limits() {
+    let site = Mock::always(Reply::page().after(0.2));
+    let workers = without_redis("concurrency = 6\nrate = 60", &site, 45).await;
     flood(&workers, 30).await;
     assert_eq!(site.peak(), 6);
 
@@ -265,7 +271,9 @@ async fn a_damaged_gate_does_not_cost_the_learned_pace() {
     redis.flush().await;
     // The result is published a moment after its slot is freed, and so meets the damage first.
     fetch(&client, get(URL)).await.unwrap();
+    let start = Instant::now();
     while server.query::<u32>("ZCARD egress:v1:{shop.test}:slots") > 0 {
+        assert!(since(start) < 20.0, "the slot was never freed");
         tokio::task::yield_now().await;
     }
     server.query::<()>("SET egress:v1:{shop.test}:gate garbage");
@@ -281,18 +289,7 @@ async fn a_damaged_gate_does_not_cost_the_learned_pace() {
 #[tokio::test]
 #[ignore = "needs redis-server, which .ci/test installs"]
 async fn when_redis_is_lost_the_workers_divide_the_rate() {
-    let mut server = RedisServer::start();
-    let site = Mock::always(Reply::page());
-    let mut handles = Vec::new();
-    for _ in 0..3 {
-        handles.push(handle(&server.url()).await);
-    }
-    let start_worker = |redis| worker(redis, "rate = 30", &site);
-    let workers: Vec<_> = handles.iter().map(start_worker).collect();
-    flood(&workers, 15).await;
-
-    server.process.kill();
-    eventually("Redis is lost", || !handles.iter().any(Redis::is_connected)).await;
+    let workers = without_redis("rate = 30", &Mock::always(Reply::page()), 15).await;
     let start = Instant::now();
     flood(&workers, 33).await;
     // Each worker has ten gaps of a tenth of a second.

@@ -83,6 +83,7 @@ where
                 self.check.forfeit();
                 return Poll::Pending;
             }
+            self.check.renew(|| attempt.pacer());
             if self.check.try_pass()? {
                 return Poll::Ready(Ok(()));
             }

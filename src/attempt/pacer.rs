@@ -81,6 +81,13 @@ impl SendCheck {
         Self::new(None, Checkpoint::FIRST)
     }
 
+    /// Follows the attempt to its current pacer. It gets a new one if it leaves its slot and returns.
+    pub(super) fn renew(&mut self, current: impl FnOnce() -> Option<Arc<dyn Pacer>>) {
+        if self.pacer.is_some() {
+            self.pacer = current();
+        }
+    }
+
     /// Returns whether the request may be sent now. If not, wait on [`Self::poll_wait`] and ask
     /// again.
     pub(crate) fn try_pass(&mut self) -> Result<bool, Error> {

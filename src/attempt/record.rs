@@ -344,8 +344,8 @@ impl Attempt {
         self.0.is_stalled.store(true, Relaxed);
     }
 
-    /// Takes what the latest poll has reported. It does not count if the request went on within
-    /// that poll, or has forks, which may be on the wire.
+    /// Takes what the latest poll has reported. It does not count if the request stopped waiting
+    /// later in that poll, or has forks, which may be on the wire.
     #[inline]
     pub(crate) fn take_stall(&self) -> Option<Stall> {
         if !self.0.is_stalled.load(Relaxed) || self.has_forks() {
@@ -482,7 +482,7 @@ impl Attempt {
         Phase::from_index(self.0.phase.load(Relaxed))
     }
 
-    fn pacer(&self) -> Option<Arc<dyn Pacer>> {
+    pub(super) fn pacer(&self) -> Option<Arc<dyn Pacer>> {
         self.0.links.lock().pacer.clone()
     }
 }

@@ -14,7 +14,7 @@ use crate::{
         meter::Meter,
         pass::Pass,
         targets::{Needs, Target},
-        wait::Wait,
+        wait::PermitWait,
     },
 };
 
@@ -26,7 +26,7 @@ pub(super) struct Admission {
 }
 
 enum State {
-    Outside(Wait),
+    Outside(PermitWait),
     Admitted(Permit),
 }
 
@@ -36,7 +36,7 @@ impl Admission {
             account,
             target,
             needs,
-            state: State::Outside(Wait::default()),
+            state: State::Outside(PermitWait::default()),
         }
     }
 
@@ -62,7 +62,7 @@ impl Admission {
 
     /// Releases the permit, for a request that cannot use it soon.
     pub(super) fn leave(&mut self) {
-        self.state = State::Outside(Wait::default());
+        self.state = State::Outside(PermitWait::default());
     }
 
     /// Transfers the permit to the transport, as the request is sent.

@@ -94,10 +94,6 @@ impl<'a> Hidden<'a> {
     /// Rules out most tags before they are parsed. Each attribute that hides has a `d` and an `n`.
     #[inline(always)]
     fn may_hide(&self, tag: &Tag<'_>) -> bool {
-        // These are most of a page's head, and never have anything to show.
-        if tag.is("link") || tag.is("meta") {
-            return false;
-        }
         let attributes = &tag.source[1 + tag.name.len()..];
         let has_attributes = attributes.len() > ">".len();
         let has_letters = || may_have(b'd', attributes) && may_have(b'n', attributes);

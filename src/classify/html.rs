@@ -43,7 +43,7 @@ pub(super) enum Place {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Styles {
     Read,
-    /// It stops, since the page may still be small. Real pages have large style sheets.
+    /// It stops, and reports that the page may be small. Real pages have large style sheets.
     Stop,
 }
 

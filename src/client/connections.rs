@@ -7,7 +7,7 @@ use std::sync::{
 
 use http::Version;
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::watch;
 
 use crate::{attempt::Observers, gateway::pass::Pass, util::opaque_debug};
 
@@ -39,8 +39,8 @@ struct State {
     open_in_cache: Option<Arc<AtomicUsize>>,
     /// The latest request. A dial that belongs to no request is charged to it.
     latest: (Pass, Observers),
-    /// Held by the request that is opening the first connection.
-    opening: Option<Arc<Semaphore>>,
+    /// The latest request that set out to open a connection for the others.
+    opening: Option<Opening>,
 }
 
 /// A request's part in opening a cold client's first connection.
@@ -49,17 +49,23 @@ struct State {
 /// together would each open their own. One dials first, and the others then share it if they can.
 pub(super) enum Role {
     Leader(Lead),
-    Follower(Arc<Semaphore>),
+    Follower(Opening),
     /// The request neither leads nor waits.
     Alone,
 }
 
-/// Dropping it releases the waiting requests.
-pub(super) struct Lead(OwnedSemaphorePermit);
+/// Tells followers whether their leader has had to wait for the gateway. It is closed when they may
+/// go on.
+pub(super) type Opening = watch::Receiver<bool>;
 
-impl Drop for Lead {
-    fn drop(&mut self) {
-        self.0.semaphore().close();
+/// Dropping it releases the waiting requests.
+pub(super) struct Lead(watch::Sender<bool>);
+
+impl Lead {
+    pub(super) fn mark_stalled(&self) {
+        if !*self.0.borrow() {
+            self.0.send_replace(true);
+        }
     }
 }
 
@@ -240,16 +246,16 @@ impl Connections {
 impl State {
     fn role(&mut self, must_dial: bool) -> Role {
         if let Some(opening) = &self.opening
-            && !opening.is_closed()
+            && opening.has_changed().is_ok()
         {
             return Role::Follower(opening.clone());
         }
         if !must_dial {
             return Role::Alone;
         }
-        let opening = self.opening.insert(Arc::new(Semaphore::new(1))).clone();
-        let permit = opening.try_acquire_owned();
-        permit.map_or(Role::Alone, |permit| Role::Leader(Lead(permit)))
+        let (lead, opening) = watch::channel(false);
+        self.opening = Some(opening);
+        Role::Leader(Lead(lead))
     }
 
     fn is_warm(&self) -> bool {

@@ -12,9 +12,10 @@ use std::{
     task::Poll,
 };
 
-use tokio::sync::Semaphore;
-
-use super::{connections::Lead, spares::Order};
+use super::{
+    connections::{Lead, Opening},
+    spares::Order,
+};
 use crate::{
     Attempt, Bill, Error, ErrorKind,
     attempt::{Phase, stall::Stall},
@@ -58,26 +59,44 @@ impl Errand {
     pub(super) fn lead(&self, lead: Option<Lead>) {
         self.lead.replace(lead);
     }
+
+    fn tell_followers_of_stall(&self) {
+        if let Some(lead) = &*self.lead.borrow() {
+            lead.mark_stalled();
+        }
+    }
 }
 
 /// Waits until the gateway has room for a connection.
 pub(super) async fn slot(pass: &Pass, plain: bool) -> Result<Arc<Slot>, Error> {
     let attempt = Errand::with(|errand| errand.attempt.clone());
-    queue(pass.slot(plain, attempt)).await
+    let mut slot = pin!(queue(pass.slot(plain, attempt)));
+    let slot = poll_fn(|cx| {
+        let polled = slot.as_mut().poll(cx);
+        if polled.is_pending() {
+            Errand::with(Errand::tell_followers_of_stall);
+        }
+        polled
+    });
+    slot.await
 }
 
-/// Waits for the request that is opening the session's connection. If that one may be waiting for
-/// the gateway, this one is stalled too.
-pub(super) async fn await_leader(opening: &Semaphore, attempt: &Attempt, pass: &Pass) {
-    let mut opened = pin!(opening.acquire());
+/// Waits for the request that is opening the session's connection. Once that one has left its host's
+/// slot to wait for the gateway, this one must too, or it could hold the slot that the leader needs.
+pub(super) async fn await_leader(mut opening: Opening, attempt: &Attempt) {
+    let is_open = opening.wait_for(|is_stalled| *is_stalled).await.is_err();
+    if is_open {
+        return;
+    }
+    let mut opened = pin!(opening.changed());
     let opened = poll_fn(|cx| {
         let polled = opened.as_mut().poll(cx);
-        if polled.is_pending() && pass.account().has_waiters() {
+        if polled.is_pending() {
             attempt.stall(Stall::new(cx.waker(), None));
         }
         polled
     });
-    drop(opened.await);
+    opened.await.ok();
 }
 
 /// Waits for a slot, but gives up if the request is sent on another connection meanwhile.

@@ -73,10 +73,9 @@ impl Owner {
     /// lets only one of them dial. hyper shares its connection with the others, and their dials
     /// then end here.
     async fn await_lead(&self) -> Result<(), Error> {
-        let follower =
-            |it: &Errand| (!it.is_leading()).then(|| (it.attempt.clone(), it.pass.clone()));
+        let follower = |it: &Errand| (!it.is_leading()).then(|| it.attempt.clone());
         while self.connections.is_http2()
-            && let Some((attempt, pass)) = Errand::with(follower).flatten()
+            && let Some(attempt) = Errand::with(follower).flatten()
         {
             match self.connections.role_in_dial() {
                 Role::Leader(lead) => {
@@ -84,7 +83,7 @@ impl Owner {
                 }
                 Role::Follower(opening) => {
                     let opened = async {
-                        dial::await_leader(&opening, &attempt, &pass).await;
+                        dial::await_leader(opening, &attempt).await;
                         Ok(())
                     };
                     dial::queue(opened).await?;

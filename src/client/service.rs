@@ -202,7 +202,7 @@ impl<C: Clone + Send + 'static> GatewayClient<C> {
             Role::Follower(opening) => {
                 // The leader may be waiting for a slot, and has a timeout of its own.
                 attempt.set_phase(Phase::Queued);
-                dial::await_leader(&opening, &attempt, &pass).await;
+                dial::await_leader(opening, &attempt).await;
             }
             Role::Alone => {}
         }

@@ -189,12 +189,6 @@ impl Account {
         }
     }
 
-    /// Whether any request is waiting for a permit.
-    #[cfg(feature = "hyper")]
-    pub(crate) fn has_waiters(&self) -> bool {
-        !self.state.lock().queue.is_empty()
-    }
-
     /// Notes that a transport keeps connections, and will close them when asked.
     #[cfg(feature = "hyper")]
     pub(crate) fn add_pool(&self, pool: std::sync::Weak<dyn super::pools::Reclaim>) {
@@ -476,6 +470,12 @@ impl Drop for Slot {
             state.health.on_close(Instant::now());
         }
         self.account.unlock(state);
+    }
+}
+
+impl Waiting {
+    pub(super) fn is_answered(&self) -> bool {
+        !self.receiver.is_empty()
     }
 }
 

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use parking_lot::Mutex;
 
 #[cfg(feature = "hyper")]
-use super::{account::Slot, targets::Needs, wait::Wait};
+use super::{account::Slot, targets::Needs, wait::PermitWait};
 use super::{
     account::{Account, Permit},
     cause::Cause,
@@ -133,7 +133,7 @@ impl Pass {
         };
         self.release();
         let target = &self.0.target;
-        let mut wait = Wait::default();
+        let mut wait = PermitWait::default();
         let permit =
             std::future::poll_fn(|cx| wait.poll(account, target, needs, attempt.as_ref(), cx));
         let mut permit = permit.await?;

@@ -19,18 +19,19 @@ use crate::{
 
 /// While it is pending, the request's attempt is stalled. Dropping it leaves the queue.
 #[derive(Default)]
-pub(crate) struct Wait(Option<Arc<Place>>);
+pub(crate) struct PermitWait(Option<Arc<SharedWaiting>>);
 
-struct Place(Mutex<Option<Waiting>>);
+/// The limiter can reach it too, while the request is not being polled.
+struct SharedWaiting(Mutex<Option<Waiting>>);
 
-impl Forfeit for Place {
-    fn forfeit(&self) {
-        let waiting = self.0.lock().take();
-        drop(waiting);
+impl Forfeit for SharedWaiting {
+    fn forfeit(&self) -> bool {
+        let answered = self.0.lock().take_if(|waiting| waiting.is_answered());
+        answered.is_some()
     }
 }
 
-impl Wait {
+impl PermitWait {
     pub(crate) fn poll(
         &mut self,
         account: &Arc<Account>,
@@ -39,7 +40,7 @@ impl Wait {
         attempt: Option<&Attempt>,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Permit, Error>> {
-        let waiting = self.0.as_ref().and_then(|place| place.0.lock().take());
+        let waiting = self.0.as_ref().and_then(|shared| shared.0.lock().take());
         let mut waiting = match waiting {
             Some(waiting) => waiting,
             None => match account.try_admit(target, needs)? {
@@ -50,9 +51,11 @@ impl Wait {
         if let Poll::Ready(answer) = Pin::new(&mut waiting).poll(cx) {
             return Poll::Ready(answer);
         }
-        let place = self.0.insert(Arc::new(Place(Mutex::new(Some(waiting)))));
+        let shared = self
+            .0
+            .insert(Arc::new(SharedWaiting(Mutex::new(Some(waiting)))));
         if let Some(attempt) = attempt {
-            attempt.stall(Stall::new(cx.waker(), Some(Arc::downgrade(place) as _)));
+            attempt.stall(Stall::new(cx.waker(), Some(Arc::downgrade(shared) as _)));
         }
         Poll::Pending
     }

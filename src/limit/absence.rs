@@ -1,6 +1,9 @@
 //! A request that has left its slot while it waits for the gateway.
 //!
-//! Its inner future is not polled until it has a slot again, so it cannot be sent without one.
+//! 1. A layer below reports a [`Stall`]. The request vacates its slot, and is then *absent*.
+//! 2. Its inner future is woken, usually because the gateway has given it a permit.
+//! 3. The request *returns*: it queues for a slot, ahead of all others.
+//! 4. Only then is the inner future polled again, so it cannot be sent without a slot.
 
 use std::{
     sync::Arc,
@@ -22,7 +25,8 @@ use crate::{
 };
 
 /// How long a request may keep the gateway's permit while it waits for a slot. Other hosts could
-/// use that permit. This doubles with each forfeit, so that the request gets both in the end.
+/// use that permit. This doubles with each forfeit, so that in the end the request has a permit
+/// and a slot at the same time.
 const PATIENCE: Duration = Duration::from_secs(1);
 
 /// The waker of a stalled inner future. It tells that future's wake-ups from the task's others.
@@ -30,20 +34,20 @@ pub(super) struct Signal(Mutex<Wakeup>);
 
 struct Wakeup {
     task: Waker,
-    has_come: bool,
+    was_woken: bool,
 }
 
 impl Signal {
     pub(super) fn new(task: &Waker) -> Arc<Self> {
         Arc::new(Self(Mutex::new(Wakeup {
             task: task.clone(),
-            has_come: false,
+            was_woken: false,
         })))
     }
 
     fn poll(&self, cx: &Context<'_>) -> Poll<()> {
         let mut wakeup = self.0.lock();
-        if wakeup.has_come {
+        if wakeup.was_woken {
             return Poll::Ready(());
         }
         wakeup.task.clone_from(cx.waker());
@@ -54,7 +58,7 @@ impl Signal {
 impl Wake for Signal {
     fn wake(self: Arc<Self>) {
         let mut wakeup = self.0.lock();
-        wakeup.has_come = true;
+        wakeup.was_woken = true;
         let task = wakeup.task.clone();
         drop(wakeup);
         task.wake();
@@ -63,8 +67,7 @@ impl Wake for Signal {
 
 pub(super) struct Absence {
     signal: Arc<Signal>,
-    /// `None` once its place at the gateway has been forfeited.
-    stall: Option<Stall>,
+    stall: Stall,
     returning: Option<Returning>,
     vacancy: Vacancy,
 }
@@ -80,7 +83,7 @@ impl Absence {
     pub(super) fn new(slot: Slot, stall: Stall, signal: Arc<Signal>) -> Box<Self> {
         Box::new(Self {
             signal,
-            stall: Some(stall),
+            stall,
             returning: None,
             vacancy: slot.vacate(),
         })
@@ -94,27 +97,25 @@ impl Absence {
         cx: &mut Context<'_>,
     ) -> Poll<Result<Slot, Error>> {
         ready!(self.signal.poll(cx));
+        let patience = PATIENCE.saturating_mul(2_u32.saturating_pow(*forfeits));
         let returning = match &mut self.returning {
             Some(returning) => returning,
-            None => {
-                let patience = PATIENCE.saturating_mul(2_u32.saturating_pow(*forfeits));
-                self.returning.insert(Returning {
-                    waiter: Waiter::returning(&self.vacancy, attempt)?,
-                    forfeits_at: later(Instant::now(), patience),
-                    timer: Timer::default(),
-                })
-            }
+            None => self.returning.insert(Returning {
+                waiter: Waiter::returning(&self.vacancy, attempt)?,
+                forfeits_at: later(Instant::now(), patience),
+                timer: Timer::default(),
+            }),
         };
-        let polled = returning.waiter.poll(cx);
-        if polled.is_pending()
-            && let Some(stall) = &self.stall
-        {
-            ready!(returning.timer.poll_until(returning.forfeits_at, cx));
-            tracing::debug!(target: "tower_egress", "with no slot, a request returns its permit");
-            stall.forfeit();
-            self.stall = None;
-            *forfeits = forfeits.saturating_add(1);
+        if let Poll::Ready(slot) = returning.waiter.poll(cx) {
+            return Poll::Ready(slot);
         }
-        polled
+        loop {
+            ready!(returning.timer.poll_until(returning.forfeits_at, cx));
+            returning.forfeits_at = later(Instant::now(), patience);
+            if self.stall.forfeit() {
+                tracing::debug!(target: "tower_egress", "with no slot, a request returns its permit");
+                *forfeits = forfeits.saturating_add(1);
+            }
+        }
     }
 }

@@ -146,7 +146,7 @@ fn poll_stalled<F: Future>(
     let waker = Waker::from(signal.clone());
     let polled = future.poll(&mut Context::from_waker(&waker));
     if polled.is_pending()
-        && let Some(stall) = attempt.take_stall().filter(|stall| stall.wakes(&waker))
+        && let Some(stall) = attempt.take_stall().filter(|stall| stall.will_wake(&waker))
     {
         *absence = slot.take().map(|slot| Absence::new(slot, stall, signal));
     }

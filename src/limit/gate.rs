@@ -101,6 +101,12 @@ impl Gate {
         limit.concurrency.min(allowed)
     }
 
+    /// How many requests the site last said it would take. One can always wait for the reset.
+    pub(super) fn quota_left(&self) -> usize {
+        let left = |quota: &Quota| quota.left.max(1) as usize;
+        self.quota.as_ref().map_or(usize::MAX, left)
+    }
+
     /// Whether a request may be sent, with `open` others in flight.
     pub(super) fn decide(&mut self, limit: &LimitValues, open: usize, now: f64) -> Decision {
         self.adjust(limit, now);

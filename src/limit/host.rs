@@ -115,17 +115,17 @@ impl HostState {
         Room::Any
     }
 
-    /// How many slots this process's own gate has.
+    /// How many requests this process's own gate, and the site's quota, let be in flight.
     pub(super) fn slots(&self) -> usize {
         let share = self.member.as_ref().and_then(|it| it.share.as_ref());
-        self.gate
-            .slots(share.map_or(&self.limit, |share| &share.limit))
+        let limit = share.map_or(&self.limit, |share| &share.limit);
+        self.gate.slots(limit).min(self.gate.quota_left())
     }
 
     /// Decides with this process's own gate.
     pub(super) fn decide_alone(&mut self, now: f64) -> Decision {
-        // Absent requests have their share of the quota already.
         let taken = match self.room() {
+            // Absent requests keep their share of the quota, unless their slots are lent.
             Room::Any => self.open + self.queue.lanes.absent(),
             Room::ToLend { .. } => self.open,
         };
@@ -165,10 +165,10 @@ impl HostState {
     }
 
     /// Falls back to this worker's share of the limits. A new host is assumed to have `usual`
-    /// workers.
-    pub(super) fn fall_back(&mut self, usual: usize, now: f64) {
+    /// workers. Returns false if it had fallen back already.
+    pub(super) fn fall_back(&mut self, usual: usize, now: f64) -> bool {
         if self.share().is_some() {
-            return;
+            return false;
         }
         let census = self.member().census;
         let workers = census.map_or(usual, |(workers, _)| workers).max(1);
@@ -185,6 +185,7 @@ impl HostState {
             workers,
             controller,
         });
+        true
     }
 
     /// Takes a slot that Redis has granted.

@@ -2,11 +2,12 @@
 //!
 //! Most requests could not use such a slot, as they would wait for the gateway too. They stay in
 //! the host's queue, where its order and bounds apply. Requests that reach the gateway in the same
-//! way share a *lane*. A lane may borrow if none of its requests is waiting for the gateway, and it
-//! has a chance of getting through.
+//! way share a *lane*. A lane may borrow if none of its requests is waiting for the gateway. A
+//! session's lane also needs a reason to expect better, since there can be thousands of them.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    iter::successors,
     sync::Arc,
 };
 
@@ -15,8 +16,14 @@ use http::Request;
 use super::queue::Place;
 use crate::{Lease, attempt::ahead::Survey, identity::chain::Chain, store::Key};
 
-/// How many lanes a host remembers as promising, and how many borrowers may end up waiting too.
-const MAX_LANES: usize = 64;
+/// How many of the sessions that it has answered a host remembers.
+const MAX_SESSIONS: usize = 64;
+/// How many borrowers may end up waiting for the gateway too.
+const MAX_ABSENT_BORROWERS: usize = 64;
+/// How many services are searched for a borrower. Most programs have one.
+const MAX_SERVICES: usize = 8;
+/// A service's lanes are in the order of [`Tunnel`], so this many include its first session.
+const FIRST_LANES: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Lane {
@@ -58,8 +65,10 @@ impl Lane {
 
 #[derive(Default)]
 pub(super) struct Lanes {
-    /// The lanes that may get through, the most recent last.
-    promising: Vec<Lane>,
+    /// The sessions that the host has answered, the most recent last. They may have a tunnel open.
+    answered: Vec<Lane>,
+    /// How many times a slot has been lent.
+    pub(super) loans: u64,
     /// The lane of each request that has left its slot to wait for the gateway.
     absent: Vec<Lane>,
     /// The queued requests of each lane. Most hosts never need this.
@@ -72,19 +81,21 @@ impl Lanes {
         self.absent.len()
     }
 
-    /// A session that the host has answered probably has a tunnel open.
     pub(super) fn on_answer(&mut self, lane: Lane) {
-        if lane.is_session() {
-            self.mark_promising(lane);
+        if !lane.is_session() || self.answered.last() == Some(&lane) {
+            return;
         }
+        self.answered.retain(|other| *other != lane);
+        if self.answered.len() == MAX_SESSIONS {
+            self.answered.remove(0);
+        }
+        self.answered.push(lane);
     }
 
     pub(super) fn on_join(&mut self, lane: Lane, place: Place) {
-        // There are few such lanes, so each can afford to find out.
-        if !lane.is_session() {
-            self.mark_promising(lane);
+        if let Some(queued) = &mut self.queued {
+            queued.entry(lane).or_default().insert(place);
         }
-        self.index(lane, place);
     }
 
     pub(super) fn on_leave(&mut self, lane: Lane, place: Place) {
@@ -103,7 +114,7 @@ impl Lanes {
         if self.queued.is_none() {
             self.queued = Some(BTreeMap::new());
             for (lane, place) in queue {
-                self.index(lane, place);
+                self.on_join(lane, place);
             }
         }
     }
@@ -116,32 +127,38 @@ impl Lanes {
 
     /// The earliest of the requests that may borrow one of the host's `slots`.
     pub(super) fn next_borrower(&self, slots: usize) -> Option<Place> {
-        if self.absent() >= slots.saturating_add(MAX_LANES) {
-            return None;
-        }
         let queued = self.queued.as_ref()?;
-        let first_of = |lane: &Lane| {
-            let first = queued.get(lane)?.first()?;
-            (!self.absent.contains(lane)).then_some(*first)
+        let next_service = |lane: &&Lane| {
+            let start = Lane {
+                service: lane.service + 1,
+                tunnel: Tunnel::Dialled,
+            };
+            queued.range(start..).map(|(lane, _)| lane).next()
         };
-        self.promising.iter().filter_map(first_of).min()
+        let first_lanes = successors(queued.keys().next(), next_service)
+            .take(MAX_SERVICES)
+            .flat_map(|first| queued.range(first..).take(FIRST_LANES))
+            .map(|(lane, _)| lane);
+        first_lanes
+            .chain(&self.answered)
+            .filter_map(|lane| Some((*lane, *queued.get(lane)?.first()?)))
+            .filter(|(lane, _)| self.may_borrow(*lane, slots))
+            .map(|(_, place)| place)
+            .min()
     }
 
-    fn mark_promising(&mut self, lane: Lane) {
-        if self.promising.last() == Some(&lane) {
-            return;
-        }
-        self.promising.retain(|other| *other != lane);
-        if self.promising.len() == MAX_LANES {
-            self.promising.remove(0);
-        }
-        self.promising.push(lane);
+    /// Whether a request that arrives may borrow, and would be the first in its lane.
+    pub(super) fn has_way_for(&self, lane: Lane, slots: usize) -> bool {
+        let is_first = (self.queued.as_ref()).is_some_and(|queued| !queued.contains_key(&lane));
+        is_first && self.may_borrow(lane, slots)
     }
 
-    fn index(&mut self, lane: Lane, place: Place) {
-        if let Some(queued) = &mut self.queued {
-            queued.entry(lane).or_default().insert(place);
-        }
+    fn may_borrow(&self, lane: Lane, slots: usize) -> bool {
+        let has_other_gateway = || self.absent.iter().all(|it| it.service != lane.service);
+        let has_chance = !lane.is_session() || self.answered.contains(&lane) || has_other_gateway();
+        has_chance
+            && !self.absent.contains(&lane)
+            && self.absent() < slots.saturating_add(MAX_ABSENT_BORROWERS)
     }
 }
 
@@ -149,7 +166,7 @@ impl Lanes {
 mod tests {
     use tokio::time::Instant;
 
-    use super::{Lane, MAX_LANES, Tunnel};
+    use super::{Lane, MAX_ABSENT_BORROWERS, Tunnel};
     use crate::limit::queue::{Entrant, Place, Queue, Room};
 
     const ROTATING: Lane = Lane {
@@ -190,10 +207,38 @@ mod tests {
     }
 
     #[test]
+    fn a_new_session_borrows_only_on_another_service() {
+        let mut queue = Queue::default();
+        queue.begin_absence(ROTATING);
+        for hash in 0..10 {
+            join(&mut queue, session(hash));
+        }
+        let elsewhere = Lane {
+            service: 1,
+            ..session(0)
+        };
+        assert!(queue.lanes.has_way_for(elsewhere, 1));
+        let place = join(&mut queue, elsewhere);
+        assert!(may_borrow(&queue, place));
+        assert!(!queue.lanes.has_way_for(elsewhere, 1));
+    }
+
+    #[test]
+    fn borrowers_do_not_pass_the_front_while_few_requests_wait_for_the_gateway() {
+        let mut queue = Queue::default();
+        let front = join(&mut queue, session(1));
+        queue.begin_absence(session(2));
+        let room = Room::ToLend { slots: 2 };
+        assert_eq!(queue.turn_of(front, room), None);
+        join(&mut queue, ROTATING);
+        assert!(queue.turn_of(front, room).is_some());
+    }
+
+    #[test]
     fn borrowers_that_wait_too_are_bounded() {
         let mut queue = Queue::default();
         queue.begin_absence(ROTATING);
-        for service in 1..=2 * MAX_LANES {
+        for service in 1..=2 * MAX_ABSENT_BORROWERS {
             let lane = Lane {
                 service,
                 ..ROTATING
@@ -204,6 +249,6 @@ mod tests {
                 queue.begin_absence(lane);
             }
         }
-        assert_eq!(queue.lanes.absent(), 1 + MAX_LANES);
+        assert_eq!(queue.lanes.absent(), 1 + MAX_ABSENT_BORROWERS);
     }
 }

@@ -184,7 +184,11 @@ impl Queue {
             return Some((*place, Pick::Front));
         }
         if let Room::ToLend { slots } = room {
-            return Some((self.lanes.next_borrower(slots)?, Pick::Front));
+            let borrower = self.lanes.next_borrower(slots)?;
+            // Borrowers could otherwise keep the room full, and pass the front for ever.
+            if self.lanes.absent() >= slots {
+                return Some((borrower, Pick::Front));
+            }
         }
         let pick = self.detour.pick();
         let most_retries = self.detour.most_retries(pick).unwrap_or(u32::MAX);

@@ -117,12 +117,14 @@ impl Slot {
             grant.settle(Report::Unsent, true);
         }
         self.is_held = false;
-        hosts.change(host, |state| {
+        let loans = hosts.change(host, |state| {
             state.open = state.open.saturating_sub(1);
             state.queue.begin_absence(*lane);
+            state.queue.lanes.loans
         });
         Vacancy {
             permit: self.permit.clone(),
+            loans: loans.unwrap_or_default(),
         }
     }
 }
@@ -131,6 +133,8 @@ impl Slot {
 /// borrow it.
 pub(super) struct Vacancy {
     pub(super) permit: Arc<Permit>,
+    /// How many slots the host had lent by then.
+    pub(super) loans: u64,
 }
 
 impl Drop for Vacancy {

@@ -133,7 +133,11 @@ fn receive(
     }
     let facts = attempt.facts();
     let max_queue = state.limit.max_queue;
-    if must_wait && !facts.resumed && state.queue.len() >= max_queue {
+    let may_borrow = match state.room() {
+        Room::ToLend { slots } => state.queue.lanes.has_way_for(lane, slots),
+        Room::Any => false,
+    };
+    if must_wait && !may_borrow && !facts.resumed && state.queue.len() >= max_queue {
         return Reception::Full { max_queue };
     }
     let arrival = facts.arrival.unwrap_or(now);
@@ -166,9 +170,20 @@ pub(super) struct Waiter {
 /// What a returning request keeps of its first admission.
 #[derive(Clone, Copy)]
 struct Earlier {
-    /// Its turn at the host's pace. A fleet's turn has gone back to Redis with the slot.
     ticket: Ticket,
     pick: Pick,
+    /// How many slots the host had lent when the request left its own.
+    loans: u64,
+}
+
+impl Earlier {
+    /// Whether its turn at the host's pace and quota still stands, so that it needs only a slot. A
+    /// borrower may have used that turn, and a fleet's has gone back to Redis.
+    fn has_turn(&self, state: &HostState, authority: Authority, now: f64) -> bool {
+        authority == Authority::Alone
+            && state.queue.lanes.loans == self.loans
+            && state.gate.stop(now).is_none()
+    }
 }
 
 /// Which gate decides.
@@ -217,6 +232,7 @@ impl Waiter {
         waiter.earlier = Some(Earlier {
             ticket: permit.ticket,
             pick: permit.pick,
+            loans: vacancy.loans,
         });
         Ok(waiter)
     }
@@ -285,15 +301,21 @@ impl Waiter {
         let lead_time = lead_time(self.survey.as_deref());
         let (step, next, cued) = hosts.with(host, now, |state| {
             let max_wait = state.limit.max_wait;
-            self.gives_up = (max_wait != Duration::MAX).then(|| later(self.arrived, max_wait));
+            self.gives_up = (max_wait != Duration::MAX && self.earlier.is_none())
+                .then(|| later(self.arrived, max_wait));
             state.queue.set_waker(self.place, waker);
             let clock = state.clock.read(now);
-            if authority == Authority::Fallback {
-                state.fall_back(hosts.workers.load(Relaxed), clock);
+            let mut next = None;
+            if authority == Authority::Fallback
+                && state.fall_back(hosts.workers.load(Relaxed), clock)
+            {
+                // With fewer slots, the turn may have passed to a borrower.
+                next = state.next_waker();
             }
+            let borrows = state.room() != Room::Any && self.earlier.is_none();
             let step = match self.earlier {
-                Some(Earlier { ticket, .. }) if authority == Authority::Alone => {
-                    return_step(state, self.place, ticket)
+                Some(earlier) if earlier.has_turn(state, authority, clock) => {
+                    return_step(state, self.place, earlier.ticket)
                 }
                 _ => next_step(state, self.place, authority, answer, clock),
             };
@@ -301,8 +323,10 @@ impl Waiter {
                 Step::AskFleet if is_asking => Step::Wait(None),
                 step => step,
             };
-            let mut next = None;
             if let Step::Leave(_, pick) = step {
+                if borrows {
+                    state.queue.lanes.loans += 1;
+                }
                 state.used = now;
                 state.queue.leave(self.place);
                 state.queue.detour.taken(pick);
@@ -380,7 +404,7 @@ fn next_step(
     }
 }
 
-/// What a returning request that still has its turn does now. The layers below check for a pause.
+/// What a returning request that still has its turn does now.
 fn return_step(state: &mut HostState, place: Place, ticket: Ticket) -> Step {
     match state.turn_of(place) {
         Some(pick) if state.open < state.slots() => {

@@ -1,5 +1,5 @@
-//! Searches short texts eight bytes at a time. On so few bytes, calling `memchr` costs more than
-//! the search.
+//! Searches short texts one machine word (eight bytes) at a time. On so few bytes, calling `memchr`
+//! costs more than the search.
 
 const WORD: usize = size_of::<u64>();
 /// Most tags, and most texts between them, end within this many words.

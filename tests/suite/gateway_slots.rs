@@ -123,6 +123,48 @@ async fn a_request_whose_slot_is_lent_does_not_keep_the_connection_from_other_ho
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_full_queue_does_not_refuse_a_request_that_can_borrow() {
+    let load = Load::default();
+    let limits = HostLimitLayer::new().defaults(Limit::new().concurrency(1).max_queue(1));
+    let proxied = limits.layer(full_for(5.0, &load).await.layer(load.transport(0.1)));
+    let direct = limits.layer(load.transport(0.1));
+    let waiting = tokio::spawn(async move { crawl(&proxied, 1, 3).await });
+    sleep(secs(1.0)).await;
+
+    assert_eq!(pages(&crawl(&direct, 1, 1).await), 1);
+    assert_eq!(failed(&waiting.await.unwrap(), ErrorKind::Overloaded), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn slots_are_lent_under_a_quota_and_those_who_return_keep_to_what_is_left() {
+    let start = Instant::now();
+    let limits = limits();
+    // Three requests are allowed until second 30.
+    let sent = Arc::new(AtomicUsize::new(0));
+    let site = service_fn(move |mut request: Req| {
+        Credentials::take(&mut request);
+        let left = 2_usize.saturating_sub(sent.fetch_add(1, SeqCst));
+        let mut response = Response::builder();
+        if since(start) < 30.0 {
+            response = response
+                .header("x-ratelimit-remaining", left)
+                .header("x-ratelimit-reset", 30 - since(start) as u64);
+        }
+        std::future::ready(response.body(PAGE.to_owned()).map_err(Error::new))
+    });
+    let proxied = limits.layer(full_for(5.0, &Load::default()).await.layer(site.clone()));
+    let direct = limits.layer(site);
+    crawl(&direct, 1, 1).await;
+    let waiting = tokio::spawn(async move { crawl(&proxied, 1, 2).await });
+    sleep(secs(1.0)).await;
+
+    assert_eq!(pages(&crawl(&direct, 1, 2).await), 2);
+    assert_within(since(start), 1.0, 1.1);
+    assert_eq!(pages(&waiting.await.unwrap()), 2);
+    assert_within(since(start), 30.0, 32.0);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_cancelled_request_leaves_no_claim_on_its_slot() {
     let (load, limits) = (Load::default(), limits());
     let auth = full_for(5.0, &load).await;

@@ -160,6 +160,30 @@ async fn a_session_goes_on_through_its_open_tunnel_while_others_wait_for_the_gat
 }
 
 #[tokio::test]
+async fn requests_that_follow_a_sessions_first_dial_leave_their_slots_with_it() {
+    let server = TestGateway::start(|hit| match hit.path.as_str() {
+        "/slow" => Reply::page().after(2.0),
+        _ => Reply::page(),
+    });
+    let limits = HostLimitLayer::new().defaults(Limit::new().concurrency(3));
+    let layer = stack(server.login().max_connections(1)).limit(limits.clone());
+    let client = layer.layer(server.transport());
+    let blocker = tokio::spawn(fetch(&client, get(&format!("{}slow", site(0)))));
+    eventually("the gateway is full", || server.count() == 1).await;
+    let send = |_| tokio::spawn(fetch(&client, leased(URL, Lease::sticky("new"))));
+    let session: Vec<_> = (0..3).map(send).collect();
+    sleep(secs(0.2)).await;
+
+    let direct = Mock::always(Reply::page().after(0.1));
+    let borrower = limits.layer(direct.clone());
+    join_all((0..3).map(|_| fetch(&borrower, get(URL)))).await;
+    assert_eq!(direct.peak(), 3);
+    for task in session.into_iter().chain([blocker]) {
+        task.await.unwrap().unwrap();
+    }
+}
+
+#[tokio::test]
 async fn a_hang_up_by_a_gateway_that_is_up_is_the_exits_fault() {
     for url in [URL, PLAIN] {
         let server = TestGateway::start(script([]));

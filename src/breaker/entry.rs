@@ -196,3 +196,85 @@ impl Entry for RouteEntry {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        Breaker,
+        breaker::{
+            evidence::{Evidence, Failure},
+            health::Outcome,
+        },
+        settings::Settings,
+    };
+
+    /// A route that began to fail at second 10, with one request still in flight.
+    fn failing(rules: &BreakerValues, is_pace: bool) -> RouteEntry {
+        let mut entry = RouteEntry::new(Instant::now());
+        entry.decide(at(rules, 9.0));
+        for url in 0..rules.failures_in_a_row {
+            let failure = Failure {
+                url,
+                is_pace,
+                ..Failure::default()
+            };
+            let outcome = Outcome {
+                evidence: Evidence::Failure(Box::new(failure)),
+                admitted: 9.0,
+                at: 10.0,
+                probe: None,
+            };
+            entry.apply(Event::Result(outcome), at(rules, 10.0));
+        }
+        entry
+    }
+
+    fn at(rules: &BreakerValues, now: f64) -> Moment<'_> {
+        Moment {
+            rules,
+            fleet: None,
+            now,
+        }
+    }
+
+    #[test]
+    fn a_failing_route_waits_five_seconds_for_a_request_in_flight() {
+        let rules = &Breaker::new().resolve().unwrap();
+        let mut entry = failing(rules, false);
+        let decision = entry.decide(at(rules, 12.0));
+        assert!(matches!(decision, Decision::Wait { at_most: 3.0, .. }));
+        let opens = [14.9, 15.0].map(|now| entry.open_if_heard(at(rules, now)));
+        assert_eq!(opens, [false, true]);
+    }
+
+    #[test]
+    fn a_route_that_may_only_be_limited_gets_one_more_request() {
+        let rules = &Breaker::new().resolve().unwrap();
+        let mut entry = failing(rules, true);
+        let decisions = [(); 2].map(|()| entry.decide(at(rules, 10.0)));
+        assert!(matches!(
+            decisions,
+            [Decision::Go { .. }, Decision::Wait { .. }]
+        ));
+    }
+
+    #[test]
+    fn a_route_is_kept_while_it_is_in_use_or_open() {
+        let rules = &Breaker::new().resolve().unwrap();
+        let mut entry = failing(rules, false);
+        let used = entry.needed_until;
+        assert_eq!(entry.retention(used + MEMORY), Retention::Pinned);
+        entry.under_way = 0;
+        assert_eq!(
+            entry.retention(used),
+            Retention::Evictable {
+                troubled: true,
+                used
+            }
+        );
+        assert!(entry.open_if_heard(at(rules, 10.0)));
+        assert_eq!(entry.retention(used), Retention::Pinned);
+        assert_eq!(entry.retention(used + MEMORY), Retention::Expired);
+    }
+}

@@ -99,3 +99,46 @@ pub(super) fn url_number(uri: &Uri) -> u32 {
     hasher.write(path.as_bytes());
     hasher.finish() as u32
 }
+
+#[cfg(test)]
+mod tests {
+    use http::{Request, StatusCode};
+
+    use super::{Evidence, Failure};
+    use crate::{Attempt, Class, Party, Scope, Verdict};
+
+    #[test]
+    fn only_the_sites_own_answers_speak_for_a_route() {
+        let attempt = Attempt::of(&mut Request::new(()));
+        let of = |verdict: Verdict| Evidence::of(&verdict, &attempt, 0, 1.0);
+        let verdict = |class, party, scope| Verdict::new(class, party, "test").with_scope(scope);
+        let dead = |party| verdict(Class::Terminal, party, Scope::Request);
+        let block = verdict(Class::Identity, Party::Site, Scope::Exit);
+
+        let not_found = |party| dead(party).with_status(StatusCode::NOT_FOUND);
+        assert!(matches!(of(not_found(Party::Site)), Evidence::Success));
+        assert!(matches!(of(not_found(Party::Gateway)), Evidence::Nothing));
+        assert!(matches!(of(dead(Party::Site)), Evidence::Neutral));
+        let busy = verdict(Class::Rate, Party::Gateway, Scope::Gateway);
+        assert!(matches!(of(busy), Evidence::Nothing));
+        assert!(matches!(of(block.clone()), Evidence::Failure(_)));
+        let on_trial = Verdict {
+            on_trial: true,
+            ..block
+        };
+        assert!(matches!(of(on_trial), Evidence::Neutral));
+    }
+
+    #[test]
+    fn requests_shared_a_connection_only_if_they_overlapped_and_broke_together() {
+        let broken = |url, at| Failure {
+            url,
+            broke_at: Some(at),
+            ..Failure::default()
+        };
+        let repeats = |admitted, at| broken(1, at).repeats(&broken(0, 5.0), admitted, false);
+        assert!(repeats(4.0, 5.005));
+        assert!(!repeats(5.001, 5.005));
+        assert!(!repeats(4.0, 6.0));
+    }
+}

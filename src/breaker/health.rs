@@ -326,17 +326,29 @@ mod tests {
 
     /// Records results of requests that were all under way together.
     fn record(health: &mut Health, evidence: impl IntoIterator<Item = Evidence>) -> Status {
-        let rules = Breaker::new().resolve().unwrap();
+        record_at(health, 1.0, 2.0, evidence)
+    }
+
+    fn record_at(
+        health: &mut Health,
+        admitted: f64,
+        at: f64,
+        evidence: impl IntoIterator<Item = Evidence>,
+    ) -> Status {
         for evidence in evidence {
             let outcome = Outcome {
                 evidence,
-                admitted: 1.0,
-                at: 2.0,
+                admitted,
+                at,
                 probe: None,
             };
-            health.apply(&Event::Result(outcome), &rules);
+            apply(health, Event::Result(outcome));
         }
-        health.status(2.0)
+        health.status(at)
+    }
+
+    fn apply(health: &mut Health, event: Event) {
+        health.apply(&event, &Breaker::new().resolve().unwrap());
     }
 
     fn failures(count: u32, change: impl Fn(&mut Failure)) -> impl Iterator<Item = Evidence> {
@@ -400,5 +412,59 @@ mod tests {
         assert_eq!(record(&mut Health::default(), paced()), FAILING);
         let worked = [Evidence::Success].into_iter().chain(paced());
         assert_eq!(record(&mut Health::default(), worked), Status::Closed);
+    }
+
+    #[test]
+    fn a_success_after_a_pause_forgives_the_failures_that_led_to_it() {
+        for (admitted, expected) in [(2.9, 1), (3.0, 0)] {
+            let mut health = Health::default();
+            assert_eq!(record(&mut health, failures(10, |it| it.at = 1.5)), FAILING);
+            record_at(&mut health, admitted, 3.5, [Evidence::Success]);
+            assert_eq!(health.window.failures(), expected);
+            assert_eq!(health.is_flawless(), expected == 0);
+        }
+    }
+
+    #[test]
+    fn the_pace_excuses_only_the_failures_of_the_last_second() {
+        for (at, expected) in [(8.9, 1), (9.5, 0)] {
+            let mut health = Health::default();
+            record(&mut health, [Evidence::Success]);
+            record(&mut health, failures(1, |it| it.at = at));
+            record_at(&mut health, 9.0, 10.0, failures(1, |it| it.is_pace = true));
+            assert_eq!(health.window.failures(), expected);
+        }
+    }
+
+    #[test]
+    fn a_route_opens_after_five_minutes_of_nothing_but_rate() {
+        let mut health = Health::default();
+        let mut answer = |at, evidence| record_at(&mut health, at, at, [evidence]);
+        answer(1.0, Evidence::Rate);
+        answer(200.0, Evidence::Neutral);
+        answer(201.0, Evidence::Rate);
+        assert_eq!(answer(500.0, Evidence::Rate), Status::Closed);
+        assert_eq!(
+            answer(501.0, Evidence::Rate),
+            Status::CoolingDown { until: 531.0 }
+        );
+        assert_eq!(health.open_until(), Some(531.0));
+        assert!(health.has_failures());
+    }
+
+    #[test]
+    fn an_event_that_another_worker_has_overtaken_changes_nothing() {
+        let mut health = Health::default();
+        apply(&mut health, Event::Open { at: 2.0 });
+        assert_eq!(record(&mut health, failures(10, |_| {})), FAILING);
+        for at in [2.0, 9.0] {
+            apply(&mut health, Event::Open { at });
+        }
+        assert_eq!(health.open_until(), Some(32.0));
+        for (id, at) in [("early", 31.0), ("first", 32.0), ("second", 33.0)] {
+            let id = id.to_owned();
+            apply(&mut health, Event::Probe { id, at });
+        }
+        assert_eq!(health.probe, "first");
     }
 }

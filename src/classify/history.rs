@@ -86,3 +86,31 @@ impl History {
         is_suspect
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::{History, Origin, SUSPECT_AFTER};
+    use crate::{SessionId, util::host::Host};
+
+    #[test]
+    fn a_streak_counts_each_session_once_and_ends_with_a_pass_on_its_own_host() {
+        let history = History::default();
+        let [a, b] = ["a", "b"].map(|name| Host::parse(name).unwrap());
+        let origin = |host, generation: usize| Origin {
+            host,
+            session: Some(SessionId::new("job", generation as u64)),
+        };
+        let becomes_suspect_at = |host| {
+            (0..100).find(|failure| {
+                history.lengthen_streak(&origin(&b, *failure));
+                history.passed(&origin(&b, 0));
+                history.lengthen_streak(&origin(host, failure / 2))
+            })
+        };
+        assert_eq!(becomes_suspect_at(&a), Some(2 * (SUSPECT_AFTER - 1)));
+        assert_eq!(becomes_suspect_at(&a), None);
+        history.passed(&origin(&b, 0));
+        history.passed(&origin(&a, 0));
+        assert_eq!(becomes_suspect_at(&a), Some(2 * (SUSPECT_AFTER - 1)));
+    }
+}

@@ -194,7 +194,8 @@ mod tests {
 
     #[test]
     fn skips_comments_links_styles_and_json() {
-        let page = "<!-- <b> --><a href=x></a><style>p{}</style><script type=json>1</script>";
+        let page = "<!-- <b> --><a href=x></a><style>p{}</style><script type=json>1</script>\
+            <meta property=x><meta http-equiv=\"Content-Security-Policy\">";
         assert_eq!(
             pieces(page),
             Some(vec![
@@ -210,9 +211,10 @@ mod tests {
         assert!(pieces(&"x ".repeat(MAX_VISIBLE_BYTES + 1)).is_none());
         assert!(pieces(&"<br>".repeat(MAX_PIECES)).is_some());
         assert!(pieces(&"<br>".repeat(MAX_PIECES + 1)).is_none());
+        assert!(pieces(&"x</b>".repeat(MAX_PIECES + 1)).is_none());
         let hidden = |count| format!("<div hidden>{}", "<b>x</b>".repeat(count));
         assert!(pieces(&hidden(MAX_PIECES)).is_some());
-        assert!(pieces(&hidden(MAX_HIDDEN_PIECES)).is_none());
+        assert!(pieces(&hidden(MAX_HIDDEN_PIECES / 2)).is_none());
     }
 
     #[test]

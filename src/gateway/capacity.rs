@@ -314,4 +314,16 @@ mod tests {
         capacity.on_accepted(1, 2, 9, now + MIN_HOLD);
         assert_eq!(limit(&capacity, now + MIN_HOLD), Some(5));
     }
+
+    #[test]
+    fn only_a_cut_far_under_the_limit_shortens_the_hold() {
+        for (level, expected) in [(26, 2 * MIN_HOLD), (25, MIN_HOLD)] {
+            let mut capacity = cut_to(40, Instant::now());
+            let now = Instant::now() + MIN_HOLD;
+            capacity.cut(40, 1, now);
+            capacity.cut(level, 1, now);
+            assert_eq!(capacity.next_change(now), Some(now + expected));
+            assert_eq!(limit(&capacity, now), Some(level));
+        }
+    }
 }

@@ -144,4 +144,15 @@ mod tests {
         assert!(!budget.allows(class, &settings, 3.0));
         assert!(budget.allows(class, &settings, 4.0));
     }
+
+    #[test]
+    fn a_budget_knows_when_either_class_has_used_its_reserve() {
+        let settings = Retries::new().resolve().unwrap();
+        for class in [Class::Transient, Class::Identity] {
+            let mut budget = Budget::default();
+            assert!(!budget.has_used_reserve());
+            budget.apply(&Event::Retry { class, at: 1.0 }, &settings);
+            assert!(budget.has_used_reserve());
+        }
+    }
 }

@@ -130,3 +130,24 @@ fn iso_8601(text: &str) -> Option<SystemTime> {
 fn since_1970(time: f64) -> Option<SystemTime> {
     UNIX_EPOCH.checked_add(Duration::try_from_secs_f64(time.min(LATEST)).ok()?)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use http::{HeaderMap, HeaderValue};
+
+    use super::Quota;
+
+    #[test]
+    fn a_ratelimit_header_with_only_a_reset_is_a_wait() {
+        for value in ["limit=9, reset=7", "\"default\";t=7"] {
+            let mut headers = HeaderMap::new();
+            headers.insert("ratelimit", HeaderValue::from_static(value));
+            assert_eq!(
+                Quota::wait_after_refusal(&headers),
+                Some(Duration::from_secs(7))
+            );
+        }
+    }
+}

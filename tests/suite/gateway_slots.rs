@@ -20,7 +20,8 @@ fn limits() -> HostLimitLayer {
 /// Counts the requests that are at a site, whichever way they came.
 #[derive(Clone, Default)]
 struct Load {
-    now: Arc<AtomicUsize>,
+    /// Each request holds a clone of the inner `Arc`.
+    requests: Arc<Arc<()>>,
     peak: Arc<AtomicUsize>,
 }
 
@@ -32,10 +33,9 @@ impl Load {
             Credentials::take(&mut request);
             let load = load.clone();
             async move {
-                load.peak
-                    .fetch_max(load.now.fetch_add(1, SeqCst) + 1, SeqCst);
+                let request = Arc::clone(&*load.requests);
+                load.peak.fetch_max(Arc::strong_count(&request) - 1, SeqCst);
                 sleep(secs(seconds)).await;
-                load.now.fetch_sub(1, SeqCst);
                 Ok(Response::new(PAGE.to_owned()))
             }
         }))
@@ -194,6 +194,44 @@ async fn a_request_that_a_layer_has_moved_to_another_task_keeps_its_slot() {
     let (lender, borrowers) = tokio::join!(fetch(&proxied, get("https://h0.test/")), borrowers);
     lender.unwrap();
     assert_eq!((pages(&borrowers), load.peak()), (SLOTS, SLOTS));
+}
+
+#[tokio::test(start_paused = true)]
+async fn under_any_mix_of_services_leases_and_cancellations_the_limit_holds_and_all_work_ends() {
+    for seed in 0..40 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let load = Load::default();
+        let slots = rng.usize(1..=SLOTS);
+        let rate = if rng.bool() { 5.0 } else { f64::INFINITY };
+        let limits = HostLimitLayer::new().defaults(Limit::new().concurrency(slots).rate(rate));
+        let gateways = [1, 2].map(|count| GatewayAuthLayer::new(gateway().max_connections(count)));
+        let mut tasks = Vec::new();
+        for _ in 0..100 {
+            let auth = &gateways[rng.usize(..gateways.len())];
+            let other_host = auth.layer(Load::default().transport(0.02 + rng.f64()));
+            tokio::spawn(fetch(&other_host, get("https://other.test/")));
+
+            let client = limits.layer(auth.layer(load.transport(0.02 + 3.0 * rng.f64())));
+            let lease = match rng.u8(..4) {
+                0 => Lease::rotating(),
+                name => Lease::sticky(name.to_string()),
+            };
+            let is_impatient = rng.u8(..4) == 0;
+            let patience = if is_impatient {
+                0.01 + 5.0 * rng.f64()
+            } else {
+                1000.0
+            };
+            let request = timeout(secs(patience), fetch(&client, leased(URL, lease)));
+            tasks.push((is_impatient, tokio::spawn(request)));
+            sleep(secs(rng.f64())).await;
+        }
+        for (is_impatient, task) in tasks {
+            let has_page = task.await.unwrap().is_ok_and(|page| page.is_ok());
+            assert!(has_page || is_impatient, "seed {seed}");
+        }
+        assert!(load.peak() <= slots, "seed {seed}");
+    }
 }
 
 #[tokio::test]

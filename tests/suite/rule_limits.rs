@@ -41,6 +41,60 @@ async fn rules_apply_only_on_their_paths_and_signatures_everywhere() {
 }
 
 #[tokio::test]
+async fn a_redirect_rule_applies_only_to_redirects_on_its_paths() {
+    let rules = Rules::new().block_redirect("/wall").path("/p/*");
+    for (path, status, expected) in [("/p/1", 302, Identity), ("/p/1", 201, Ok), ("/", 302, Ok)] {
+        let reply = Reply::status(status).header("location", "/wall");
+        assert_eq!(
+            class(&rules, path, reply).await,
+            expected,
+            "{path} {status}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn an_empty_list_in_a_file_overrides_the_default() {
+    let page = || Reply::ok("x").header("content-type", "text/html");
+    let wall = || Reply::status(302).header("location", "/wall");
+    let cases: [(&str, &str, fn() -> Reply, Class); 7] = [
+        ("require = ['y']", "require = []", page, Ok),
+        ("reject = ['x']", "reject = []", page, Ok),
+        (
+            "block_redirect = ['/wall']",
+            "block_redirect = []",
+            wall,
+            Ok,
+        ),
+        ("status = { 200 = 'identity' }", "status = {}", page, Ok),
+        ("min_length = 9\npath = ['/a']", "path = []", page, Identity),
+        (
+            "min_length = 9\nexcept_path = ['/']",
+            "except_path = []",
+            page,
+            Identity,
+        ),
+        (
+            "min_length = 9\ncontent_type = ['a/b']",
+            "content_type = []",
+            page,
+            Identity,
+        ),
+    ];
+    for (default, empty, reply, expected) in cases {
+        let text = format!("[defaults]\n{default}\n[hosts.'shop.test']\n{empty}");
+        let layer = Config::from_toml(&text).unwrap().classify_layer();
+        let judge = |url| judge_with(layer.clone(), get(url), reply());
+        assert_eq!(judge(URL).await.class(), expected, "{empty}");
+        assert_ne!(
+            judge("https://other.test/").await.class(),
+            expected,
+            "{default}"
+        );
+    }
+}
+
+#[tokio::test]
 async fn body_rules_apply_to_their_content_types_and_to_a_response_with_none() {
     let rules = Rules::new()
         .min_length(99)

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Failure, Gate, Health, Ruling, STARTING_DIALS, STARTING_TIME, Ticket};
+use super::{Failure, Gate, Health, Ruling, SHORTAGE, STARTING_DIALS, STARTING_TIME, Ticket};
 use crate::{
     Lease, Verdict,
     gateway::{cause::Cause, status::GatewayState, targets::Target},
@@ -154,4 +154,88 @@ fn a_dial_that_overtakes_others_does_not_prove_their_load() {
     for _ in 0..20 {
         assert_eq!(bench.dial_and_fail("a", 4, Cause::Login), Ruling::Wait);
     }
+}
+
+#[test]
+fn a_503_for_a_new_host_is_a_missing_exit_and_many_are_a_shortage() {
+    let mut bench = Bench::proven(10);
+    for _ in 0..SHORTAGE {
+        assert_eq!(bench.health.state(), GatewayState::Up);
+        assert_eq!(
+            bench.dial_and_fail("b", 1, Cause::Unavailable),
+            Ruling::Failed
+        );
+    }
+    assert_eq!(bench.health.state(), GatewayState::NoExits);
+    assert_eq!(bench.health.gate(1000, bench.now), Gate::Open);
+    bench.accept("a", 1);
+    assert_eq!(bench.health.state(), GatewayState::Up);
+}
+
+#[test]
+fn running_out_of_sockets_leaves_a_sixteenth_of_them_to_the_program() {
+    let mut bench = Bench::proven(10);
+    assert_eq!(
+        bench.dial_and_fail("a", 1, Cause::OutOfSockets),
+        Ruling::Failed
+    );
+    assert_eq!(
+        bench.dial_and_fail("a", 161, Cause::OutOfSockets),
+        Ruling::Wait
+    );
+    bench.accept("a", 1);
+    assert_eq!(bench.health.capacity().reported(), Some(150));
+}
+
+#[test]
+fn probes_of_a_refused_account_grow_further_apart() {
+    let mut bench = Bench::proven(10);
+    bench.dial_and_fail("a", 1, Cause::Account);
+    let seconds_to_probe = [(); 5].map(|()| {
+        let start = bench.now;
+        while bench.health.gate(0, bench.now) != Gate::Probe {
+            bench.now += Duration::from_secs(1);
+        }
+        let ticket = bench.health.begin(1, bench.now);
+        bench.fail(ticket, "a", Cause::Login);
+        (bench.now - start).as_secs()
+    });
+    assert_eq!(seconds_to_probe, [2, 4, 8, 15, 15]);
+}
+
+#[test]
+fn a_gateway_that_is_busy_with_none_of_our_connections_is_full() {
+    let mut bench = Bench::proven(10);
+    for _ in 0..5 {
+        bench.dial_and_fail("a", 1, Cause::Busy);
+    }
+    assert_eq!(bench.health.state(), GatewayState::Full);
+}
+
+#[test]
+fn a_light_probe_passes_a_limit_that_the_outage_has_cut() {
+    let mut bench = Bench::proven(10);
+    for _ in 0..5 {
+        bench.dial_and_fail("a", 1, Cause::Unreachable);
+    }
+    let later = bench.now + Duration::from_secs(2);
+    assert_eq!(bench.health.gate(9, later), Gate::Probe);
+    assert!(matches!(bench.health.gate(10, later), Gate::NoRoom(_)));
+}
+
+#[cfg(feature = "hyper")]
+#[test]
+fn spare_dials_leave_a_quarter_of_the_limit_free_and_rivals_none() {
+    let mut bench = Bench::new();
+    bench.health = Health::new(40, WAIT_FOR_GATEWAY);
+    bench.accept("a", 40);
+    let target = Target::new(Host::parse("a").unwrap(), &Lease::rotating());
+    let most = [false, true].map(|is_rival| {
+        (0..50).find(|held| {
+            !bench
+                .health
+                .allows_spare(&target, *held, is_rival, bench.now)
+        })
+    });
+    assert_eq!(most, [Some(30), Some(40)]);
 }

@@ -20,9 +20,17 @@ fn limits() -> HostLimitLayer {
 /// Counts the requests that are at a site, whichever way they came.
 #[derive(Clone, Default)]
 struct Load {
-    /// Each request holds a clone of the inner `Arc`.
-    requests: Arc<Arc<()>>,
+    requests: Arc<AtomicUsize>,
     peak: Arc<AtomicUsize>,
+}
+
+/// A request at the site. It ends when it is answered or cancelled.
+struct Visit(Arc<AtomicUsize>);
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, SeqCst);
+    }
 }
 
 impl Load {
@@ -33,8 +41,9 @@ impl Load {
             Credentials::take(&mut request);
             let load = load.clone();
             async move {
-                let request = Arc::clone(&*load.requests);
-                load.peak.fetch_max(Arc::strong_count(&request) - 1, SeqCst);
+                load.peak
+                    .fetch_max(load.requests.fetch_add(1, SeqCst) + 1, SeqCst);
+                let _visit = Visit(load.requests);
                 sleep(secs(seconds)).await;
                 Ok(Response::new(PAGE.to_owned()))
             }
@@ -47,19 +56,18 @@ impl Load {
 }
 
 /// A gateway with one connection, which a request to another host takes for `seconds`.
-async fn full_for(seconds: f64, load: &Load) -> GatewayAuthLayer {
+async fn full_for(seconds: f64) -> GatewayAuthLayer {
     let auth = GatewayAuthLayer::new(gateway().max_connections(1));
     let other = auth.layer(Load::default().transport(seconds));
     tokio::spawn(fetch(&other, get("https://other.test/")));
     sleep(secs(0.01)).await;
-    assert_eq!(load.peak(), 0);
     auth
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_service_that_needs_no_gateway_borrows_the_slots_and_the_limit_holds() {
     let (load, limits, start) = (Load::default(), limits(), Instant::now());
-    let auth = full_for(10.0, &load).await;
+    let auth = full_for(10.0).await;
     let proxied = limits.layer(auth.layer(load.transport(1.0)));
     let direct = limits.layer(load.transport(0.3));
     let waiting = tokio::spawn(async move { crawl(&proxied, 1, 1000).await });
@@ -82,7 +90,7 @@ async fn requests_that_would_wait_too_stay_in_the_hosts_queue() {
     ];
     for lease in leases {
         let load = Load::default();
-        let auth = full_for(10.0, &load).await;
+        let auth = full_for(10.0).await;
         let admitted = Arc::new(AtomicUsize::new(0));
         let counter = admitted.clone();
         let client = ServiceBuilder::new()
@@ -107,7 +115,7 @@ async fn requests_that_would_wait_too_stay_in_the_hosts_queue() {
 #[tokio::test(start_paused = true)]
 async fn a_request_whose_slot_is_lent_does_not_keep_the_connection_from_other_hosts() {
     let (load, limits, start) = (Load::default(), limits(), Instant::now());
-    let auth = full_for(2.0, &load).await;
+    let auth = full_for(2.0).await;
     let proxied = limits.layer(auth.layer(load.transport(0.1)));
     let direct = limits.layer(load.transport(20.0));
     let lender = tokio::spawn(fetch(&proxied, get("https://h0.test/")));
@@ -126,7 +134,7 @@ async fn a_request_whose_slot_is_lent_does_not_keep_the_connection_from_other_ho
 async fn a_full_queue_does_not_refuse_a_request_that_can_borrow() {
     let load = Load::default();
     let limits = HostLimitLayer::new().defaults(Limit::new().concurrency(1).max_queue(1));
-    let proxied = limits.layer(full_for(5.0, &load).await.layer(load.transport(0.1)));
+    let proxied = limits.layer(full_for(5.0).await.layer(load.transport(0.1)));
     let direct = limits.layer(load.transport(0.1));
     let waiting = tokio::spawn(async move { crawl(&proxied, 1, 3).await });
     sleep(secs(1.0)).await;
@@ -152,7 +160,7 @@ async fn slots_are_lent_under_a_quota_and_those_who_return_keep_to_what_is_left(
         }
         std::future::ready(response.body(PAGE.to_owned()).map_err(Error::new))
     });
-    let proxied = limits.layer(full_for(5.0, &Load::default()).await.layer(site.clone()));
+    let proxied = limits.layer(full_for(5.0).await.layer(site.clone()));
     let direct = limits.layer(site);
     crawl(&direct, 1, 1).await;
     let waiting = tokio::spawn(async move { crawl(&proxied, 1, 2).await });
@@ -167,7 +175,7 @@ async fn slots_are_lent_under_a_quota_and_those_who_return_keep_to_what_is_left(
 #[tokio::test(start_paused = true)]
 async fn a_cancelled_request_leaves_no_claim_on_its_slot() {
     let (load, limits) = (Load::default(), limits());
-    let auth = full_for(5.0, &load).await;
+    let auth = full_for(5.0).await;
     let proxied = limits.layer(auth.layer(load.transport(1.0)));
     let impatient = (0..SLOTS).map(|_| timeout(secs(1.0), fetch(&proxied, get(URL))));
     assert!(join_all(impatient).await.iter().all(Result::is_err));
@@ -179,7 +187,7 @@ async fn a_cancelled_request_leaves_no_claim_on_its_slot() {
 #[tokio::test(start_paused = true)]
 async fn a_request_that_a_layer_has_moved_to_another_task_keeps_its_slot() {
     let (load, limits) = (Load::default(), limits());
-    let inner = full_for(2.0, &load).await.layer(load.transport(1.0));
+    let inner = full_for(2.0).await.layer(load.transport(1.0));
     let spawning = service_fn(move |request: Req| {
         let task = tokio::spawn(inner.clone().oneshot(request));
         async move { task.await.unwrap() }
@@ -271,7 +279,7 @@ async fn a_fleet_gets_every_slot_of_a_worker_whose_gateway_is_full_and_keeps_its
     let shared_limits = async || limits().share(&Redis::connect(&server.url()).await.unwrap());
     let load = Load::default();
     let (first, second) = (shared_limits().await, shared_limits().await);
-    let first = first.layer(full_for(2.0, &load).await.layer(load.transport(0.05)));
+    let first = first.layer(full_for(2.0).await.layer(load.transport(0.05)));
     let second = second.layer(load.transport(0.05));
     let waiting = tokio::spawn(async move { crawl(&first, 1, 10).await });
     sleep(secs(0.5)).await;

@@ -55,9 +55,9 @@ async fn a_redirect_rule_applies_only_to_redirects_on_its_paths() {
 
 #[tokio::test]
 async fn an_empty_list_in_a_file_overrides_the_default() {
-    let page = || Reply::ok("x").header("content-type", "text/html");
-    let wall = || Reply::status(302).header("location", "/wall");
-    let cases: [(&str, &str, fn() -> Reply, Class); 7] = [
+    let page: fn() -> Reply = || Reply::ok("x").header("content-type", "text/html");
+    let wall: fn() -> Reply = || Reply::status(302).header("location", "/wall");
+    let cases = [
         ("require = ['y']", "require = []", page, Ok),
         ("reject = ['x']", "reject = []", page, Ok),
         (

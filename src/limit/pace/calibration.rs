@@ -98,4 +98,16 @@ mod tests {
         assert_eq!(calibrate(10), (60, 0.1));
         assert_eq!(calibrate(2), (24, 0.5));
     }
+
+    #[test]
+    fn it_counts_no_request_that_was_sent_earlier_or_faster_and_no_silence() {
+        let mut calibration = Calibration::new(10.0, 2.0);
+        for (at, rate) in [(1.0, 5.0), (3.0, 6.0), (3.0, 5.0), (3.0, 4.0), (3.0, 5.0)] {
+            let mut seen = Observation::example(1, at, Outcome::Answered);
+            seen.ticket.allowance.rate = Some(rate);
+            calibration.count(&seen, Some(Signal::Block));
+        }
+        calibration.discount(Signal::Block, 2);
+        assert_eq!(calibration.tallies[Signal::Block as usize].refusals, 1);
+    }
 }

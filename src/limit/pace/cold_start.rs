@@ -74,4 +74,18 @@ mod tests {
         assert_eq!(held, [false, false, true, true, false]);
         assert!(cold.is_down());
     }
+
+    #[test]
+    fn a_request_that_hangs_holds_the_host_back_for_five_seconds() {
+        let refusal = |number, at| Observation {
+            under_way: 1,
+            ..Observation::example(number, at, Outcome::Answered)
+        };
+        let mut cold = ColdStart::new(&refusal(1, 10.0));
+        let is_down = [(1, 10.0), (2, 10.0), (3, 14.9), (4, 15.0)].map(|(number, at)| {
+            cold.refusal(&refusal(number, at));
+            cold.is_down()
+        });
+        assert_eq!(is_down, [false, false, false, true]);
+    }
 }

@@ -237,6 +237,8 @@ impl Machine for Controller {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
     use crate::{Limit, settings::Settings};
 
@@ -334,5 +336,37 @@ mod tests {
             let (controller, _) = drive(40.0, |_| first.take().unwrap_or(refusal));
             assert!(controller.allowance().rate.unwrap() <= 1.0);
         }
+    }
+
+    #[test]
+    fn an_inherited_pace_is_kept_until_the_gate_starts_counting_again() {
+        let limit = Limit::new().resolve().unwrap();
+        let mut controller = Controller::default();
+        controller.apply(&Observation::example(50, 1.0, Outcome::Answered), &limit);
+        assert_eq!(controller.most_retries(), None);
+        controller.inherit(19.0, 7.0, 1.0);
+        assert!((controller.allowance().rate.unwrap() - 19.0).abs() < 1e-9);
+        // The pace has yet to be proven here, so a request that has failed twice waits.
+        assert_eq!(controller.most_retries(), Some(1));
+
+        controller.apply(&Observation::example(1, 60.0, Outcome::Answered), &limit);
+        assert!(controller.allowance().is_unlimited());
+        assert_eq!(controller.inherited_step(), 7.0);
+    }
+
+    #[test]
+    fn a_host_is_hopeless_after_two_longest_pauses_of_nothing_but_rate() {
+        let limit = Limit::new().max_pause(Duration::from_secs(10));
+        let limit = limit.resolve().unwrap();
+        let mut controller = Controller::default();
+        let slow_down = Outcome::SlowDown {
+            status: 429,
+            wait: 0.0,
+        };
+        let is_hopeless = [(1, 1.0), (2, 20.0), (3, 21.0)].map(|(number, at)| {
+            let seen = Observation::example(number, at, slow_down);
+            controller.apply(&seen, &limit).is_hopeless
+        });
+        assert_eq!(is_hopeless, [false, false, true]);
     }
 }

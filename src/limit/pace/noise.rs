@@ -131,4 +131,18 @@ mod tests {
         learn_one_in(&mut noise, 100);
         assert!(noise.share() < 0.02);
     }
+
+    #[test]
+    fn a_calibration_that_finds_much_less_noise_replaces_the_estimate() {
+        let mut noise = Noise::default();
+        let shares = [30, 27, 6].map(|refusals| {
+            noise.calibrate(Tally {
+                results: 60,
+                refusals,
+            });
+            noise.share()
+        });
+        assert_eq!(shares, [0.5, 0.5, 0.1]);
+        assert!((noise.bound() - 0.139).abs() < 0.001);
+    }
 }

@@ -382,4 +382,16 @@ mod tests {
         sent.allowance.rate = Some(19.0);
         assert!(!search.is_stale(sent));
     }
+
+    #[test]
+    fn a_measure_is_trusted_for_longer_only_if_the_next_agrees() {
+        let trust_after = |rate| {
+            let mut search = measured(20.0);
+            search.confidence = Confidence::Expired;
+            let confidence = Confidence::Measured;
+            search.step(Measure { rate, confidence }, Mark::default(), 0.0, 99.0);
+            search.trusted_for / FIRST_TRUST
+        };
+        assert_eq!([21.0, 10.0, 40.0].map(trust_after), [2.0, 1.0, 1.0]);
+    }
 }

@@ -158,6 +158,7 @@ impl SlotSearch {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::limit::pace::observation::Outcome;
 
     /// Each pair is the answers and the refusals at one level, from 0. An answer takes a second.
     fn limit(counts: &[(u32, u32)], rate_to_beat: f64) -> Option<usize> {
@@ -199,5 +200,38 @@ mod tests {
         assert_eq!(answer(&mut search, 29.0), 3);
         assert_eq!(answer(&mut search, 30.0), 4);
         assert_eq!(answer(&mut search, 31.0), 6);
+    }
+
+    #[test]
+    fn a_level_must_refuse_more_than_the_noise_does_and_keep_up_with_the_pace() {
+        let limit = |refused_at_top: u64, pace| {
+            let mut levels = Levels::default();
+            for (beside, refused) in [2, 2, refused_at_top].into_iter().enumerate() {
+                for number in 0..10 {
+                    let mut seen = Observation::example(number, 5.0, Outcome::Answered);
+                    seen.ticket.beside = beside;
+                    seen.now = 5.5;
+                    levels.count(&seen, number < refused);
+                }
+            }
+            levels.limit(0.2, pace, None)
+        };
+        // Two slots and half a second a page allow 4 a second.
+        assert_eq!(
+            [limit(7, 5.5), limit(7, 6.0), limit(6, 5.5)],
+            [Some(2), None, None]
+        );
+    }
+
+    #[test]
+    fn slots_are_confirmed_only_by_requests_that_were_sent_under_them() {
+        let mut search = SlotSearch::new(3, 5.0);
+        let confirmed = [4.0, 5.0].map(|sent_at| {
+            for _ in 0..LEAST_TRIAL {
+                search.answer(sent_at, 6.0);
+            }
+            search.is_confirmed()
+        });
+        assert_eq!(confirmed, [false, true]);
     }
 }

@@ -98,4 +98,19 @@ mod tests {
         suspects.step();
         assert_eq!(refuse_thrice(&mut suspects, 3), [false, false, true]);
     }
+
+    #[test]
+    fn only_an_answer_on_the_same_exit_ends_its_run() {
+        for (answered, is_blamed) in [(1, false), (2, true)] {
+            let on = |session| Observation {
+                session: Some(session),
+                ..Observation::example(1, 1.0, Outcome::Answered)
+            };
+            let mut suspects = Suspects::default();
+            suspects.blames(&on(1));
+            suspects.blames(&on(1));
+            suspects.answer(&on(answered));
+            assert_eq!(suspects.blames(&on(1)), is_blamed);
+        }
+    }
 }

@@ -99,4 +99,16 @@ mod tests {
         assert!(!traffic.is_renumbered(ticket(990, 9.9)));
         assert!(traffic.is_renumbered(ticket(1, 20.0)));
     }
+
+    #[test]
+    fn a_host_is_idle_once_its_sends_have_faded() {
+        let mut traffic = Traffic::default();
+        traffic.record(Ticket {
+            beside: 7,
+            ..ticket(8, 1.0)
+        });
+        assert_eq!((traffic.rate(), traffic.is_idle()), (8.0, false));
+        traffic.record(ticket(9, 60.0));
+        assert_eq!((traffic.latest().number, traffic.is_idle()), (9, true));
+    }
 }

@@ -109,6 +109,10 @@ impl Absence {
         if let Poll::Ready(slot) = returning.waiter.poll(cx) {
             return Poll::Ready(slot);
         }
+        // A pause can be long, and other hosts can use the permit meanwhile.
+        if returning.waiter.is_paused() && self.stall.forfeit() {
+            tracing::debug!(target: "tower_egress", "a paused host's request returns its permit");
+        }
         loop {
             ready!(returning.timer.poll_until(returning.forfeits_at, cx));
             returning.forfeits_at = later(Instant::now(), patience);

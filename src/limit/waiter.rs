@@ -161,6 +161,8 @@ pub(super) struct Waiter {
     survey: Option<Arc<Survey>>,
     /// Its turn is near, and no tunnel has been ordered for it.
     is_cued: bool,
+    /// The host was paused at the latest poll.
+    is_paused: bool,
     /// Set if the request has had a slot before, and left it.
     earlier: Option<Earlier>,
     /// Keeps the request in the statistics of queue depth.
@@ -214,6 +216,7 @@ impl Waiter {
             asking: None,
             survey: None,
             is_cued: false,
+            is_paused: false,
             earlier: None,
             _counted: None,
         }
@@ -266,6 +269,11 @@ impl Waiter {
             };
             ready!(self.timer.poll_until(wake_at, cx));
         }
+    }
+
+    /// Whether the latest poll found the host paused.
+    pub(super) fn is_paused(&self) -> bool {
+        self.is_paused
     }
 
     /// Orders a tunnel for the request, if its turn is near.
@@ -323,6 +331,7 @@ impl Waiter {
                 Step::AskFleet if is_asking => Step::Wait(None),
                 step => step,
             };
+            self.is_paused = state.gate.stop(clock).is_some();
             if let Step::Leave(_, pick) = step {
                 if borrows {
                     state.queue.lanes.loans += 1;

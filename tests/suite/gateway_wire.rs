@@ -168,8 +168,11 @@ async fn requests_that_follow_a_sessions_first_dial_leave_their_slots_with_it() 
     let limits = HostLimitLayer::new().defaults(Limit::new().concurrency(3));
     let layer = stack(server.login().max_connections(1)).limit(limits.clone());
     let client = layer.layer(server.transport());
+    // Once the transport keeps sessions, their requests wait for the gateway inside it.
+    let first_session = leased(&site(0), Lease::sticky("old"));
+    fetch(&client, first_session).await.unwrap();
     let blocker = tokio::spawn(fetch(&client, get(&format!("{}slow", site(0)))));
-    eventually("the gateway is full", || server.count() == 1).await;
+    eventually("the gateway is full", || server.count() == 2).await;
     let send = |_| tokio::spawn(fetch(&client, leased(URL, Lease::sticky("new"))));
     let session: Vec<_> = (0..3).map(send).collect();
     sleep(secs(0.2)).await;
@@ -178,6 +181,7 @@ async fn requests_that_follow_a_sessions_first_dial_leave_their_slots_with_it() 
     let borrower = limits.layer(direct.clone());
     join_all((0..3).map(|_| fetch(&borrower, get(URL)))).await;
     assert_eq!(direct.peak(), 3);
+    assert!(!blocker.is_finished());
     for task in session.into_iter().chain([blocker]) {
         task.await.unwrap().unwrap();
     }

@@ -45,6 +45,10 @@ pub(crate) struct Ticket {
     /// The connections that were open or being opened when it began, itself included. It is 0
     /// for a request on a connection that was open already.
     load: usize,
+    /// How many earlier dials had not ended when it began.
+    pending: usize,
+    /// How many dials had succeeded when it began.
+    successes: u64,
     /// How many dials had failed when it began.
     failures: u64,
     /// The highest load that the gateway was known to allow when it began.
@@ -106,6 +110,7 @@ pub(crate) struct Health {
     next_number: u64,
     /// The dials that have not ended.
     pending: usize,
+    successes: u64,
     failures: u64,
     /// The highest number among the dials that succeeded.
     last_accepted: Option<u64>,
@@ -127,6 +132,7 @@ impl Health {
             proven: 1,
             next_number: 0,
             pending: 0,
+            successes: 0,
             failures: 0,
             last_accepted: None,
             runs: Runs::default(),
@@ -221,6 +227,7 @@ impl Health {
     /// Notes that a dial begins, which makes `load` connections.
     pub(super) fn begin(&mut self, load: usize, now: Instant) -> Ticket {
         let number = self.next_number;
+        let pending = self.pending;
         self.next_number += 1;
         self.pending += 1;
         self.first_dial.get_or_insert(now);
@@ -230,6 +237,8 @@ impl Health {
         Ticket {
             number,
             load,
+            pending,
+            successes: self.successes,
             failures: self.failures,
             proven: self.proven,
         }
@@ -278,9 +287,20 @@ impl Health {
         if let Some(limit) = capacity.on_accepted(ticket.number, self.next_number, demand, now) {
             self.proven = self.proven.min(limit);
         }
-        // Any dial that has failed since may have been counted in this one's load.
-        let failed_since = usize::try_from(self.failures - ticket.failures).unwrap_or(usize::MAX);
-        self.proven = self.proven.max(ticket.load.saturating_sub(failed_since));
+        self.proven = self.proven.max(self.load_proven_by(ticket));
+        self.successes += 1;
+    }
+
+    /// How many connections a dial's success shows that the gateway allows.
+    ///
+    /// Its load includes the dials that were under way when it began. Those may have failed since,
+    /// or may yet be refused, because dials reach the gateway out of order.
+    fn load_proven_by(&self, ticket: Ticket) -> usize {
+        let since = |then: u64, now: u64| usize::try_from(now - then).unwrap_or(usize::MAX);
+        let failed = since(ticket.failures, self.failures);
+        let succeeded = since(ticket.successes, self.successes);
+        let overtaken = ticket.pending.saturating_sub(succeeded);
+        ticket.load.saturating_sub(failed.max(overtaken))
     }
 
     fn is_short_of_exits(&self) -> bool {

@@ -102,6 +102,19 @@ fn the_same_status_is_a_limit_above_the_proven_load_and_a_refusal_under_it() {
 }
 
 #[test]
+fn a_dial_that_overtakes_its_burst_proves_only_the_connections_that_were_accepted() {
+    let mut bench = Bench::proven(1);
+    let target = Target::new(Host::parse("a").unwrap(), &Lease::rotating());
+    let burst: Vec<_> = (1..=100)
+        .map(|load| bench.health.begin(load, bench.now))
+        .collect();
+    for (accepted, ticket) in (1..=3).zip(burst.into_iter().rev()) {
+        bench.health.on_accepted(ticket, &target, 100, bench.now);
+        assert_eq!(bench.health.proven, accepted);
+    }
+}
+
+#[test]
 fn a_host_that_was_served_before_is_barred_only_if_others_still_are() {
     let mut bench = Bench::proven(10);
     let rulings = [(); 6].map(|()| {

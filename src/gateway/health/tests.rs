@@ -11,6 +11,10 @@ use crate::{
 
 const WAIT_FOR_GATEWAY: Duration = Duration::from_secs(60);
 
+fn target(host: &str) -> Target {
+    Target::new(Host::parse(host).unwrap(), &Lease::rotating())
+}
+
 struct Bench {
     health: Health,
     now: Instant,
@@ -33,8 +37,7 @@ impl Bench {
 
     fn accept(&mut self, host: &str, load: usize) {
         let ticket = self.health.begin(load, self.now);
-        let target = Target::new(Host::parse(host).unwrap(), &Lease::rotating());
-        (self.health).on_accepted(ticket, &target, load, self.now);
+        (self.health).on_accepted(ticket, &target(host), load, self.now);
     }
 
     fn fail(&mut self, ticket: Ticket, host: &str, cause: Cause) -> Ruling {
@@ -44,7 +47,7 @@ impl Bench {
     fn fail_beside(&mut self, ticket: Ticket, others: usize, host: &str, cause: Cause) -> Ruling {
         let failure = Failure {
             cause,
-            target: &Target::new(Host::parse(host).unwrap(), &Lease::rotating()),
+            target: &target(host),
             verdict: &Verdict::transport("no"),
             others,
             has_waiters: false,
@@ -104,7 +107,7 @@ fn the_same_status_is_a_limit_above_the_proven_load_and_a_refusal_under_it() {
 #[test]
 fn a_dial_that_overtakes_its_burst_proves_only_the_connections_that_were_accepted() {
     let mut bench = Bench::proven(1);
-    let target = Target::new(Host::parse("a").unwrap(), &Lease::rotating());
+    let target = target("a");
     let burst: Vec<_> = (1..=100)
         .map(|load| bench.health.begin(load, bench.now))
         .collect();
@@ -147,7 +150,7 @@ fn a_page_that_was_under_way_does_not_end_an_outage() {
     for _ in 0..5 {
         bench.dial_and_fail("a", 2, Cause::Unreachable);
     }
-    let target = Target::new(Host::parse("a").unwrap(), &Lease::rotating());
+    let target = target("a");
     bench.health.on_accepted(slow, &target, 1, bench.now);
     assert_eq!(bench.health.state(), GatewayState::Down);
 }
@@ -158,7 +161,7 @@ fn a_dial_that_overtakes_others_does_not_prove_their_load() {
     let burst: Vec<_> = (3..=9)
         .map(|it| bench.health.begin(it, bench.now))
         .collect();
-    let target = Target::new(Host::parse("a").unwrap(), &Lease::rotating());
+    let target = target("a");
     bench.health.on_accepted(burst[6], &target, 9, bench.now);
     for (ticket, others) in burst[..6].iter().zip((3..9).rev()) {
         bench.fail_beside(*ticket, others, "a", Cause::Login);
@@ -242,7 +245,7 @@ fn spare_dials_leave_a_quarter_of_the_limit_free_and_rivals_none() {
     let mut bench = Bench::new();
     bench.health = Health::new(40, WAIT_FOR_GATEWAY);
     bench.accept("a", 40);
-    let target = Target::new(Host::parse("a").unwrap(), &Lease::rotating());
+    let target = target("a");
     let most = [false, true].map(|is_rival| {
         (0..50).find(|held| {
             !bench

@@ -140,7 +140,9 @@ impl Controller {
                 return effect;
             }
         }
-        if !self.search.is_stale(seen.ticket) {
+        if self.search.is_stale(seen.ticket) {
+            self.search.count_late_answer(seen.ticket);
+        } else {
             self.stated.answer(&self.search);
             self.search.grow(&self.traffic, seen.now);
         }
@@ -322,6 +324,34 @@ mod tests {
                 controller.apply(&Observation::example(number, 1.0, outcome), &limit);
                 assert!(controller.has_answered());
             }
+        }
+    }
+
+    #[test]
+    fn the_first_pace_does_not_depend_on_the_order_in_which_results_are_heard() {
+        let limit = Limit::new().resolve().unwrap();
+        let slow_down = Outcome::SlowDown {
+            status: 429,
+            wait: 1.0,
+        };
+        // Of 20 requests that are sent together, the site refuses the 18th.
+        let pace_after = |order: &[u64]| {
+            let mut controller = Controller::default();
+            for &number in order {
+                let mut seen = Observation::example(number, 1.0, Outcome::Answered);
+                seen.ticket.beside = (number as usize - 1).min(7);
+                if number == 18 {
+                    seen.outcome = slow_down;
+                }
+                controller.apply(&seen, &limit);
+            }
+            controller.allowance().rate.unwrap()
+        };
+        let in_order: Vec<u64> = (1..=20).collect();
+        let mut refusal_first = in_order.clone();
+        refusal_first.swap(0, 17);
+        for order in [in_order, refusal_first] {
+            assert!((pace_after(&order) - 19.0).abs() < 1e-9, "{order:?}");
         }
     }
 

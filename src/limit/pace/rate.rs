@@ -5,6 +5,8 @@
 //! climbing back would waste both requests and time. The pace then grows, slowly near the measured
 //! rate and quickly past it, as in CUBIC.
 
+use std::ops::RangeInclusive;
+
 use super::{
     observation::Signal,
     traffic::{Mark, Traffic},
@@ -95,6 +97,20 @@ pub(super) struct RateSearch {
     /// Answers to requests that were sent since the last step.
     answers: f64,
     span: Span,
+    /// Set if the last step was the first, and the site asked for it.
+    opening: Option<Opening>,
+}
+
+/// The requests that a first measurement counted.
+///
+/// It is taken at the first refusal, when others are still in flight. In a fleet, the worker that
+/// takes it may not have heard of the earliest requests either.
+#[derive(Debug)]
+#[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
+struct Opening {
+    counted: RangeInclusive<u64>,
+    /// The time that they were divided by.
+    seconds: f64,
 }
 
 /// The data for the next measurement.
@@ -244,7 +260,7 @@ impl RateSearch {
         let time = refused.at - span.start.at;
         let Some(pace) = self.pace else {
             return Measure {
-                rate: (accepted + 1.0) / (time + wait).max(SHORTEST_MEASURE) / (1.0 - noise),
+                rate: (accepted + 1.0) / self.unpaced_seconds(refused, wait) / (1.0 - noise),
                 confidence: Confidence::Unsure,
             };
         };
@@ -291,7 +307,34 @@ impl RateSearch {
             resumed_at: now + wait,
             answers: 0.0,
             span: Span::starting_at(refused),
+            opening: None,
         };
+    }
+
+    /// As [`step`](Self::step), for a host that had no pace. Late answers may still raise it.
+    pub(super) fn first_step(&mut self, measure: Measure, refused: Ticket, wait: f64, now: f64) {
+        let opening = Opening {
+            counted: self.span.start.number.saturating_add(1)..=refused.number,
+            seconds: self.unpaced_seconds(refused, wait),
+        };
+        self.step(measure, refused.into(), wait, now);
+        self.opening = Some(opening);
+    }
+
+    /// Adds an answer to the first measurement, if it is stale and that measurement missed it.
+    pub(super) fn count_late_answer(&mut self, ticket: Ticket) {
+        if let Some(opening) = &self.opening
+            && let Some(pace) = &mut self.pace
+            && ticket.allowance.rate.is_none()
+            && !opening.counted.contains(&ticket.number)
+        {
+            *pace += MARGIN / opening.seconds;
+        }
+    }
+
+    /// The time over which a host with no pace is measured.
+    fn unpaced_seconds(&self, refused: Ticket, wait: f64) -> f64 {
+        (refused.at - self.span.start.at + wait).max(SHORTEST_MEASURE)
     }
 
     /// Resumes from a pace that was found elsewhere.

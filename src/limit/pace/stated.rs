@@ -96,7 +96,7 @@ impl Stated {
             if is_first && traffic.is_idle() && self.strike(wait) {
                 measure.confidence = Confidence::Provisional;
             }
-            search.step(measure, seen.ticket.into(), wait, seen.now);
+            search.first_step(measure, seen.ticket, wait, seen.now);
             return true;
         };
 

@@ -27,7 +27,7 @@ use crate::{
     Bill, CloneBody, CopyBody, CopyFn, Error, ErrorKind,
     attempt::marks::Applied,
     identity::chain::Chain,
-    util::{host::is_plain_uri, opaque_debug, url},
+    util::{host::{default_port, is_plain_uri}, opaque_debug, url},
 };
 
 /// A response extension: the URL of the last hop.
@@ -173,10 +173,9 @@ impl<B, E: From<Error>, C: CopyBody<B>> Policy<B, E> for RedirectPolicy<C> {
 
 fn is_same_origin(a: &Uri, b: &Uri) -> bool {
     let origin = |uri: &Uri| {
-        let is_plain = is_plain_uri(uri);
-        let default_port = if is_plain { 80 } else { 443 };
         let host = uri.host().map(str::to_ascii_lowercase);
-        (is_plain, host, uri.port_u16().unwrap_or(default_port))
+        let port = uri.port_u16().unwrap_or(default_port(uri));
+        (is_plain_uri(uri), host, port)
     };
     origin(a) == origin(b)
 }

@@ -1,6 +1,6 @@
 //! Chooses each request's exit, and writes its credentials.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use http::{Method, Request, header::PROXY_AUTHORIZATION, uri::Scheme};
 use secrecy::ExposeSecret;
@@ -24,7 +24,7 @@ use crate::{
         password::Secret,
         targets::{Needs, Target},
     },
-    identity::{chain::Chain, credentials::Sticky, exit::Exit, pool::Pool, session::Session},
+    identity::{chain::Chain, credentials::Sticky, exit::Exit, memo::{CredentialsMemo, Terms}, pool::Pool, session::Session},
     settings::{HostSettings, LayerConfig, PerHost},
     util::{
         host::{Host, is_plain},
@@ -48,8 +48,8 @@ pub(crate) struct Authorizer {
     pub(super) certificates: Certificates,
     pub(super) chooser: Chooser,
     profiles: PerHost<ProfileValues>,
-    /// The credentials of the default lease, when they can never change.
-    default_credentials: OnceLock<Credentials>,
+    /// For rotating exits, which have no state of their own.
+    rotating: CredentialsMemo,
 }
 
 /// An exit, and the credentials that ask the gateway for it.
@@ -67,7 +67,7 @@ impl From<&LayerConfig<Options>> for Authorizer {
             certificates: Certificates::default(),
             chooser: Chooser::new(config.fleet.clone(), config.settings.gateway.idle_expiry),
             profiles: config.settings.profiles.resolve(),
-            default_credentials: OnceLock::new(),
+            rotating: CredentialsMemo::default(),
         }
     }
 }
@@ -124,24 +124,19 @@ impl Authorizer {
     ) -> Result<Identity, Error> {
         let lease = self.lease(request);
         let choice = self.chooser.choose(lease, request, attempt)?;
-        let is_default =
-            request.extensions().get::<Lease>().is_none() && choice.exit.session().is_none();
-        if is_default && let Some(credentials) = self.default_credentials.get() {
-            return Ok(Identity {
-                choice,
-                credentials: credentials.clone(),
-                password: password.clone(),
-            });
-        }
-
-        let credentials = self.write_credentials(lease, password, &choice.exit)?;
-        // A user's `grammar` function may return a different username each time.
-        let gateway = &self.options.gateway;
-        let constant =
-            gateway.password.fixed().is_some() && !matches!(gateway.format, Format::Grammar(_));
-        if is_default && constant {
-            self.default_credentials.set(credentials.clone()).ok();
-        }
+        let exit = &choice.exit;
+        let write = || self.write_credentials(lease, password, exit);
+        let terms = Terms {
+            lease,
+            password,
+            expires: exit.expires(),
+        };
+        let credentials = match (&self.options.gateway.format, exit.state()) {
+            // A user's function may return a different username each time.
+            (Format::Grammar(_), _) => write()?,
+            (_, Some(state)) => state.credentials.get_or_write(&terms, write)?,
+            (_, None) => self.rotating.get_or_write(&terms, write)?,
+        };
         Ok(Identity {
             choice,
             credentials,
@@ -244,14 +239,11 @@ impl Authorizer {
             }
         };
         let sticky = exit.state().and_then(|state| {
-            let mut lease = login.lease().clone();
-            // The credentials may outlive the flow, in a transport's cache.
-            lease.run = None;
             Some(Sticky {
-                lease,
+                lease: login.lease().without_flow(),
                 id: exit.session()?,
                 expires: exit.expires()?,
-                exit: state.clone(),
+                exit: Arc::downgrade(state),
                 exit_header: gateway.exit_header.clone(),
             })
         });

@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use foldhash::fast::RandomState;
 use hashlink::LinkedHashMap;
 use http::Request;
 use parking_lot::Mutex;
@@ -32,13 +33,23 @@ const MIN_SWEEP_PERIOD: Duration = Duration::from_millis(10);
 #[derive(PartialEq, Eq, Hash)]
 enum Key {
     /// A lease and an origin. With a client for each origin, bounding clients bounds sockets.
-    Session(Lease, String),
+    Session(Lease, Origin),
     Kept(u64),
 }
 
-pub(super) fn origin<B>(request: &Request<B>) -> String {
-    let scheme = if is_plain(request) { "http://" } else { "" };
-    [scheme, Host::of(request).as_str()].concat()
+#[derive(PartialEq, Eq, Hash)]
+pub(super) struct Origin {
+    is_plain: bool,
+    host: Host,
+}
+
+impl Origin {
+    pub(super) fn of<B>(request: &Request<B>) -> Self {
+        Self {
+            is_plain: is_plain(request),
+            host: Host::of(request),
+        }
+    }
 }
 
 pub(super) struct Cache<C> {
@@ -53,7 +64,7 @@ pub(super) struct Cache<C> {
 
 struct State<C> {
     /// The least recently used first.
-    entries: LinkedHashMap<Key, Entry<C>>,
+    entries: LinkedHashMap<Key, Entry<C>, RandomState>,
     kept: u64,
     sweeper: Option<JoinHandle<()>>,
 }
@@ -68,11 +79,8 @@ struct Entry<C> {
 
 impl<C> Entry<C> {
     fn serves(&self, credentials: &Credentials, now: Instant) -> bool {
-        let exit = |credentials: &Credentials| credentials.sticky().map(|it| Arc::as_ptr(&it.exit));
         now < self.expires
-            && exit(&self.credentials) == exit(credentials)
-            && self.credentials.proxy_authorization() == credentials.proxy_authorization()
-            && self.credentials.gateway() == credentials.gateway()
+            && self.credentials.is_same_login(credentials)
             && !self.connections.0.is_stale()
     }
 
@@ -80,7 +88,7 @@ impl<C> Entry<C> {
         let has_ended = self
             .credentials
             .sticky()
-            .is_some_and(|it| it.exit.has_ended());
+            .is_some_and(|it| it.exit.upgrade().is_none_or(|exit| exit.has_ended()));
         now < self.expires && now - self.used < idle_timeout && !has_ended
     }
 }
@@ -97,7 +105,7 @@ impl Drop for Counted {
 impl<C> Cache<C> {
     pub(super) fn new(capacity: usize, idle_timeout: Duration) -> Arc<Self> {
         let state = Mutex::new(State {
-            entries: LinkedHashMap::new(),
+            entries: LinkedHashMap::default(),
             kept: 0,
             sweeper: None,
         });
@@ -127,7 +135,7 @@ impl<C> Cache<C> {
         &self,
         credentials: &Credentials,
         sticky: &Sticky,
-        origin: String,
+        origin: Origin,
     ) -> bool {
         let state = self.state.lock();
         let entry = state
@@ -147,7 +155,7 @@ impl<C: Clone + Send + 'static> Cache<C> {
         self: &Arc<Self>,
         credentials: &Credentials,
         sticky: &Sticky,
-        origin: String,
+        origin: Origin,
         pass: &Pass,
         build: impl FnOnce(&Arc<Connections>) -> Result<C, Error>,
     ) -> Result<(C, Arc<Connections>), Error> {

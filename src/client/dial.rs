@@ -52,6 +52,14 @@ impl Errand {
         self.order.take()
     }
 
+    /// Notes that the request has a connection, whose bytes are now charged to it.
+    #[cfg(feature = "rustls")]
+    pub(super) fn take_over(&self, payer: &super::stream::Payer) {
+        payer.set(self.attempt.observers());
+        self.attempt.mark_sent();
+        self.lead(None);
+    }
+
     pub(super) fn is_leading(&self) -> bool {
         self.lead.borrow().is_some()
     }

@@ -14,7 +14,7 @@ use tower_service::Service;
 
 use super::{
     Tunnel,
-    cache::{self, Cache},
+    cache::{Cache, Origin},
     connections::{Connections, Role},
     dial::{self, Errand},
     kept,
@@ -58,6 +58,8 @@ pub struct GatewayClient<C> {
     cache: Arc<Cache<C>>,
     spares: Arc<Spares>,
     connect_timeout: Duration,
+    /// The client calls `Errand::take_over` itself, so its connections need not be captured.
+    reports_connections: bool,
 }
 
 opaque_debug!(GatewayClient<C>);
@@ -86,7 +88,14 @@ impl<C> GatewayClient<C> {
             cache: Cache::new(DEFAULT_MAX_CACHED, DEFAULT_IDLE_TIMEOUT),
             spares: Spares::new(DEFAULT_SPARES),
             connect_timeout: DEFAULT_CONNECT_TIMEOUT,
+            reports_connections: false,
         }
+    }
+
+    #[cfg(feature = "rustls")]
+    pub(super) fn reporting_connections(mut self) -> Self {
+        self.reports_connections = true;
+        self
     }
 
     /// How long reaching the gateway and its reply to CONNECT may take together.
@@ -231,7 +240,11 @@ impl<C: Clone + Send + 'static> GatewayClient<C> {
             order: Cell::new(order),
             lead: RefCell::new(lead),
         };
-        let capture = (is_sticky || is_later_hop).then(|| capture_connection(&mut request));
+        let mut capture = None;
+        if !self.reports_connections {
+            attempt.mark_sent();
+            capture = (is_sticky || is_later_hop).then(|| capture_connection(&mut request));
+        }
         let response = pin!(client.call(request));
         let response = follow(response, &attempt, &connections, capture);
         let fall_back = |error| (self.cache.http1).fall_back(error, pass.host(), &connections);
@@ -290,7 +303,7 @@ impl<C: Clone + Send + 'static> GatewayClient<C> {
             let connections = Connections::new(pass, None);
             return Ok((build(&connections)?, connections));
         };
-        let origin = cache::origin(request);
+        let origin = Origin::of(request);
         self.cache.get(credentials, sticky, origin, pass, build)
     }
 }
@@ -304,7 +317,6 @@ async fn follow<F: Future>(
 ) -> F::Output {
     let mut watch = Watch(Some((attempt, connections)));
     let mut has_connection = false;
-    attempt.mark_sent();
     let output = poll_fn(|cx| {
         attempt.set_phase(Phase::Sent);
         let polled = response.as_mut().poll(cx);

@@ -1,13 +1,14 @@
 //! A connection to the gateway, with its bytes counted.
 
 use std::{
+    cell::Cell,
     io::{self, IoSlice},
     pin::{Pin, pin},
     sync::Arc,
     task::{Context, Poll, Waker, ready},
 };
 
-use bytes::{Buf, Bytes};
+use bytes::{Buf, Bytes, BytesMut};
 use hyper::rt::{Read, ReadBufCursor, Write};
 use hyper_util::{
     client::legacy::connect::{Connected, Connection},
@@ -30,6 +31,11 @@ const READ_AHEAD_STEP: usize = 1024;
 /// rustls reads 4 KiB at a time, which would take a system call for each. So this much is read at
 /// once, and what it has no room for yet is kept.
 const READ_SIZE: usize = 32 * 1024;
+
+thread_local! {
+    /// Where the thread's connections read to. It is used again once those bytes have been passed on.
+    static READ_SPACE: Cell<BytesMut> = Cell::new(BytesMut::new());
+}
 
 /// A connection through the gateway, made by [`Tunnel`](super::Tunnel).
 pub struct TunnelStream<T> {
@@ -166,8 +172,12 @@ impl<T: Read + Unpin> Counted<T> {
     /// Returns no bytes at the end of the connection.
     fn poll_read_socket(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Bytes>> {
         self.check_spend()?;
-        let mut read = Vec::with_capacity(READ_SIZE);
-        let result = ready!(pin!(self.io.read_buf(&mut read)).poll(cx));
+        let mut space = READ_SPACE.take();
+        space.reserve(READ_SIZE);
+        let polled = pin!(self.io.read_buf(&mut space)).poll(cx);
+        let read = space.split().freeze();
+        READ_SPACE.set(space);
+        let result = ready!(polled);
         if read.is_empty() {
             // A connection that has ended stays so, so it can be read again after this wait.
             ready!(self.poll_liveness(cx))?;
@@ -178,7 +188,7 @@ impl<T: Read + Unpin> Counted<T> {
             self.link.liveness = Liveness::Up;
             self.link.payer.charge(read.len());
         }
-        Poll::Ready(result.map(|_| read.into()))
+        Poll::Ready(result.map(|_| read))
     }
 
     /// Moves whatever has arrived to `unread`. Returns whether the connection has ended.

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use http::Request;
 
 use super::{
-    cache::{self, Cache},
+    cache::{Cache, Origin},
     opener::Dial,
     spares::Orders,
 };
@@ -35,7 +35,7 @@ impl<C: Send> Planner for Ahead<C> {
             return false;
         }
         if let Some(sticky) = credentials.sticky()
-            && (self.cache).is_warm(&credentials, sticky, cache::origin(stand_in))
+            && (self.cache).is_warm(&credentials, sticky, Origin::of(stand_in))
         {
             return true;
         }

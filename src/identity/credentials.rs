@@ -1,6 +1,6 @@
 //! How credentials get from `GatewayAuthLayer` to a transport.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Weak};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Uri};
@@ -29,7 +29,8 @@ pub(crate) struct Sticky {
     pub(crate) lease: Lease,
     pub(crate) id: SessionId,
     pub(crate) expires: Instant,
-    pub(crate) exit: Arc<ExitState>,
+    /// Weak, since the exit remembers its credentials.
+    pub(crate) exit: Weak<ExitState>,
     /// The header in which the gateway names the exit, if it does.
     pub(crate) exit_header: Option<HeaderName>,
 }
@@ -99,8 +100,9 @@ impl Credentials {
         let Some(sticky) = self.sticky() else {
             return Ok(());
         };
+        let has_moved = |address| sticky.exit.upgrade().is_some_and(|it| !it.is_at(address));
         match sticky.exit_header.as_ref().and_then(|name| reply.get(name)) {
-            Some(address) if !sticky.exit.is_at(address) => {
+            Some(address) if has_moved(address) => {
                 let why = "the gateway has swapped the session's exit";
                 Err(Error::judged(Verdict::exit_changed(why)))
             }
@@ -141,6 +143,16 @@ impl Credentials {
     /// Whether the request has passed `GatewayAuthLayer`, and has yet to reach a transport.
     pub(crate) fn are_on<B>(request: &Request<B>) -> bool {
         request.extensions().get::<Sealed>().is_some()
+    }
+
+    /// Whether both ask the same gateway for the same exit, with the same password.
+    #[cfg(feature = "hyper")]
+    pub(crate) fn is_same_login(&self, other: &Self) -> bool {
+        let exit = |credentials: &Self| credentials.sticky().map(|it| it.exit.as_ptr());
+        std::ptr::eq(&*self.0, &*other.0)
+            || (exit(self) == exit(other)
+                && self.0.header == other.0.header
+                && self.0.gateway == other.0.gateway)
     }
 
     pub(crate) fn sticky(&self) -> Option<&Sticky> {

@@ -193,6 +193,22 @@ impl Lease {
             .unwrap_or_default()
     }
 
+    pub(crate) fn names_a_place(&self) -> bool {
+        let options = &*self.options;
+        options.country.is_some()
+            || options.region.is_some()
+            || options.city.is_some()
+            || options.asn.is_some()
+    }
+
+    /// A copy that may outlive the flow that this lease is part of.
+    pub(crate) fn without_flow(&self) -> Self {
+        Self {
+            options: self.options.clone(),
+            run: None,
+        }
+    }
+
     fn with(mut self, change: impl FnOnce(&mut Options)) -> Self {
         change(Arc::make_mut(&mut self.options));
         self

@@ -10,6 +10,7 @@ pub(crate) mod flow_run;
 pub(crate) mod jar;
 pub(crate) mod lease;
 pub(crate) mod member;
+pub(crate) mod memo;
 pub(crate) mod place;
 pub(crate) mod pool;
 pub(crate) mod session;

@@ -85,6 +85,23 @@ impl State {
         }
     }
 
+    fn reason_to_end(&self, idle_expiry: Duration, now: Instant) -> Option<&'static str> {
+        let exit = self.exit.as_ref()?;
+        let expires = (exit.has_jar() && exit.closes_by(now)).then_some("its ttl is expiring");
+        exit.swap(idle_expiry, now).or(expires)
+    }
+
+    /// The generation and its exit, which is a new one if the last has expired.
+    fn current(&mut self, ttl: Duration, now: Instant) -> (Generation, Arc<ExitState>) {
+        if now >= self.generation.expires {
+            self.generation.expires = later(now, ttl);
+            self.exit = None;
+        }
+        let expires = self.generation.expires;
+        let exit = (self.exit).get_or_insert_with(|| ExitState::until(expires, ttl));
+        (self.generation, exit.clone())
+    }
+
     fn has_jar(&self) -> bool {
         self.exit.as_ref().is_some_and(|exit| exit.has_jar())
     }
@@ -183,25 +200,13 @@ impl Session {
     /// A session whose exit has been swapped is retired first. So is one with cookies whose ttl is
     /// about to expire: under the same id, nobody could tell which exit a request gets.
     pub(super) fn current(&self, idle_expiry: Duration) -> (Generation, Arc<ExitState>) {
-        let ending = self.with(|state, now| {
-            let exit = state.exit.as_ref()?;
-            let expires = (exit.has_jar() && exit.closes_by(now)).then_some("its ttl is expiring");
-            Some((
-                state.generation.number,
-                exit.swap(idle_expiry, now).or(expires)?,
-            ))
+        let found = self.with(|state, now| match state.reason_to_end(idle_expiry, now) {
+            Some(why) => Err((state.generation.number, why)),
+            None => Ok(state.current(self.ttl, now)),
         });
-        if let Some((generation, why)) = ending {
+        found.unwrap_or_else(|(generation, why)| {
             self.retire(generation, why);
-        }
-        self.with(|state, now| {
-            if now >= state.generation.expires {
-                state.generation.expires = later(now, self.ttl);
-                state.exit = None;
-            }
-            let expires = state.generation.expires;
-            let exit = (state.exit).get_or_insert_with(|| ExitState::until(expires, self.ttl));
-            (state.generation, exit.clone())
+            self.with(|state, now| state.current(self.ttl, now))
         })
     }
 

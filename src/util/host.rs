@@ -1,6 +1,9 @@
 //! Host names in the one form that every layer compares.
 
-use std::fmt;
+use std::{
+    fmt,
+    hash::{Hash, Hasher},
+};
 
 use http::{Request, header::HOST, uri::Authority};
 
@@ -8,6 +11,8 @@ use crate::store::Key;
 
 const HTTP_PORT: u16 = 80;
 const HTTPS_PORT: u16 = 443;
+/// How many bytes of a name are checked at once. Few names are shorter.
+const BLOCK: usize = 8;
 
 /// A request's host: lower case, with no user, trailing dot or default port.
 ///
@@ -27,18 +32,11 @@ impl Host {
     }
 
     pub(crate) fn of<B>(request: &Request<B>) -> Self {
-        let default_port = || {
-            if is_plain(request) {
-                HTTP_PORT
-            } else {
-                HTTPS_PORT
-            }
-        };
         match request.uri().authority() {
             Some(authority) if is_normalized(authority.as_str()) => {
                 Self::new(Some(authority.clone()))
             }
-            Some(authority) => Self::normalize(authority, &[default_port()]),
+            Some(authority) => Self::normalize(authority, &[default_port(request.uri())]),
             None => request
                 .headers()
                 .get(HOST)
@@ -83,6 +81,20 @@ impl Host {
     }
 }
 
+impl PartialEq for Host {
+    fn eq(&self, other: &Self) -> bool {
+        self.as_str() == other.as_str()
+    }
+}
+
+impl Eq for Host {}
+
+impl Hash for Host {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.hash);
+    }
+}
+
 impl fmt::Display for Host {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.as_str())
@@ -94,9 +106,23 @@ impl fmt::Display for Host {
 fn is_normalized(name: &str) -> bool {
     // The range holds `:`, `@` and the capitals. No authority has the few other bytes in it.
     let needs_change = |byte: u8| matches!(byte, b':'..=b'Z');
-    // Unlike `any`, a fold has no early exit, so it checks many bytes at a time.
-    let found = (name.bytes()).fold(false, |found, byte| found | needs_change(byte));
+    // Unlike `any`, a fold has no early exit, so it checks a whole block at once.
+    let in_block = |block: &[u8]| block.iter().fold(false, |found, it| found | needs_change(*it));
+    let (blocks, _) = name.as_bytes().as_chunks::<BLOCK>();
+    let found = match name.as_bytes().last_chunk::<BLOCK>() {
+        Some(last) => in_block(last) || blocks.iter().any(|block| in_block(block)),
+        None => in_block(name.as_bytes()),
+    };
     !found && !name.ends_with('.')
+}
+
+/// The port that the URI's scheme implies.
+pub(crate) fn default_port(uri: &http::Uri) -> u16 {
+    if is_plain_uri(uri) {
+        HTTP_PORT
+    } else {
+        HTTPS_PORT
+    }
 }
 
 /// Whether the request is for an `http://` URL, where a proxy can answer in the site's place.

@@ -1,6 +1,6 @@
 //! Judges an error from an inner service.
 
-use std::{error::Error as StdError, io};
+use std::{error::Error as StdError, fmt, io};
 
 use http::{HeaderMap, StatusCode};
 
@@ -8,12 +8,15 @@ use super::{
     class::{Class, Party, Scope},
     judgement::Verdict,
 };
-use crate::util::url::redact_urls;
+use crate::{BoxError, util::url::redact_urls};
 
 type Cause = dyn StdError + 'static;
 
 /// How many causes are looked at, in case an error's sources form a loop.
 const MAX_CAUSES: usize = 32;
+
+/// hyper-util's message for a failure to open a connection.
+const NOT_CONNECTED: &str = "client error (Connect)";
 
 /// The messages of rustls and OpenSSL for a rejected certificate.
 const BAD_CERTIFICATE: [&str; 2] = ["invalid peer certificate", "certificate verify failed"];
@@ -27,6 +30,23 @@ const REFUSED_HANDSHAKE: [&str; 6] = [
     "alert handshake failure",
     "wrong version number",
 ];
+
+/// A failure to open a connection, so that no request was sent on it.
+#[derive(Debug)]
+#[cfg_attr(not(feature = "rustls"), allow(dead_code))]
+pub(crate) struct NotConnected(pub(crate) BoxError);
+
+impl fmt::Display for NotConnected {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(NOT_CONNECTED)
+    }
+}
+
+impl StdError for NotConnected {
+    fn source(&self) -> Option<&Cause> {
+        Some(&*self.0)
+    }
+}
 
 /// The error and all of its causes, outermost first.
 pub(crate) fn chain(error: &Cause) -> impl Iterator<Item = &Cause> {
@@ -111,7 +131,7 @@ pub(crate) fn judge(error: &Cause) -> Verdict {
                 ..refused
             };
         }
-        let dialing = text == "client error (Connect)" || (!connected && is_refused(cause));
+        let dialing = text == NOT_CONNECTED || (!connected && is_refused(cause));
         verdict.unprocessed |= is_unprocessed_stream(cause);
         if dialing || verdict.unprocessed {
             verdict.sent = false;

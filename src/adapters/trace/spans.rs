@@ -15,7 +15,7 @@ use tracing::{Level, Span, field::Empty};
 use super::classifier::{Failure, VerdictClassifier};
 use crate::{
     Class, ErrorKind, Verdict,
-    util::{host::is_plain_uri, url::write_redacted},
+    util::{host::default_port, url::write_redacted},
 };
 
 /// The layer that [`Spans::into_layer`] returns.
@@ -90,7 +90,6 @@ impl<B> MakeSpan<B> for Spans {
             uri,
             shown: &self.shown,
         };
-        let default_port = || if is_plain_uri(uri) { 80 } else { 443 };
         tracing::info_span!(
             // Filters that were written for tower-http's own span apply to this one.
             target: "tower_http::trace::make_span",
@@ -104,7 +103,7 @@ impl<B> MakeSpan<B> for Spans {
             http.request.method = method,
             url.full = %url,
             server.address = uri.host().map(|host| host.trim_matches(['[', ']'])),
-            server.port = i64::from(uri.port_u16().unwrap_or_else(default_port)),
+            server.port = i64::from(uri.port_u16().unwrap_or_else(|| default_port(uri))),
             http.request.resend_count = Empty,
             http.response.status_code = Empty,
             network.protocol.version = Empty,

@@ -6,7 +6,7 @@ use http::{
 };
 use percent_encoding::{CONTROLS, percent_encode};
 
-use crate::util::framing::{codings, ends_chunked, is_chunked};
+use crate::util::framing::{codings, ends_chunked, is_chunked, names_codings};
 
 /// Each accepted spelling, compared case-insensitively, and the one that tower-http knows.
 const SPELLINGS: [(&str, &str); 5] = [
@@ -28,8 +28,10 @@ const SPELLINGS: [(&str, &str); 5] = [
 pub fn normalize_encoding<B>(mut response: Response<B>) -> Response<B> {
     let is_redirect = response.status().is_redirection();
     let headers = response.headers_mut();
-    move_transfer_codings(headers);
-    respell_content_codings(headers);
+    if names_codings(headers) {
+        move_transfer_codings(headers);
+        respell_content_codings(headers);
+    }
     if is_redirect {
         escape_location(headers);
     }

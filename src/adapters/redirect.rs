@@ -24,10 +24,13 @@ use tower_http::follow_redirect::{
 };
 
 use crate::{
-    Bill, CloneBody, CopyBody, CopyFn, Error, ErrorKind,
+    CloneBody, CopyBody, CopyFn, Error, ErrorKind,
     attempt::marks::Applied,
     identity::chain::Chain,
-    util::{host::{default_port, is_plain_uri}, opaque_debug, url},
+    util::{
+        host::{default_port, is_plain_uri},
+        opaque_debug, url,
+    },
 };
 
 /// A response extension: the URL of the last hop.
@@ -150,9 +153,9 @@ impl<B, E: From<Error>, C: CopyBody<B>> Policy<B, E> for RedirectPolicy<C> {
     fn on_request(&mut self, request: &mut Request<B>) {
         if self.hops == 0 {
             self.applied = request.extensions().get().cloned();
-            // Each hop gets a copy of these extensions, and so adds to the same bill.
-            Bill::of(request);
-            request.extensions_mut().insert(Chain::default());
+            // Each hop gets a copy of these extensions.
+            let chain = Chain::new(crate::Attempt::bill_of(request));
+            request.extensions_mut().insert(chain);
         } else if let Some(applied) = &self.applied {
             request.extensions_mut().insert(applied.clone());
         }

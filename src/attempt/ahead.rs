@@ -12,6 +12,7 @@ use std::{
 
 use http::{Extensions, Request};
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use crate::util::opaque_debug;
 
@@ -29,7 +30,7 @@ pub(crate) trait Planner: Send + Sync {
 /// The transport's part, which dials.
 pub(crate) trait Supplier: Planner {
     /// How long before its request's turn a tunnel should be asked for.
-    fn lead_time(&self) -> Duration;
+    fn lead_time(&self, now: Instant) -> Duration;
 }
 
 /// The planners below one limiter's service, from the top.
@@ -39,8 +40,8 @@ pub(crate) struct Pipeline {
 }
 
 impl Pipeline {
-    pub(crate) fn lead_time(&self) -> Duration {
-        self.transport.lead_time()
+    pub(crate) fn lead_time(&self, now: Instant) -> Duration {
+        self.transport.lead_time(now)
     }
 
     /// Orders a tunnel, unless a layer vetoes it.

@@ -33,12 +33,6 @@ impl Bill {
         self.0.load(Relaxed)
     }
 
-    /// Returns the request's bill, adding one if it has none. Copies of the request share it.
-    pub(crate) fn of<B>(request: &mut http::Request<B>) -> Self {
-        let bill = request.extensions_mut().get_or_insert_with(Self::new);
-        bill.clone()
-    }
-
     pub(crate) fn new() -> Self {
         Self(Arc::default())
     }

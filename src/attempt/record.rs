@@ -31,7 +31,7 @@ use super::{
 use crate::{
     Class, Error, Scope, Verdict,
     gateway::body_meter::BodyMeter,
-    identity::{exit::Exit, pool::Loan, strikes::Retirement},
+    identity::{chain::Chain, exit::Exit, pool::Loan, strikes::Retirement},
 };
 
 /// How many forks an attempt remembers. Only a request that is kept as a template has more.
@@ -325,7 +325,8 @@ impl Attempt {
     pub(crate) fn bill_of<B>(request: &Request<B>) -> Bill {
         let extensions = request.extensions();
         let of_attempt = (extensions.get::<Self>()).and_then(|it| it.0.facts.bill.as_ref());
-        let started = of_attempt.or_else(|| extensions.get());
+        let of_chain = || extensions.get().map(Chain::bill);
+        let started = of_attempt.or_else(of_chain).or_else(|| extensions.get());
         started.cloned().unwrap_or_else(Bill::new)
     }
 

@@ -1,6 +1,6 @@
 //! Chooses each request's exit, and writes its credentials.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use http::{Method, Request, header::PROXY_AUTHORIZATION, uri::Scheme};
 use secrecy::ExposeSecret;
@@ -24,7 +24,14 @@ use crate::{
         password::Secret,
         targets::{Needs, Target},
     },
-    identity::{chain::Chain, credentials::Sticky, exit::Exit, memo::{CredentialsMemo, Terms}, pool::Pool, session::Session},
+    identity::{
+        chain::Chain,
+        credentials::Sticky,
+        exit::Exit,
+        memo::{CredentialsMemo, Terms},
+        pool::Pool,
+        session::Session,
+    },
     settings::{HostSettings, LayerConfig, PerHost},
     util::{
         host::{Host, is_plain},
@@ -171,6 +178,7 @@ impl Authorizer {
         let profile = self.profiles.get(pass.host())?;
         let identity_headers = self.options.identity_headers.as_ref();
         let visit = Visit::begin(request, lease, &choice, profile, identity_headers);
+        self.touch(&choice.exit);
         if let Some(loan) = choice.loan {
             loan.count_use();
             attempt.set_loan(loan);
@@ -201,6 +209,15 @@ impl Authorizer {
             canary: CanaryMark::is_on(request),
             head_only: request.method() == Method::HEAD,
         })
+    }
+
+    /// Notes that the gateway has seen the exit's session, if it expires idle ones.
+    pub(super) fn touch(&self, exit: &Exit) {
+        if self.options.gateway.idle_expiry != Duration::MAX
+            && let Some(state) = exit.state()
+        {
+            state.touch();
+        }
     }
 
     pub(super) fn lease<'a, B>(&'a self, request: &'a Request<B>) -> &'a Lease {

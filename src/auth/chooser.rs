@@ -121,7 +121,7 @@ impl Chooser {
     fn session(&self, lease: &Lease) -> Option<Session> {
         let name = lease.get_session()?;
         let ttl = lease.get_ttl()?;
-        Some(Session::find(&self.sessions, name, place_of(lease), ttl))
+        Some(Session::new(&self.sessions, name, place_of(lease), ttl))
     }
 
     /// The pool for the request's host and place, if its lease is pooled.

@@ -161,16 +161,19 @@ impl Exchange {
     /// Adds the bill to the response. If the transport counts no bytes, they are estimated.
     fn bill<B>(&self, response: &mut Response<B>) {
         let has_body = !self.head_only && response.status() != StatusCode::NOT_MODIFIED;
-        let declared = content_length(response.headers()).filter(|_| has_body);
+        let declared = || content_length(response.headers()).filter(|_| has_body);
         let is_metered = self.attempt.is_metered();
+        let mut estimates = false;
         if !is_metered {
+            let declared = declared();
+            estimates = declared.is_none();
             let overhead = setup_size(self.plain, &self.exit) + head_size(response.headers());
             let size = overhead.saturating_add(declared.unwrap_or(0));
             self.pass.meter().on_bytes(size);
         }
 
-        let encoded = declared.filter(|_| response.headers().contains_key(CONTENT_ENCODING));
-        let estimates = !is_metered && declared.is_none();
+        let is_encoded = response.headers().contains_key(CONTENT_ENCODING);
+        let encoded = is_encoded.then(declared).flatten();
         let extensions = response.extensions_mut();
         extensions.insert(self.pass.meter().bill.clone());
         if let Some(length) = encoded {

@@ -143,6 +143,7 @@ where
                     let exchange = required(exchange.take())?;
                     let error = match exchange.screen(result, gateway) {
                         Ok(mut response) => {
+                            authorizer.touch(&exchange.exit);
                             exchange.served(&mut response, &authorizer.certificates);
                             return Poll::Ready(Ok(response));
                         }

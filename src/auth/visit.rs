@@ -65,7 +65,6 @@ impl Visit {
         }
         let mut jar = None;
         if let Some(state) = &state {
-            state.touch();
             jar = (profile.cookies && session.is_some()).then(|| state.jar());
             // An earlier hop may have been to a host that keeps no cookies.
             let of_hops = chain.as_ref().and_then(|chain| chain.jar_of(state));
@@ -87,9 +86,6 @@ impl Visit {
         response: &mut Response<B>,
         loan: impl FnOnce() -> Option<Arc<Loan>>,
     ) {
-        if let Some(state) = &self.state {
-            state.touch();
-        }
         if let Some(jar) = &self.jar {
             jar.store(&self.uri, response.headers());
         }

@@ -6,7 +6,7 @@ use http::Request;
 
 use super::{
     entry::{Decision, probe_wait},
-    evidence::url_number,
+    evidence::Path,
     health::Status,
     permit::{Permit, Probe},
     routes::{Route, Routes},
@@ -33,7 +33,7 @@ pub(super) fn admit<B>(routes: &Handle<Routes>, request: &Request<B>) -> Result<
     if CanaryMark::is_on(request) {
         return Ok(Admission::Granted(None));
     }
-    let url = url_number(request.uri());
+    let url = request.uri().path_and_query().cloned();
     if let Some(now) = route.enter_if_quiet() {
         return Ok(Admission::Granted(Some(permit(route, url, now, None))));
     }
@@ -72,7 +72,7 @@ fn decide(route: &Route) -> Result<(Decision, f64), Error> {
     route.with(None, |entry, moment| (entry.decide(moment), moment.now))
 }
 
-fn permit(route: Route, url: u32, now: f64, probe: Option<String>) -> Permit {
+fn permit(route: Route, url: Path, now: f64, probe: Option<String>) -> Permit {
     let probe = probe.map(|id| {
         tracing::debug!(target: "tower_egress", host = %route.host, "probing an open route");
         Probe { id, lease: None }
@@ -80,7 +80,7 @@ fn permit(route: Route, url: u32, now: f64, probe: Option<String>) -> Permit {
     Permit::new(route, url, now, probe)
 }
 
-async fn wait_for_decision(route: Route, url: u32) -> Result<Permit, Error> {
+async fn wait_for_decision(route: Route, url: Path) -> Result<Permit, Error> {
     loop {
         if let Some(fleet) = &route.routes.fleet
             && !replica::refresh(&route).await
@@ -96,7 +96,7 @@ async fn wait_for_decision(route: Route, url: u32) -> Result<Permit, Error> {
                 tokio::time::timeout(at_most, ended.acquire()).await.ok();
             }
             (Decision::AskForProbe, _) => {
-                if let Some(permit) = ask_for_probe(&route, url).await? {
+                if let Some(permit) = ask_for_probe(&route, url.clone()).await? {
                     return Ok(permit);
                 }
             }
@@ -105,7 +105,7 @@ async fn wait_for_decision(route: Route, url: u32) -> Result<Permit, Error> {
 }
 
 /// Returns `None` if the route is no longer as this worker knew it.
-async fn ask_for_probe(route: &Route, url: u32) -> Result<Option<Permit>, Error> {
+async fn ask_for_probe(route: &Route, url: Path) -> Result<Option<Permit>, Error> {
     let Some(fleet) = &route.routes.fleet else {
         return Ok(None);
     };

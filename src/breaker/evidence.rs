@@ -2,7 +2,7 @@
 
 use std::hash::Hasher;
 
-use http::Uri;
+use http::uri::PathAndQuery;
 use siphasher::sip::SipHasher13;
 
 use crate::{Attempt, Class, Party, Scope, Verdict};
@@ -92,10 +92,13 @@ impl Failure {
     }
 }
 
+/// What tells a URL from the others on its host.
+pub(super) type Path = Option<PathAndQuery>;
+
 /// A number for a URL on its host, which is the same in every process.
-pub(super) fn url_number(uri: &Uri) -> u32 {
+pub(super) fn url_number(path: &Path) -> u32 {
     let mut hasher = SipHasher13::new();
-    let path = uri.path_and_query().map_or("", |path| path.as_str());
+    let path = path.as_ref().map_or("", PathAndQuery::as_str);
     hasher.write(path.as_bytes());
     hasher.finish() as u32
 }

@@ -1,7 +1,7 @@
 //! A permit for one request to use its route.
 
 use super::{
-    evidence::Evidence,
+    evidence::{Evidence, Path, url_number},
     health::{Event, Outcome},
     routes::Route,
 };
@@ -16,7 +16,7 @@ use crate::{
 /// Dropping it without a result allows another probe.
 pub(super) struct Permit {
     route: Route,
-    url: u32,
+    url: Path,
     admitted: f64,
     probe: Option<Box<Probe>>,
     is_recorded: bool,
@@ -30,7 +30,7 @@ pub(super) struct Probe {
 
 impl Permit {
     /// The route must already count the request as under way.
-    pub(super) fn new(route: Route, url: u32, admitted: f64, probe: Option<Probe>) -> Self {
+    pub(super) fn new(route: Route, url: Path, admitted: f64, probe: Option<Probe>) -> Self {
         Self {
             route,
             url,
@@ -58,7 +58,7 @@ impl Permit {
         let urgency = self.route.with(observers, |entry, moment| {
             entry.under_way = entry.under_way.saturating_sub(1);
             let mut evidence = result.map_or(Evidence::Nothing, |(verdict, attempt)| {
-                Evidence::of(verdict, attempt, self.url, moment.now)
+                Evidence::of(verdict, attempt, url_number(&self.url), moment.now)
             });
             if let Evidence::Failure(failure) = &mut evidence {
                 failure.in_crowd = entry.under_way > 0;

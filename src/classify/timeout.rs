@@ -16,11 +16,17 @@ use crate::{
 /// It starts when the attempt first has to wait, and is paused while the request is queued.
 #[derive(Default)]
 pub(super) struct Timeout {
-    started: Option<Instant>,
+    term: Option<Term>,
     /// When the request was last seen to be queued, if it still was at the last poll.
     queued_at: Option<Instant>,
-    time_queued: Duration,
     timer: Timer,
+}
+
+/// The time that an attempt is allowed.
+#[derive(Clone, Copy)]
+struct Term {
+    starts: Instant,
+    ends: Instant,
 }
 
 impl Timeout {
@@ -31,28 +37,34 @@ impl Timeout {
         timeout: Duration,
         cx: &mut Context<'_>,
     ) -> Poll<Error> {
-        let now = Instant::now();
-        let started = *self.started.get_or_insert(now);
-        if let Some(queued_at) = self.queued_at.take() {
-            self.time_queued += now - queued_at;
-        }
         let phase = attempt.phase();
-        if phase == Phase::Queued {
-            self.queued_at = Some(now);
-        }
-
-        let started = started + self.time_queued;
-        let allowed = time_allowed(attempt, timeout, started);
-        ready!(self.timer.poll_until(later(started, allowed), cx));
-        if phase == Phase::Queued {
+        let is_queued = phase == Phase::Queued;
+        let term = match self.term {
+            Some(term) if !is_queued && self.queued_at.is_none() => term,
+            _ => self.update(attempt, timeout, is_queued),
+        };
+        ready!(self.timer.poll_until(term.ends, cx));
+        if is_queued {
             // This is reached only at the deadline, which the retry layer enforces.
             return Poll::Pending;
         }
         attempt.mark_timed_out();
-        let allowed = Duration::from_millis(allowed.as_millis() as u64);
+        let allowed = Duration::from_millis((term.ends - term.starts).as_millis() as u64);
         tracing::debug!(target: "tower_egress", ?phase, ?allowed, "the attempt timed out");
         let verdict = phase.verdict(&format!("timed out after {allowed:?}"));
         Poll::Ready(Error::judged(verdict))
+    }
+
+    /// Starts the term, or moves it by the time that the request has spent queued.
+    fn update(&mut self, attempt: &Attempt, timeout: Duration, is_queued: bool) -> Term {
+        let now = Instant::now();
+        let mut starts = self.term.map_or(now, |term| term.starts);
+        if let Some(queued_at) = self.queued_at {
+            starts += now - queued_at;
+        }
+        self.queued_at = is_queued.then_some(now);
+        let ends = later(starts, time_allowed(attempt, timeout, starts));
+        *self.term.insert(Term { starts, ends })
     }
 }
 

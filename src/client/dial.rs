@@ -17,7 +17,7 @@ use super::{
     spares::Order,
 };
 use crate::{
-    Attempt, Bill, Error, ErrorKind,
+    Attempt, Error, ErrorKind,
     attempt::{Phase, stall::Stall},
     gateway::{account::Slot, pass::Pass},
 };
@@ -30,7 +30,6 @@ tokio::task_local! {
 pub(super) struct Errand {
     pub(super) attempt: Attempt,
     pub(super) pass: Pass,
-    pub(super) bill: Option<Bill>,
     /// The tunnel that was ordered while the request was queued.
     pub(super) order: Cell<Option<Arc<Order>>>,
     /// Other requests wait for this one's connection.

@@ -121,7 +121,7 @@ impl Owner {
                 continue;
             }
             tracing::trace!(target: "tower_egress", "a request takes a spare tunnel");
-            Errand::with(|errand| spare.charge_to(errand.bill.as_ref()));
+            Errand::with(|errand| spare.charge_to(&errand.pass.meter().bill));
             spare.stream.link().payer.set(dial.observers);
             break spare;
         };

@@ -53,7 +53,17 @@ const IGNORED: &str = "the closure of `GatewayClient::from_fn` ignored its tunne
 ///
 /// It goes directly below `GatewayAuthLayer`. See the [module docs](crate::client).
 #[must_use]
-pub struct GatewayClient<C> {
+pub struct GatewayClient<C>(Arc<Setup<C>>);
+
+opaque_debug!(GatewayClient<C>);
+
+impl<C> Clone for GatewayClient<C> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+struct Setup<C> {
     build: Arc<dyn Fn(Tunnel) -> C + Send + Sync>,
     cache: Arc<Cache<C>>,
     spares: Arc<Spares>,
@@ -62,9 +72,7 @@ pub struct GatewayClient<C> {
     reports_connections: bool,
 }
 
-opaque_debug!(GatewayClient<C>);
-
-impl<C> Clone for GatewayClient<C> {
+impl<C> Clone for Setup<C> {
     fn clone(&self) -> Self {
         Self {
             build: self.build.clone(),
@@ -83,25 +91,25 @@ impl<C> GatewayClient<C> {
     /// neither, nothing is sent. It runs for every rotating request, so prepare anything costly,
     /// such as TLS roots, outside it.
     pub fn from_fn(build: impl Fn(Tunnel) -> C + Send + Sync + 'static) -> Self {
-        Self {
+        Self(Arc::new(Setup {
             build: Arc::new(build),
             cache: Cache::new(DEFAULT_MAX_CACHED, DEFAULT_IDLE_TIMEOUT),
             spares: Spares::new(DEFAULT_SPARES),
             connect_timeout: DEFAULT_CONNECT_TIMEOUT,
             reports_connections: false,
-        }
+        }))
     }
 
     #[cfg(feature = "rustls")]
     pub(super) fn reporting_connections(mut self) -> Self {
-        self.reports_connections = true;
+        self.setup().reports_connections = true;
         self
     }
 
     /// How long reaching the gateway and its reply to CONNECT may take together.
     /// The default is 20 s.
     pub fn connect_timeout(mut self, timeout: Duration) -> Self {
-        self.connect_timeout = timeout;
+        self.setup().connect_timeout = timeout;
         self
     }
 
@@ -109,23 +117,23 @@ impl<C> GatewayClient<C> {
     /// least recently used client is dropped; its session keeps its exit, on a new tunnel. The
     /// default, 512, suits `ulimit -n 1024`.
     pub fn max_cached(mut self, count: usize) -> Self {
-        self.cache = Cache::new(count, self.cache.idle_timeout);
+        self.setup().cache = Cache::new(count, self.0.cache.idle_timeout);
         self
     }
 
     /// How long a sticky session's client is kept unused. The default is 25 s, since gateways
     /// close idle tunnels at 30.
     pub fn idle_timeout(mut self, timeout: Duration) -> Self {
-        self.cache = Cache::new(self.cache.capacity, timeout);
+        self.setup().cache = Cache::new(self.0.cache.capacity, timeout);
         self
     }
 
     /// How many tunnels may be [dialled ahead](crate::client#dialling-ahead) at once, over all
     /// hosts. The default, 256, suits `ulimit -n 1024`. With 0, none is.
     pub fn max_spare(mut self, count: usize) -> Self {
-        self.spares = Spares::new(Options {
+        self.setup().spares = Spares::new(Options {
             max_spare: count,
-            ..self.spares.options
+            ..self.0.spares.options
         });
         self
     }
@@ -133,11 +141,15 @@ impl<C> GatewayClient<C> {
     /// How many extra dials [racing](crate::client#racing) may add, as a fraction from 0 to 1.
     /// The default is 0.2, which races about the slowest eighth of dials. 0 turns racing off.
     pub fn race_budget(mut self, share: f64) -> Self {
-        self.spares = Spares::new(Options {
+        self.setup().spares = Spares::new(Options {
             race_budget: share,
-            ..self.spares.options
+            ..self.0.spares.options
         });
         self
+    }
+
+    fn setup(&mut self) -> &mut Setup<C> {
+        Arc::make_mut(&mut self.0)
     }
 }
 
@@ -157,12 +169,15 @@ where
     }
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        ResponseFuture(Box::pin(self.clone().send(request)))
+        ResponseFuture(Box::pin(self.0.clone().send(request)))
     }
 }
 
-impl<C: Clone + Send + 'static> GatewayClient<C> {
-    async fn send<B, ResBody>(self, mut request: Request<B>) -> Result<Response<ResBody>, Error>
+impl<C: Clone + Send + 'static> Setup<C> {
+    async fn send<B, ResBody>(
+        self: Arc<Self>,
+        mut request: Request<B>,
+    ) -> Result<Response<ResBody>, Error>
     where
         C: Service<Request<B>, Response = Response<ResBody>, Error: Into<BoxError>>,
     {
@@ -195,9 +210,6 @@ impl<C: Clone + Send + 'static> GatewayClient<C> {
         let order = reservation.and_then(|Reservation(mut held)| held.remove());
         let _active = connections.begin_request(pass.clone(), attempt.observers());
         let is_sticky = credentials.sticky().is_some();
-        if is_sticky && connections.has_tunnel() {
-            pass.account().add_pool(Arc::downgrade(&self.cache) as _);
-        }
 
         // Only a sticky identity's https connections can be HTTP/2 and shared.
         let role = if plain || !is_sticky {
@@ -232,11 +244,6 @@ impl<C: Clone + Send + 'static> GatewayClient<C> {
         let errand = Errand {
             attempt: attempt.clone(),
             pass: pass.clone(),
-            bill: attempt
-                .facts()
-                .bill
-                .clone()
-                .or_else(|| request.extensions().get().cloned()),
             order: Cell::new(order),
             lead: RefCell::new(lead),
         };
@@ -254,7 +261,9 @@ impl<C: Clone + Send + 'static> GatewayClient<C> {
             attempt.record_bytes(0);
         }
         if let Ok(response) = &mut result {
-            response.extensions_mut().remove::<Payer>();
+            if !self.reports_connections {
+                response.extensions_mut().remove::<Payer>();
+            }
             if let Some(uri) = kept_for
                 && kept::is_worth_keeping(response)
                 && connections.open() == 1
@@ -293,11 +302,13 @@ impl<C: Clone + Send + 'static> GatewayClient<C> {
                 spares: self.spares.clone(),
             });
             let client = (self.build)(tunnel);
-            if connections.will_use_gateway() {
-                Ok(client)
-            } else {
-                Err(Error::config(IGNORED))
+            if !connections.will_use_gateway() {
+                return Err(Error::config(IGNORED));
             }
+            if credentials.sticky().is_some() && connections.has_tunnel() {
+                pass.account().add_pool(Arc::downgrade(&self.cache) as _);
+            }
+            Ok(client)
         };
         let Some(sticky) = credentials.sticky() else {
             let connections = Connections::new(pass, None);

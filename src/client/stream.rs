@@ -175,9 +175,10 @@ impl<T: Read + Unpin> Counted<T> {
         let mut space = READ_SPACE.take();
         space.reserve(READ_SIZE);
         let polled = pin!(self.io.read_buf(&mut space)).poll(cx);
-        let read = space.split().freeze();
+        let read = (!space.is_empty()).then(|| space.split().freeze());
         READ_SPACE.set(space);
         let result = ready!(polled);
+        let read = read.unwrap_or_default();
         if read.is_empty() {
             // A connection that has ended stays so, so it can be read again after this wait.
             ready!(self.poll_liveness(cx))?;
@@ -246,6 +247,10 @@ impl<T: Write + Unpin> AsyncWrite for Counted<T> {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        // A plain write takes a shorter way through the kernel.
+        if let [only] = bufs {
+            return self.poll_write(cx, only);
+        }
         self.check_spend()?;
         let result = ready!(Pin::new(&mut self.io).poll_write_vectored(cx, bufs));
         let offered = bufs.iter().map(|buf| buf.len()).sum();

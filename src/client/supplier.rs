@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use http::Request;
+use tokio::time::Instant;
 
 use super::{
     cache::{Cache, Origin},
@@ -57,7 +58,7 @@ impl<C: Send> Planner for Ahead<C> {
 }
 
 impl<C: Send> Supplier for Ahead<C> {
-    fn lead_time(&self) -> Duration {
-        self.orders.lead_time()
+    fn lead_time(&self, now: Instant) -> Duration {
+        self.orders.lead_time(now)
     }
 }

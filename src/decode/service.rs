@@ -101,7 +101,8 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
         let response = normalize_encoding(ready!(this.future.poll(cx))?);
-        if *this.has_range && response.status() == StatusCode::PARTIAL_CONTENT {
+        let is_part = *this.has_range && response.status() == StatusCode::PARTIAL_CONTENT;
+        if is_part || !framing::names_codings(response.headers()) {
             return Poll::Ready(Ok(response.map(ResponseBody::plain)));
         }
         Poll::Ready(Ok(decode(response, this.accepted.as_ref())))

@@ -11,10 +11,16 @@ use super::{
     jar::Jar,
     pool::{Loan, Pool},
 };
+use crate::Bill;
 
 /// A request extension, which the redirect policy adds. Clones share it.
-#[derive(Clone, Default)]
-pub(crate) struct Chain(Arc<Mutex<State>>);
+#[derive(Clone)]
+pub(crate) struct Chain(Arc<Shared>);
+
+struct Shared {
+    bill: Bill,
+    state: Mutex<State>,
+}
 
 #[derive(Default)]
 struct State {
@@ -60,9 +66,20 @@ pub(crate) fn is_redirect<B>(response: &Response<B>) -> bool {
 }
 
 impl Chain {
+    /// Each hop adds to `bill`.
+    #[cfg(feature = "tower-http")]
+    pub(crate) fn new(bill: Bill) -> Self {
+        let state = Mutex::default();
+        Self(Arc::new(Shared { bill, state }))
+    }
+
+    pub(crate) fn bill(&self) -> &Bill {
+        &self.0.bill
+    }
+
     /// Returns when an earlier hop arrived, if one did.
     pub(crate) fn arrive(&self, now: Instant) -> Option<Instant> {
-        let mut state = self.0.lock();
+        let mut state = self.0.state.lock();
         let earlier = state.arrival;
         state.arrival.get_or_insert(now);
         earlier
@@ -71,7 +88,7 @@ impl Chain {
     /// Keeps a hop's exit for the next, with the cookies in `headers`. Cookies of any other exit
     /// are dropped.
     pub(crate) fn follow(&self, hop: Hop, headers: &HeaderMap) {
-        let mut state = self.0.lock();
+        let mut state = self.0.state.lock();
         let mut old = state.history.take();
         let same_exit = old.as_ref().filter(|it| Arc::ptr_eq(&it.exit, &hop.exit));
         let jar = same_exit.map(|it| it.jar.clone()).unwrap_or_default();
@@ -141,6 +158,6 @@ impl Chain {
     }
 
     fn read<R>(&self, act: impl FnOnce(&mut History) -> Option<R>) -> Option<R> {
-        act(self.0.lock().history.as_mut()?)
+        act(self.0.state.lock().history.as_mut()?)
     }
 }

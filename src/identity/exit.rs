@@ -83,13 +83,17 @@ impl Exit {
     }
 
     /// The exit that `session` has now.
-    pub(crate) fn sticky(session: Session, retirement: Retirement, idle_expiry: Duration) -> Self {
-        let (generation, state) = session.current(idle_expiry);
+    pub(crate) fn sticky(
+        mut session: Session,
+        retirement: Retirement,
+        idle_expiry: Duration,
+    ) -> Self {
+        let current = session.current(idle_expiry);
         Self(Kind::Sticky(Arc::new(Sticky {
-            id: session.id(generation.number),
             session,
-            generation,
-            state,
+            generation: current.generation,
+            id: current.id,
+            state: current.exit,
             retirement,
             reported: AtomicBool::new(false),
         })))

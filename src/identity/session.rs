@@ -48,7 +48,24 @@ struct State {
     /// The first place that the name was used in.
     place: SmolStr,
     /// `None` until something is sent under the generation.
-    exit: Option<Arc<ExitState>>,
+    exit: Option<(SessionId, Arc<ExitState>)>,
+}
+
+/// What a request that is about to be sent is sent under.
+pub(super) struct Current {
+    pub(super) generation: Generation,
+    pub(super) id: SessionId,
+    pub(super) exit: Arc<ExitState>,
+}
+
+/// Why a session has no exit to use as it is.
+enum Obstacle {
+    /// Another place owns its name.
+    OtherPlace,
+    Ending {
+        generation: u64,
+        why: &'static str,
+    },
 }
 
 /// One exit of a session. Retiring the session starts the next.
@@ -80,30 +97,57 @@ impl State {
             expires: now,
         };
         self.strikes = Strikes::default();
-        if let Some(exit) = self.exit.take() {
+        if let Some((_, exit)) = self.exit.take() {
             exit.end();
         }
     }
 
-    fn reason_to_end(&self, idle_expiry: Duration, now: Instant) -> Option<&'static str> {
-        let exit = self.exit.as_ref()?;
-        let expires = (exit.has_jar() && exit.closes_by(now)).then_some("its ttl is expiring");
-        exit.swap(idle_expiry, now).or(expires)
-    }
-
     /// The generation and its exit, which is a new one if the last has expired.
-    fn current(&mut self, ttl: Duration, now: Instant) -> (Generation, Arc<ExitState>) {
+    fn current(
+        &mut self,
+        session: &Session,
+        idle_expiry: Duration,
+        now: Instant,
+    ) -> Result<Current, Obstacle> {
+        if self.place != session.place && !session.has_moved {
+            return Err(Obstacle::OtherPlace);
+        }
+        let generation = self.generation.number;
+        if let Some((_, exit)) = &self.exit {
+            let expires = (exit.has_jar() && exit.closes_by(now)).then_some("its ttl is expiring");
+            if let Some(why) = exit.swap(idle_expiry, now).or(expires) {
+                return Err(Obstacle::Ending { generation, why });
+            }
+        }
         if now >= self.generation.expires {
-            self.generation.expires = later(now, ttl);
+            self.generation.expires = later(now, session.ttl);
             self.exit = None;
         }
         let expires = self.generation.expires;
-        let exit = (self.exit).get_or_insert_with(|| ExitState::until(expires, ttl));
-        (self.generation, exit.clone())
+        let start = || {
+            (
+                session.id(generation),
+                ExitState::until(expires, session.ttl),
+            )
+        };
+        let (id, exit) = self.exit.get_or_insert_with(start).clone();
+        Ok(Current {
+            generation: self.generation,
+            id,
+            exit,
+        })
+    }
+
+    /// Notes a use of the session. One that has been forgotten starts again.
+    fn renew(&mut self, session: &Session, now: Instant) {
+        if now >= self.forget_at {
+            *self = Self::new(session.place.clone(), now);
+        }
+        self.forget_at = self.forget_at.max(later(now, session.ttl));
     }
 
     fn has_jar(&self) -> bool {
-        self.exit.as_ref().is_some_and(|exit| exit.has_jar())
+        self.exit.as_ref().is_some_and(|(_, exit)| exit.has_jar())
     }
 }
 
@@ -129,41 +173,42 @@ pub(crate) struct Session {
     name: SmolStr,
     place: SmolStr,
     ttl: Duration,
+    /// Another place owns the lease's name, so `name` includes the place.
+    has_moved: bool,
 }
 
 impl Session {
-    /// The session of a name in a place. Gateways identify a session by its id alone, so each place
-    /// needs its own.
-    pub(crate) fn find(
+    /// A handle to the session of a name in a place.
+    ///
+    /// Gateways identify a session by its id alone, so each place needs its own. The handle moves to
+    /// that one if it finds that another place owns the name.
+    pub(crate) fn new(
         sessions: &Handle<Sessions>,
         name: &str,
         place: SmolStr,
         ttl: Duration,
     ) -> Self {
-        let session = Self {
+        Self {
             sessions: sessions.clone(),
             name: name.into(),
             place,
             ttl,
-        };
-        if session.with(|state, _| state.place == session.place) {
-            return session;
+            has_moved: false,
         }
-        session.elsewhere()
     }
 
-    /// The session for this place, when another place already owns the name.
-    fn elsewhere(self) -> Self {
-        Self {
-            name: format_smolstr!("{}\0{}", self.name, self.place),
-            ..self
-        }
+    #[cold]
+    fn move_elsewhere(&mut self) {
+        self.name = format_smolstr!("{}\0{}", self.name, self.place);
+        self.has_moved = true;
     }
 
     /// Brings the session up to date with the fleet, and the fleet with it.
-    pub(crate) async fn sync(self) -> Result<(), Error> {
-        if !self.sync_name().await? {
-            self.elsewhere().sync_name().await?;
+    pub(crate) async fn sync(mut self) -> Result<(), Error> {
+        let is_ours = self.with(|state, _| state.place == self.place);
+        if !is_ours || !self.sync_name().await? {
+            self.move_elsewhere();
+            self.sync_name().await?;
         }
         Ok(())
     }
@@ -199,15 +244,14 @@ impl Session {
     ///
     /// A session whose exit has been swapped is retired first. So is one with cookies whose ttl is
     /// about to expire: under the same id, nobody could tell which exit a request gets.
-    pub(super) fn current(&self, idle_expiry: Duration) -> (Generation, Arc<ExitState>) {
-        let found = self.with(|state, now| match state.reason_to_end(idle_expiry, now) {
-            Some(why) => Err((state.generation.number, why)),
-            None => Ok(state.current(self.ttl, now)),
-        });
-        found.unwrap_or_else(|(generation, why)| {
-            self.retire(generation, why);
-            self.with(|state, now| state.current(self.ttl, now))
-        })
+    pub(super) fn current(&mut self, idle_expiry: Duration) -> Current {
+        loop {
+            match self.with(|state, now| state.current(self, idle_expiry, now)) {
+                Ok(current) => return current,
+                Err(Obstacle::OtherPlace) => self.move_elsewhere(),
+                Err(Obstacle::Ending { generation, why }) => self.retire(generation, why),
+            }
+        }
     }
 
     pub(super) fn record(&self, generation: u64, verdict: &Verdict, retirement: Retirement) {
@@ -249,10 +293,7 @@ impl Session {
         let fresh = || State::new(self.place.clone(), now);
         let key = Key::new(&self.name);
         self.sessions.table.with(key, now, fresh, |state| {
-            if now >= state.forget_at {
-                *state = fresh();
-            }
-            state.forget_at = state.forget_at.max(later(now, self.ttl));
+            state.renew(self, now);
             act(state, now)
         })
     }

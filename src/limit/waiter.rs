@@ -25,7 +25,7 @@ use super::{
 use crate::{
     Attempt, Error, ErrorKind, Lease,
     attempt::{
-        ahead::{Pipeline, Survey},
+        ahead::Survey,
         queue_watch::{QueueGuard, QueueWatch},
     },
     util::{
@@ -64,7 +64,7 @@ pub(super) fn arrive<B>(
     let in_fleet = hosts.fleet.is_some();
     let lease = request.extensions().get::<Lease>();
     let lane = Lane::of(request, lease, &survey);
-    let lead_time = lead_time(Some(&survey));
+    let lead_time = lead_time(Some(&survey), now);
     let (reception, has_rate) = hosts.with(&host, now, |state| {
         let reception = receive(state, attempt, lane, in_fleet, now);
         if let (Reception::Admit(..), Some(lead_time)) = (&reception, lead_time) {
@@ -102,8 +102,8 @@ pub(super) fn arrive<B>(
     }
 }
 
-fn lead_time(survey: Option<&Survey>) -> Option<Duration> {
-    survey?.pipeline().map(Pipeline::lead_time)
+fn lead_time(survey: Option<&Survey>, now: Instant) -> Option<Duration> {
+    Some(survey?.pipeline()?.lead_time(now))
 }
 
 fn receive(
@@ -306,7 +306,7 @@ impl Waiter {
             (Some(_), Some(_)) => Authority::Fleet,
         };
         let now = Instant::now();
-        let lead_time = lead_time(self.survey.as_deref());
+        let lead_time = lead_time(self.survey.as_deref(), now);
         let (step, next, cued) = hosts.with(host, now, |state| {
             let max_wait = state.limit.max_wait;
             self.gives_up = (max_wait != Duration::MAX && self.earlier.is_none())

@@ -159,8 +159,9 @@ impl Progress {
             if let Some(exit) = attempt.exit_of(response.extensions()) {
                 exit.report(&verdict);
             }
-            let extensions = response.extensions_mut();
-            extensions.get_or_insert_with(|| verdict.clone());
+            if response.extensions().get::<Verdict>().is_none() {
+                response.extensions_mut().insert(verdict.clone());
+            }
         }
         if let Some(run) = &self.run
             && !self.restartable

@@ -80,10 +80,12 @@ where
             if let Some(Lease { run: Some(run), .. }) = request.extensions().get() {
                 run.cut_backoff_short(Box::pin(signal.clone().begun()));
             }
+            let bill = Attempt::bill_of(&request);
+            request.extensions_mut().insert(bill.clone());
             Box::new(Watch {
                 subscription: signal.subscribe(),
                 attempt: Attempt::of(&mut request),
-                bill: Bill::of(&mut request),
+                bill,
             })
         });
         let future = self.inner.call(request);

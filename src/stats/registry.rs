@@ -97,14 +97,17 @@ impl Routes {
 }
 
 impl Registry {
-    pub(super) fn tally(&self, host: &str, country: &str, now: Instant) -> Arc<Tally> {
+    pub(super) fn tally(&self, host: &str, country: &str) -> Arc<Tally> {
         let is_full = |routes: &Routes| routes.count >= self.options.max_routes;
         let routes = self.routes.read();
-        match routes.find(host, country) {
-            Some(tally) => return tally,
-            None if is_full(&routes) && now < routes.next_sweep => return self.other.clone(),
-            None => drop(routes),
+        if let Some(tally) = routes.find(host, country) {
+            return tally;
         }
+        let now = Instant::now();
+        if is_full(&routes) && now < routes.next_sweep {
+            return self.other.clone();
+        }
+        drop(routes);
         let mut routes = self.routes.write();
         if is_full(&routes) && now >= routes.next_sweep {
             self.sweep(&mut routes, now);

@@ -8,7 +8,6 @@ use std::{
 
 use http::{Request, Response};
 use pin_project_lite::pin_project;
-use tokio::time::Instant;
 use tower_layer::Layer;
 use tower_service::Service;
 
@@ -69,7 +68,7 @@ where
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let host = Host::of(&request);
         let country = Lease::country_of(&request);
-        let tally = self.registry.tally(host.as_str(), country, Instant::now());
+        let tally = self.registry.tally(host.as_str(), country);
         let watch = QueueWatch(self.registry.clone().into_arc());
         request.extensions_mut().insert(watch);
         RequestFuture {
@@ -134,7 +133,7 @@ where
 
 impl QueueCounter for Registry {
     fn join(&self, host: &str, country: &str) -> QueueGuard {
-        let tally = self.tally(host, country, Instant::now());
+        let tally = self.tally(host, country);
         tally.add_queued(1);
         Box::new(Queued(tally))
     }

@@ -53,7 +53,7 @@ where
         let started = Instant::now();
         let host = Host::of(&request);
         let country = Lease::country_of(&request);
-        let tally = self.registry.tally(host.as_str(), country, started);
+        let tally = self.registry.tally(host.as_str(), country);
         let attempt = Attempt::at(Stage::Stats, &mut request);
         attempt.observe(tally.clone());
         if let Some(scout) = attempt.scout() {
@@ -76,7 +76,7 @@ impl Planner for SpareCounter {
     fn plan(&self, stand_in: &mut Request<()>) -> bool {
         let host = Host::of(stand_in);
         let country = Lease::country_of(stand_in);
-        let tally = self.0.tally(host.as_str(), country, Instant::now());
+        let tally = self.0.tally(host.as_str(), country);
         Attempt::of(stand_in).observe(tally);
         true
     }

@@ -134,8 +134,8 @@ impl<V: Entry> Table<V> {
         act: impl FnOnce(&mut V) -> R,
     ) -> Result<R, E> {
         let mut shard = self.shard(key).lock();
-        if let Some(row) = shard.rows.find_mut(key.hash, |row| row.matches(key)) {
-            return Ok(act(&mut row.value));
+        if let Some(value) = shard.find(key) {
+            return Ok(act(value));
         }
 
         let value = make()?;
@@ -151,11 +151,7 @@ impl<V: Entry> Table<V> {
 
     /// Calls `act` on an entry, if it exists.
     pub(crate) fn get<R>(&self, key: Key<'_>, act: impl FnOnce(&mut V) -> R) -> Option<R> {
-        self.shard(key)
-            .lock()
-            .rows
-            .find_mut(key.hash, |row| row.matches(key))
-            .map(|row| act(&mut row.value))
+        self.shard(key).lock().find(key).map(act)
     }
 
     pub(crate) fn for_each(&self, mut act: impl FnMut(&str, &mut V)) {
@@ -168,6 +164,11 @@ impl<V: Entry> Table<V> {
 }
 
 impl<V: Entry> Rows<V> {
+    fn find(&mut self, key: Key<'_>) -> Option<&mut V> {
+        let row = self.rows.find_mut(key.hash, |row| row.matches(key))?;
+        Some(&mut row.value)
+    }
+
     #[cold]
     fn insert(&mut self, key: Key<'_>, value: V) -> &mut V {
         let row = Box::new(Row {

@@ -2,7 +2,9 @@
 
 use http::{
     HeaderMap, HeaderName, HeaderValue, Version,
-    header::{ACCEPT_ENCODING, CONTENT_LENGTH, CONTENT_RANGE, RANGE, TRANSFER_ENCODING},
+    header::{
+        ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_RANGE, RANGE, TRANSFER_ENCODING,
+    },
     response::Parts,
 };
 
@@ -16,6 +18,14 @@ pub(crate) fn codings(headers: &HeaderMap, name: HeaderName) -> impl Iterator<It
     names
         .map(<[u8]>::trim_ascii)
         .filter(|name| !name.is_empty() && !name.eq_ignore_ascii_case(b"identity"))
+}
+
+/// Whether a message has either of the headers that name codings.
+#[inline]
+pub(crate) fn names_codings(headers: &HeaderMap) -> bool {
+    let is_about_codings =
+        |name: &HeaderName| name == CONTENT_ENCODING || name == TRANSFER_ENCODING;
+    headers.keys().any(is_about_codings)
 }
 
 pub(crate) fn is_chunked(coding: &[u8]) -> bool {

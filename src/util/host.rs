@@ -107,7 +107,11 @@ fn is_normalized(name: &str) -> bool {
     // The range holds `:`, `@` and the capitals. No authority has the few other bytes in it.
     let needs_change = |byte: u8| matches!(byte, b':'..=b'Z');
     // Unlike `any`, a fold has no early exit, so it checks a whole block at once.
-    let in_block = |block: &[u8]| block.iter().fold(false, |found, it| found | needs_change(*it));
+    let in_block = |block: &[u8]| {
+        block
+            .iter()
+            .fold(false, |found, it| found | needs_change(*it))
+    };
     let (blocks, _) = name.as_bytes().as_chunks::<BLOCK>();
     let found = match name.as_bytes().last_chunk::<BLOCK>() {
         Some(last) => in_block(last) || blocks.iter().any(|block| in_block(block)),

@@ -86,12 +86,17 @@ fn rate_limit_headers(headers: &HeaderMap) -> impl Iterator<Item = (&str, &str)>
     let is_cached = || text(headers, AGE.as_str()).and_then(number) > Some(0.0);
     headers.iter().filter_map(move |(name, value)| {
         let name = name.as_str();
-        let is_wanted = name.contains("ratelimit") || name.contains("rate-limit");
-        if !is_wanted || is_cached() {
+        if !is_about_rate_limit(name) || is_cached() {
             return None;
         }
         Some((name, value.to_str().ok()?))
     })
+}
+
+fn is_about_rate_limit(name: &str) -> bool {
+    // `str::contains` takes longer to set up than this takes to rule out most names.
+    let may_be = name.as_bytes().windows(4).any(|part| part == b"rate");
+    may_be && (name.contains("ratelimit") || name.contains("rate-limit"))
 }
 
 fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {

@@ -2,7 +2,7 @@
 
 use std::{future::poll_fn, pin::pin, time::Duration};
 
-use http::{HeaderValue, Method, Request, Response, Uri, Version, header::HOST};
+use http::{HeaderValue, Method, Request, Response, Uri, Version, header::HOST, uri::Authority};
 use http_body::Body;
 use hyper::{
     body::Incoming,
@@ -181,7 +181,9 @@ where
 /// Adds `Host`, and gives the URI its form for the request line. Returns the URI that it had.
 fn address_in_http1<B>(request: &mut Request<B>, forwards: bool) -> Result<Uri, Error> {
     if request.version() == Version::HTTP_2 {
-        return Err(bad_request("it asks for HTTP/2, but the site speaks HTTP/1"));
+        return Err(bad_request(
+            "it asks for HTTP/2, but the site speaks HTTP/1",
+        ));
     }
     let uri = request.uri();
     let line = if request.method() == Method::CONNECT {
@@ -200,6 +202,10 @@ fn address_in_http1<B>(request: &mut Request<B>, forwards: bool) -> Result<Uri, 
 }
 
 fn host_of(uri: &Uri) -> Result<HeaderValue, Error> {
+    let authority = uri.authority().map_or("", Authority::as_str);
+    if memchr::memchr2(b':', b'@', authority.as_bytes()).is_none() {
+        return authority.try_into().map_err(bad_request);
+    }
     let name = uri.host().unwrap_or_default();
     let value = match uri.port_u16() {
         Some(port) if port != default_port(uri) => format!("{name}:{port}").try_into(),

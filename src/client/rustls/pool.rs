@@ -19,7 +19,12 @@ use parking_lot::Mutex;
 use tokio::{sync::oneshot, time::Instant};
 
 use super::{connection::Connection, connector::Connector};
-use crate::{BoxError, Error, client::dial::Errand, verdict::failure::NotConnected};
+use crate::{
+    BoxError, Error,
+    client::dial::Errand,
+    util::{BoxFuture, time::later},
+    verdict::failure::NotConnected,
+};
 
 pub(super) struct Pool<B> {
     connector: Arc<Connector>,
@@ -36,7 +41,8 @@ struct State<B> {
 
 struct Entry<B> {
     connection: Connection<B>,
-    used: Instant,
+    /// When it has been idle for too long.
+    expires: Instant,
 }
 
 /// Where a request's connection came from.
@@ -86,7 +92,7 @@ where
             let free = self.state.lock().take(Instant::now());
             let (mut connection, source) = match free {
                 Some(connection) => (connection, Source::Pool),
-                None => self.dial_or_wait(request.uri().clone()).await?,
+                None => self.obtain(request.uri()).await?,
             };
             let connections = &self.connector.owner.connections;
             connections.set_http2(connection.is_http2());
@@ -108,16 +114,22 @@ where
         }
     }
 
+    /// Boxed, since a dial's state is many times the size of a request's.
+    #[cold]
+    fn obtain(self: &Arc<Self>, target: &Uri) -> BoxFuture<Result<(Connection<B>, Source), Error>> {
+        Box::pin(self.clone().dial_or_wait(target.clone()))
+    }
+
     /// Returns a new connection, or one that becomes free sooner. In that case the dial goes on in
     /// the background, since it has been paid for.
-    async fn dial_or_wait(self: &Arc<Self>, target: Uri) -> Result<(Connection<B>, Source), Error> {
+    async fn dial_or_wait(self: Arc<Self>, target: Uri) -> Result<(Connection<B>, Source), Error> {
         let (waiter, mut freed) = oneshot::channel();
         self.state.lock().enqueue(waiter, Instant::now());
         if let Ok(connection) = freed.try_recv() {
             return Ok((connection, Source::Pool));
         }
 
-        let pool = Arc::downgrade(self);
+        let pool = Arc::downgrade(&self);
         let mut dial = Box::pin(dial(self.connector.clone(), target, pool.clone()));
         let first = poll_fn(|cx| {
             // A waiter is dropped only with the pool, or once this has stopped waiting.
@@ -161,23 +173,28 @@ where
 }
 
 impl<B> State<B> {
-    fn add(&mut self, connection: Connection<B>, used: Instant) {
+    fn add(&mut self, connection: Connection<B>, now: Instant) {
         if connection.is_http2() {
             // One is enough. The older one closes when its requests have ended.
             self.entries.retain(|entry| !entry.connection.is_http2());
         }
-        self.entries.push(Entry { connection, used });
+        let expires = later(now, self.idle_timeout);
+        self.entries.push(Entry {
+            connection,
+            expires,
+        });
     }
 
     /// Returns the most recently used connection that can take a request.
     fn take(&mut self, now: Instant) -> Option<Connection<B>> {
-        let is_fresh = |entry: &Entry<B>| now - entry.used <= self.idle_timeout;
-        (self.entries).retain(|entry| is_fresh(entry) && !entry.connection.is_closed());
+        (self.entries).retain(|entry| now <= entry.expires && !entry.connection.is_closed());
         let mut entries = self.entries.iter_mut().enumerate();
         let (index, entry) = entries.rfind(|(_, entry)| entry.connection.is_ready())?;
-        entry.used = now;
-        let shared = entry.connection.share();
-        Some(shared.unwrap_or_else(|| self.entries.remove(index).connection))
+        let Some(shared) = entry.connection.share() else {
+            return Some(self.entries.remove(index).connection);
+        };
+        entry.expires = later(now, self.idle_timeout);
+        Some(shared)
     }
 
     fn enqueue(&mut self, waiter: oneshot::Sender<Connection<B>>, now: Instant) {

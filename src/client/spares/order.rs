@@ -49,8 +49,8 @@ impl Orders {
         })
     }
 
-    pub(in crate::client) fn lead_time(&self) -> Duration {
-        self.spares.racing.estimate(Instant::now()).lead_time
+    pub(in crate::client) fn lead_time(&self, now: Instant) -> Duration {
+        self.spares.racing.estimate(now).lead_time
     }
 
     pub(in crate::client) fn place(self: &Arc<Self>, dial: Dial) -> Option<Order> {

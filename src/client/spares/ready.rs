@@ -106,8 +106,8 @@ impl Future for Dialling {
 
 impl Ready {
     /// Moves the cost of a spare tunnel to the request that has taken it.
-    pub(in crate::client) fn charge_to(&mut self, bill: Option<&Bill>) {
-        if let Some((unpaid, bill)) = self.record.unpaid.take().zip(bill) {
+    pub(in crate::client) fn charge_to(&mut self, bill: &Bill) {
+        if let Some(unpaid) = self.record.unpaid.take() {
             bill.add(unpaid.bytes());
         }
     }

@@ -182,9 +182,11 @@ impl Health {
         let has_room = self.capacity.has_room(held, now);
         let no_room = || Gate::NoRoom(self.capacity.next_change(now));
         let Some(inquiry) = &self.inquiry else {
-            let start_ends = self.first_dial.unwrap_or(now) + STARTING_TIME;
-            if !self.worked && self.pending >= STARTING_DIALS && now < start_ends {
-                return Gate::Closed(start_ends);
+            if !self.worked && self.pending >= STARTING_DIALS {
+                let start_ends = self.first_dial.unwrap_or(now) + STARTING_TIME;
+                if now < start_ends {
+                    return Gate::Closed(start_ends);
+                }
             }
             return if has_room { Gate::Open } else { no_room() };
         };

@@ -51,7 +51,7 @@ use crate::{
     shutdown::Shutdown,
     stats::{RequestStats, Snapshot, Stats},
     trace::{Spans, Traced},
-    util::{BoxFuture, framing, opaque_debug},
+    util::{BoxFuture, framing, opaque_debug, wakeup::PollFilter},
 };
 
 /// Applies [`Egress`]: every layer, in the right order. See the [module docs](self).
@@ -349,10 +349,14 @@ where
         self.0.poll_ready(cx)
     }
 
+    #[inline]
     fn call(&mut self, mut request: Request<B>) -> ResponseFuture {
         framing::declare_empty_body(&mut request);
         let future = self.0.call(request);
-        ResponseFuture(Box::pin(MapBody { future }))
+        ResponseFuture {
+            future: Box::pin(MapBody { future }),
+            filter: PollFilter::default(),
+        }
     }
 }
 
@@ -370,6 +374,7 @@ where
 {
     type Output = Result<Response<ResponseBody>, Error>;
 
+    #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         self.project()
             .future
@@ -379,15 +384,20 @@ where
 }
 
 /// The future of [`Egress`].
-pub struct ResponseFuture(BoxFuture<Result<Response<ResponseBody>, Error>>);
+pub struct ResponseFuture {
+    future: BoxFuture<Result<Response<ResponseBody>, Error>>,
+    filter: PollFilter,
+}
 
 opaque_debug!(ResponseFuture);
 
 impl Future for ResponseFuture {
     type Output = Result<Response<ResponseBody>, Error>;
 
+    #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        self.0.as_mut().poll(cx)
+        let Self { future, filter } = &mut *self;
+        filter.poll(cx, |cx| future.as_mut().poll(cx))
     }
 }
 
@@ -401,6 +411,7 @@ impl Body for ResponseBody {
     type Data = Bytes;
     type Error = Error;
 
+    #[inline]
     fn poll_frame(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,

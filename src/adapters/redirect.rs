@@ -150,6 +150,7 @@ impl<B, E: From<Error>, C: CopyBody<B>> Policy<B, E> for RedirectPolicy<C> {
         Policy::<B, E>::redirect(&mut self.filter, attempt)
     }
 
+    #[inline]
     fn on_request(&mut self, request: &mut Request<B>) {
         if self.hops == 0 {
             self.applied = request.extensions().get().cloned();

@@ -25,6 +25,7 @@ impl Repeatable {
 }
 
 /// Whether this exact request may be sent again.
+#[inline]
 pub(crate) fn is_repeatable<B>(request: &Request<B>) -> bool {
     is_idempotent(request) || request.headers().contains_key("idempotency-key")
 }

@@ -81,11 +81,13 @@ impl From<&LayerConfig<Options>> for Authorizer {
 
 impl Authorizer {
     /// The request's session, if a fleet shares it.
+    #[inline]
     pub(super) fn shared_session<B>(&self, request: &Request<B>) -> Option<Session> {
         self.chooser.shared_session(self.lease(request))
     }
 
     /// The pool that a retry should wait on, if it would otherwise get an untested session.
+    #[inline]
     pub(super) fn pool_to_wait_for<B>(
         &self,
         request: &Request<B>,
@@ -105,6 +107,7 @@ impl Authorizer {
     }
 
     /// Prepares the request's wait for the gateway.
+    #[inline]
     pub(super) fn admission<B>(&self, request: &Request<B>) -> Result<Admission, Error> {
         self.options.gateway.plan.check().map_err(Error::config)?;
         let host = Host::of(request);
@@ -123,6 +126,7 @@ impl Authorizer {
     }
 
     /// Chooses the exit, under the generation that the request's session has now.
+    #[inline]
     pub(super) fn identify<B>(
         &self,
         request: &Request<B>,
@@ -152,6 +156,7 @@ impl Authorizer {
     }
 
     /// Puts the credentials on a request that is about to be sent.
+    #[inline]
     pub(super) fn authorize<B>(
         &self,
         request: &mut Request<B>,
@@ -275,6 +280,7 @@ fn tunnel_is_gone() -> Error {
     ))
 }
 
+#[inline]
 fn check_url<B>(request: &Request<B>, host: &Host) -> Result<(), Error> {
     let uri = request.uri();
     if url::has_bad_port(uri) {

@@ -20,6 +20,7 @@ struct Hosts {
 }
 
 impl Certificates {
+    #[inline]
     pub(super) fn mark_good(&self, host: &str) {
         self.0.lock().good.insert(Key::of(host));
     }

@@ -66,6 +66,7 @@ impl Chooser {
         }
     }
 
+    #[inline]
     pub(super) fn choose<B>(
         &self,
         lease: &Lease,
@@ -114,10 +115,12 @@ impl Chooser {
     }
 
     /// The lease's session, if a fleet shares it.
+    #[inline]
     pub(super) fn shared_session(&self, lease: &Lease) -> Option<Session> {
         self.sessions.are_shared().then(|| self.session(lease))?
     }
 
+    #[inline]
     fn session(&self, lease: &Lease) -> Option<Session> {
         let name = lease.get_session()?;
         let ttl = lease.get_ttl()?;
@@ -125,6 +128,7 @@ impl Chooser {
     }
 
     /// The pool for the request's host and place, if its lease is pooled.
+    #[inline]
     pub(super) fn pool<B>(&self, lease: &Lease, request: &Request<B>) -> Option<Arc<Pool>> {
         let name = lease.get_pool()?;
         let ttl = lease.get_ttl()?;

@@ -30,6 +30,7 @@ impl<S> GatewayAuth<S> {
     inner_accessors!();
 
     /// Sends the request at once, if nothing has to be waited for.
+    #[inline]
     fn start<B>(
         &mut self,
         mut request: Request<B>,
@@ -84,6 +85,7 @@ where
         util::poll_ready(&mut self.inner, cx)
     }
 
+    #[inline]
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let attempt = Attempt::at(Stage::Auth, &mut request);
         if let Some(scout) = attempt.scout() {
@@ -116,6 +118,7 @@ struct Preparation {
 }
 
 impl Preparation {
+    #[inline]
     fn new<B>(authorizer: &Authorizer, request: &Request<B>, attempt: &Attempt) -> Self {
         let source = &authorizer.options.gateway.password;
         let can_change = source.fixed().is_none();
@@ -131,6 +134,7 @@ impl Preparation {
     }
 
     /// Returns the password, if there is nothing to wait for.
+    #[inline]
     fn known_password(&self) -> Option<&Secret> {
         let must_wait = self.refused.is_some()
             || self.session.is_some()

@@ -42,6 +42,7 @@ pub(super) struct Visit {
 impl Visit {
     /// Adds the headers and cookies that the request lacks. Returns `None` if nothing from its
     /// response needs storing.
+    #[inline]
     pub(super) fn begin<B>(
         request: &mut Request<B>,
         lease: &Lease,
@@ -81,6 +82,7 @@ impl Visit {
     }
 
     /// Stores the response's cookies. After a redirect, also keeps its exit for the next hop.
+    #[inline]
     pub(super) fn end<B>(
         &self,
         response: &mut Response<B>,
@@ -104,6 +106,7 @@ impl Visit {
 }
 
 /// Adds the headers that a request lacks. The codings that a decoder asks for are only a default.
+#[inline]
 fn add_headers(headers: &mut HeaderMap, extra: &HeaderMap) {
     if extra.contains_key(ACCEPT_ENCODING) && headers.get(ACCEPT_ENCODING) == Some(&ALL_CODINGS) {
         headers.remove(ACCEPT_ENCODING);

@@ -66,6 +66,7 @@ struct Aftermath {
 }
 
 impl Route {
+    #[inline]
     pub(super) fn of<B>(routes: &Handle<Routes>, request: &Request<B>) -> Result<Self, Error> {
         let host = Host::of(request);
         let per_country = routes.rules.get(host.as_str())?.per_country;
@@ -78,6 +79,7 @@ impl Route {
         })
     }
 
+    #[inline]
     pub(super) fn rules(&self) -> Result<&BreakerValues, Error> {
         self.routes.rules.get(self.host.as_str())
     }
@@ -113,6 +115,7 @@ impl Route {
     }
 
     /// Admits a request to a quiet route that no fleet shares, as most are. Returns the time.
+    #[inline]
     pub(super) fn enter_if_quiet(&self) -> Option<f64> {
         if self.routes.fleet.is_some() {
             return None;
@@ -130,6 +133,7 @@ impl Route {
     }
 
     /// Counts a success on such a route, where its time does not matter. Returns whether it did.
+    #[inline]
     pub(super) fn succeed_if_quiet(&self, admitted: f64, observers: Option<Observers>) -> bool {
         let (None, Ok(rules)) = (&self.routes.fleet, self.rules()) else {
             return false;
@@ -194,6 +198,7 @@ impl Route {
         self.tell(&aftermath.observers, aftermath.state);
     }
 
+    #[inline]
     fn tell(&self, observers: &Observers, mut state: RouteState) {
         if observers.is_empty() {
             return;

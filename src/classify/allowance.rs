@@ -17,6 +17,7 @@ pub(super) struct Allowance {
 }
 
 impl Allowance {
+    #[inline]
     pub(super) fn new(attempt: &Attempt, max_response: u64) -> Self {
         Self {
             max_response,
@@ -26,6 +27,7 @@ impl Allowance {
     }
 
     /// Fails if the head declares a body that is too long.
+    #[inline]
     pub(super) fn check_declared(&self, head: &Parts) -> Result<(), Error> {
         if self.max_response == u64::MAX {
             return Ok(());
@@ -38,6 +40,7 @@ impl Allowance {
     }
 
     /// Counts bytes that have been read, and fails if they are too many.
+    #[inline]
     pub(super) fn take(&mut self, count: usize) -> Result<(), Error> {
         self.read = self.read.saturating_add(count as u64);
         if let Some(meter) = &self.meter {

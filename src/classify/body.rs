@@ -109,6 +109,7 @@ impl<B> Reader<B> {
         ResponseBody { read, unread }
     }
 
+    #[inline]
     fn push(&mut self, chunk: Bytes, expected: usize) {
         match &mut self.read {
             Buffer::One(first) if first.is_empty() => *first = chunk,
@@ -124,6 +125,7 @@ impl<B> Reader<B> {
 }
 
 impl<B: Body<Error: Into<BoxError>>> Reader<B> {
+    #[inline]
     pub(super) fn new(body: B, allowance: Allowance) -> Self {
         Self {
             read: Buffer::One(Bytes::new()),
@@ -134,6 +136,7 @@ impl<B: Body<Error: Into<BoxError>>> Reader<B> {
     }
 
     /// Reads until the body ends, or more than `limit` bytes are buffered.
+    #[inline]
     pub(super) fn poll_fill(
         &mut self,
         limit: usize,
@@ -161,6 +164,7 @@ impl<B: Body<Error: Into<BoxError>>> Reader<B> {
         Poll::Pending
     }
 
+    #[inline]
     fn poll_rest(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
         let Some(rest) = &mut self.rest else {
             return Poll::Ready(None);
@@ -175,6 +179,7 @@ impl<B: Body<Error: Into<BoxError>>> Reader<B> {
     }
 
     /// Counts a frame against the allowance.
+    #[inline]
     fn admit(
         &mut self,
         frame: Result<Frame<B::Data>, B::Error>,

@@ -85,6 +85,7 @@ where
 {
     type Output = Result<Response<ResponseBody<B>>, Error>;
 
+    #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
         loop {
@@ -133,6 +134,7 @@ where
 }
 
 impl<B: Body<Error: Into<BoxError>>> Answer<B> {
+    #[inline]
     fn new(response: Response<B>, judge: &Judge, rules: &RuleValues) -> Self {
         let (head, body) = response.into_parts();
         let allowance = Allowance::new(&judge.attempt, rules.max_response);
@@ -145,6 +147,7 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
     }
 
     /// Reads as much of the body as the rules ask for, and judges it.
+    #[inline]
     fn poll_judge_body(
         &mut self,
         judge: &Judge,
@@ -203,6 +206,7 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
     }
 
     /// Fails if the head shows that the body is too long, or cannot be read.
+    #[inline]
     fn check_head(&self, judge: &Judge) -> Result<(), Error> {
         self.reader.allowance.check_declared(&self.head)?;
         check_transfer_coding(&self.head.headers)
@@ -241,6 +245,7 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
         error.rejudged(verdict.with_status(self.head.status))
     }
 
+    #[inline]
     fn conclude(
         mut self,
         judged: Result<(), Error>,

@@ -48,6 +48,7 @@ pub(super) enum Styles {
 }
 
 /// Returns the body from its first tag, if it starts with one.
+#[inline]
 pub(super) fn document(body: &[u8]) -> Option<&[u8]> {
     let body = body.strip_prefix(UTF8_BOM).unwrap_or(body);
     Some(body.trim_ascii_start()).filter(|body| body.starts_with(b"<"))

@@ -33,10 +33,12 @@ pub(super) struct Judge {
 }
 
 impl Judge {
+    #[inline]
     pub(super) fn rules(&self) -> Result<&RuleValues, Error> {
         self.rulebook.rules(&self.chosen)
     }
 
+    #[inline]
     fn signatures(&self, rules: &RuleValues) -> Option<&Signatures> {
         self.rulebook
             .signatures
@@ -46,12 +48,14 @@ impl Judge {
     }
 
     /// Judges by the status and headers.
+    #[inline]
     pub(super) fn head(&self, rules: &RuleValues, head: &Parts) -> Verdict {
         let mut verdict = Verdict::of_head(head.status, &head.headers);
         self.overrule(rules, head, &mut verdict);
         verdict
     }
 
+    #[inline]
     fn overrule(&self, rules: &RuleValues, head: &Parts, verdict: &mut Verdict) {
         if self.chosen.cover_path
             && let Some((_, class)) = rules
@@ -83,6 +87,7 @@ impl Judge {
     }
 
     /// Whether the response has a body that is to be read before it is returned.
+    #[inline]
     pub(super) fn reads_body(&self, rules: &RuleValues, head: &Parts) -> bool {
         let is_event_stream = || {
             let kind = head
@@ -100,12 +105,14 @@ impl Judge {
     }
 
     /// Whether the body is a range, and not a page that was only labelled 206.
+    #[inline]
     fn is_part(&self, head: &Parts) -> bool {
         head.status == StatusCode::PARTIAL_CONTENT
             && (self.has_range || is_whole_range(&head.headers) != Some(true))
     }
 
     /// Fails if the response holds a part of a page that was asked for whole, as a cache can send.
+    #[inline]
     pub(super) fn check_range(&self, head: &Parts) -> Result<(), String> {
         let is_unasked = head.status == StatusCode::PARTIAL_CONTENT && !self.has_range;
         if is_unasked && is_whole_range(&head.headers) == Some(false) {
@@ -114,6 +121,7 @@ impl Judge {
         Ok(())
     }
 
+    #[inline]
     pub(super) fn body(
         &self,
         rules: &RuleValues,
@@ -167,11 +175,13 @@ impl Judge {
 }
 
 /// Whether the response is a redirect, whose body is not needed.
+#[inline]
 pub(super) fn is_redirect(head: &Parts) -> bool {
     matches!(head.status.as_u16(), 301..=303 | 307 | 308) && head.headers.contains_key(LOCATION)
 }
 
 /// The compression that the body still has. Some servers put a charset in this header.
+#[inline]
 fn encoding(head: &Parts) -> Option<&str> {
     let values = head.headers.get_all(CONTENT_ENCODING).iter();
     let names = values.flat_map(|value| value.to_str().unwrap_or("unreadable").split(','));

@@ -29,6 +29,7 @@ impl Needles {
     }
 
     /// Returns the index of a text that `haystack` contains.
+    #[inline]
     pub(super) fn first_in(&self, haystack: &[u8]) -> Option<usize> {
         match self {
             Self::Separate(finders) => finders
@@ -57,6 +58,7 @@ impl Combined {
         })
     }
 
+    #[inline]
     fn first_in(&self, haystack: &[u8]) -> Option<usize> {
         let first_tail = self.tails.find(haystack)?.start();
         let earliest = first_tail.saturating_sub(self.texts.max_pattern_len());

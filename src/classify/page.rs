@@ -42,6 +42,7 @@ impl<'a> Page<'a> {
     }
 
     /// A page that declares its charset in a tag does so in ASCII.
+    #[inline]
     fn is_ascii_compatible(&self) -> bool {
         charset::of_bom_or_header(self.headers, self.bytes)
             .is_none_or(Encoding::is_ascii_compatible)

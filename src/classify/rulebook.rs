@@ -69,6 +69,7 @@ pub(super) struct ChosenRules {
 }
 
 impl Rulebook {
+    #[inline]
     pub(super) fn choose<B>(&self, request: &Request<B>, host: Host) -> Result<ChosenRules, Error> {
         self.signatures
             .as_ref()
@@ -92,6 +93,7 @@ impl Rulebook {
         })
     }
 
+    #[inline]
     pub(super) fn rules<'a>(&'a self, chosen: &'a ChosenRules) -> Result<&'a RuleValues, Error> {
         chosen.own.as_deref().map_or_else(
             || self.rules.at(&chosen.version).get(chosen.host.as_str()),

@@ -35,6 +35,7 @@ where
         util::poll_ready(&mut self.inner, cx)
     }
 
+    #[inline]
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let chosen = match self.rulebook.choose(&request, Host::of(&request)) {
             Ok(chosen) => chosen,

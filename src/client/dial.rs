@@ -43,6 +43,7 @@ impl Errand {
     }
 
     /// Returns `None` if no request is waiting for the current dial.
+    #[inline]
     pub(super) fn with<R>(act: impl FnOnce(&Self) -> R) -> Option<R> {
         ERRAND.try_with(act).ok()
     }
@@ -53,6 +54,7 @@ impl Errand {
 
     /// Notes that the request has a connection, whose bytes are now charged to it.
     #[cfg(feature = "rustls")]
+    #[inline]
     pub(super) fn take_over(&self, payer: &super::stream::Payer) {
         payer.set(self.attempt.observers());
         self.attempt.mark_sent();
@@ -63,6 +65,7 @@ impl Errand {
         self.lead.borrow().is_some()
     }
 
+    #[inline]
     pub(super) fn lead(&self, lead: Option<Lead>) {
         self.lead.replace(lead);
     }

@@ -168,6 +168,7 @@ where
         Poll::Ready(Ok(()))
     }
 
+    #[inline]
     fn call(&mut self, request: Request<B>) -> Self::Future {
         ResponseFuture(Box::pin(self.0.clone().send(request)))
     }
@@ -283,6 +284,7 @@ impl<C: Clone + Send + 'static> Setup<C> {
     }
 
     /// A sticky identity's cached client, or a new one for a rotating request.
+    #[inline]
     fn client_for<B>(
         &self,
         request: &Request<B>,
@@ -364,6 +366,7 @@ fn take_over(capture: &CaptureConnection, attempt: &Attempt, connections: &Conne
 struct Watch<'a>(Option<(&'a Attempt, &'a Connections)>);
 
 impl Drop for Watch<'_> {
+    #[inline]
     fn drop(&mut self) {
         let Some((attempt, connections)) = self.0 else {
             return;

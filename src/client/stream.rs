@@ -70,6 +70,7 @@ pub(super) struct Link {
 }
 
 impl Link {
+    #[inline]
     pub(super) fn join(&mut self, client: &Arc<Connections>) {
         client.opened();
         self.client = Some(client.clone());
@@ -85,6 +86,7 @@ impl Payer {
         Self(Arc::new(Mutex::new(observers)))
     }
 
+    #[inline]
     pub(super) fn set(&self, observers: Observers) {
         *self.0.lock() = observers;
     }
@@ -145,6 +147,7 @@ impl<T> Counted<T> {
     }
 
     /// Counts a write of up to `offered` bytes. If the connection is closed, they are discarded.
+    #[inline]
     fn poll_written(
         &mut self,
         result: io::Result<usize>,
@@ -170,6 +173,7 @@ impl<T> Counted<T> {
 
 impl<T: Read + Unpin> Counted<T> {
     /// Returns no bytes at the end of the connection.
+    #[inline]
     fn poll_read_socket(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Bytes>> {
         self.check_spend()?;
         let mut space = READ_SPACE.take();
@@ -212,6 +216,7 @@ impl<T: Read + Unpin> Counted<T> {
 }
 
 impl<T: Read + Unpin> AsyncRead for Counted<T> {
+    #[inline]
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -242,6 +247,7 @@ impl<T: Write + Unpin> AsyncWrite for Counted<T> {
         self.poll_written(result, buf.len(), cx)
     }
 
+    #[inline]
     fn poll_write_vectored(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -271,6 +277,7 @@ impl<T: Write + Unpin> AsyncWrite for Counted<T> {
 }
 
 impl<T: Read + Unpin> Read for TunnelStream<T> {
+    #[inline]
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -289,6 +296,7 @@ impl<T: Write + Unpin> Write for TunnelStream<T> {
         Pin::new(&mut self.io).poll_write(cx, buf)
     }
 
+    #[inline]
     fn poll_write_vectored(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,

@@ -33,6 +33,7 @@ impl<S, C> DeadLetter<S, C> {
     inner_accessors!();
 
     /// Keeps a copy of the request for parking, unless it is never parked.
+    #[inline]
     fn keep_spare<B>(&self, request: &mut Request<B>) -> Result<Option<Box<Spare<B>>>, Error>
     where
         C: CopyBody<B>,
@@ -73,6 +74,7 @@ where
         util::poll_ready(&mut self.inner, cx)
     }
 
+    #[inline]
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let state = match self.keep_spare(&mut request) {
             Ok(spare) => State::Called {
@@ -165,6 +167,7 @@ where
 {
     type Output = Result<T, Error>;
 
+    #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut state = self.project().state;
         let result = loop {

@@ -25,6 +25,7 @@ pub(crate) struct Meter {
 }
 
 impl Observer for Meter {
+    #[inline]
     fn on_bytes(&self, count: u64) {
         self.bill.add(count);
         let spend = &self.account.spend;
@@ -41,6 +42,7 @@ impl Observer for Meter {
 #[derive(Clone, Copy)]
 pub(crate) struct EncodedLength(pub(crate) u64);
 
+#[inline]
 pub(crate) fn content_length(headers: &HeaderMap) -> Option<u64> {
     headers.get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok()
 }
@@ -56,6 +58,7 @@ pub(crate) fn setup_size(is_plain: bool, exit: &Exit) -> u64 {
 }
 
 /// The bytes that these headers take in HTTP/1.
+#[inline]
 pub(crate) fn head_size(headers: &HeaderMap) -> u64 {
     let lines = headers.iter();
     let sizes = lines.map(|(name, value)| name.as_str().len() + value.len() + HEADER_PUNCTUATION);

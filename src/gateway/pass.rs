@@ -31,6 +31,7 @@ struct Inner {
 }
 
 impl Observer for Inner {
+    #[inline]
     fn on_bytes(&self, count: u64) {
         self.meter.on_bytes(count);
     }
@@ -59,6 +60,7 @@ impl Pass {
         self.0.clone()
     }
 
+    #[inline]
     pub(crate) fn host(&self) -> &str {
         self.0.target.host.as_str()
     }
@@ -71,6 +73,7 @@ impl Pass {
 
     /// Reports that the gateway has opened a tunnel, or passed a response on. The slot is then the
     /// connection's alone.
+    #[inline]
     pub(crate) fn served(&self) {
         let permit = self.take();
         if let Some(dial) = permit.dial {
@@ -101,11 +104,13 @@ impl Pass {
     }
 
     /// Releases whatever was not used, when the attempt ends.
+    #[inline]
     pub(crate) fn end(&self) {
         let permit = self.0.permit.lock().take();
         drop(permit);
     }
 
+    #[inline]
     fn take(&self) -> Permit {
         let mut permit = self.0.permit.lock();
         permit.as_mut().map(std::mem::take).unwrap_or_default()
@@ -158,6 +163,7 @@ impl Pass {
         drop(self.take());
     }
 
+    #[inline]
     fn unused_slot(&self) -> Option<Arc<Slot>> {
         let slot = self.0.permit.lock().as_mut()?.share_slot()?;
         // The permit holds one reference, and this is another.
@@ -168,6 +174,7 @@ impl Pass {
 #[cfg(feature = "hyper")]
 impl Permit {
     /// Returns the slot, which the permit keeps too.
+    #[inline]
     fn share_slot(&mut self) -> Option<Arc<Slot>> {
         if let Some(slot) = self.slot.take() {
             self.shared_slot = Some(Arc::new(slot));

@@ -104,6 +104,7 @@ impl Password {
     }
 
     /// Returns the password, if it is available without waiting.
+    #[inline]
     pub(crate) fn known(&self) -> Option<Secret> {
         match &self.0 {
             Kind::Fixed(secret) => Some(secret.clone()),

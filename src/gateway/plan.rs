@@ -20,6 +20,7 @@ impl Plan {
         price_per_gigabyte: None,
     };
 
+    #[inline]
     pub(crate) fn check(&self) -> Result<(), String> {
         ensure(
             self.max_connections > 0,

@@ -85,6 +85,7 @@ impl Spend {
         self.0.is_some()
     }
 
+    #[inline]
     pub(crate) fn is_spent(&self) -> bool {
         self.0.as_ref().is_some_and(|counter| counter.is_spent())
     }
@@ -97,6 +98,7 @@ impl Spend {
         self.0.as_ref().is_some_and(|it| it.left() <= MARGIN)
     }
 
+    #[inline]
     pub(crate) fn add(&self, bytes: u64) {
         let Some(counter) = &self.0 else { return };
         let add = |ours: u64| Some(ours.saturating_add(bytes));
@@ -112,6 +114,7 @@ impl Spend {
     }
 
     /// Whether [`sync`](Self::sync) must come before a send.
+    #[inline]
     pub(crate) fn needs_sync(&self) -> bool {
         self.out_of_date().is_some()
     }
@@ -128,6 +131,7 @@ impl Spend {
     }
 
     /// Fails once the cap has been reached.
+    #[inline]
     pub(crate) fn check(&self) -> Result<(), Error> {
         let Some(counter) = self.0.as_ref().filter(|counter| counter.is_spent()) else {
             return Ok(());
@@ -138,6 +142,7 @@ impl Spend {
     }
 
     /// As [`check`](Self::check), for a request that may have been sent.
+    #[inline]
     pub(crate) fn check_under_way(&self) -> Result<(), Error> {
         self.check().map_err(|mut error| {
             error.verdict_mut().sent = true;
@@ -145,6 +150,7 @@ impl Spend {
         })
     }
 
+    #[inline]
     fn out_of_date(&self) -> Option<(&Counter, &Shared)> {
         let counter = self.0.as_deref().filter(|counter| !counter.is_spent())?;
         let shared = counter.shared.as_ref()?;

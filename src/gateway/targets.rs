@@ -27,6 +27,7 @@ pub(crate) struct Target {
 }
 
 impl Target {
+    #[inline]
     pub(crate) fn new(host: Host, lease: &Lease) -> Self {
         let place = (
             lease.get_country(),
@@ -93,6 +94,7 @@ pub(super) struct Targets {
 }
 
 impl Targets {
+    #[inline]
     pub(super) fn mark_served(&mut self, target: &Target) {
         for key in [target.route, target.place] {
             self.served.insert(key);
@@ -145,6 +147,7 @@ impl Targets {
     }
 
     /// The refusal that another dial would get, if the target was barred a moment ago.
+    #[inline]
     pub(super) fn fresh_refusal(&self, target: &Target, now: Instant) -> Option<&Verdict> {
         if self.barred == 0 {
             return None;
@@ -161,6 +164,7 @@ impl Targets {
     }
 
     /// Forgets old failures.
+    #[inline]
     pub(super) fn sweep(&mut self, now: Instant) {
         if self.next_sweep.is_some_and(|next| now < next) {
             return;

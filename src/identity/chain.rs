@@ -61,6 +61,7 @@ pub(crate) struct Hop {
     pub(crate) tunnel: Option<Kept>,
 }
 
+#[inline]
 pub(crate) fn is_redirect<B>(response: &Response<B>) -> bool {
     response.status().is_redirection() && response.headers().contains_key(LOCATION)
 }
@@ -68,6 +69,7 @@ pub(crate) fn is_redirect<B>(response: &Response<B>) -> bool {
 impl Chain {
     /// Each hop adds to `bill`.
     #[cfg(feature = "tower-http")]
+    #[inline]
     pub(crate) fn new(bill: Bill) -> Self {
         let state = Mutex::default();
         Self(Arc::new(Shared { bill, state }))
@@ -78,6 +80,7 @@ impl Chain {
     }
 
     /// Returns when an earlier hop arrived, if one did.
+    #[inline]
     pub(crate) fn arrive(&self, now: Instant) -> Option<Instant> {
         let mut state = self.0.state.lock();
         let earlier = state.arrival;
@@ -112,6 +115,7 @@ impl Chain {
     }
 
     /// The cookies that earlier hops have received on `exit`.
+    #[inline]
     pub(crate) fn jar_of(&self, exit: &Arc<ExitState>) -> Option<Arc<Jar>> {
         self.read(|history| Arc::ptr_eq(&history.exit, exit).then(|| history.jar.clone()))
     }
@@ -123,6 +127,7 @@ impl Chain {
     }
 
     /// Whether the tunnel of the previous hop can carry a request for `uri`. If not, it is closed.
+    #[inline]
     pub(crate) fn has_tunnel_to(&self, uri: &Uri) -> bool {
         let Some(tunnel) = self.read(|history| history.tunnel.clone()) else {
             return false;
@@ -135,6 +140,7 @@ impl Chain {
     }
 
     /// The rotating exit of the previous hop, if its tunnel can carry a request for `uri`.
+    #[inline]
     pub(crate) fn exit_with_tunnel_to(&self, uri: &Uri) -> Option<Arc<ExitState>> {
         if !self.has_tunnel_to(uri) {
             return None;
@@ -148,6 +154,7 @@ impl Chain {
 
     /// The pool for a rotating request that was redirected back to a URL, but cannot send the
     /// cookies that were set for it. With a new exit for each hop, it would loop forever.
+    #[inline]
     pub(crate) fn own_pool(&self, uri: &Uri, ttl: Duration) -> Option<Arc<Pool>> {
         self.read(|history| {
             if history.visited.contains(uri) && !history.jar.cookies_for(uri).is_empty() {
@@ -157,6 +164,7 @@ impl Chain {
         })
     }
 
+    #[inline]
     fn read<R>(&self, act: impl FnOnce(&mut History) -> Option<R>) -> Option<R> {
         act(self.0.state.lock().history.as_mut()?)
     }

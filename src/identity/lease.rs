@@ -216,6 +216,7 @@ impl Lease {
 }
 
 impl PartialEq for Lease {
+    #[inline]
     fn eq(&self, other: &Self) -> bool {
         self.options == other.options
     }

@@ -25,6 +25,7 @@ struct Written {
 }
 
 impl CredentialsMemo {
+    #[inline]
     pub(crate) fn get_or_write(
         &self,
         terms: &Terms<'_>,
@@ -49,6 +50,7 @@ impl CredentialsMemo {
 }
 
 impl Written {
+    #[inline]
     fn is_for(&self, terms: &Terms<'_>) -> bool {
         self.lease == *terms.lease
             && Arc::ptr_eq(&self.password, terms.password)

@@ -7,11 +7,10 @@
 
 use std::{
     sync::Arc,
-    task::{Context, Poll, Wake, Waker, ready},
+    task::{Context, Poll, ready},
     time::Duration,
 };
 
-use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
@@ -21,7 +20,10 @@ use super::{
 use crate::{
     Attempt, Error,
     attempt::stall::Stall,
-    util::time::{Timer, later},
+    util::{
+        time::{Timer, later},
+        wakeup::Signal,
+    },
 };
 
 /// How long a request may keep the gateway's permit while it waits for a slot. Other hosts could
@@ -29,43 +31,8 @@ use crate::{
 /// and a slot at the same time.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-/// The waker of a stalled inner future. It tells that future's wake-ups from the task's others.
-pub(super) struct Signal(Mutex<Wakeup>);
-
-struct Wakeup {
-    task: Waker,
-    was_woken: bool,
-}
-
-impl Signal {
-    pub(super) fn new(task: &Waker) -> Arc<Self> {
-        Arc::new(Self(Mutex::new(Wakeup {
-            task: task.clone(),
-            was_woken: false,
-        })))
-    }
-
-    fn poll(&self, cx: &Context<'_>) -> Poll<()> {
-        let mut wakeup = self.0.lock();
-        if wakeup.was_woken {
-            return Poll::Ready(());
-        }
-        wakeup.task.clone_from(cx.waker());
-        Poll::Pending
-    }
-}
-
-impl Wake for Signal {
-    fn wake(self: Arc<Self>) {
-        let mut wakeup = self.0.lock();
-        wakeup.was_woken = true;
-        let task = wakeup.task.clone();
-        drop(wakeup);
-        task.wake();
-    }
-}
-
 pub(super) struct Absence {
+    /// The waker of the stalled inner future.
     signal: Arc<Signal>,
     stall: Stall,
     returning: Option<Returning>,

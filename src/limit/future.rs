@@ -10,7 +10,7 @@ use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::{
-    absence::{Absence, Signal},
+    absence::Absence,
     body::ResponseBody,
     hosts::Hosts,
     slot::Slot,
@@ -19,7 +19,7 @@ use super::{
 use crate::{
     Attempt, BoxError, Error, Party,
     attempt::{Phase, ahead::Survey, deferred::DeferredCall},
-    util::{Handle, opaque_debug, polled_after_completion, required},
+    util::{Handle, opaque_debug, polled_after_completion, required, wakeup::Signal},
 };
 
 pin_project! {
@@ -68,6 +68,7 @@ where
 {
     type Output = Result<Response<ResponseBody<ResBody>>, Error>;
 
+    #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut result = ready!(self.as_mut().poll_send(cx));
         let mut this = self.project();
@@ -102,6 +103,7 @@ where
     S: Service<Request<B>, Future = F, Error: Into<BoxError>>,
     F: Future<Output = Result<Response<ResBody>, S::Error>>,
 {
+    #[inline]
     fn poll_send(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -155,6 +157,7 @@ fn poll_stalled<F: Future>(
 
 impl Wait {
     /// Waits until the request has a slot, which is put in `held`, and may be sent.
+    #[inline]
     fn poll<S, B>(
         &mut self,
         call: &mut DeferredCall<S, B>,

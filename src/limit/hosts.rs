@@ -40,6 +40,7 @@ impl From<&LayerConfig<HostSettings<Limit>>> for Hosts {
 
 impl Hosts {
     /// Acts on a host's state, which is made if it is missing.
+    #[inline]
     pub(super) fn with<R>(
         &self,
         host: &Host,

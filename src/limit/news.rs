@@ -31,6 +31,7 @@ pub(super) struct News {
 }
 
 impl Reported {
+    #[inline]
     pub(super) fn update(
         &mut self,
         controller: &Controller,
@@ -75,6 +76,7 @@ impl Reported {
 }
 
 impl News {
+    #[inline]
     pub(super) fn announce(&self, host: &Host) {
         let pace = self.pace.rate;
         let slots = self.slots;

@@ -166,6 +166,7 @@ impl Queue {
         Some(entry.waker)
     }
 
+    #[inline]
     pub(super) fn next_waker(&self, room: Room) -> Option<Waker> {
         let (next, _) = self.next(room)?;
         Some(self.places.get(&next)?.waker.clone())
@@ -175,6 +176,7 @@ impl Queue {
         self.places.values().map(|entry| entry.waker.clone())
     }
 
+    #[inline]
     fn next(&self, room: Room) -> Option<(Place, Pick)> {
         if self.asking.is_some() {
             return self.asking;

@@ -52,6 +52,7 @@ impl Slot {
 
     /// Reports the request's result to the host. Returns the slot, unless the request is
     /// `finished`.
+    #[inline]
     pub(super) fn settle(
         mut self,
         attempt: &Attempt,
@@ -147,6 +148,7 @@ impl Drop for Vacancy {
 }
 
 impl Drop for Slot {
+    #[inline]
     fn drop(&mut self) {
         self.loan = None;
         self.grant = None;

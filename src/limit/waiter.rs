@@ -53,6 +53,7 @@ enum Reception {
 }
 
 /// Admits a request at once, or else puts it in the queue.
+#[inline]
 pub(super) fn arrive<B>(
     hosts: Handle<Hosts>,
     survey: Arc<Survey>,
@@ -102,10 +103,12 @@ pub(super) fn arrive<B>(
     }
 }
 
+#[inline]
 fn lead_time(survey: Option<&Survey>, now: Instant) -> Option<Duration> {
     Some(survey?.pipeline()?.lead_time(now))
 }
 
+#[inline]
 fn receive(
     state: &mut HostState,
     attempt: &Attempt,

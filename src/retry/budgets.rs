@@ -63,6 +63,7 @@ impl From<&LayerConfig<HostSettings<Retries>>> for Budgets {
 
 impl Handle<Budgets> {
     /// Credits the first attempt of a request that arrived at `began`.
+    #[inline]
     pub(super) fn earn(&self, host: &Host, settings: &RetryValues, began: Instant) {
         let fleet = self.fleet.as_ref();
         self.with_at(host, began, |budget| {
@@ -99,6 +100,7 @@ impl Handle<Budgets> {
         self.with_at(host, Instant::now(), act)
     }
 
+    #[inline]
     fn with_at<R>(
         &self,
         host: &Host,

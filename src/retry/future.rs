@@ -74,6 +74,7 @@ where
 {
     type Output = Result<Response<ResBody>, Error>;
 
+    #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let result = ready!(self.as_mut().poll_attempts(cx));
         // This drops an attempt that was cut short, and frees its slot.
@@ -89,6 +90,7 @@ where
     F: Future<Output = Result<Response<ResBody>, S::Error>>,
     ResBody: Body,
 {
+    #[inline]
     fn poll_attempts(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -171,6 +173,7 @@ where
 }
 
 /// Returns the request's error once its deadline has passed.
+#[inline]
 fn poll_deadline(
     progress: &mut Option<Progress>,
     attempt: Option<&Attempt>,

@@ -54,6 +54,7 @@ pub(super) struct Progress {
 }
 
 impl Progress {
+    #[inline]
     pub(super) fn new<B>(
         budgets: Handle<Budgets>,
         request: &mut Request<B>,
@@ -95,6 +96,7 @@ impl Progress {
         })
     }
 
+    #[inline]
     pub(super) fn settings(&self) -> Result<&RetryValues, Error> {
         self.budgets
             .settings
@@ -103,6 +105,7 @@ impl Progress {
     }
 
     /// Makes `request` the next attempt.
+    #[inline]
     pub(super) fn start<B>(&self, request: &mut Request<B>) -> Result<Attempt, Error> {
         let settings = self.settings()?;
         let mut retirement = Retirement {
@@ -144,6 +147,7 @@ impl Progress {
     }
 
     /// Records how an attempt ended, and returns its verdict.
+    #[inline]
     pub(super) fn record<B>(
         &mut self,
         attempt: &Attempt,
@@ -208,6 +212,7 @@ impl Progress {
     }
 
     /// Whether a response with this verdict is returned to the caller as a response.
+    #[inline]
     pub(super) fn accepts(&self, verdict: &Verdict) -> Result<bool, Error> {
         if verdict.class == Class::Ok {
             return Ok(true);

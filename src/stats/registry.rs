@@ -87,6 +87,7 @@ impl From<&LayerConfig<Options>> for Registry {
 }
 
 impl Routes {
+    #[inline]
     fn find(&self, host: &str, country: &str) -> Option<Arc<Tally>> {
         self.by_host
             .get(host)?
@@ -209,6 +210,7 @@ impl Tally {
         guard
     }
 
+    #[inline]
     pub(super) fn count(&self, sample: &Sample, now: Instant) {
         let mut counts = self.counts(now);
         counts.current.count(sample);
@@ -216,6 +218,7 @@ impl Tally {
         self.meters.count(sample);
     }
 
+    #[inline]
     pub(super) fn count_request(&self, outcome: Outcome) {
         let now = Instant::now();
         let mut counts = self.counts(now);
@@ -274,6 +277,7 @@ impl Tally {
 }
 
 impl Observer for Tally {
+    #[inline]
     fn on_route_state(&self, state: RouteState) {
         if *self.host == *OTHER {
             return;
@@ -285,6 +289,7 @@ impl Observer for Tally {
         }
     }
 
+    #[inline]
     fn on_pace(&self, pace: &Pace) {
         if *self.host != *OTHER {
             self.counts.lock().pace = Some((Instant::now(), *pace));
@@ -292,15 +297,18 @@ impl Observer for Tally {
         }
     }
 
+    #[inline]
     fn on_gateway(&self, status: &GatewayStatus) {
         self.gateway.set(status);
     }
 
+    #[inline]
     fn on_dial(&self, dial: &DialReport) {
         self.counts(Instant::now()).current.count_dial(dial);
         self.meters.dial(dial);
     }
 
+    #[inline]
     fn on_bytes(&self, count: u64) {
         let mut counts = self.counts(Instant::now());
         counts.current.bytes = counts.current.bytes.saturating_add(count);

@@ -126,6 +126,7 @@ impl<V: Entry> Table<V> {
     }
 
     /// Like [`with`](Self::with), where creating the entry can fail.
+    #[inline]
     pub(crate) fn try_with<R, E>(
         &self,
         key: Key<'_>,
@@ -150,6 +151,7 @@ impl<V: Entry> Table<V> {
     }
 
     /// Calls `act` on an entry, if it exists.
+    #[inline]
     pub(crate) fn get<R>(&self, key: Key<'_>, act: impl FnOnce(&mut V) -> R) -> Option<R> {
         self.shard(key).lock().find(key).map(act)
     }
@@ -164,6 +166,7 @@ impl<V: Entry> Table<V> {
 }
 
 impl<V: Entry> Rows<V> {
+    #[inline]
     fn find(&mut self, key: Key<'_>) -> Option<&mut V> {
         let row = self.rows.find_mut(key.hash, |row| row.matches(key))?;
         Some(&mut row.value)

@@ -12,6 +12,7 @@ use http::{
 pub(crate) const ALL_CODINGS: HeaderValue = HeaderValue::from_static("zstd,gzip,deflate,br");
 
 /// The codings that a header lists, over all of its lines. `identity` is skipped.
+#[inline]
 pub(crate) fn codings(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
     let lines = headers.get_all(name).into_iter();
     let names = lines.flat_map(|line| line.as_bytes().split(|byte| *byte == b','));
@@ -40,6 +41,7 @@ pub(crate) fn ends_chunked(headers: &HeaderMap) -> bool {
 }
 
 /// Fails if the body still has a transfer coding, which no caller would know to undo.
+#[inline]
 pub(crate) fn check_transfer_coding(headers: &HeaderMap) -> Result<(), String> {
     for coding in codings(headers, TRANSFER_ENCODING) {
         if !is_chunked(coding) {

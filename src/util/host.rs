@@ -11,8 +11,6 @@ use crate::store::Key;
 
 const HTTP_PORT: u16 = 80;
 const HTTPS_PORT: u16 = 443;
-/// How many bytes of a name are checked at once. Few names are shorter.
-const BLOCK: usize = 8;
 
 /// A request's host: lower case, with no user, trailing dot or default port.
 ///
@@ -82,6 +80,7 @@ impl Host {
 }
 
 impl PartialEq for Host {
+    #[inline]
     fn eq(&self, other: &Self) -> bool {
         self.as_str() == other.as_str()
     }
@@ -106,17 +105,8 @@ impl fmt::Display for Host {
 fn is_normalized(name: &str) -> bool {
     // The range holds `:`, `@` and the capitals. No authority has the few other bytes in it.
     let needs_change = |byte: u8| matches!(byte, b':'..=b'Z');
-    // Unlike `any`, a fold has no early exit, so it checks a whole block at once.
-    let in_block = |block: &[u8]| {
-        block
-            .iter()
-            .fold(false, |found, it| found | needs_change(*it))
-    };
-    let (blocks, _) = name.as_bytes().as_chunks::<BLOCK>();
-    let found = match name.as_bytes().last_chunk::<BLOCK>() {
-        Some(last) => in_block(last) || blocks.iter().any(|block| in_block(block)),
-        None => in_block(name.as_bytes()),
-    };
+    // Unlike `any`, a fold has no early exit, so it checks many bytes at a time.
+    let found = (name.bytes()).fold(false, |found, byte| found | needs_change(byte));
     !found && !name.ends_with('.')
 }
 

@@ -6,6 +6,7 @@ pub(crate) mod html;
 pub(crate) mod text;
 pub(crate) mod time;
 pub(crate) mod url;
+pub(crate) mod wakeup;
 pub(crate) mod words;
 
 use std::{
@@ -35,6 +36,7 @@ pub(crate) fn required<T>(part: Option<T>) -> Result<T, Error> {
 }
 
 /// `poll_ready`, with the inner error as this crate's.
+#[inline]
 pub(crate) fn poll_ready<S, R>(inner: &mut S, cx: &mut Context<'_>) -> Poll<Result<(), Error>>
 where
     S: Service<R, Error: Into<BoxError>>,

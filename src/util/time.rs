@@ -35,6 +35,7 @@ impl Clock {
         Self(now)
     }
 
+    #[inline]
     pub(crate) fn read(self, now: Instant) -> f64 {
         Self::START + now.saturating_duration_since(self.0).as_secs_f64()
     }
@@ -50,6 +51,7 @@ impl Clock {
 pub(crate) struct Timer(Option<Pin<Box<Sleep>>>);
 
 impl Timer {
+    #[inline]
     pub(crate) fn poll_until(&mut self, deadline: Instant, cx: &mut Context<'_>) -> Poll<()> {
         let sleep = self
             .0

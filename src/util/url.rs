@@ -27,6 +27,7 @@ pub(crate) fn move_login_to_header<B>(request: &mut Request<B>) {
 }
 
 /// If the URL has an `@`, returns it without its login, and the login as a header's value.
+#[inline]
 fn split_login(uri: &Uri) -> Option<(Uri, Option<HeaderValue>)> {
     let (login, host) = split_at_last(b'@', uri.authority()?.as_str())?;
     let mut parts = uri.clone().into_parts();
@@ -35,6 +36,7 @@ fn split_login(uri: &Uri) -> Option<(Uri, Option<HeaderValue>)> {
 }
 
 /// As `str::rsplit_once`, which is several times slower on text as short as a host's name.
+#[inline]
 fn split_at_last(separator: u8, text: &str) -> Option<(&str, &str)> {
     let index = memchr::memrchr(separator, text.as_bytes())?;
     Some((text.get(..index)?, text.get(index + 1..)?))
@@ -54,6 +56,7 @@ fn basic_authorization(login: &str) -> Option<HeaderValue> {
 }
 
 /// Whether the URL names an invalid port. `Uri` reports that as no port.
+#[inline]
 pub(crate) fn has_bad_port(uri: &Uri) -> bool {
     let Some(authority) = uri.authority() else {
         return false;

@@ -11,6 +11,7 @@ mod charsets;
 mod classify;
 mod client;
 mod config;
+mod connections;
 mod contract;
 mod cookies;
 mod crawl;

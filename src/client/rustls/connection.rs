@@ -1,6 +1,6 @@
 //! One HTTP/1 or HTTP/2 connection, from its handshake on.
 
-use std::{future::poll_fn, pin::pin, time::Duration};
+use std::{future::poll_fn, time::Duration};
 
 use http::{HeaderValue, Method, Request, Response, Uri, Version, header::HOST, uri::Authority};
 use http_body::Body;
@@ -138,7 +138,7 @@ async fn start_http1<B>(
 where
     B: Body<Data: Send, Error: Into<BoxError>> + Send + 'static,
 {
-    let (mut sender, driver) = http1::Builder::new()
+    let (sender, driver) = http1::Builder::new()
         .allow_spaces_after_header_name_in_responses(true)
         .allow_obsolete_multiline_headers_in_responses(true)
         .ignore_invalid_headers_in_responses(true)
@@ -146,21 +146,14 @@ where
         .max_buf_size(MAX_HEAD_SIZE as usize)
         .handshake(stream)
         .await?;
-    let driver = Box::new(driver.with_upgrades());
-    let task = tokio::spawn(async move {
-        let mut driver = pin!(driver);
-        let driven = poll_fn(move |cx| {
-            let polled = driver.as_mut().poll(cx);
-            on_progress();
-            polled
-        });
-        driven.await
-    });
-    match sender.ready().await {
-        Ok(()) => Ok(sender),
-        // The task knows why the connection has closed.
-        Err(closed) => Err(task.await.ok().and_then(Result::err).unwrap_or(closed)),
-    }
+    let mut driver = Box::pin(driver.with_upgrades());
+    tokio::spawn(poll_fn(move |cx| {
+        let polled = driver.as_mut().poll(cx);
+        on_progress();
+        polled
+    }));
+    // A new connection takes its first request before it is ready.
+    Ok(sender)
 }
 
 async fn start_http2<B>(stream: Stream) -> hyper::Result<http2::SendRequest<B>>
@@ -179,6 +172,7 @@ where
 }
 
 /// Adds `Host`, and gives the URI its form for the request line. Returns the URI that it had.
+#[inline]
 fn address_in_http1<B>(request: &mut Request<B>, forwards: bool) -> Result<Uri, Error> {
     if request.version() == Version::HTTP_2 {
         return Err(bad_request(
@@ -201,6 +195,7 @@ fn address_in_http1<B>(request: &mut Request<B>, forwards: bool) -> Result<Uri, 
     Ok(target)
 }
 
+#[inline]
 fn host_of(uri: &Uri) -> Result<HeaderValue, Error> {
     let authority = uri.authority().map_or("", Authority::as_str);
     if memchr::memchr2(b':', b'@', authority.as_bytes()).is_none() {

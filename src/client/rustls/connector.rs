@@ -74,6 +74,7 @@ impl Service<Uri> for OneTunnel {
         Poll::Ready(Ok(()))
     }
 
+    #[inline]
     fn call(&mut self, _: Uri) -> Self::Future {
         let parts = self.0.take();
         Box::pin(async move {
@@ -84,6 +85,7 @@ impl Service<Uri> for OneTunnel {
 }
 
 impl Opened for Stream {
+    #[inline]
     fn link(&mut self) -> &mut Link {
         match self {
             Self::Http(tunnel) => tunnel.link(),

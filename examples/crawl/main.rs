@@ -200,12 +200,7 @@ fn transport_trusting(pem: &Path) -> Result<Transport, BoxError> {
     if roots.is_empty() {
         return Err("it holds no PEM certificate".into());
     }
-    let provider = rustls::crypto::aws_lc_rs::default_provider().into();
-    let tls = rustls::ClientConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()?;
-    Ok(GatewayClient::rustls_with(
-        tls.with_root_certificates(roots).with_no_client_auth(),
-    ))
+    Ok(GatewayClient::rustls_with_roots(roots)?)
 }
 
 fn in_file<E: std::fmt::Display>(path: &Path) -> impl FnOnce(E) -> String {

@@ -67,7 +67,7 @@ mod reply;
 #[cfg(feature = "reqwest")]
 mod reqwest;
 #[cfg(feature = "rustls")]
-mod rustls;
+pub(crate) mod rustls;
 mod service;
 mod spares;
 mod stream;

@@ -189,9 +189,10 @@ impl TestGateway {
         &self.certificate
     }
 
-    /// Returns a transport that trusts the site's certificate. `B` is the request body.
+    /// Returns [`GatewayClient::rustls`], but trusting the site's certificate. `B` is the request
+    /// body.
     pub fn transport<B: Body<Data: Send> + Send>(&self) -> GatewayClient<RustlsClient<B>> {
-        GatewayClient::rustls_with(self.certificate.client_config())
+        GatewayClient::rustls_with(self.certificate.transport_config())
     }
 
     /// Changes the password. Any other is answered with 407; open tunnels stay open.

@@ -7,6 +7,7 @@ mod abuse;
 mod auth;
 mod breaker;
 mod canary;
+mod certificates;
 mod charsets;
 mod classify;
 mod client;

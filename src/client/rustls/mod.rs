@@ -3,6 +3,7 @@
 mod connection;
 mod connector;
 mod pool;
+mod verifier;
 
 use std::{
     pin::Pin,
@@ -14,13 +15,18 @@ use http::{Method, Request, Response, Version};
 use http_body::Body;
 use hyper::body::Incoming;
 use parking_lot::Mutex;
-use rustls::{ClientConfig, RootCertStore, client::Resumption, crypto};
+use rustls::{
+    ClientConfig, RootCertStore,
+    client::{Resumption, WebPkiServerVerifier},
+    crypto::{self, CryptoProvider},
+};
 use tower_service::Service;
 
 use self::{
     connection::bad_request,
     connector::{Connector, gateway_connector, opener},
     pool::Pool,
+    verifier::CachingVerifier,
 };
 use super::{obtain::Openers, service::GatewayClient};
 use crate::{
@@ -52,6 +58,9 @@ where
     /// resumed across identities, since that would tell a site that two exits are one client.
     /// An `https://` gateway is reached over TLS too, and checked against the same roots.
     ///
+    /// A certificate chain that has been verified for a host is accepted for the next minute without
+    /// being verified again. Each handshake must still prove that the host holds its key.
+    ///
     /// # Errors
     ///
     /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the system has no root certificates.
@@ -63,20 +72,28 @@ where
                 "found no root certificates: install them, or set SSL_CERT_FILE",
             ));
         }
-        let provider = crypto::CryptoProvider::get_default().cloned();
+        Self::rustls_with_roots(roots)
+    }
+
+    /// As [`rustls`](Self::rustls), trusting `roots` instead of the system's certificates.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if `roots` is empty.
+    pub fn rustls_with_roots(roots: RootCertStore) -> Result<Self, Error> {
+        let provider = CryptoProvider::get_default().cloned();
         let provider = provider.unwrap_or_else(|| Arc::new(crypto::aws_lc_rs::default_provider()));
-        let builder =
-            ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
-        let builder = builder.map_err(|error| Error::config(error.to_string()))?;
-        Ok(Self::rustls_with(
-            builder.with_root_certificates(roots).with_no_client_auth(),
-        ))
+        let config = config_trusting(roots, provider);
+        let config = config.map_err(|error| Error::config(error.to_string()))?;
+        Ok(Self::rustls_with(config))
     }
 
     /// As [`rustls`](Self::rustls), with your own TLS settings.
     ///
     /// The session store is replaced for each identity. If `config` names no ALPN protocols,
     /// HTTP/2 and HTTP/1.1 are offered. Its roots must include that of an `https://` gateway.
+    /// Its verifier is asked in every handshake, so if only your roots differ,
+    /// [`rustls_with_roots`](Self::rustls_with_roots) is faster.
     pub fn rustls_with(mut config: ClientConfig) -> Self {
         let to_gateway = gateway_connector(config.clone());
         if config.alpn_protocols.is_empty() {
@@ -109,6 +126,20 @@ where
         });
         client.reporting_connections()
     }
+}
+
+/// The TLS settings of [`GatewayClient::rustls_with_roots`].
+pub(crate) fn config_trusting(
+    roots: RootCertStore,
+    provider: Arc<CryptoProvider>,
+) -> Result<ClientConfig, BoxError> {
+    let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), provider.clone());
+    let config = ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()?
+        .dangerous()
+        .with_custom_certificate_verifier(CachingVerifier::new(verifier.build()?))
+        .with_no_client_auth();
+    Ok(config)
 }
 
 impl<B> Service<Request<B>> for RustlsClient<B>

@@ -56,7 +56,6 @@ struct Record {
     unpassed: AtomicU8,
     /// Flags that describe the result, once there is one. See `standing`.
     conclusion: AtomicU8,
-    credentials_taken: AtomicBool,
     metered: AtomicBool,
     timed_out: AtomicBool,
     /// These three say whether `links` is worth locking.
@@ -434,16 +433,6 @@ impl Attempt {
     }
 
     #[inline]
-    pub(crate) fn mark_credentials_taken(&self) {
-        self.0.credentials_taken.store(true, Relaxed);
-    }
-
-    #[inline]
-    pub(crate) fn were_credentials_taken(&self) -> bool {
-        self.0.credentials_taken.load(Relaxed)
-    }
-
-    #[inline]
     fn new(facts: Facts, links: Links) -> Self {
         Self(Arc::new(Record {
             facts,
@@ -451,7 +440,6 @@ impl Attempt {
             stages: AtomicU8::new(0),
             unpassed: AtomicU8::new(0),
             conclusion: AtomicU8::new(0),
-            credentials_taken: AtomicBool::new(false),
             metered: AtomicBool::new(false),
             timed_out: AtomicBool::new(false),
             is_stalled: AtomicBool::new(false),

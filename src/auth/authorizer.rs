@@ -63,7 +63,6 @@ pub(crate) struct Authorizer {
 pub(super) struct Identity {
     choice: Choice,
     pub(super) credentials: Credentials,
-    password: Secret,
 }
 
 impl From<&LayerConfig<Options>> for Authorizer {
@@ -151,7 +150,6 @@ impl Authorizer {
         Ok(Identity {
             choice,
             credentials,
-            password: password.clone(),
         })
     }
 
@@ -169,7 +167,6 @@ impl Authorizer {
         let Identity {
             choice,
             credentials,
-            password,
         } = identity;
         if choice.uses_kept_tunnel() {
             let chain = request.extensions().get::<Chain>();
@@ -178,11 +175,15 @@ impl Authorizer {
                 .ok_or_else(tunnel_is_gone)?;
             request.extensions_mut().insert(tunnel);
         }
-        let lease = request.extensions().get::<Lease>().cloned();
-        let lease = lease.as_ref().unwrap_or(&self.options.lease);
         let profile = self.profiles.get(pass.host())?;
         let identity_headers = self.options.identity_headers.as_ref();
-        let visit = Visit::begin(request, lease, &choice, profile, identity_headers);
+        let visit = Visit::begin(
+            request,
+            &self.options.lease,
+            &choice,
+            profile,
+            identity_headers,
+        );
         self.touch(&choice.exit);
         if let Some(loan) = choice.loan {
             loan.count_use();
@@ -194,10 +195,10 @@ impl Authorizer {
                 .headers_mut()
                 .try_insert(PROXY_AUTHORIZATION, header);
             inserted.map_err(|error| Error::new(error).unsent())?;
-            attempt.mark_credentials_taken();
+            pass.mark_credentials_taken();
         } else {
             request.headers_mut().remove(PROXY_AUTHORIZATION);
-            credentials.clone().seal(request, attempt, pass.clone());
+            credentials.clone().seal(request, pass.clone());
         }
         tracing::trace!(target: "tower_egress", exit = ?choice.exit, "exit chosen");
         attempt.set_exit(choice.exit.clone());
@@ -208,7 +209,6 @@ impl Authorizer {
             exit: choice.exit,
             visit: visit.map(Box::new),
             credentials,
-            password,
             pass,
             plain,
             canary: CanaryMark::is_on(request),
@@ -245,7 +245,7 @@ impl Authorizer {
             login = new_login(lent)?;
         }
         login.session = exit.session();
-        let (username, password) = match &gateway.format {
+        let (username, written) = match &gateway.format {
             Format::Shifter => {
                 let username = login.shifter_username().map_err(Error::config)?;
                 (username, (**password).clone())
@@ -269,7 +269,8 @@ impl Authorizer {
                 exit_header: gateway.exit_header.clone(),
             })
         });
-        Credentials::new(gateway.address.clone(), username, password, sticky)
+        let address = gateway.address.clone();
+        Credentials::new(address, username, written, password.clone(), sticky)
     }
 }
 

@@ -36,7 +36,6 @@ pub(super) struct Exchange {
     pub(super) exit: Exit,
     pub(super) visit: Option<Box<Visit>>,
     pub(super) credentials: Credentials,
-    pub(super) password: Secret,
     pub(super) pass: Pass,
     /// It is for an `http://` URL, so the gateway can answer in the site's place.
     pub(super) plain: bool,
@@ -53,7 +52,7 @@ impl Exchange {
         result: Result<Response<B>, Error>,
         gateway: &Gateway,
     ) -> Result<Response<B>, Error> {
-        if !self.attempt.were_credentials_taken() {
+        if !self.pass.were_credentials_taken() {
             return Err(match result {
                 Err(error) if explains_itself(error.verdict()) => error,
                 Err(error) => Error::config(NOT_TAKEN).caused_by(error),
@@ -136,7 +135,7 @@ impl Exchange {
             return error;
         };
         let password = gateway.password.fixed().is_none();
-        let password = password.then(|| self.password.clone());
+        let password = password.then(|| self.password().clone());
         let ruling = self.pass.failed(cause, error.verdict(), password);
         if self.canary {
             return error;
@@ -155,8 +154,13 @@ impl Exchange {
         }
     }
 
+    /// The account's password, as it was when the request was sent.
+    pub(super) fn password(&self) -> &Secret {
+        self.credentials.account_password()
+    }
+
     fn explain(&self, error: Error, gateway: &Gateway) -> Error {
-        let password = self.password.expose_secret();
+        let password = self.password().expose_secret();
         blame::explain(error, gateway, &self.credentials, password)
     }
 

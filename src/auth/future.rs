@@ -132,9 +132,10 @@ where
                         admission,
                     } = *required(held.take())?;
                     // The password and the exit are chosen last: either may have changed meanwhile.
-                    let password = gateway.password.known().unwrap_or_else(|| password.clone());
+                    let latest = gateway.password.known();
+                    let password = latest.as_deref().unwrap_or(password);
                     let request = call.request()?;
-                    let identity = authorizer.identify(request, attempt, &password)?;
+                    let identity = authorizer.identify(request, attempt, password)?;
                     let pass = admission.into_pass(request, attempt);
                     let exchange = Some(authorizer.authorize(request, attempt, identity, pass)?);
                     let future = call.call(attempt)?;
@@ -158,7 +159,7 @@ where
                     // source's fault.
                     attempt.set_phase(Phase::Authorizing);
                     let source = gateway.password.clone();
-                    let used = exchange.password.clone();
+                    let used = exchange.password().clone();
                     State::Rechecking {
                         password: Box::pin(async move { source.load(Some(&used)).await }),
                         refused: Some((exchange, error)),
@@ -168,7 +169,7 @@ where
                     let password = ready!(password.as_mut().poll(cx));
                     let (exchange, error) = required(refused.take())?;
                     return match password {
-                        Ok(password) if same(&password, &exchange.password) => {
+                        Ok(password) if same(&password, exchange.password()) => {
                             fail(&exchange, error)
                         }
                         Ok(password) => {

@@ -52,7 +52,7 @@ impl EarlyLogin {
                     .credentials
             }
         };
-        credentials.seal(stand_in, &attempt, pass);
+        credentials.seal(stand_in, pass);
         Ok(true)
     }
 }

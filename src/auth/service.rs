@@ -48,7 +48,8 @@ impl<S> GatewayAuth<S> {
         };
 
         let preparation = Preparation::new(authorizer, &request, attempt);
-        let Some(password) = preparation.known_password() else {
+        let known = authorizer.options.gateway.password.known();
+        let Some(password) = known.filter(|_| !preparation.is_needed()) else {
             attempt.set_phase(Phase::Authorizing);
             return Ok(State::Preparing {
                 password: Box::pin(preparation.run(authorizer.clone(), attempt.clone())),
@@ -56,12 +57,12 @@ impl<S> GatewayAuth<S> {
             });
         };
         // This comes first, so that an invalid lease does not use up a send time.
-        let identity = authorizer.identify(&request, attempt, password)?;
+        let identity = authorizer.identify(&request, attempt, &password)?;
         if !(admission.try_enter()? && check.try_pass()?) {
             let held = hold(request, check, admission);
             return Ok(State::Waiting {
                 held: Some(held),
-                password: password.clone(),
+                password: password.into_owned(),
             });
         }
         let pass = admission.into_pass(&request, attempt);
@@ -105,8 +106,6 @@ where
 
 /// What has to be read before a request's credentials can be written.
 struct Preparation {
-    /// The password, unless its source has to be read.
-    known: Option<Secret>,
     /// The password that the gateway last refused. Its source may have a new one.
     refused: Option<Secret>,
     /// The session, if the fleet has to be asked for its generation.
@@ -123,7 +122,6 @@ impl Preparation {
         let source = &authorizer.options.gateway.password;
         let can_change = source.fixed().is_none();
         Self {
-            known: source.known(),
             refused: can_change
                 .then(|| authorizer.account.refused_password())
                 .flatten(),
@@ -133,14 +131,13 @@ impl Preparation {
         }
     }
 
-    /// Returns the password, if there is nothing to wait for.
+    /// Whether there is anything to wait for, other than a password that has never been read.
     #[inline]
-    fn known_password(&self) -> Option<&Secret> {
-        let must_wait = self.refused.is_some()
+    fn is_needed(&self) -> bool {
+        self.refused.is_some()
             || self.session.is_some()
             || self.spend_is_unknown
-            || self.pool.is_some();
-        self.known.as_ref().filter(|_| !must_wait)
+            || self.pool.is_some()
     }
 
     async fn run(self, authorizer: Handle<Authorizer>, attempt: Attempt) -> Result<Secret, Error> {

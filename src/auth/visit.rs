@@ -45,7 +45,7 @@ impl Visit {
     #[inline]
     pub(super) fn begin<B>(
         request: &mut Request<B>,
-        lease: &Lease,
+        default_lease: &Lease,
         choice: &Choice,
         profile: &ProfileValues,
         identity_headers: Option<&IdentityHeaders>,
@@ -53,6 +53,7 @@ impl Visit {
         let session = choice.exit.session();
         let mut state = choice.state.clone();
         if let Some(IdentityHeaders(make)) = identity_headers {
+            let lease = request.extensions().get().unwrap_or(default_lease);
             let headers = state
                 .get_or_insert_default()
                 .headers(|| make(lease, session));

@@ -17,8 +17,9 @@ use super::{
 use crate::Class;
 
 /// Above this size a page is parsed before it is searched. Either step can rule out a real page,
-/// but parsing stops early, while the search reads every byte.
-const WALK_FIRST_ABOVE: usize = 32 << 10;
+/// but parsing stops early, while the search reads every byte. They cost the same at about 5 KB for
+/// an article, and at 20 to 30 KB for a page that starts with a long menu.
+const WALK_FIRST_ABOVE: usize = 16 << 10;
 
 /// A named pattern for a challenge page. A match is [`Class::Identity`](crate::Class::Identity),
 /// unless the response is a rate limit, and the verdict's rule is the signature's name.

@@ -1,6 +1,12 @@
 //! One attempt's permit and meter.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 
@@ -26,6 +32,7 @@ pub(crate) struct Pass(Arc<Inner>);
 struct Inner {
     meter: Meter,
     target: Target,
+    credentials_taken: AtomicBool,
     /// `None` once the attempt has ended.
     permit: Mutex<Option<Permit>>,
 }
@@ -43,6 +50,7 @@ impl Pass {
         Self(Arc::new(Inner {
             meter,
             target,
+            credentials_taken: AtomicBool::new(false),
             permit: Mutex::new(Some(permit)),
         }))
     }
@@ -63,6 +71,16 @@ impl Pass {
     #[inline]
     pub(crate) fn host(&self) -> &str {
         self.0.target.host.as_str()
+    }
+
+    #[inline]
+    pub(crate) fn mark_credentials_taken(&self) {
+        self.0.credentials_taken.store(true, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn were_credentials_taken(&self) -> bool {
+        self.0.credentials_taken.load(Relaxed)
     }
 
     /// How long the dial has gone without an outcome, if there is one.

@@ -1,6 +1,7 @@
 //! The password, and where it comes from.
 
 use std::{
+    borrow::Cow,
     env, fs,
     io::Read,
     path::{Path, PathBuf},
@@ -105,10 +106,10 @@ impl Password {
 
     /// Returns the password, if it is available without waiting.
     #[inline]
-    pub(crate) fn known(&self) -> Option<Secret> {
+    pub(crate) fn known(&self) -> Option<Cow<'_, Secret>> {
         match &self.0 {
-            Kind::Fixed(secret) => Some(secret.clone()),
-            Kind::Changing(source) => source.current.read().clone(),
+            Kind::Fixed(secret) => Some(Cow::Borrowed(secret)),
+            Kind::Changing(source) => source.current.read().clone().map(Cow::Owned),
         }
     }
 

@@ -8,7 +8,11 @@ use secrecy::{ExposeSecret, SecretString};
 use tokio::time::Instant;
 
 use super::exit_state::ExitState;
-use crate::{Attempt, Error, Lease, SessionId, Verdict, gateway::pass::Pass, util::Handle};
+use crate::{
+    Error, Lease, SessionId, Verdict,
+    gateway::{pass::Pass, password::Secret},
+    util::Handle,
+};
 
 /// The proxy credentials for one request.
 ///
@@ -20,6 +24,8 @@ struct Inner {
     gateway: Uri,
     username: String,
     password: SecretString,
+    /// What `password` was written from. A template can add to it.
+    account_password: Secret,
     header: HeaderValue,
     sticky: Option<Sticky>,
 }
@@ -40,7 +46,6 @@ pub(crate) struct Sticky {
 struct Sealed {
     credentials: Credentials,
     target: Uri,
-    attempt: Attempt,
     pass: Pass,
 }
 
@@ -61,7 +66,7 @@ impl Credentials {
     #[inline]
     pub(crate) fn take_with_pass<B>(request: &mut Request<B>) -> Option<(Self, Pass)> {
         let sealed = request.extensions_mut().remove::<Sealed>()?;
-        sealed.attempt.mark_credentials_taken();
+        sealed.pass.mark_credentials_taken();
         *request.uri_mut() = sealed.target;
         Some((sealed.credentials, sealed.pass))
     }
@@ -117,6 +122,7 @@ impl Credentials {
         gateway: Uri,
         username: String,
         password: SecretString,
+        account_password: Secret,
         sticky: Option<Sticky>,
     ) -> Result<Self, Error> {
         if username.contains(|c: char| c == ':' || c.is_control()) {
@@ -138,6 +144,7 @@ impl Credentials {
             gateway,
             username,
             password,
+            account_password,
             header,
             sticky,
         })))
@@ -159,13 +166,17 @@ impl Credentials {
                 && self.0.gateway == other.0.gateway)
     }
 
+    pub(crate) fn account_password(&self) -> &Secret {
+        &self.0.account_password
+    }
+
     pub(crate) fn sticky(&self) -> Option<&Sticky> {
         self.0.sticky.as_ref()
     }
 
     /// The reverse of [`take`](Self::take).
     #[inline]
-    pub(crate) fn seal<B>(self, request: &mut Request<B>, attempt: &Attempt, pass: Pass) {
+    pub(crate) fn seal<B>(self, request: &mut Request<B>, pass: Pass) {
         let path = request
             .uri()
             .path_and_query()
@@ -176,7 +187,6 @@ impl Credentials {
         request.extensions_mut().insert(Sealed {
             credentials: self,
             target,
-            attempt: attempt.clone(),
             pass,
         });
     }

@@ -19,7 +19,6 @@ pub(crate) struct Terms<'a> {
 
 struct Written {
     lease: Lease,
-    password: Secret,
     expires: Option<Instant>,
     credentials: Credentials,
 }
@@ -41,7 +40,6 @@ impl CredentialsMemo {
     fn remember(&self, terms: &Terms<'_>, credentials: &Credentials) {
         let written = Written {
             lease: terms.lease.without_flow(),
-            password: terms.password.clone(),
             expires: terms.expires,
             credentials: credentials.clone(),
         };
@@ -53,7 +51,7 @@ impl Written {
     #[inline]
     fn is_for(&self, terms: &Terms<'_>) -> bool {
         self.lease == *terms.lease
-            && Arc::ptr_eq(&self.password, terms.password)
+            && Arc::ptr_eq(self.credentials.account_password(), terms.password)
             && self.expires == terms.expires
     }
 }

@@ -1,6 +1,5 @@
 use std::{
     pin::Pin,
-    sync::Arc,
     task::{Context, Poll, Waker, ready},
 };
 
@@ -12,13 +11,13 @@ use tower_service::Service;
 use super::{
     absence::Absence,
     body::ResponseBody,
-    hosts::Hosts,
+    hosts::Limiter,
     slot::Slot,
     waiter::{Arrival, Waiter, arrive},
 };
 use crate::{
     Attempt, BoxError, Error, Party,
-    attempt::{Phase, ahead::Survey, deferred::DeferredCall},
+    attempt::{Phase, deferred::DeferredCall},
     util::{Handle, opaque_debug, polled_after_completion, required, wakeup::Signal},
 };
 
@@ -52,8 +51,7 @@ pin_project! {
 pub(super) enum Wait {
     /// Until its first poll, the future holds no slot and no place in the queue.
     New {
-        hosts: Option<Handle<Hosts>>,
-        survey: Option<Arc<Survey>>,
+        limiter: Option<Handle<Limiter>>,
     },
     Queued(Box<Waiter>),
     /// It has a slot, and waits for the inner service.
@@ -170,10 +168,9 @@ impl Wait {
     {
         loop {
             match self {
-                Self::New { hosts, survey } => {
+                Self::New { limiter } => {
                     attempt.set_phase(Phase::Queued);
-                    let hosts = required(hosts.take())?;
-                    match arrive(hosts, required(survey.take())?, call.request()?, attempt)? {
+                    match arrive(required(limiter.take())?, call.request()?, attempt)? {
                         Arrival::Admitted { slot, has_rate } => {
                             attempt.set_pacer(held.insert(slot).pacer());
                             // The gate has just checked for a pause.

@@ -1,6 +1,6 @@
 //! The table of hosts.
 
-use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, atomic::AtomicUsize};
 
 use parking_lot::{Mutex, RwLock};
 use tokio::time::Instant;
@@ -11,9 +11,10 @@ use super::{
 };
 use crate::{
     Error,
+    attempt::ahead::Survey,
     settings::{HostSettings, LayerConfig, PerHost},
     store::{Fleet, Table},
-    util::host::Host,
+    util::{Handle, host::Host},
 };
 
 pub(crate) struct Hosts {
@@ -24,6 +25,13 @@ pub(crate) struct Hosts {
     pub(super) fleet: Option<Fleet>,
     /// How many workers the latest census found, on any host.
     pub(super) workers: AtomicUsize,
+}
+
+/// What one service and its clones share.
+pub(super) struct Limiter {
+    pub(super) hosts: Handle<Hosts>,
+    /// Services that share limits may have different transports, so each has its own.
+    pub(super) survey: Arc<Survey>,
 }
 
 impl From<&LayerConfig<HostSettings<Limit>>> for Hosts {

@@ -2,10 +2,15 @@ use std::sync::Arc;
 
 use tower_layer::Layer;
 
-use super::{hosts::Hosts, service::HostLimit, settings::Limit};
+use super::{
+    hosts::{Hosts, Limiter},
+    service::HostLimit,
+    settings::Limit,
+};
 use crate::{
     Error,
     settings::{HostSettings, LazyState},
+    util::Handle,
 };
 
 /// Applies [`HostLimit`]. See the [module docs](crate::limit).
@@ -62,10 +67,10 @@ impl<S> Layer<S> for HostLimitLayer {
     type Service = HostLimit<S>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        HostLimit {
-            inner,
+        let limiter = Handle::new(Limiter {
             hosts: self.setup.state().clone(),
             survey: Arc::default(),
-        }
+        });
+        HostLimit { inner, limiter }
     }
 }

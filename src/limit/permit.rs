@@ -11,7 +11,7 @@ use super::{
     fleet::SharedPace,
     gate::Decision,
     host::HostState,
-    hosts::Hosts,
+    hosts::{Hosts, Limiter},
     lanes::Lane,
     outcome,
     pace::{Effect, Observation, Outcome},
@@ -30,12 +30,18 @@ use crate::{
 /// What the limiter knows of a request from its arrival.
 #[derive(Clone)]
 pub(super) struct Applicant {
-    pub(super) hosts: Handle<Hosts>,
+    pub(super) limiter: Handle<Limiter>,
     pub(super) host: Host,
     pub(super) country: SmolStr,
     pub(super) lane: Lane,
     /// How many attempts at the same request have failed.
     pub(super) retries: u32,
+}
+
+impl Applicant {
+    pub(super) fn hosts(&self) -> &Handle<Hosts> {
+        &self.limiter.hosts
+    }
 }
 
 pub(super) struct Permit {
@@ -87,7 +93,7 @@ impl Permit {
         if !self.concerns_host(state, outcome) {
             return (*counted.insert(Effect::default()), None);
         }
-        let fleet = self.applicant.hosts.fleet.as_ref();
+        let fleet = self.applicant.hosts().fleet.as_ref();
         let fleet = fleet.filter(|_| self.mailbox.is_some());
         let seen = Observation {
             ticket: self.ticket,
@@ -110,8 +116,8 @@ impl Permit {
     #[inline]
     pub(super) fn share(&self, urgency: Option<Urgency>) {
         if let Some(urgency) = urgency {
-            let Applicant { hosts, host, .. } = &self.applicant;
-            replica::share(&SharedPace::new(hosts, host), urgency);
+            let Applicant { limiter, host, .. } = &self.applicant;
+            replica::share(&SharedPace::new(&limiter.hosts, host), urgency);
         }
     }
 
@@ -136,15 +142,15 @@ impl Permit {
 
     #[inline]
     fn turn(&self, checkpoint: Option<Checkpoint>) -> Result<Turn, Error> {
-        let Applicant { hosts, host, .. } = &self.applicant;
+        let Applicant { limiter, host, .. } = &self.applicant;
         let announced = self.mailbox.as_ref().and_then(Mailbox::take_pause);
         let is_free =
             |state: &mut HostState| state.limit.rate.is_infinite() && !state.gate.has_stopped();
-        if announced.is_none() && hosts.table.get(host.key(), is_free) == Some(true) {
+        if announced.is_none() && limiter.hosts.table.get(host.key(), is_free) == Some(true) {
             return Ok(Turn::Now);
         }
         let now = Instant::now();
-        hosts.with(host, now, |state| {
+        limiter.hosts.with(host, now, |state| {
             let clock = state.clock;
             let now = clock.read(now);
             if let Some(until) = announced {
@@ -185,8 +191,8 @@ impl Pacer for Permit {
         if !matches!(outcome::for_controller(verdict), Some(Outcome::Refused(_))) {
             return;
         }
-        let Applicant { hosts, host, .. } = &self.applicant;
-        let observed = hosts.change(host, |state| {
+        let Applicant { limiter, host, .. } = &self.applicant;
+        let observed = limiter.hosts.change(host, |state| {
             let (effect, urgency) = self.observe(state, verdict, Instant::now());
             (effect, urgency, state.news(effect))
         });

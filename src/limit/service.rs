@@ -1,7 +1,4 @@
-use std::{
-    sync::Arc,
-    task::{Context, Poll},
-};
+use std::task::{Context, Poll};
 
 use http::{Request, Response};
 use http_body::Body;
@@ -10,16 +7,11 @@ use tower_service::Service;
 use super::{
     body::ResponseBody,
     future::{ResponseFuture, State, Wait},
-    hosts::Hosts,
+    hosts::Limiter,
 };
 use crate::{
     Attempt, BoxError, Error,
-    attempt::{
-        Stage,
-        ahead::{Scout, Survey},
-        deferred::DeferredCall,
-        pacer::SendCheck,
-    },
+    attempt::{Stage, ahead::Scout, deferred::DeferredCall, pacer::SendCheck},
     util::{Handle, inner_accessors},
 };
 
@@ -27,9 +19,7 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct HostLimit<S> {
     pub(super) inner: S,
-    pub(super) hosts: Handle<Hosts>,
-    /// Services that share limits may have different transports, so each has its own.
-    pub(super) survey: Arc<Survey>,
+    pub(super) limiter: Handle<Limiter>,
 }
 
 impl<S> HostLimit<S> {
@@ -52,15 +42,14 @@ where
     #[inline]
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let attempt = Attempt::at(Stage::Limit, &mut request);
-        if !self.survey.is_done() {
-            attempt.set_scout(Scout::new(self.survey.clone()));
+        if !self.limiter.survey.is_done() {
+            attempt.set_scout(Scout::new(self.limiter.survey.clone()));
         }
         ResponseFuture {
             attempt,
             state: State::Unsent {
                 wait: Wait::New {
-                    hosts: Some(self.hosts.clone()),
-                    survey: Some(self.survey.clone()),
+                    limiter: Some(self.limiter.clone()),
                 },
                 call: DeferredCall::new(&self.inner, request, SendCheck::none()),
             },

@@ -61,12 +61,12 @@ impl Slot {
         finished: bool,
     ) -> Option<Self> {
         let permit = &*self.permit;
-        let Applicant { hosts, host, .. } = &permit.applicant;
+        let Applicant { limiter, host, .. } = &permit.applicant;
         let observers = attempt.listeners();
         let quota = outcome::quota_of(headers);
         let now = Instant::now();
         let is_shared = self.grant.is_some();
-        let settled = hosts.table.get(host.key(), |state| {
+        let settled = limiter.hosts.table.get(host.key(), |state| {
             let (effect, urgency) = permit.observe(state, verdict, now);
             let report = outcome::for_gate(verdict, quota, effect, &state.limit);
             let number = permit.ticket.number;
@@ -111,14 +111,17 @@ impl Slot {
     /// Frees the slot of a request that has not been sent, and will come back for one.
     pub(super) fn vacate(mut self) -> Vacancy {
         let Applicant {
-            hosts, host, lane, ..
+            limiter,
+            host,
+            lane,
+            ..
         } = &self.permit.applicant;
         tracing::debug!(target: "tower_egress", %host, "a request leaves its slot to wait for the gateway");
         if let Some(grant) = &mut self.grant {
             grant.settle(Report::Unsent, true);
         }
         self.is_held = false;
-        let loans = hosts.change(host, |state| {
+        let loans = limiter.hosts.change(host, |state| {
             state.open = state.open.saturating_sub(1);
             state.queue.begin_absence(*lane);
             state.queue.lanes.loans
@@ -141,9 +144,14 @@ pub(super) struct Vacancy {
 impl Drop for Vacancy {
     fn drop(&mut self) {
         let Applicant {
-            hosts, host, lane, ..
+            limiter,
+            host,
+            lane,
+            ..
         } = &self.permit.applicant;
-        hosts.change(host, |state| state.queue.lanes.end_absence(*lane));
+        limiter
+            .hosts
+            .change(host, |state| state.queue.lanes.end_absence(*lane));
     }
 }
 
@@ -153,8 +161,10 @@ impl Drop for Slot {
         self.loan = None;
         self.grant = None;
         if self.is_held {
-            let Applicant { hosts, host, .. } = &self.permit.applicant;
-            hosts.change(host, |state| state.open = state.open.saturating_sub(1));
+            let Applicant { limiter, host, .. } = &self.permit.applicant;
+            limiter
+                .hosts
+                .change(host, |state| state.open = state.open.saturating_sub(1));
         }
     }
 }

@@ -1,7 +1,7 @@
 //! A request's progress through its host's queue.
 
 use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
+    sync::atomic::Ordering::Relaxed,
     task::{Context, Poll, Waker, ready},
     time::Duration,
 };
@@ -15,7 +15,7 @@ use super::{
     fleet::{self, Answer},
     gate::Decision,
     host::HostState,
-    hosts::Hosts,
+    hosts::Limiter,
     lanes::Lane,
     permit::{Applicant, Permit, refusal},
     queue::{Entrant, Place, Room},
@@ -55,18 +55,17 @@ enum Reception {
 /// Admits a request at once, or else puts it in the queue.
 #[inline]
 pub(super) fn arrive<B>(
-    hosts: Handle<Hosts>,
-    survey: Arc<Survey>,
+    limiter: Handle<Limiter>,
     request: &Request<B>,
     attempt: &Attempt,
 ) -> Result<Arrival, Error> {
     let now = Instant::now();
     let host = Host::of(request);
-    let in_fleet = hosts.fleet.is_some();
+    let in_fleet = limiter.hosts.fleet.is_some();
     let lease = request.extensions().get::<Lease>();
-    let lane = Lane::of(request, lease, &survey);
-    let lead_time = lead_time(Some(&survey), now);
-    let (reception, has_rate) = hosts.with(&host, now, |state| {
+    let lane = Lane::of(request, lease, &limiter.survey);
+    let lead_time = lead_time(&limiter.survey, now);
+    let (reception, has_rate) = limiter.hosts.with(&host, now, |state| {
         let reception = receive(state, attempt, lane, in_fleet, now);
         if let (Reception::Admit(..), Some(lead_time)) = (&reception, lead_time) {
             state.count_departure(Duration::ZERO, lead_time, state.clock.read(now));
@@ -75,7 +74,7 @@ pub(super) fn arrive<B>(
     })?;
     let country = lease.and_then(Lease::get_country);
     let applicant = Applicant {
-        hosts,
+        limiter,
         host,
         country: country.map(SmolStr::new).unwrap_or_default(),
         lane,
@@ -92,7 +91,6 @@ pub(super) fn arrive<B>(
                 |QueueWatch(counter): &_| counter.join(applicant.host.as_str(), &applicant.country);
             let counted = request.extensions().get().map(count);
             let mut waiter = Box::new(Waiter::new(applicant, place, now));
-            waiter.survey = Some(survey);
             waiter._counted = counted;
             Ok(Arrival::Queued(waiter))
         }
@@ -104,8 +102,8 @@ pub(super) fn arrive<B>(
 }
 
 #[inline]
-fn lead_time(survey: Option<&Survey>, now: Instant) -> Option<Duration> {
-    Some(survey?.pipeline()?.lead_time(now))
+fn lead_time(survey: &Survey, now: Instant) -> Option<Duration> {
+    Some(survey.pipeline()?.lead_time(now))
 }
 
 #[inline]
@@ -161,7 +159,6 @@ pub(super) struct Waiter {
     gives_up: Option<Instant>,
     timer: Timer,
     asking: Option<BoxFuture<Answer>>,
-    survey: Option<Arc<Survey>>,
     /// Its turn is near, and no tunnel has been ordered for it.
     is_cued: bool,
     /// The host was paused at the latest poll.
@@ -217,7 +214,6 @@ impl Waiter {
             gives_up: None,
             timer: Timer::default(),
             asking: None,
-            survey: None,
             is_cued: false,
             is_paused: false,
             earlier: None,
@@ -231,7 +227,7 @@ impl Waiter {
         let applicant = permit.applicant.clone();
         let now = Instant::now();
         let arrival = attempt.facts().arrival.unwrap_or(now);
-        let place = applicant.hosts.with(&applicant.host, now, |state| {
+        let place = applicant.hosts().with(&applicant.host, now, |state| {
             (state.queue).join(arrival, false, applicant.retries, Entrant::Returning)
         })?;
         let mut waiter = Self::new(applicant, place, now);
@@ -256,8 +252,8 @@ impl Waiter {
                 Step::Leave(ticket, pick) => return Poll::Ready(self.leave(ticket, pick, answer)),
                 Step::Wait(turn) => turn,
                 Step::AskFleet => {
-                    let Applicant { hosts, host, .. } = required(self.applicant.as_ref())?;
-                    self.asking = Some(Box::pin(fleet::ask(hosts.clone(), host.clone())));
+                    let Applicant { limiter, host, .. } = required(self.applicant.as_ref())?;
+                    self.asking = Some(Box::pin(fleet::ask(limiter.hosts.clone(), host.clone())));
                     continue;
                 }
                 Step::Refused(wait) => return Poll::Ready(Err(refusal(self.host()?, wait))),
@@ -282,8 +278,8 @@ impl Waiter {
     /// Orders a tunnel for the request, if its turn is near.
     pub(super) fn dial_ahead<B>(&mut self, request: &mut Request<B>) {
         let is_cued = std::mem::take(&mut self.is_cued);
-        let survey = self.survey.as_deref().filter(|_| is_cued);
-        let Some(pipeline) = survey.and_then(Survey::pipeline) else {
+        let applicant = self.applicant.as_ref().filter(|_| is_cued);
+        let Some(pipeline) = applicant.and_then(|it| it.limiter.survey.pipeline()) else {
             return;
         };
         let mut stand_in = Request::new(());
@@ -297,9 +293,9 @@ impl Waiter {
     }
 
     fn step(&mut self, answer: Option<&Answer>, waker: &Waker) -> Result<Step, Error> {
-        let Applicant { hosts, host, .. } = required(self.applicant.as_ref())?;
+        let Applicant { limiter, host, .. } = required(self.applicant.as_ref())?;
         let is_asking = self.asking.is_some();
-        let authority = match (&hosts.fleet, answer) {
+        let authority = match (&limiter.hosts.fleet, answer) {
             (None, _) => Authority::Alone,
             (Some(fleet), None) if is_asking || fleet.is_connected() => Authority::Fleet,
             (Some(fleet), None | Some(Answer::Unavailable)) => {
@@ -309,8 +305,9 @@ impl Waiter {
             (Some(_), Some(_)) => Authority::Fleet,
         };
         let now = Instant::now();
-        let lead_time = lead_time(self.survey.as_deref(), now);
-        let (step, next, cued) = hosts.with(host, now, |state| {
+        // A returning request was counted when it first left the queue.
+        let lead_time = lead_time(&limiter.survey, now).filter(|_| self.earlier.is_none());
+        let (step, next, cued) = limiter.hosts.with(host, now, |state| {
             let max_wait = state.limit.max_wait;
             self.gives_up = (max_wait != Duration::MAX && self.earlier.is_none())
                 .then(|| later(self.arrived, max_wait));
@@ -318,7 +315,7 @@ impl Waiter {
             let clock = state.clock.read(now);
             let mut next = None;
             if authority == Authority::Fallback
-                && state.fall_back(hosts.workers.load(Relaxed), clock)
+                && state.fall_back(limiter.hosts.workers.load(Relaxed), clock)
             {
                 // With fewer slots, the turn may have passed to a borrower.
                 next = state.next_waker();
@@ -429,10 +426,10 @@ fn return_step(state: &mut HostState, place: Place, ticket: Ticket) -> Step {
 
 impl Drop for Waiter {
     fn drop(&mut self) {
-        let Some(Applicant { hosts, host, .. }) = &self.applicant else {
+        let Some(Applicant { limiter, host, .. }) = &self.applicant else {
             return;
         };
-        let left = hosts.table.get(host.key(), |state| {
+        let left = limiter.hosts.table.get(host.key(), |state| {
             let was_next = state.turn_of(self.place).is_some();
             let own = state.queue.leave(self.place);
             (own, state.next_waker().filter(|_| was_next))

@@ -6,6 +6,7 @@ use std::{
 };
 
 use http::{Request, header::HOST, uri::Authority};
+use smol_str::SmolStr;
 
 use crate::store::Key;
 
@@ -17,29 +18,28 @@ const HTTPS_PORT: u16 = 443;
 /// Requests that name no host share the empty one.
 #[derive(Clone, Debug)]
 pub(crate) struct Host {
-    /// It shares the bytes of the request's URI, unless they had to be changed.
-    name: Option<Authority>,
+    name: SmolStr,
     hash: u64,
 }
 
 impl Host {
     #[inline]
-    fn new(name: Option<Authority>) -> Self {
-        let hash = Key::new(name.as_ref().map_or("", Authority::as_str)).hash;
-        Self { name, hash }
+    fn new(name: &str) -> Self {
+        Self {
+            name: name.into(),
+            hash: Key::new(name).hash,
+        }
     }
 
     pub(crate) fn of<B>(request: &Request<B>) -> Self {
         match request.uri().authority() {
-            Some(authority) if is_normalized(authority.as_str()) => {
-                Self::new(Some(authority.clone()))
-            }
+            Some(authority) if is_normalized(authority.as_str()) => Self::new(authority.as_str()),
             Some(authority) => Self::normalize(authority, &[default_port(request.uri())]),
             None => request
                 .headers()
                 .get(HOST)
                 .and_then(|value| Self::parse(value.to_str().ok()?))
-                .unwrap_or_else(|| Self::new(None)),
+                .unwrap_or_else(|| Self::new("")),
         }
     }
 
@@ -51,22 +51,22 @@ impl Host {
             return None;
         }
         let host = Self::normalize(&authority, &[HTTP_PORT, HTTPS_PORT]);
-        host.name.is_some().then_some(host)
+        (!host.name.is_empty()).then_some(host)
     }
 
     fn normalize(authority: &Authority, default_ports: &[u16]) -> Self {
         let name = authority.host().trim_end_matches('.').to_ascii_lowercase();
         match authority.port_u16() {
             Some(port) if !name.is_empty() && !default_ports.contains(&port) => {
-                Self::new(format!("{name}:{port}").parse().ok())
+                Self::new(&format!("{name}:{port}"))
             }
-            _ => Self::new(name.parse().ok()),
+            _ => Self::new(&name),
         }
     }
 
     #[inline]
     pub(crate) fn as_str(&self) -> &str {
-        self.name.as_ref().map_or("", Authority::as_str)
+        &self.name
     }
 
     #[inline]

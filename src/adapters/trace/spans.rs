@@ -37,7 +37,8 @@ pub type Traced<S> =
 #[must_use]
 pub struct Spans {
     enabled: bool,
-    shown: Arc<[String]>,
+    /// tower-http clones this several times for each request, which is free while it is `None`.
+    shown: Option<Arc<Vec<String>>>,
 }
 
 impl Spans {
@@ -45,13 +46,13 @@ impl Spans {
     pub fn new() -> Self {
         Self {
             enabled: true,
-            shown: Arc::default(),
+            shown: None,
         }
     }
 
     /// Shows the value of the query parameter with this name, or of every one for `"*"`.
     pub fn show_query(mut self, name: impl Into<String>) -> Self {
-        self.shown = self.shown.iter().cloned().chain([name.into()]).collect();
+        Arc::make_mut(self.shown.get_or_insert_default()).push(name.into());
         self
     }
 
@@ -89,7 +90,7 @@ impl<B> MakeSpan<B> for Spans {
         let method = request.method().as_str();
         let url = Redacted {
             uri,
-            shown: &self.shown,
+            shown: self.shown.as_deref().map_or(&[], Vec::as_slice),
         };
         tracing::info_span!(
             // Filters that were written for tower-http's own span apply to this one.

@@ -55,7 +55,7 @@ pub(crate) struct Authorizer {
     pub(super) certificates: Certificates,
     pub(super) chooser: Chooser,
     profiles: PerHost<ProfileValues>,
-    /// For rotating exits, which have no state of their own.
+    /// For the default lease, if it is rotating. Such exits have no state of their own.
     rotating: CredentialsMemo,
 }
 
@@ -137,20 +137,32 @@ impl Authorizer {
         let exit = &choice.exit;
         let write = || self.write_credentials(lease, password, exit);
         let terms = Terms {
+            account: &self.account,
             lease,
-            password,
             expires: exit.expires(),
         };
-        let credentials = match (&self.options.gateway.format, exit.state()) {
-            // A user's function may return a different username each time.
-            (Format::Grammar(_), _) => write()?,
-            (_, Some(state)) => state.credentials.get_or_write(&terms, write)?,
-            (_, None) => self.rotating.get_or_write(&terms, write)?,
+        let credentials = match self.memo(lease, exit) {
+            Some(memo) => memo.get_or_write(&terms, write)?,
+            None => write()?,
         };
         Ok(Identity {
             choice,
             credentials,
         })
+    }
+
+    /// Where the exit's credentials are kept, if they can be used again.
+    #[inline]
+    fn memo<'a>(&'a self, lease: &Lease, exit: &'a Exit) -> Option<&'a CredentialsMemo> {
+        let gateway = &self.options.gateway;
+        // A user's function may return a different username, or password, each time.
+        if matches!(gateway.format, Format::Grammar(_)) || gateway.password.fixed().is_none() {
+            return None;
+        }
+        match exit.state() {
+            Some(state) => Some(&state.credentials),
+            None => (*lease == self.options.lease).then_some(&self.rotating),
+        }
     }
 
     /// Puts the credentials on a request that is about to be sent.

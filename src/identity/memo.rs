@@ -1,23 +1,25 @@
 //! Credentials that have been written once, and need not be again.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use tokio::time::Instant;
 
-use crate::{Credentials, Error, Lease, gateway::password::Secret};
+use crate::{Credentials, Error, Lease, gateway::account::Account};
 
 /// The first credentials that were written for an exit. Requests on other terms write their own.
 #[derive(Default)]
 pub(crate) struct CredentialsMemo(OnceLock<Box<Written>>);
 
-/// All that an exit's credentials depend on.
+/// All that an exit's credentials depend on, if the password and the username's format are fixed.
 pub(crate) struct Terms<'a> {
+    /// A flow can take its exit through several layers, each with a gateway of its own.
+    pub(crate) account: &'a Arc<Account>,
     pub(crate) lease: &'a Lease,
-    pub(crate) password: &'a Secret,
     pub(crate) expires: Option<Instant>,
 }
 
 struct Written {
+    account: Weak<Account>,
     lease: Lease,
     expires: Option<Instant>,
     credentials: Credentials,
@@ -39,6 +41,7 @@ impl CredentialsMemo {
 
     fn remember(&self, terms: &Terms<'_>, credentials: &Credentials) {
         let written = Written {
+            account: Arc::downgrade(terms.account),
             lease: terms.lease.without_flow(),
             expires: terms.expires,
             credentials: credentials.clone(),
@@ -51,7 +54,7 @@ impl Written {
     #[inline]
     fn is_for(&self, terms: &Terms<'_>) -> bool {
         self.lease == *terms.lease
-            && Arc::ptr_eq(self.credentials.account_password(), terms.password)
+            && self.account.as_ptr() == Arc::as_ptr(terms.account)
             && self.expires == terms.expires
     }
 }

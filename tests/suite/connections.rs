@@ -45,6 +45,7 @@ async fn head_of(request: Req) -> String {
 async fn a_request_in_a_tunnel_names_its_path_and_its_host() {
     for (url, target, host) in [
         ("https://shop.test", "/", "shop.test"),
+        ("https://shop.test#top", "/", "shop.test"),
         ("https://shop.test?q=1", "/?q=1", "shop.test"),
         ("https://shop.test/a?q=1", "/a?q=1", "shop.test"),
         ("https://shop.test:443/a", "/a", "shop.test"),

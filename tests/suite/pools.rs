@@ -194,6 +194,26 @@ async fn a_flow_keeps_one_session_to_itself_until_it_is_blocked() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_flow_through_two_layers_is_sent_with_the_username_of_each() {
+    let site = Mock::always(Reply::page());
+    let gateway = gateway();
+    let clients = &["one-{session}", "two-{session}"].map(|template| {
+        let gateway = gateway.clone().username_template(template).unwrap();
+        GatewayAuthLayer::new(gateway).layer(site.clone())
+    });
+    let steps = |lease: Lease| async move {
+        for client in clients {
+            fetch(client, leased(URL, lease.clone())).await?;
+        }
+        Ok::<_, Error>(())
+    };
+    flow(pooled(), steps).await.unwrap();
+    let hits = site.hits();
+    let prefixes: Vec<_> = hits.iter().map(|hit| &hit.username[..3]).collect();
+    assert_eq!(prefixes, ["one", "two"]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn sockets_are_bounded_over_many_hosts() {
     let site = Mock::always(Reply::page());
     let exits = Exits::new(&site, |_| Exit::after(0.0));

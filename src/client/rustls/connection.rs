@@ -185,7 +185,9 @@ fn address_in_http1<B>(request: &mut Request<B>, forwards: bool) -> Result<Uri, 
     } else if forwards {
         Some(uri.clone())
     } else {
-        uri.path_and_query().cloned().map(Uri::from)
+        // An empty path reads as "/" here, but would be written as nothing. The default is "/".
+        let path = uri.path_and_query().filter(|path| path.as_str() != "/");
+        path.cloned().map(Uri::from)
     };
     let target = std::mem::replace(request.uri_mut(), line.unwrap_or_default());
     let host = request.headers_mut().try_entry(HOST).map_err(bad_request)?;

@@ -134,23 +134,27 @@ where
 
         let pool = Arc::downgrade(&self);
         let mut dial = Box::pin(dial(self.connector.clone(), target, pool.clone()));
+        let mut has_dialled = false;
         let first = poll_fn(|cx| {
             // A waiter is dropped only with the pool, or once this has stopped waiting.
             if let Poll::Ready(Ok(connection)) = Pin::new(&mut freed).poll(cx) {
                 return Poll::Ready(Ok((connection, Source::Pool)));
             }
+            has_dialled = true;
             (dial.as_mut().poll(cx)).map_ok(|connection| (connection, Source::OwnDial))
         });
         let (connection, source) = first.await?;
         drop(freed);
-        if source == Source::Pool {
+        if source == Source::OwnDial {
+            if let Some(shared) = connection.share() {
+                self.put(shared);
+            }
+        } else if has_dialled {
             tokio::spawn(async move {
                 if let (Ok(connection), Some(pool)) = (dial.await, pool.upgrade()) {
                     pool.put(connection);
                 }
             });
-        } else if let Some(shared) = connection.share() {
-            self.put(shared);
         }
         Ok((connection, source))
     }

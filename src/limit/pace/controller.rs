@@ -332,7 +332,7 @@ mod tests {
     }
 
     #[test]
-    fn the_first_pace_does_not_depend_on_the_order_in_which_results_are_heard() {
+    fn answers_that_are_heard_after_the_first_refusal_count_in_the_first_pace() {
         let limit = Limit::new().resolve().unwrap();
         let slow_down = Outcome::SlowDown {
             status: 429,

@@ -23,6 +23,8 @@ use tower_egress::{EgressLayer, Lease};
 
 const URL: &str = "https://shop.test/items/42";
 const AT_ONCE: usize = 8;
+/// A sticky round is short, so its ratio is noisy.
+const STICKY_ROUNDS: usize = 81;
 
 /// Seconds a request, with eight under way.
 async fn load(count: usize, length: usize, fetch: impl AsyncFn() -> usize) -> f64 {
@@ -104,7 +106,7 @@ fn main() {
             if size < 10_000 { 4000 } else { 1000 },
         );
         let rounds = interleave(
-            21,
+            STICKY_ROUNDS,
             [
                 &mut || runtime.block_on(load(count, length, async || ours(&sticky).await)),
                 &mut || runtime.block_on(load(count, length, &hyper)),

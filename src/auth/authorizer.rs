@@ -25,11 +25,7 @@ use crate::{
         targets::{Needs, Target},
     },
     identity::{
-        chain::Chain,
-        credentials::Sticky,
-        exit::Exit,
-        memo::{CredentialsMemo, Terms},
-        pool::Pool,
+        chain::Chain, credentials::Sticky, exit::Exit, memo::CredentialsMemo, pool::Pool,
         session::Session,
     },
     settings::{HostSettings, LayerConfig, PerHost},
@@ -55,8 +51,7 @@ pub(crate) struct Authorizer {
     pub(super) certificates: Certificates,
     pub(super) chooser: Chooser,
     profiles: PerHost<ProfileValues>,
-    /// For the default lease, if it is rotating. Such exits have no state of their own.
-    rotating: CredentialsMemo,
+    memo: CredentialsMemo,
 }
 
 /// An exit, and the credentials that ask the gateway for it.
@@ -73,7 +68,7 @@ impl From<&LayerConfig<Options>> for Authorizer {
             certificates: Certificates::default(),
             chooser: Chooser::new(config.fleet.clone(), config.settings.gateway.idle_expiry),
             profiles: config.settings.profiles.resolve(),
-            rotating: CredentialsMemo::default(),
+            memo: CredentialsMemo::default(),
         }
     }
 }
@@ -136,14 +131,10 @@ impl Authorizer {
         let choice = self.chooser.choose(lease, request, attempt)?;
         let exit = &choice.exit;
         let write = || self.write_credentials(lease, password, exit);
-        let terms = Terms {
-            account: &self.account,
-            lease,
-            expires: exit.expires(),
-        };
-        let credentials = match self.memo(lease, exit) {
-            Some(memo) => memo.get_or_write(&terms, write)?,
-            None => write()?,
+        let credentials = if self.has_fixed_login() {
+            self.memo.get_or_write(lease, exit, write)?
+        } else {
+            write()?
         };
         Ok(Identity {
             choice,
@@ -151,18 +142,11 @@ impl Authorizer {
         })
     }
 
-    /// Where the exit's credentials are kept, if they can be used again.
+    /// A user's function may return a different username, or password, each time.
     #[inline]
-    fn memo<'a>(&'a self, lease: &Lease, exit: &'a Exit) -> Option<&'a CredentialsMemo> {
+    fn has_fixed_login(&self) -> bool {
         let gateway = &self.options.gateway;
-        // A user's function may return a different username, or password, each time.
-        if matches!(gateway.format, Format::Grammar(_)) || gateway.password.fixed().is_none() {
-            return None;
-        }
-        match exit.state() {
-            Some(state) => Some(&state.credentials),
-            None => (*lease == self.options.lease).then_some(&self.rotating),
-        }
+        !matches!(gateway.format, Format::Grammar(_)) && gateway.password.fixed().is_some()
     }
 
     /// Puts the credentials on a request that is about to be sent.

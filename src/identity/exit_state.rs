@@ -12,7 +12,7 @@ use http::{HeaderMap, HeaderValue};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{jar::Jar, memo::CredentialsMemo};
+use super::jar::Jar;
 
 /// A dial can take this long after its exit was chosen. So an exit that must not change during a
 /// request is retired this long before its ttl expires...
@@ -22,7 +22,6 @@ const CLOSING_FRACTION: u32 = 10;
 
 #[derive(Default)]
 pub(crate) struct ExitState {
-    pub(crate) credentials: CredentialsMemo,
     /// Created on first use.
     jar: OnceLock<Arc<Jar>>,
     headers: OnceLock<HeaderMap>,

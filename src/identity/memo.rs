@@ -1,60 +1,60 @@
-//! Credentials that have been written once, and need not be again.
+//! Credentials that have been written lately, and need not be again.
 
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::Arc;
 
-use tokio::time::Instant;
+use parking_lot::Mutex;
 
-use crate::{Credentials, Error, Lease, gateway::account::Account};
+use super::exit::Exit;
+use crate::{Credentials, Error, Lease};
 
-/// The first credentials that were written for an exit. Requests on other terms write their own.
-#[derive(Default)]
-pub(crate) struct CredentialsMemo(OnceLock<Box<Written>>);
+/// Each takes about 1 KB. Exits that share a place replace each other's credentials.
+const PLACES: usize = 256;
 
-/// All that an exit's credentials depend on, if the password and the username's format are fixed.
-pub(crate) struct Terms<'a> {
-    /// A flow can take its exit through several layers, each with a gateway of its own.
-    pub(crate) account: &'a Arc<Account>,
-    pub(crate) lease: &'a Lease,
-    pub(crate) expires: Option<Instant>,
-}
+/// The latest credentials of one gateway's exits. Its password and username format must be fixed.
+pub(crate) struct CredentialsMemo(Box<[Mutex<Option<Written>>]>);
 
 struct Written {
-    account: Weak<Account>,
     lease: Lease,
-    expires: Option<Instant>,
     credentials: Credentials,
+}
+
+impl Default for CredentialsMemo {
+    fn default() -> Self {
+        Self((0..PLACES).map(|_| Mutex::default()).collect())
+    }
 }
 
 impl CredentialsMemo {
     #[inline]
     pub(crate) fn get_or_write(
         &self,
-        terms: &Terms<'_>,
+        lease: &Lease,
+        exit: &Exit,
         write: impl FnOnce() -> Result<Credentials, Error>,
     ) -> Result<Credentials, Error> {
-        match self.0.get() {
-            Some(written) if written.is_for(terms) => Ok(written.credentials.clone()),
-            Some(_) => write(),
-            None => write().inspect(|credentials| self.remember(terms, credentials)),
+        let number = exit.session().map_or(0, |session| session.to_u64());
+        let place = &self.0[(number % PLACES as u64) as usize];
+        if let Some(written) = &*place.lock()
+            && written.is_for(lease, exit)
+        {
+            return Ok(written.credentials.clone());
         }
-    }
-
-    fn remember(&self, terms: &Terms<'_>, credentials: &Credentials) {
-        let written = Written {
-            account: Arc::downgrade(terms.account),
-            lease: terms.lease.without_flow(),
-            expires: terms.expires,
+        let credentials = write()?;
+        *place.lock() = Some(Written {
+            lease: lease.without_flow(),
             credentials: credentials.clone(),
-        };
-        self.0.set(Box::new(written)).ok();
+        });
+        Ok(credentials)
     }
 }
 
 impl Written {
     #[inline]
-    fn is_for(&self, terms: &Terms<'_>) -> bool {
-        self.lease == *terms.lease
-            && self.account.as_ptr() == Arc::as_ptr(terms.account)
-            && self.expires == terms.expires
+    fn is_for(&self, lease: &Lease, exit: &Exit) -> bool {
+        let sticky = self.credentials.sticky();
+        self.lease == *lease
+            && sticky.map(|it| it.id) == exit.session()
+            && sticky.map(|it| it.expires) == exit.expires()
+            && sticky.map(|it| it.exit.as_ptr()) == exit.state().map(Arc::as_ptr)
     }
 }

@@ -8,7 +8,10 @@ use std::{
 use tokio::time::Instant;
 
 use super::phase::Phase;
-use crate::{Error, Verdict, util::time::Timer};
+use crate::{
+    Error, Verdict,
+    util::{BoxFuture, time::Timer},
+};
 
 /// A handle that the limiter attaches to an attempt, for the layers below it.
 pub(crate) trait Pacer: Send + Sync {
@@ -20,6 +23,10 @@ pub(crate) trait Pacer: Send + Sync {
 
     /// Counts a failure. If the host's pace may explain it, its scope becomes `Scope::Pace`.
     fn review(&self, verdict: &mut Verdict);
+
+    /// Whether a failure that has been reviewed is evidence of a limit that is just being found.
+    /// In a fleet, this waits for the other workers' evidence.
+    fn suspects_limit(&self, verdict: &Verdict) -> BoxFuture<bool>;
 }
 
 /// When a request may proceed.

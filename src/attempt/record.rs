@@ -491,7 +491,7 @@ impl Attempt {
     }
 
     #[inline]
-    pub(super) fn pacer(&self) -> Option<Arc<dyn Pacer>> {
+    pub(crate) fn pacer(&self) -> Option<Arc<dyn Pacer>> {
         self.0.links.lock().pacer.clone()
     }
 }

@@ -122,6 +122,10 @@ impl RouteEntry {
         let Status::Failing { since } = self.health.state().status(moment.now) else {
             return false;
         };
+        // Other workers may have seen the route recover.
+        if moment.fleet.is_some() && self.health.needs_refresh() {
+            return false;
+        }
         let heard_all = self.under_way == 0 && !self.awaits_trial(moment);
         let opens = heard_all || moment.now >= since + LONGEST_HEARING;
         if opens {

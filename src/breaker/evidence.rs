@@ -36,7 +36,7 @@ pub(super) struct Failure {
     pub(super) broke_at: Option<f64>,
     /// The limiter has attributed it to the host's pace.
     pub(super) is_pace: bool,
-    /// Its worker had other requests under way on the route.
+    /// Other requests were under way on the route.
     pub(super) in_crowd: bool,
 }
 

@@ -232,7 +232,9 @@ impl Health {
     fn count_failure(&mut self, failure: &Failure, outcome: &Outcome, rules: &BreakerValues) {
         // A failure that is attributed to the pace is ignored only if the route has worked before.
         if failure.is_pace && self.window.has_success() {
-            self.forgive_since(outcome.at - RECOGNITION);
+            // A failing route holds requests back, which delays the recognition.
+            let since = self.failing_since.unwrap_or(outcome.at);
+            self.forgive_since(since - RECOGNITION);
             self.count_run_once();
             return self.review(rules, None);
         }
@@ -242,9 +244,12 @@ impl Health {
         if is_repeat {
             return;
         }
+        let mut failure = failure.clone();
+        // The crowd may be other workers' requests.
+        failure.in_crowd |= outcome.admitted < self.failed_at;
         self.streak = self.streak.saturating_add(1);
         self.failed_at = outcome.at;
-        self.failures.push_back(failure.clone());
+        self.failures.push_back(failure);
         self.window.push(true, rules.health_window);
         self.review(rules, Some(outcome.at));
     }
@@ -436,6 +441,25 @@ mod tests {
             record(&mut health, failures(1, |it| it.at = at));
             record_at(&mut health, 9.0, 10.0, failures(1, |it| it.is_pace = true));
             assert_eq!(health.window.failures(), expected);
+        }
+    }
+
+    #[test]
+    fn the_pace_excuses_the_failures_that_a_failing_route_has_waited_on() {
+        let mut health = Health::default();
+        record(&mut health, [Evidence::Success]);
+        assert_eq!(record(&mut health, failures(10, |it| it.at = 1.5)), FAILING);
+        record_at(&mut health, 3.0, 4.0, failures(1, |it| it.is_pace = true));
+        assert_eq!(health.window.failures(), 0);
+    }
+
+    #[test]
+    fn failures_that_overlap_in_time_are_in_a_crowd_whoever_saw_them() {
+        for (admitted, expected) in [(1.5, true), (2.5, false)] {
+            let mut health = Health::default();
+            record(&mut health, failures(1, |_| {}));
+            record_at(&mut health, admitted, 3.0, failures(1, |it| it.url = 7));
+            assert_eq!(health.failed_in_crowd(), expected);
         }
     }
 

@@ -11,7 +11,7 @@ use super::{
     gate::{Decision, Gate},
     lookahead::{HORIZON, Lookahead},
     news::{News, Reported},
-    pace::{Controller, Effect, Observation},
+    pace::{Controller, Effect, Observation, Outcome},
     queue::{Place, Queue, Room},
     settings::LimitValues,
     ticket::Ticket,
@@ -192,6 +192,13 @@ impl HostState {
         true
     }
 
+    /// Whether this worker has seen a refusal that may be a sign of a new limit, and the fleet has
+    /// not.
+    pub(super) fn has_unshared_warning(&self) -> bool {
+        let is_refusal = |seen: &Observation| matches!(seen.outcome, Outcome::Refused(_));
+        !self.controller.state().is_noisy() && self.controller.pending().iter().any(is_refusal)
+    }
+
     /// Takes a slot that Redis has granted.
     pub(super) fn admit_in_fleet(&mut self) {
         self.member().share = None;
@@ -227,6 +234,12 @@ impl HostState {
         let mut effect = self.controller.apply(seen, &self.limit, Some(fleet));
         effect.blames_pace |= is_behind;
         effect
+    }
+
+    /// The controller that sets the pace. While Redis is lost, it is this worker's own.
+    pub(super) fn active_controller(&self) -> &Controller {
+        let share = self.member.as_ref().and_then(|it| it.share.as_ref());
+        share.map_or(self.controller.state(), |share| &share.controller)
     }
 
     /// Applies the controller's latest state, and returns the changes to report.

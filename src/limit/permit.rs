@@ -24,7 +24,7 @@ use crate::{
         Mailbox,
         replica::{self, Urgency},
     },
-    util::{Handle, host::Host, time::seconds},
+    util::{BoxFuture, Handle, host::Host, time::seconds},
 };
 
 /// What the limiter knows of a request from its arrival.
@@ -206,6 +206,24 @@ impl Pacer for Permit {
             verdict.scope = Scope::Pace;
             verdict.noise = effect.noise;
         }
+    }
+
+    fn suspects_limit(&self, verdict: &Verdict) -> BoxFuture<bool> {
+        let outcome = outcome::for_controller(verdict);
+        let hosts = self.applicant.hosts().clone();
+        let host = self.applicant.host.clone();
+        let ticket = self.ticket;
+        Box::pin(async move {
+            let Some(Outcome::Refused(refusal)) = outcome else {
+                return false;
+            };
+            // If Redis is unavailable, this worker's own controller decides.
+            replica::refresh(&SharedPace::new(&hosts, &host)).await;
+            let suspects = hosts.table.get(host.key(), |state| {
+                state.active_controller().suspects_limit(refusal, ticket)
+            });
+            suspects == Some(true)
+        })
     }
 }
 

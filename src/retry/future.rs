@@ -135,6 +135,7 @@ where
                         error,
                         exit_can_change: attempt.exit().is_some(),
                         has_copy: this.request.is_some(),
+                        pacer: attempt.pacer(),
                     };
                     match result {
                         Ok(response) => {

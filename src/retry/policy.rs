@@ -10,6 +10,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::{backoff, progress::Progress, settings::RetryValues};
 use crate::{
     Class, Error, ErrorKind, Reason, Scope, Verdict,
+    attempt::pacer::Pacer,
     identity::flow_run::{FlowRun, Restart},
     util::time::later,
     verdict::NoiseOdds,
@@ -27,6 +28,8 @@ pub(super) struct Failure {
     pub(super) exit_can_change: bool,
     /// There is a copy of the request to send.
     pub(super) has_copy: bool,
+    /// Set if a limiter admitted the attempt.
+    pub(super) pacer: Option<Arc<dyn Pacer>>,
 }
 
 enum Plan {
@@ -49,11 +52,12 @@ impl Progress {
     pub(super) async fn recover(mut self, failure: Failure) -> Result<Self, Error> {
         let settings = self.settings()?.clone();
         let plan = self.plan(&failure, &settings);
-        let error = failure.error;
+        let Failure { error, pacer, .. } = failure;
+        let pacer = pacer.as_deref();
         match plan {
             Plan::Retry(wait) => {
                 let verdict = error.verdict();
-                if !self.afford_retry(verdict, &settings).await {
+                if !self.afford_retry(verdict, pacer, &settings).await {
                     return Err(self.give_up(error, Some(Reason::Budget)));
                 }
                 self.announce("retry", verdict, wait);
@@ -74,7 +78,9 @@ impl Progress {
                 Ok(self)
             }
             Plan::RestartFlow(run) => {
-                let refused = self.restart_flow(&run, error.verdict(), &settings).await;
+                let refused = self
+                    .restart_flow(&run, error.verdict(), pacer, &settings)
+                    .await;
                 let error = error.with_kind(ErrorKind::SessionRetired);
                 Err(self.give_up(error, refused.err()))
             }
@@ -180,7 +186,12 @@ impl Progress {
     }
 
     /// Takes a retry from the host's budget, unless this one is free.
-    async fn afford_retry(&self, verdict: &Verdict, settings: &RetryValues) -> bool {
+    async fn afford_retry(
+        &self,
+        verdict: &Verdict,
+        pacer: Option<&dyn Pacer>,
+        settings: &RetryValues,
+    ) -> bool {
         let is_blameless = matches!(verdict.scope, Scope::Pace | Scope::Gateway)
             && verdict.noise == NoiseOdds::Unlikely;
         if verdict.class == Class::Rate || is_blameless || verdict.cured || verdict.on_trial {
@@ -190,7 +201,7 @@ impl Progress {
             .budgets
             .spend(&self.host, settings, verdict.class)
             .await;
-        is_paid || verdict.noise == NoiseOdds::Even
+        is_paid || verdict.noise == NoiseOdds::Even || suspects_limit(pacer, verdict).await
     }
 
     /// Restarts the flow, or returns why it must not restart.
@@ -198,13 +209,15 @@ impl Progress {
         &self,
         run: &FlowRun,
         verdict: &Verdict,
+        pacer: Option<&dyn Pacer>,
         settings: &RetryValues,
     ) -> Result<(), Reason> {
         let reason = match run.restart(|| self.next_backoff(verdict, settings)) {
             Restart::AlreadyScheduled => return Ok(()),
             Restart::Scheduled(wait) => {
                 let budgets = &self.budgets;
-                if budgets.spend(&self.host, settings, Class::Identity).await {
+                let is_paid = budgets.spend(&self.host, settings, Class::Identity).await;
+                if is_paid || suspects_limit(pacer, verdict).await {
                     self.announce("flow_restart", verdict, wait);
                     return Ok(());
                 }
@@ -228,6 +241,14 @@ impl Progress {
             wait_ms = wait.as_millis() as u64,
             "trying again"
         );
+    }
+}
+
+/// Whether a retry that the budget has refused is made anyway, since the host is being slowed for it.
+async fn suspects_limit(pacer: Option<&dyn Pacer>, verdict: &Verdict) -> bool {
+    match pacer {
+        Some(pacer) => pacer.suspects_limit(verdict).await,
+        None => false,
     }
 }
 

@@ -88,6 +88,8 @@ struct Log<E> {
     /// What Redis held when it last answered. Empty if it held nothing.
     stored: Vec<u8>,
     synced_at: Option<Instant>,
+    /// When an offer last failed.
+    failed_at: Option<Instant>,
     /// The events that `stored` does not include.
     pending: Vec<E>,
     task: Option<Task>,
@@ -141,10 +143,21 @@ impl<M: Machine> Replica<M> {
         self.log.as_ref().is_some_and(|log| log.task.is_some())
     }
 
+    /// The events that Redis does not have yet.
+    pub(crate) fn pending(&self) -> &[M::Event] {
+        self.log.as_ref().map_or(&[], |log| &log.pending)
+    }
+
     /// Whether Redis has answered within the time of a batch.
     pub(crate) fn is_fresh(&self) -> bool {
         let synced_at = self.log.as_ref().and_then(|log| log.synced_at);
         synced_at.is_some_and(|at| at.elapsed() < BATCH_TIME)
+    }
+
+    /// Whether it may be out of date, and [`refresh`] is likely to help.
+    pub(crate) fn needs_refresh(&self) -> bool {
+        let failed_at = self.log.as_ref().and_then(|log| log.failed_at);
+        !self.is_fresh() && failed_at.is_none_or(|at| at.elapsed() >= BATCH_TIME)
     }
 
     fn log(&mut self) -> &mut Log<M::Event> {
@@ -152,6 +165,7 @@ impl<M: Machine> Replica<M> {
             Box::new(Log {
                 stored: Vec::new(),
                 synced_at: None,
+                failed_at: None,
                 pending: Vec::new(),
                 task: None,
             })
@@ -184,7 +198,7 @@ pub(crate) async fn refresh(shared: &impl Shared) -> bool {
 /// Waits until Redis has the replica's pending events, or cannot take them.
 pub(crate) async fn flush(shared: &impl Shared) {
     for _ in 0..MAX_FLUSH_ROUNDS {
-        let pending = shared.with_replica(|replica, _| !replica.log().pending.is_empty());
+        let pending = shared.with_replica(|replica, _| !replica.pending().is_empty());
         if pending != Some(true) || !refresh(shared).await {
             return;
         }
@@ -281,7 +295,11 @@ async fn offer(shared: &impl Shared, fleet: &Fleet) -> Outcome {
     let Some(reply) = fleet.run(call).await else {
         // The worker continues with its own copy, which is replaced by the fleet's when Redis is
         // back.
-        shared.with_replica(|replica, _| replica.log().pending.clear());
+        shared.with_replica(|replica, _| {
+            let log = replica.log();
+            log.pending.clear();
+            log.failed_at = Some(Instant::now());
+        });
         return Outcome::Unavailable;
     };
 

@@ -110,6 +110,18 @@ fn once_refusals_prove_to_be_noise_their_retries_are_budgeted() {
 }
 
 #[test]
+fn no_page_is_lost_while_a_fast_sites_limit_is_first_measured() {
+    for (mut crawl, refusal) in crawls() {
+        crawl.latency /= 10.0;
+        crawl.seconds = 5.0;
+        for share in [0.5, 0.65, 0.8] {
+            let tally = crawl.run([(bucket(share * crawl.unpaced(), 10.0), refusal)]);
+            assert_eq!(tally.lost, 0, "{share} of {crawl:?}");
+        }
+    }
+}
+
+#[test]
 fn a_limit_that_speaks_with_blocks_is_not_pushed_through_on_new_exits() {
     let most = crawls().map(|(mut crawl, _)| {
         crawl.stack = Stack::Sticky;

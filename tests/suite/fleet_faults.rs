@@ -236,9 +236,9 @@ async fn the_failures_that_0_1_0_listed_still_count() {
     assert!(refusal.to_string().ends_with("an old cause"), "{refusal}");
 }
 
-#[tokio::test]
-#[ignore = "needs redis-server, which .ci/test installs"]
-async fn a_fleet_finds_a_limit_that_does_not_say_429_and_loses_no_page() {
+/// Fetches 300 pages from a site that allows 25 a second, and refuses the rest with 503. Returns
+/// how many requests that took.
+async fn requests_under_a_silent_limit(fleet_size: usize) -> f64 {
     let server = RedisServer::start();
     let mut full_at = Instant::now();
     let site = Mock::new(move |hit| {
@@ -249,15 +249,31 @@ async fn a_fleet_finds_a_limit_that_does_not_say_429_and_loses_no_page() {
         Reply::page().after(0.05)
     });
     let mut workers = Vec::new();
-    for _ in 0..3 {
+    for _ in 0..fleet_size {
         let layer = EgressLayer::new(gateway()).share(&handle(&server.url()).await);
         workers.push(layer.layer(site.clone()));
     }
-    let send = |n: usize| tokio::spawn(fetch(&workers[n % 3], get(&format!("{URL}{n}"))));
+    let send = |n: usize| {
+        let request = get(&format!("{URL}{n}"));
+        tokio::spawn(fetch(&workers[n % fleet_size], request))
+    };
     for result in join_all((0..300).map(send).collect::<Vec<_>>()).await {
         result.unwrap().unwrap();
     }
-    assert_within(site.count() as f64, 301.0, 400.0);
+    site.count() as f64
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server, which .ci/test installs"]
+async fn a_fleet_finds_a_limit_that_does_not_say_429_and_loses_no_page() {
+    assert_within(requests_under_a_silent_limit(3).await, 301.0, 400.0);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server, which .ci/test installs"]
+async fn a_fleet_finds_a_limit_though_no_worker_sees_enough_refusals_by_itself() {
+    // Twenty workers take longer than three to collect their evidence.
+    assert_within(requests_under_a_silent_limit(20).await, 301.0, 500.0);
 }
 
 #[tokio::test]

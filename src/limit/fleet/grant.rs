@@ -7,12 +7,12 @@ use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use tokio::time::Instant;
 
-use super::scripts;
+use super::{SharedPace, scripts};
 use crate::{
     limit::{
         gate::Report, hosts::Hosts, news::announce_pause, settings::LimitValues, ticket::Ticket,
     },
-    store::{Fleet, Held, Mailbox, Reply},
+    store::{Fleet, Held, Mailbox, Reply, replica},
     util::{Handle, host::Host},
 };
 
@@ -46,6 +46,15 @@ pub(in crate::limit) struct Grant {
 
 /// Waits until Redis admits a request, or says why it will not.
 pub(in crate::limit) async fn ask(hosts: Handle<Hosts>, host: Host) -> Answer {
+    // The controller takes a request that it has not heard of for a success. If workers kept sending
+    // while they competed to write, their refusals would outrun it.
+    if hosts
+        .table
+        .get(host.key(), |state| state.has_unshared_warning())
+        == Some(true)
+    {
+        replica::flush(&SharedPace::new(&hosts, &host)).await;
+    }
     let answer = try_ask(&hosts, &host).await;
     answer.unwrap_or(Answer::Unavailable)
 }
@@ -134,6 +143,9 @@ impl Grant {
         self.fleet.note_open_routes(&self.host, reply);
         let wait = reply.span("wait");
         if !wait.is_zero() {
+            let pace = self.ticket.allowance.rate.unwrap_or(f64::INFINITY);
+            self.ticket
+                .discount_bookings(wait, pace.min(self.limit.rate));
             tokio::time::sleep(wait).await;
         }
         self

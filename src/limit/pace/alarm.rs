@@ -65,6 +65,11 @@ impl Refusals {
         self.0.len()
     }
 
+    /// Whether one of them was sent at `time` or later.
+    pub(super) fn any_since(&self, time: f64) -> bool {
+        self.0.last().is_some_and(|last| last.sent.at >= time)
+    }
+
     /// How many requests in a row, up to the latest refusal, were all refused.
     pub(super) fn run(&self) -> usize {
         let pairs = self.0.windows(2).rev();

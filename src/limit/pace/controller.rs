@@ -2,14 +2,17 @@
 
 use super::{
     experiment::{Context, Experiment, Finding, Mode},
-    observation::{Observation, Outcome},
+    observation::{Observation, Outcome, Signal},
     rate::RateSearch,
     stated::Stated,
     traffic::Traffic,
 };
 use crate::{
     attempt::{LearnedLimit, Refusal},
-    limit::{settings::LimitValues, ticket::Allowance},
+    limit::{
+        settings::LimitValues,
+        ticket::{Allowance, Ticket},
+    },
     store::replica::Machine,
     verdict::NoiseOdds,
 };
@@ -96,6 +99,20 @@ impl Controller {
             ..LONG_CALM_ANSWERS if is_quiet => Some(2),
             _ => None,
         }
+    }
+
+    /// Whether the refusal of `ticket`, which has been applied, points to a limit by what is known
+    /// now.
+    pub(in crate::limit) fn suspects_limit(&self, refusal: Refusal, ticket: Ticket) -> bool {
+        let Some(experiment) = &self.experiment else {
+            return false;
+        };
+        experiment.suspects_limit(Signal::of(refusal), ticket, &self.search, &self.traffic)
+    }
+
+    /// Whether many requests are known to be refused at any pace.
+    pub(in crate::limit) fn is_noisy(&self) -> bool {
+        self.experiment.as_ref().is_some_and(|it| it.is_noisy())
     }
 
     pub(in crate::limit) fn has_answered(&self) -> bool {
@@ -357,6 +374,24 @@ mod tests {
         for order in [in_order, refusal_first] {
             assert!((pace_after(&order) - 19.0).abs() < 1e-9, "{order:?}");
         }
+    }
+
+    #[test]
+    fn a_limit_is_suspected_from_the_alarm_until_its_refusals_stop() {
+        let limit = Limit::new().resolve().unwrap();
+        let refusal = Refusal::ServerError(503);
+        let mut controller = Controller::default();
+        controller.apply(&Observation::example(1, 1.0, Outcome::Answered), &limit);
+        let suspected = [2, 3, 4].map(|number| {
+            let seen = Observation::example(number, 1.0, UNAVAILABLE);
+            controller.apply(&seen, &limit);
+            controller.suspects_limit(refusal, seen.ticket)
+        });
+        assert_eq!(suspected, [false, false, true]);
+        assert!(controller.allowance().is_unlimited());
+
+        let later = Observation::example(500, 3.0, UNAVAILABLE);
+        assert!(!controller.suspects_limit(refusal, later.ticket));
     }
 
     #[test]

@@ -16,7 +16,11 @@ use super::{
     traffic::Traffic,
     watch::Watch,
 };
-use crate::{attempt::Refusal, limit::ticket::Allowance, verdict::NoiseOdds};
+use crate::{
+    attempt::Refusal,
+    limit::ticket::{Allowance, Ticket},
+    verdict::NoiseOdds,
+};
 
 /// A request that has already failed this many times is likelier a broken URL than a sign of a limit.
 const BROKEN_URL_RETRIES: u32 = 2;
@@ -145,6 +149,31 @@ impl Experiment {
         } else {
             NoiseOdds::Unlikely
         }
+    }
+
+    /// Whether a refusal has since led to a step, or came during an alarm that will lead to one.
+    ///
+    /// An alarm waits for a measurement, and a fast site can refuse many requests meanwhile.
+    pub(super) fn suspects_limit(
+        &self,
+        signal: Signal,
+        ticket: Ticket,
+        search: &RateSearch,
+        traffic: &Traffic,
+    ) -> bool {
+        if let Some(cold) = &self.cold {
+            return cold.pace().is_some();
+        }
+        let is_slowed = self.is_slowed_for(signal) && !self.allowance(search.pace()).is_unlimited();
+        let was_sent_before_step = ticket.at < self.changed_at || ticket.allowance.is_unlimited();
+        if is_slowed && was_sent_before_step {
+            return true;
+        }
+        let watch = &self.watches[Self::index_of(signal)];
+        let alarm = watch.alarm(self.expects_alarm(signal, search), traffic.rate());
+        // An alarm whose refusals have stopped will never be measured.
+        let is_current = watch.refusals.any_since(ticket.at - SHORTEST_MEASURE);
+        alarm.is_some() && is_current && !self.is_holding()
     }
 
     /// Whether the pace is being held constant, so that a result says nothing about the limit.
@@ -373,7 +402,7 @@ impl Experiment {
         if is_paced && !self.answered && self.cause.is_some() {
             return None;
         }
-        let is_expected = is_paced && self.is_slowed_for(signal) && !search.is_safe();
+        let is_expected = self.expects_alarm(signal, search);
         let watch = self.watch(signal);
         let stretch = watch.alarm(is_expected, context.traffic.rate())?;
         watch.measure(
@@ -383,6 +412,11 @@ impl Experiment {
             search,
             context.traffic,
         )
+    }
+
+    /// Whether the pace is above the rate at which these refusals began before.
+    fn expects_alarm(&self, signal: Signal, search: &RateSearch) -> bool {
+        search.pace().is_some() && self.is_slowed_for(signal) && !search.is_safe()
     }
 
     fn is_silence(&mut self, signal: Signal) -> bool {
@@ -452,8 +486,12 @@ impl Experiment {
     }
 
     fn watch(&mut self, signal: Signal) -> &mut Watch {
+        &mut self.watches[Self::index_of(signal)]
+    }
+
+    fn index_of(signal: Signal) -> usize {
         // A Rate verdict never comes here.
-        &mut self.watches[(signal as usize).min(Signal::SILENT - 1)]
+        (signal as usize).min(Signal::SILENT - 1)
     }
 }
 

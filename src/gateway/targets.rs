@@ -29,15 +29,11 @@ pub(crate) struct Target {
 impl Target {
     #[inline]
     pub(crate) fn new(host: Host, lease: &Lease) -> Self {
-        let place = (
-            lease.get_country(),
-            lease.get_region(),
-            lease.get_city(),
-            lease.get_asn(),
-        );
-        let place = match place {
-            (None, None, None, None) => Key::of(()),
-            named => Key::of(named),
+        let place = if lease.names_a_place() {
+            let area = (lease.get_country(), lease.get_region(), lease.get_city());
+            Key::of((area, lease.get_asn()))
+        } else {
+            Key::of(())
         };
         Self {
             route: Key::of((host.as_str(), place)),

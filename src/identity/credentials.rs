@@ -35,7 +35,7 @@ pub(crate) struct Sticky {
     pub(crate) lease: Lease,
     pub(crate) id: SessionId,
     pub(crate) expires: Instant,
-    /// Weak, since the exit remembers its credentials.
+    /// Weak, so that cached credentials do not keep an ended exit and its cookies in memory.
     pub(crate) exit: Weak<ExitState>,
     /// The header in which the gateway names the exit, if it does.
     pub(crate) exit_header: Option<HeaderName>,

@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 use super::exit::Exit;
 use crate::{Credentials, Error, Lease};
 
-/// Each takes about 1 KB. Exits that share a place replace each other's credentials.
-const PLACES: usize = 256;
+/// Each takes about 1 KB. Exits that share an entry replace each other's credentials.
+const ENTRIES: usize = 256;
 
 /// The latest credentials of one gateway's exits. Its password and username format must be fixed.
 pub(crate) struct CredentialsMemo(Box<[Mutex<Option<Written>>]>);
@@ -20,7 +20,7 @@ struct Written {
 
 impl Default for CredentialsMemo {
     fn default() -> Self {
-        Self((0..PLACES).map(|_| Mutex::default()).collect())
+        Self((0..ENTRIES).map(|_| Mutex::default()).collect())
     }
 }
 
@@ -33,14 +33,14 @@ impl CredentialsMemo {
         write: impl FnOnce() -> Result<Credentials, Error>,
     ) -> Result<Credentials, Error> {
         let number = exit.session().map_or(0, |session| session.to_u64());
-        let place = &self.0[(number % PLACES as u64) as usize];
-        if let Some(written) = &*place.lock()
+        let entry = &self.0[(number % ENTRIES as u64) as usize];
+        if let Some(written) = &*entry.lock()
             && written.is_for(lease, exit)
         {
             return Ok(written.credentials.clone());
         }
         let credentials = write()?;
-        *place.lock() = Some(Written {
+        *entry.lock() = Some(Written {
             lease: lease.without_flow(),
             credentials: credentials.clone(),
         });

@@ -278,6 +278,27 @@ async fn a_fleet_finds_a_limit_though_no_worker_sees_enough_refusals_by_itself()
 
 #[tokio::test]
 #[ignore = "needs redis-server, which .ci/test installs"]
+async fn an_idle_worker_does_not_open_a_route_that_has_recovered() {
+    let server = RedisServer::start();
+    let failures = std::iter::repeat_n(Reply::status(503), 10);
+    let site = Mock::script([Reply::page()].into_iter().chain(failures));
+    let handles = [handle(&server.url()).await, handle(&server.url()).await];
+    let breaker = |redis| CircuitBreakerLayer::new().share(redis).layer(site.clone());
+    let [idle, busy] = handles.each_ref().map(breaker);
+    for n in 0..11 {
+        fetch(&idle, get(&format!("{URL}{n}"))).await.unwrap();
+    }
+    handles[0].flush().await;
+    assert_eq!(fetch(&busy, get(URL)).await.unwrap().status(), 200);
+    handles[1].flush().await;
+
+    // A failing route waits for good news for five seconds.
+    sleep(secs(5.0)).await;
+    assert_eq!(fetch(&idle, get(URL)).await.unwrap().status(), 200);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server, which .ci/test installs"]
 async fn a_damaged_gate_does_not_cost_the_learned_pace() {
     let events = Events::capture();
     let server = RedisServer::start();

@@ -196,7 +196,8 @@ impl HostState {
     /// not.
     pub(super) fn has_unshared_warning(&self) -> bool {
         let is_refusal = |seen: &Observation| matches!(seen.outcome, Outcome::Refused(_));
-        !self.controller.state().is_noisy() && self.controller.pending().iter().any(is_refusal)
+        let is_watching = self.limit.adaptive && !self.controller.state().is_noisy();
+        is_watching && self.controller.pending().iter().any(is_refusal)
     }
 
     /// Takes a slot that Redis has granted.

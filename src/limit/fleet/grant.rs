@@ -10,7 +10,8 @@ use tokio::time::Instant;
 use super::{SharedPace, scripts};
 use crate::{
     limit::{
-        gate::Report, hosts::Hosts, news::announce_pause, settings::LimitValues, ticket::Ticket,
+        gate::Report, host::HostState, hosts::Hosts, news::announce_pause, settings::LimitValues,
+        ticket::Ticket,
     },
     store::{Fleet, Held, Mailbox, Reply, replica},
     util::{Handle, host::Host},
@@ -18,6 +19,8 @@ use crate::{
 
 /// How often a worker that uses a host is counted, and told how many others there are.
 const CENSUS_INTERVAL: Duration = Duration::from_millis(500);
+/// A worker that keeps losing to other writers sends its next request after this long.
+const LONGEST_HOLD: Duration = Duration::from_secs(1);
 
 pub(in crate::limit) enum Answer {
     Granted(Box<Grant>),
@@ -46,17 +49,24 @@ pub(in crate::limit) struct Grant {
 
 /// Waits until Redis admits a request, or says why it will not.
 pub(in crate::limit) async fn ask(hosts: Handle<Hosts>, host: Host) -> Answer {
-    // The controller takes a request that it has not heard of for a success. If workers kept sending
-    // while they competed to write, their refusals would outrun it.
-    if hosts
-        .table
-        .get(host.key(), |state| state.has_unshared_warning())
-        == Some(true)
-    {
-        replica::flush(&SharedPace::new(&hosts, &host)).await;
-    }
+    share_warnings(&hosts, &host).await;
     let answer = try_ask(&hosts, &host).await;
     answer.unwrap_or(Answer::Unavailable)
+}
+
+/// Waits until the fleet has this worker's refusals.
+///
+/// The controller takes a request that it has not heard of for a success. If workers kept sending
+/// while they competed to write, their refusals would outrun it.
+async fn share_warnings(hosts: &Handle<Hosts>, host: &Host) {
+    let has_warning = |state: &mut HostState| state.has_unshared_warning();
+    let began = Instant::now();
+    while hosts.table.get(host.key(), has_warning) == Some(true) {
+        let is_connected = replica::refresh(&SharedPace::new(hosts, host)).await;
+        if !is_connected || began.elapsed() >= LONGEST_HOLD {
+            return;
+        }
+    }
 }
 
 async fn try_ask(hosts: &Hosts, host: &Host) -> Option<Answer> {

@@ -395,6 +395,25 @@ mod tests {
     }
 
     #[test]
+    fn a_host_that_stays_down_after_a_step_is_not_suspected_of_a_limit() {
+        let limit = Limit::new().resolve().unwrap();
+        let mut controller = Controller::default();
+        controller.apply(&Observation::example(1, 1.0, Outcome::Answered), &limit);
+        for number in 2..10 {
+            controller.apply(&Observation::example(number, 1.0, UNAVAILABLE), &limit);
+        }
+        assert!(!controller.allowance().is_unlimited());
+
+        let refusal = Refusal::ServerError(502);
+        for number in 10..100 {
+            let mut seen = Observation::example(number, number as f64, Outcome::Refused(refusal));
+            seen.ticket.allowance = controller.allowance();
+            controller.apply(&seen, &limit);
+            assert!(!controller.suspects_limit(refusal, seen.ticket), "{number}");
+        }
+    }
+
+    #[test]
     fn only_real_answers_raise_the_pace() {
         let slow_down = Outcome::SlowDown {
             status: 429,

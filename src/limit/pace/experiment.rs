@@ -171,9 +171,10 @@ impl Experiment {
         }
         let watch = &self.watches[Self::index_of(signal)];
         let alarm = watch.alarm(self.expects_alarm(signal, search), traffic.rate());
-        // An alarm whose refusals have stopped will never be measured.
+        // A broken URL's refusal is not counted, and can come long after an alarm's have stopped.
         let is_current = watch.refusals.any_since(ticket.at - SHORTEST_MEASURE);
-        alarm.is_some() && is_current && !self.is_holding()
+        let can_step = !self.is_holding() && !self.awaits_answer(search);
+        alarm.is_some() && is_current && can_step
     }
 
     /// Whether the pace is being held constant, so that a result says nothing about the limit.
@@ -397,9 +398,7 @@ impl Experiment {
     /// If the refusals are too many for noise, returns what the site was accepting meanwhile.
     fn alarm(&mut self, signal: Signal, context: &Context<'_>) -> Option<Measure> {
         let search = &*context.search;
-        let is_paced = search.pace().is_some();
-        // A measurement needs at least one response. Without one, this is the start of a silence.
-        if is_paced && !self.answered && self.cause.is_some() {
+        if self.awaits_answer(search) {
             return None;
         }
         let is_expected = self.expects_alarm(signal, search);
@@ -412,6 +411,11 @@ impl Experiment {
             search,
             context.traffic,
         )
+    }
+
+    /// Whether nothing has been answered since a step. A measurement needs at least one answer.
+    fn awaits_answer(&self, search: &RateSearch) -> bool {
+        search.pace().is_some() && !self.answered && self.cause.is_some()
     }
 
     /// Whether the pace is above the rate at which these refusals began before.

@@ -209,6 +209,9 @@ impl Health {
     }
 
     fn count_success(&mut self, admitted: f64, rules: &BreakerValues) {
+        if let Some(latest) = self.failures.back_mut() {
+            latest.in_crowd |= admitted < self.failed_at;
+        }
         // A short window has too few successes to outweigh a run of later requests that failed
         // before this one finished.
         let was_overtaken = admitted < self.failed_at
@@ -454,12 +457,14 @@ mod tests {
     }
 
     #[test]
-    fn failures_that_overlap_in_time_are_in_a_crowd_whoever_saw_them() {
+    fn a_failure_that_overlaps_another_request_is_in_a_crowd_whoever_saw_it() {
         for (admitted, expected) in [(1.5, true), (2.5, false)] {
-            let mut health = Health::default();
-            record(&mut health, failures(1, |_| {}));
-            record_at(&mut health, admitted, 3.0, failures(1, |it| it.url = 7));
-            assert_eq!(health.failed_in_crowd(), expected);
+            for other in failures(1, |it| it.url = 7).chain([Evidence::Success]) {
+                let mut health = Health::default();
+                record(&mut health, failures(1, |_| {}));
+                record_at(&mut health, admitted, 3.0, [other]);
+                assert_eq!(health.failed_in_crowd(), expected);
+            }
         }
     }
 

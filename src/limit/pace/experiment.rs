@@ -165,7 +165,7 @@ impl Experiment {
             return cold.pace().is_some();
         }
         let is_slowed = self.is_slowed_for(signal) && !self.allowance(search.pace()).is_unlimited();
-        let was_sent_before_step = ticket.at < self.changed_at || ticket.allowance.is_unlimited();
+        let was_sent_before_step = ticket.at < self.changed_at || search.is_stale(ticket);
         if is_slowed && was_sent_before_step {
             return true;
         }

@@ -40,7 +40,7 @@ impl Reported {
     ) -> News {
         let allowance = controller.allowance();
         let learned = controller.learned();
-        let rate = allowance.rate.unwrap_or(f64::INFINITY).min(limit.rate);
+        let rate = allowance.rate_within(limit.rate);
         let mode = controller.mode();
         let news = News {
             pace: Pace {

@@ -40,6 +40,11 @@ impl Allowance {
     pub(super) fn is_unlimited(self) -> bool {
         self.rate.is_none() && self.slots.is_none()
     }
+
+    /// The rate in force, given the one that the user has set. It is infinite if there is none.
+    pub(super) fn rate_within(self, set_rate: f64) -> f64 {
+        self.rate.unwrap_or(f64::INFINITY).min(set_rate)
+    }
 }
 
 #[cfg(test)]

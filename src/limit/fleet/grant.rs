@@ -153,9 +153,8 @@ impl Grant {
         self.fleet.note_open_routes(&self.host, reply);
         let wait = reply.span("wait");
         if !wait.is_zero() {
-            let pace = self.ticket.allowance.rate.unwrap_or(f64::INFINITY);
-            self.ticket
-                .discount_bookings(wait, pace.min(self.limit.rate));
+            let rate = self.ticket.allowance.rate_within(self.limit.rate);
+            self.ticket.discount_bookings(wait, rate);
             tokio::time::sleep(wait).await;
         }
         self

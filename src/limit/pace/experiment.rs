@@ -165,8 +165,7 @@ impl Experiment {
             return cold.pace().is_some();
         }
         let is_slowed = self.is_slowed_for(signal) && !self.allowance(search.pace()).is_unlimited();
-        let was_sent_before_step = ticket.at < self.changed_at || search.is_stale(ticket);
-        if is_slowed && was_sent_before_step {
+        if is_slowed && self.was_sent_before_step(ticket, search) {
             return true;
         }
         let watch = &self.watches[Self::index_of(signal)];
@@ -478,7 +477,11 @@ impl Experiment {
         let ticket = context.seen.ticket;
         let had_more_slots =
             (self.slots.as_ref()).is_some_and(|slots| ticket.beside >= slots.slots());
-        ticket.at < self.changed_at || had_more_slots || context.search.is_stale(ticket)
+        had_more_slots || self.was_sent_before_step(ticket, context.search)
+    }
+
+    fn was_sent_before_step(&self, ticket: Ticket, search: &RateSearch) -> bool {
+        ticket.at < self.changed_at || search.is_stale(ticket)
     }
 
     fn has_calibrated(&self) -> bool {

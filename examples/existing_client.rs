@@ -10,7 +10,7 @@
 //! rustls = { version = "0.23", default-features = false }
 //! tokio = { version = "1", features = ["full"] }
 //! tower = { version = "0.5", features = ["util"] }
-//! tower-egress = { version = "0.1.1", features = ["test-util"] }
+//! tower-egress = { version = "0.2", features = ["test-util"] }
 //! ```
 
 use std::sync::Arc;

@@ -8,7 +8,7 @@
 //! http-body-util = "0.1"
 //! tokio = { version = "1", features = ["full"] }
 //! tower = { version = "0.5", features = ["util"] }
-//! tower-egress = { version = "0.1.1", features = ["test-util"] }
+//! tower-egress = { version = "0.2", features = ["test-util"] }
 //! ```
 
 use bytes::Bytes;

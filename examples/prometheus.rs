@@ -13,7 +13,7 @@
 //! metrics-exporter-prometheus = { version = "0.19", default-features = false }
 //! tokio = { version = "1", features = ["full"] }
 //! tower = { version = "0.5", features = ["util"] }
-//! tower-egress = { version = "0.1.1", features = ["metrics", "test-util"] }
+//! tower-egress = { version = "0.2", features = ["metrics", "test-util"] }
 //! ```
 
 use std::{convert::Infallible, time::Duration};

@@ -4,15 +4,13 @@
 //! [dependencies]
 //! reqwest = "0.13"
 //! reqwest-middleware = "0.5"
-//! rustls = { version = "0.23", default-features = false }
 //! tokio = { version = "1", features = ["full"] }
 //! tower = "0.5"
-//! tower-egress = { version = "0.1.1", features = ["reqwest-middleware", "test-util"] }
+//! tower-egress = { version = "0.2", features = ["reqwest-middleware", "reqwest-rustls", "test-util"] }
 //! ```
 
 use std::time::Duration;
 
-use reqwest_middleware::ClientBuilder;
 use tower::Layer;
 use tower_egress::{
     BoxError, EgressLayer, GatewayClient, Lease, Verdict,
@@ -27,19 +25,10 @@ async fn main() -> Result<(), BoxError> {
 
     // With a ready rustls config, a client is cheap enough to build for every rotating request.
     let tls = server.certificate().client_config();
-    let unused = reqwest::Client::builder().tls_backend_preconfigured(tls.clone());
-    let transport = GatewayClient::reqwest(move |builder| {
-        // A TLS session that two exits share tells the site that they are one client.
-        let mut tls = tls.clone();
-        tls.resumption = rustls::client::Resumption::in_memory_sessions(32);
-        builder
-            .user_agent("acme-crawler/1.0")
-            .tls_backend_preconfigured(tls)
-    })?;
+    let transport =
+        GatewayClient::reqwest_with_tls(tls, |builder| builder.user_agent("acme-crawler/1.0"))?;
     let stack = EgressLayer::new(server.login()?).layer(transport);
-    let client = ClientBuilder::new(unused.build()?)
-        .with(EgressMiddleware::new(stack))
-        .build();
+    let client = EgressMiddleware::new(stack).into_client()?;
 
     for url in ["https://shop.test/", "https://shop.test/gone"] {
         let request = client.get(url).timeout(Duration::from_secs(30));

@@ -9,7 +9,7 @@
 //! hyper-util = { version = "0.1", features = ["client-legacy", "http1", "tokio"] }
 //! tokio = { version = "1", features = ["full"] }
 //! tower = { version = "0.5", features = ["util"] }
-//! tower-egress = { version = "0.1.1", features = ["test-util"] }
+//! tower-egress = { version = "0.2", features = ["test-util"] }
 //! ```
 
 use bytes::Bytes;

@@ -5,7 +5,10 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 use http::Request;
 use smol_str::SmolStr;
 
-use crate::util::{host::Host, opaque_debug};
+use crate::util::{
+    host::{Host, without_www},
+    opaque_debug,
+};
 
 /// The most jobs that wait, so that an endless source cannot exhaust memory.
 const MAX_WAITING: usize = 4_000_000;
@@ -75,7 +78,8 @@ impl<T> Backlog<T> {
 
     /// Adds a job for the host of `request`.
     pub fn push<B>(&mut self, request: &Request<B>, job: T) {
-        let name = SmolStr::new(Host::of(request).as_str());
+        let host = Host::of(request);
+        let name = SmolStr::new(without_www(host.as_str()).unwrap_or(host.as_str()));
         let host = self.hosts.entry(name.clone()).or_insert_with(|| HostJobs {
             waiting: VecDeque::new(),
             under_way: 0,

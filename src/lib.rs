@@ -61,9 +61,10 @@
 //! | `rustls` | yes | `GatewayClient::rustls` |
 //! | `cookies` | yes | a cookie jar for each exit, and cookies across redirects |
 //! | `decode` | yes | `DecodeLayer`, for compressed bodies |
-//! | `tower-http` | yes | the `trace` and `redirect` adapters, and `EgressLayer`, the whole stack |
+//! | `tower-http` | yes | the `trace` and `redirect` layers, and `EgressLayer`, the whole stack |
 //! | `stats` | yes | `StatsLayer` |
 //! | `reqwest` | | `GatewayClient::reqwest`, on reqwest 0.13 |
+//! | `reqwest-rustls` | | `GatewayClient::reqwest_with_tls` |
 //! | `reqwest-middleware` | | the `middleware` module, for `client.get(url).send()` code, on reqwest-middleware 0.5 |
 //! | `metrics` | | statistics exported through the `metrics` facade |
 //! | `serde` | | `Config`, from TOML |
@@ -91,6 +92,8 @@ pub mod dead_letter;
 #[cfg(feature = "decode")]
 pub mod decode;
 pub mod limit;
+#[cfg(feature = "tower-http")]
+pub mod redirect;
 pub mod retry;
 pub mod shutdown;
 #[cfg(feature = "tower-http")]
@@ -116,7 +119,7 @@ mod verdict;
 #[cfg(feature = "reqwest-middleware")]
 pub use self::adapters::middleware;
 #[cfg(feature = "tower-http")]
-pub use self::adapters::{redirect, trace};
+pub use self::adapters::trace;
 #[cfg(feature = "hyper")]
 pub use self::client::GatewayClient;
 #[cfg(feature = "serde")]

@@ -32,11 +32,11 @@ use bytes::Bytes;
 use http::{Request, Response};
 use http_body::{Body, Frame, SizeHint};
 use parking_lot::Mutex;
-use tower_http::follow_redirect::FollowRedirectLayer;
+
 use tower_layer::{Layer, Stack};
 use tower_service::Service;
 
-#[cfg(feature = "serde")]
+#[cfg(all(feature = "serde", feature = "dead-letter"))]
 use crate::config::configured;
 use crate::{
     BoxError, CircuitBreakerLayer, ClassifyLayer, CloneBody, CopyBody, CopyFn, Error, Gateway,
@@ -48,6 +48,7 @@ use crate::{
     limit::HostLimit,
     redirect::{Redirect, RedirectPolicy},
     retry::IdentityRetry,
+    settings::TransportSettings,
     shutdown::Shutdown,
     stats::{RequestStats, Snapshot, Stats},
     trace::{Spans, Traced},
@@ -68,8 +69,10 @@ pub struct EgressLayer<C = CloneBody> {
 struct Parts {
     #[cfg(feature = "dead-letter")]
     dead_letter: crate::DeadLetterLayer,
-    #[cfg(all(feature = "dead-letter", feature = "serde"))]
-    config: Option<crate::Config>,
+    /// They apply to each part, whenever that is set.
+    #[cfg(feature = "serde")]
+    configs: Vec<crate::Config>,
+    transport: TransportSettings,
     spans: Spans,
     shutdown: Option<ShutdownLayer>,
     redirect: RedirectPolicy,
@@ -106,8 +109,9 @@ impl EgressLayer {
         let parts = Parts {
             #[cfg(feature = "dead-letter")]
             dead_letter: crate::DeadLetterLayer::off(),
-            #[cfg(all(feature = "dead-letter", feature = "serde"))]
-            config: None,
+            #[cfg(feature = "serde")]
+            configs: Vec::new(),
+            transport: TransportSettings::default(),
             spans: Spans::new(),
             shutdown: None,
             redirect: RedirectPolicy::new(),
@@ -127,34 +131,49 @@ impl EgressLayer {
     }
 }
 
-macro_rules! part_setters {
-    ($($(#[$meta:meta])* $part:ident: $type:ty,)*) => {$(
-        $(#[$meta])*
-        pub fn $part(mut self, $part: $type) -> Self {
-            self.parts.$part = $part;
-            #[cfg(feature = "redis")]
-            self.parts.share();
+/// Each part has its setter, and a function that applies a config to it.
+macro_rules! parts {
+    ($($(#[$meta:meta])* $part:ident: $type:ty = $apply:expr,)*) => {
+        $(
+            $(#[$meta])*
+            pub fn $part(mut self, $part: $type) -> Self {
+                #[cfg(feature = "serde")]
+                let $part = (self.parts.configs.iter()).fold($part, |part, it| $apply(it, part));
+                self.parts.$part = $part;
+                #[cfg(feature = "redis")]
+                self.parts.share();
+                self
+            }
+        )*
+
+        #[cfg(feature = "serde")]
+        fn configure_parts(mut self, config: &crate::Config) -> Self {
+            $(self.parts.$part = $apply(config, self.parts.$part);)*
             self
         }
-    )*};
+    };
 }
 
 impl<C> EgressLayer<C> {
-    part_setters! {
+    parts! {
         /// Replaces the settings of the trace layer.
-        spans: Spans,
+        spans: Spans = crate::Config::apply_to_spans,
         /// Replaces the redirect policy.
-        redirect: RedirectPolicy,
+        redirect: RedirectPolicy = crate::Config::apply_to_redirects,
         /// Replaces the retry layer.
-        retry: IdentityRetryLayer,
+        retry: IdentityRetryLayer = crate::Config::apply_to_retry,
         /// Replaces the limit layer.
-        limit: HostLimitLayer,
+        limit: HostLimitLayer = crate::Config::apply_to_limit,
         /// Replaces the breaker layer.
-        breaker: CircuitBreakerLayer,
-        /// Replaces the stats layer.
-        stats: StatsLayer,
+        breaker: CircuitBreakerLayer = crate::Config::apply_to_breaker,
         /// Replaces the classify layer.
-        classify: ClassifyLayer,
+        classify: ClassifyLayer = crate::Config::apply_to_classify,
+    }
+
+    /// Replaces the stats layer.
+    pub fn stats(mut self, stats: StatsLayer) -> Self {
+        self.parts.stats = stats;
+        self
     }
 
     /// Drops the trace layer: a request gets no span, and no event for its start and end.
@@ -189,54 +208,40 @@ impl<C> EgressLayer<C> {
         self
     }
 
-    /// Adds a layer that parks failed requests. The dead-letter keys of a [`config`](Self::config)
-    /// apply to this layer whether it is set before or after.
+    /// Adds a layer that parks failed requests.
     #[cfg(feature = "dead-letter")]
     pub fn dead_letter(mut self, dead_letter: crate::DeadLetterLayer) -> Self {
         self.parts.dead_letter = dead_letter;
         #[cfg(feature = "serde")]
-        if let Some(config) = &self.parts.config {
+        for config in &self.parts.configs {
             self.parts.dead_letter = configured!(config, self.parts.dead_letter, parking);
         }
         self
     }
 
-    /// Applies `config` to the current parts, key by key. What it does not set, such as a
-    /// validator, stays. So call it after the setters that replace a part.
+    /// Applies `config` to each part and to the transport, key by key, whether the part is set
+    /// before or after. What it does not set, such as a validator, stays.
     ///
-    /// A retry, limit or breaker layer that you share with another stack stays shared, unless the
-    /// config changes one of its values. Then, as after any setter, this stack gets a state of its
-    /// own. To share a configured layer, make it once, as with
-    /// [`Config::limit_layer`](crate::Config::limit_layer), and pass it to both stacks. A shared
-    /// auth layer is separated by any `[gateway]` or `[lease]` table, `headers` or `cookies`.
-    ///
-    /// The transport is not a part: see `Config::transport`.
+    /// A layer that you share with another stack stays shared. Two stacks cannot hold one host to
+    /// different limits, or one account to different caps: the requests of the second then fail with
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config). So give both the same config.
     #[cfg(feature = "serde")]
     pub fn config(mut self, config: &crate::Config) -> Self {
-        let retry = config.apply_to_retry(self.parts.retry.clone());
-        self.parts.retry.setup.replace_if_changed(retry.setup);
-        let limit = config.apply_to_limit(self.parts.limit.clone());
-        self.parts.limit.setup.replace_if_changed(limit.setup);
-        let breaker = configured!(config, self.parts.breaker.clone(), breaker);
-        self.parts.breaker.setup.replace_if_changed(breaker.setup);
-        self.parts.classify = config.apply_to_classify(self.parts.classify);
         self.parts.auth = config.apply_to_auth(self.parts.auth);
-        self.parts.spans = config.apply_to_spans(self.parts.spans);
-        self.parts.redirect = config.apply_to_redirects(self.parts.redirect);
+        self.parts.transport = config.transport.or(self.parts.transport);
         #[cfg(feature = "dead-letter")]
         {
             self.parts.dead_letter = configured!(config, self.parts.dead_letter, parking);
-            self.parts.config = Some(config.clone());
         }
-        self
+        self.parts.configs.push(config.clone());
+        self.configure_parts(config)
     }
 
     /// Applies the rules, retries and limits of `config` to the running services, replacing those
     /// of any earlier config. A key that it omits reverts to its value in code, or to its default.
     ///
     /// Queues, learned limits, budgets and sessions are kept. New limits apply to queued requests
-    /// too, new rules from the next attempt, and new retries from the next request. The config's
-    /// other keys, such as those of the breaker and the gateway, apply only to a new stack.
+    /// too, new rules from the next attempt, and new retries from the next request.
     ///
     /// ```no_run
     /// # use tower_egress::{Config, EgressLayer};
@@ -250,17 +255,18 @@ impl<C> EgressLayer<C> {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the result would be invalid. The settings
-    /// are then unchanged.
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the result would be invalid, or if any
+    /// other key differs from the [`config`](Self::config) that the stack was built with. The error
+    /// names those keys, which need a restart. The settings are then unchanged.
     #[cfg(feature = "serde")]
     pub fn reload(&self, config: &crate::Config) -> Result<(), Error> {
-        config.reload_all(&self.parts.classify, &self.parts.retry, &self.parts.limit)
+        let parts = &self.parts;
+        config.reload_all(&parts.configs, &parts.classify, &parts.retry, &parts.limit)
     }
 
     /// Shares the state of every part with the fleet, whether the part is set before or after.
     ///
-    /// Like any setter, this separates a layer from the clones that you made of it before. To change
-    /// limits while running, use [`get_limit`](Self::get_limit).
+    /// Another stack that has a clone of one of these layers must have the same handle.
     #[cfg(feature = "redis")]
     pub fn share(mut self, redis: &crate::Redis) -> Self {
         self.parts.redis = Some(redis.clone());
@@ -313,8 +319,7 @@ impl<S: Clone, C: Clone> Layer<S> for EgressLayer<C> {
             .limit
             .layer(parts.breaker.layer(parts.stats.layer(inner)));
         let inner = parts.retry.clone().copy_body_with(copy()).layer(inner);
-        let inner = FollowRedirectLayer::with_policy(parts.redirect.clone().copy_body_with(copy()))
-            .layer(inner);
+        let inner = parts.redirect.clone().copy_body_with(copy()).layer(inner);
         let inner = ShutdownLayer::optional(parts.shutdown.as_ref(), inner);
         #[cfg(feature = "dead-letter")]
         let inner = parts
@@ -323,13 +328,19 @@ impl<S: Clone, C: Clone> Layer<S> for EgressLayer<C> {
             .copy_body_with(copy())
             .layer(inner);
         let inner = parts.stats.requests().layer(inner);
-        Egress(parts.spans.clone().into_layer().layer(inner))
+        Egress {
+            inner: parts.spans.clone().into_layer().layer(inner),
+            transport: parts.transport,
+        }
     }
 }
 
 /// The whole stack around a transport `S`. See the [module docs](self).
 #[derive(Clone)]
-pub struct Egress<S, C = CloneBody>(Traced<RequestStats<Parked<S, C>>>);
+pub struct Egress<S, C = CloneBody> {
+    inner: Traced<RequestStats<Parked<S, C>>>,
+    transport: TransportSettings,
+}
 
 opaque_debug!(Egress<S, C>);
 
@@ -346,13 +357,14 @@ where
     type Future = ResponseFuture;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        self.0.poll_ready(cx)
+        self.inner.poll_ready(cx)
     }
 
     #[inline]
     fn call(&mut self, mut request: Request<B>) -> ResponseFuture {
         framing::declare_empty_body(&mut request);
-        let future = self.0.call(request);
+        request.extensions_mut().insert(self.transport);
+        let future = self.inner.call(request);
         ResponseFuture {
             future: Box::pin(MapBody { future }),
             filter: PollFilter::default(),

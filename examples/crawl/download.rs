@@ -3,16 +3,13 @@
 use std::io::{self, Read, Seek};
 
 use bytes::Bytes;
-use http_body_util::{BodyExt, Limited};
+use http_body_util::BodyExt;
 use tokio::{
     fs::File,
     io::AsyncWriteExt,
     sync::{Semaphore, SemaphorePermit},
 };
 use tower_egress::{Error, stack::ResponseBody};
-
-/// A longer body fails its job, so that one endless download cannot fill the disk.
-const MAX_PAGE_SIZE: usize = 64 << 20;
 
 /// A permit for each byte in memory. What does not fit goes to a temporary file: a body that waited
 /// for room would hold its connection, and could time out.
@@ -25,11 +22,10 @@ pub struct Download {
 }
 
 impl Download {
-    pub async fn read(body: ResponseBody) -> Result<Self, Error> {
-        let mut body = Limited::new(body, MAX_PAGE_SIZE);
+    pub async fn read(mut body: ResponseBody) -> Result<Self, Error> {
         let mut download = Self::default();
         while let Some(frame) = body.frame().await {
-            if let Ok(chunk) = frame.map_err(Error::new)?.into_data() {
+            if let Ok(chunk) = frame?.into_data() {
                 download.push(chunk).await.map_err(not_stored)?;
             }
         }

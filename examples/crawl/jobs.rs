@@ -30,11 +30,11 @@ pub struct Line {
 
 impl Job {
     /// An invalid line fails only its own job.
-    pub fn from_line(line: &Line, default: &Lease) -> Self {
+    pub fn from_line(line: &Line) -> Self {
         let request = if line.is_malformed {
             Err("the line is not UTF-8".into())
         } else {
-            parse(&line.text, default)
+            parse(&line.text)
         };
         let json = serde_json::from_str::<serde_json::Value>(&line.text).unwrap_or_default();
         let id = SipHasher13::new().hash(line.text.as_bytes());
@@ -45,6 +45,13 @@ impl Job {
             request: request.map_err(|why| why.to_string()),
             letter: None,
         }
+    }
+
+    /// Whether sending it twice could do something twice.
+    pub fn is_unsafe_to_repeat(&self) -> bool {
+        self.request.as_ref().is_ok_and(|request| {
+            !request.method().is_idempotent() && !request.headers().contains_key("idempotency-key")
+        })
     }
 
     pub fn from_letter(letter: Letter) -> Self {
@@ -73,7 +80,7 @@ struct Fields {
     body: Option<String>,
 }
 
-fn parse(line: &str, default: &Lease) -> Result<Request<Bytes>, BoxError> {
+fn parse(line: &str) -> Result<Request<Bytes>, BoxError> {
     let job = if line.starts_with('{') {
         // serde_json sees one line at a time, so its line number would mislead.
         serde_json::from_str(line).map_err(|error| error.to_string().replace(" line 1", ""))?
@@ -86,7 +93,7 @@ fn parse(line: &str, default: &Lease) -> Result<Request<Bytes>, BoxError> {
     if job.session.is_some() && job.pool.is_some() {
         return Err("a job can have a `session` or a `pool`, not both".into());
     }
-    let lease = lease(&job, default);
+    let lease = lease(&job);
     let method = job.method.as_deref().unwrap_or("GET").trim().to_uppercase();
     let url = parse_url(&job.url)?;
     let mut request = Request::builder().method(method.as_str()).uri(url);
@@ -114,13 +121,9 @@ fn parse_url(text: &str) -> Result<Uri, BoxError> {
     }
 }
 
-/// The job's lease. The config's supplies the session or the place, if the job names none.
-fn lease(job: &Fields, default: &Lease) -> Lease {
-    let mut lease = default.clone();
-    if job.country.is_some() {
-        // The default's city or network would be in another country.
-        lease = lease.anywhere();
-    }
+/// The job's lease. The config's supplies what it does not name.
+fn lease(job: &Fields) -> Lease {
+    let mut lease = Lease::default();
     if let Some(session) = &job.session {
         lease = lease.session(session);
     }

@@ -24,7 +24,7 @@
 //! tempfile = "3"
 //! tokio = { version = "1", features = ["full"] }
 //! tower = { version = "0.5", features = ["util"] }
-//! tower-egress = { version = "0.1.1", features = ["dead-letter", "redis", "serde"] }
+//! tower-egress = { version = "0.2", features = ["dead-letter", "redis", "serde"] }
 //! tracing = "0.1"
 //! tracing-subscriber = "0.3"
 //! url = "2"
@@ -39,7 +39,6 @@ mod signals;
 mod source;
 
 use std::{
-    fs::File,
     io::{self, BufWriter, Write},
     path::{Path, PathBuf},
     process::ExitCode,
@@ -51,8 +50,8 @@ use indicatif::ProgressBar;
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 use tower::Layer;
 use tower_egress::{
-    BoxError, Config, DeadLetterLayer, DeadLetterQueue, EgressLayer, GatewayAuthLayer,
-    GatewayClient, Profile, Redis, ShutdownLayer,
+    BoxError, ClassifyLayer, Config, DeadLetterLayer, DeadLetterQueue, EgressLayer,
+    GatewayAuthLayer, GatewayClient, Profile, Redis, Rules, ShutdownLayer,
 };
 
 use self::{
@@ -61,9 +60,12 @@ use self::{
     source::Spool,
 };
 
-/// Many sites refuse a request with no `User-Agent`. A config's or a job's `headers` replace this.
+/// A config's or a job's `headers` replace this `User-Agent`.
 const NAME: HeaderValue =
     HeaderValue::from_static(concat!("tower-egress-crawl/", env!("CARGO_PKG_VERSION")));
+
+/// Each body is in memory while its line is written. A config's `max_response` replaces this.
+const MAX_RESPONSE: u64 = 64 << 20;
 
 /// Fetches URLs through the gateway in EGRESS_GATEWAY, as EGRESS_USERNAME, with EGRESS_PASSWORD or
 /// EGRESS_PASSWORD_FILE. A [gateway] table in the config can take the place of each.
@@ -80,10 +82,10 @@ struct Args {
     /// The layers' settings, as TOML; SIGHUP reloads its rules, retries and limits
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Where results go; a replay adds to it [default: standard output]
+    /// Where results go; it must be new or empty, unless --resume or --replay adds to it [default: standard output]
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
-    /// Add to --out, and skip the jobs that it already has as ok or terminal
+    /// Add to --out, and skip the jobs that it has as fetched, as failed for good, or as unsafe to repeat
     #[arg(long, requires = "out")]
     resume: bool,
     /// PEM roots to trust for the sites and an https:// gateway, in place of the system's
@@ -128,6 +130,7 @@ async fn run(args: Args) -> Result<(), BoxError> {
     let auth = GatewayAuthLayer::new(config.gateway()?).defaults(profile);
     let shutdown = ShutdownLayer::new();
     let mut egress = EgressLayer::with_auth(auth)
+        .classify(ClassifyLayer::new().defaults(Rules::new().max_response(MAX_RESPONSE)))
         .shutdown(&shutdown)
         .config(&config);
     let mut queue = None;
@@ -146,7 +149,7 @@ async fn run(args: Args) -> Result<(), BoxError> {
         Some(path) => transport_trusting(path).map_err(in_file(path))?,
         None => GatewayClient::rustls()?,
     };
-    let client = egress.layer(config.transport(transport));
+    let client = egress.layer(transport);
 
     let source = match (&args.jobs, &queue) {
         (Some(path), _) => source::file(path).map_err(in_file(path))?,
@@ -159,12 +162,12 @@ async fn run(args: Args) -> Result<(), BoxError> {
             (Box::new(file), finished)
         }
         Some(path) => (
-            Box::new(File::create(path).map_err(in_file(path))?),
+            Box::new(resume::create(path).map_err(in_file(path))?),
             Finished::default(),
         ),
         None => (Box::new(io::stdout()), Finished::default()),
     };
-    let spool = Spool::new(config.lease(), finished)?;
+    let spool = Spool::new(finished)?;
 
     signals::stop_on_signal(shutdown.clone())?;
     #[cfg(unix)]

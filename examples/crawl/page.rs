@@ -17,7 +17,9 @@ pub fn add_body(line: &mut Value, headers: &HeaderMap, body: &[u8]) {
         TEXT_TYPES.iter().any(|part| value.contains(part))
     });
     let text = text::decode(headers, body);
-    let is_clean = !text.contains(['\0', char::REPLACEMENT_CHARACTER]);
+    // With no type, a charset that was guessed may have been guessed for bytes that are no text.
+    let is_guess = is_text_type.is_none() && str::from_utf8(body).is_err();
+    let is_clean = !is_guess && !text.contains(['\0', char::REPLACEMENT_CHARACTER]);
     if is_clean || is_text_type.unwrap_or_else(|| !text.contains('\0')) {
         line["body"] = text.into();
     }

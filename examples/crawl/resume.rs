@@ -12,11 +12,19 @@ use serde::Deserialize;
 
 use crate::jobs::Job;
 
-/// The jobs that have a result of `ok` or `terminal`.
+/// The jobs that must not be sent again.
 #[derive(Default)]
 pub struct Finished {
-    /// How many results each job has, since a list can hold a job twice. Hashes save memory.
-    counts: HashMap<u64, u32>,
+    /// The jobs that were fetched, or failed for good.
+    ended: Counts,
+    /// The jobs that failed after the site may have acted on them.
+    applied: Counts,
+}
+
+/// How many results each job has, since a list can hold a job twice. Hashes save memory.
+#[derive(Default)]
+struct Counts {
+    by_hash: HashMap<u64, u32>,
     hasher: RandomState,
 }
 
@@ -26,27 +34,58 @@ struct Outcome {
     /// A replayed letter's result has none, and is matched by its URL.
     job: Option<String>,
     outcome: String,
+    permanent: Option<bool>,
+    applied: Option<bool>,
 }
 
 impl Finished {
-    /// Returns whether the job has a result, and consumes that result so that no other job matches
-    /// it.
+    /// Returns whether the job has such a result, and consumes that result so that no other job
+    /// matches it.
     pub fn take(&mut self, job: &Job) -> bool {
+        self.ended.take(job) || (job.is_unsafe_to_repeat() && self.applied.take(job))
+    }
+
+    /// A line that does not say what may have happened is taken to mean that it has.
+    fn add(&mut self, result: Outcome) {
+        let has_ended = match &*result.outcome {
+            "ok" | "not_modified" | "redirect" => true,
+            "terminal" => result.permanent != Some(false),
+            _ => false,
+        };
+        let name = result.job.unwrap_or(result.url);
+        if has_ended {
+            self.ended.add(&name);
+        } else if result.applied != Some(false) {
+            self.applied.add(&name);
+        }
+    }
+}
+
+impl Counts {
+    fn add(&mut self, name: &str) {
+        *self.by_hash.entry(self.hasher.hash_one(name)).or_default() += 1;
+    }
+
+    fn take(&mut self, job: &Job) -> bool {
         for name in job.id.iter().chain([&job.url]) {
-            if let Some(count @ 1..) = self.counts.get_mut(&self.hasher.hash_one(name)) {
+            if let Some(count @ 1..) = self.by_hash.get_mut(&self.hasher.hash_one(name)) {
                 *count -= 1;
                 return true;
             }
         }
         false
     }
+}
 
-    fn add(&mut self, result: Outcome) {
-        if matches!(&*result.outcome, "ok" | "terminal") {
-            let key = self.hasher.hash_one(result.job.unwrap_or(result.url));
-            *self.counts.entry(key).or_default() += 1;
-        }
+/// Opens a file for the results of a new run. One that has results already is refused.
+pub fn create(path: &Path) -> io::Result<File> {
+    let out = File::options().create(true).append(true).open(path)?;
+    let metadata = out.metadata()?;
+    if metadata.is_file() && metadata.len() > 0 {
+        let why = "it is not empty: add to it with --resume, or name another file";
+        return Err(io::Error::new(io::ErrorKind::AlreadyExists, why));
     }
+    Ok(out)
 }
 
 /// Opens the results for appending. A last line that a crash has torn is removed.

@@ -3,7 +3,7 @@
 use std::io::{BufWriter, Write};
 
 use bytes::Bytes;
-use http::{Request, Response};
+use http::{Request, Response, StatusCode, Uri, header::LOCATION};
 use http_body_util::Full;
 use indicatif::ProgressBar;
 use serde_json::{Value, json};
@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 use tower::ServiceExt;
 use tower_egress::{
     Backlog, Bill, BoxError, DeadLetterQueue, Egress, Error, ErrorKind, GatewayClient,
-    ShutdownLayer, client::RustlsClient,
+    ShutdownLayer, client::RustlsClient, redirect::RequestUri,
 };
 
 use crate::{
@@ -85,7 +85,7 @@ impl Crawl {
     }
 
     async fn record(&mut self, job: Job, result: Fetched) -> Result<(), BoxError> {
-        let kind = result.as_ref().err().map(Error::kind);
+        let ends_letter = result.as_ref().err().is_none_or(Error::is_permanent);
         if let Err(error) = &result {
             if let Some(why) = error.parking_failure() {
                 self.failure
@@ -113,7 +113,7 @@ impl Crawl {
         self.progress.inc(1);
 
         // The result is written first, so that a crash here repeats work and loses none.
-        if matches!(kind, None | Some(ErrorKind::Terminal))
+        if ends_letter
             && let Some(queue) = &self.queue
             && let Some(letter) = &job.letter
         {
@@ -147,20 +147,33 @@ async fn fetch(client: Egress<Transport>, shutdown: ShutdownLayer, job: Job) -> 
 
 async fn result_line(job: &Job, result: Fetched) -> Result<Value, BoxError> {
     let mut line = match (result, &job.request) {
-        (_, Err(why)) => json!({"outcome": "config", "error": why}),
+        (_, Err(why)) => json!({"outcome": "config", "error": why, "applied": false}),
         (Err(error), _) => json!({
             "outcome": error.kind().as_str(),
             "status": error.status().map(u16::from),
             "error": error.to_string(),
+            "final_url": error.uri().map(Uri::to_string),
+            "permanent": error.is_permanent(),
+            // A body that cannot be stored has arrived.
+            "applied": error.may_have_been_applied() || error.kind() == ErrorKind::Storage,
             "parked": error.is_parked(),
             "billed": error.billed_bytes(),
         }),
         (Ok(page), _) => {
             let (head, body) = page.into_parts();
+            let outcome = match head.status {
+                StatusCode::NOT_MODIFIED => "not_modified",
+                status if status.is_success() => "ok",
+                // These two come only under `max_hops = 0` and `terminal_as_response`.
+                status if status.is_redirection() => "redirect",
+                _ => "terminal",
+            };
+            let location = head.headers.get(LOCATION);
             let mut line = json!({
-                // A redirect that could not be followed does not count as a page.
-                "outcome": if head.status.is_success() { "ok" } else { "terminal" },
+                "outcome": outcome,
                 "status": head.status.as_u16(),
+                "final_url": head.extensions.get().map(|RequestUri(uri)| uri.to_string()),
+                "location": location.map(|it| String::from_utf8_lossy(it.as_bytes())),
                 "billed": head.extensions.get().map(Bill::bytes),
             });
             page::add_body(&mut line, &head.headers, &body.into_bytes().await?);

@@ -11,7 +11,7 @@ use encoding_rs::{Encoding, UTF_8};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use http::Request;
 use tokio::sync::mpsc;
-use tower_egress::{Backlog, BoxError, DeadLetterQueue, Lease, dead_letter::Letter};
+use tower_egress::{Backlog, BoxError, DeadLetterQueue, dead_letter::Letter};
 
 use crate::{
     jobs::{Job, Line},
@@ -104,19 +104,17 @@ pub struct Spool {
     /// A temporary file of JSON lines, which has no name.
     file: File,
     folder: PathBuf,
-    lease: Lease,
     finished: Finished,
 }
 
 impl Spool {
-    /// Jobs get `lease` unless they name another. Those that are `finished` are skipped.
-    pub fn new(lease: Lease, finished: Finished) -> Result<Self, BoxError> {
+    /// Jobs that are `finished` are skipped.
+    pub fn new(finished: Finished) -> Result<Self, BoxError> {
         let folder = std::env::temp_dir();
         let file = tempfile::tempfile_in(&folder).map_err(crate::in_file(&folder))?;
         Ok(Self {
             file,
             folder,
-            lease,
             finished,
         })
     }
@@ -126,7 +124,7 @@ impl Spool {
         let (request, waiting) = match entry {
             Entry::Letter(letter) => (letter.request(), Waiting::Letter(letter)),
             Entry::Line(line) => {
-                let job = Job::from_line(&line, &self.lease);
+                let job = Job::from_line(&line);
                 if self.finished.take(&job) {
                     return Ok(false);
                 }
@@ -144,7 +142,7 @@ impl Spool {
             Waiting::Letter(letter) => Job::from_letter(*letter),
             Waiting::Line { offset } => {
                 let line = self.read(offset).map_err(crate::in_file(&self.folder))?;
-                Job::from_line(&line, &self.lease)
+                Job::from_line(&line)
             }
         })
     }

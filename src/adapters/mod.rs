@@ -3,7 +3,6 @@
 pub(crate) mod encoding;
 #[cfg(feature = "reqwest-middleware")]
 pub mod middleware;
-#[cfg(feature = "tower-http")]
-pub mod redirect;
+
 #[cfg(feature = "tower-http")]
 pub mod trace;

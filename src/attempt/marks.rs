@@ -5,8 +5,10 @@ use std::sync::{
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use http::Request;
+use http::{HeaderMap, HeaderName, Request};
 use tokio::time::Instant;
+
+use crate::Error;
 
 /// Marks a canary's request: it is tried once, bypasses an open circuit breaker, and is never
 /// parked.
@@ -31,6 +33,29 @@ impl Applied {
 
     pub(crate) fn is_set(&self) -> bool {
         self.0.load(Relaxed)
+    }
+}
+
+/// The headers that a dead letter was stored without. Its replay must not be sent without them: the
+/// site's answer to a stranger would pass for the result. Clones share what has been found.
+#[derive(Clone)]
+pub(crate) struct Omitted {
+    pub(crate) names: Arc<[HeaderName]>,
+    pub(crate) were_supplied: Arc<AtomicBool>,
+}
+
+impl Omitted {
+    /// Fails unless `headers` has them all, or an earlier check has found them.
+    pub(crate) fn check(&self, headers: &HeaderMap) -> Result<(), Error> {
+        let missing = self.names.iter().find(|name| !headers.contains_key(*name));
+        if let Some(name) = missing.filter(|_| !self.were_supplied.load(Relaxed)) {
+            return Err(Error::config(format!(
+                "the letter was stored without its `{name}` header: add it to the request, or to \
+                 the host's `headers`"
+            )));
+        }
+        self.were_supplied.store(true, Relaxed);
+        Ok(())
     }
 }
 

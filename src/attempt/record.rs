@@ -32,6 +32,7 @@ use crate::{
     Class, Error, Scope, Verdict,
     gateway::body_meter::BodyMeter,
     identity::{chain::Chain, exit::Exit, pool::Loan, strikes::Retirement},
+    verdict::Unfinished,
 };
 
 /// How many forks an attempt remembers. Only a request that is kept as a template has more.
@@ -95,6 +96,8 @@ pub(crate) struct Facts {
     pub(crate) resends: u32,
     /// How many exits have presented a bad certificate to the request, or to its flow.
     pub(crate) bad_certificates: u32,
+    /// Where the latest body that looked cut short ended.
+    pub(crate) unfinished: Option<Unfinished>,
     /// When the request, or its flow, first arrived.
     pub(crate) arrival: Option<Instant>,
     /// Whether this is a retry or a later step of a flow, and so was already admitted once.

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     Attempt, Credentials, Error, ErrorKind, Gateway, Lease, Verdict,
-    attempt::marks::CanaryMark,
+    attempt::marks::{CanaryMark, Omitted},
     gateway::{
         account::Account,
         address::Format,
@@ -24,12 +24,10 @@ use crate::{
         password::Secret,
         targets::{Needs, Target},
     },
-    identity::{
-        chain::Chain, credentials::Sticky, exit::Exit, memo::CredentialsMemo, pool::Pool,
-        session::Session,
-    },
-    settings::{HostSettings, LayerConfig, PerHost},
+    identity::{chain::Chain, credentials::Sticky, exit::Exit, pool::Pool, session::Session},
+    settings::{HostSettings, LayerConfig, LayerState, PerHost, Sibling},
     util::{
+        Handle,
         host::{Host, is_plain},
         url,
     },
@@ -48,32 +46,80 @@ pub(crate) struct Options {
 pub(crate) struct Authorizer {
     pub(super) options: Options,
     pub(super) account: Arc<Account>,
-    pub(super) certificates: Certificates,
-    pub(super) chooser: Chooser,
-    profiles: PerHost<ProfileValues>,
-    memo: CredentialsMemo,
+    pub(super) certificates: Arc<Certificates>,
+    pub(super) chooser: Arc<Chooser>,
+    pub(super) profiles: PerHost<ProfileValues>,
+    /// The session of requests that have no lease, on hosts that keep cookies. Its name is random,
+    /// since no other process has its jar.
+    cookie_session: String,
 }
 
 /// An exit, and the credentials that ask the gateway for it.
 pub(super) struct Identity {
-    choice: Choice,
+    pub(super) choice: Choice,
     pub(super) credentials: Credentials,
 }
 
 impl From<&LayerConfig<Options>> for Authorizer {
     fn from(config: &LayerConfig<Options>) -> Self {
+        let chooser = Chooser::new(config.fleet.clone(), config.settings.gateway.idle_expiry);
         Self {
             options: config.settings.clone(),
             account: Account::new(&config.settings.gateway, config.fleet.clone()),
-            certificates: Certificates::default(),
-            chooser: Chooser::new(config.fleet.clone(), config.settings.gateway.idle_expiry),
-            profiles: config.settings.profiles.resolve(),
-            memo: CredentialsMemo::default(),
+            certificates: Arc::default(),
+            chooser: Arc::new(chooser),
+            profiles: config.resolve(&config.settings.profiles),
+            cookie_session: format!("cookies-{:032x}", fastrand::u128(..)),
         }
     }
 }
 
+impl LayerState<Options> for Authorizer {
+    fn shared_with(
+        sibling: Sibling<'_, Options, Self>,
+        config: &LayerConfig<Options>,
+    ) -> Result<Option<Handle<Self>>, &'static str> {
+        let ours = &config.settings.gateway;
+        let theirs = &sibling.config.settings.gateway;
+        if ours.address != theirs.address || ours.account != theirs.account {
+            return Ok(None);
+        }
+        if ours.plan != theirs.plan || ours.idle_expiry != theirs.idle_expiry {
+            return Err(
+                "a clone of this GatewayAuthLayer is in use with other limits for the same \
+                 account: give both stacks the same `[gateway]` table",
+            );
+        }
+        let state = sibling.state;
+        Ok(Some(Handle::new(Self {
+            options: config.settings.clone(),
+            account: state.account.clone(),
+            certificates: state.certificates.clone(),
+            chooser: state.chooser.clone(),
+            profiles: config.resolve(&config.settings.profiles),
+            cookie_session: state.cookie_session.clone(),
+        })))
+    }
+}
+
 impl Authorizer {
+    /// Replaces the request's lease with the one that it is sent under. This comes before all else.
+    pub(super) fn complete_lease<B>(&self, request: &mut Request<B>) -> Result<(), Error> {
+        let own = request.extensions().get::<Lease>().cloned();
+        let own = own.unwrap_or_default();
+        let mut lease = own.inheriting(&self.options.lease);
+        let keeps_cookies = self.profiles.of(request)?.cookies;
+        let uses_cookie_session = || match Chain::of(request) {
+            Some(chain) => chain.uses_cookie_session(keeps_cookies),
+            None => keeps_cookies,
+        };
+        if !own.names_a_kind() && lease.get_ttl().is_none() && uses_cookie_session() {
+            lease = lease.named(&self.cookie_session);
+        }
+        request.extensions_mut().insert(lease);
+        Ok(())
+    }
+
     /// The request's session, if a fleet shares it.
     #[inline]
     pub(super) fn shared_session<B>(&self, request: &Request<B>) -> Option<Session> {
@@ -95,7 +141,7 @@ impl Authorizer {
         if lease.run.is_some() || chain.and_then(Chain::loan).is_some() {
             return None;
         }
-        let pool = self.chooser.pool(lease, request)?;
+        let pool = self.chooser.pool(lease, &self.profiles.host_of(request))?;
         pool.has_proven_lent(self.chooser.limits(lease))
             .then_some(pool)
     }
@@ -107,7 +153,7 @@ impl Authorizer {
         let host = Host::of(request);
         check_url(request, &host)?;
         let lease = self.lease(request);
-        self.profiles.get(host.as_str())?;
+
         let target = Target::new(host, lease);
         let chain = request.extensions().get::<Chain>();
         let has_tunnel = chain.is_some_and(|chain| chain.has_tunnel_to(request.uri()));
@@ -128,25 +174,36 @@ impl Authorizer {
         password: &Secret,
     ) -> Result<Identity, Error> {
         let lease = self.lease(request);
-        let choice = self.chooser.choose(lease, request, attempt)?;
-        let exit = &choice.exit;
-        let write = || self.write_credentials(lease, password, exit);
-        let credentials = if self.has_fixed_login() {
-            self.memo.get_or_write(lease, exit, write)?
-        } else {
-            write()?
+        let chain = Chain::of(request);
+        let can_keep_exit = || self.can_keep_exit(lease, password);
+        let needs_session = |chain: &&Chain| lease.get_ttl().is_none() && chain.needs_session();
+        let host = self.profiles.host_of(request);
+        let choice = match chain.filter(needs_session) {
+            Some(chain) if can_keep_exit() => self.chooser.own_session(lease, chain),
+            _ => self.chooser.choose(lease, &host, request, attempt)?,
         };
+        if let Some(chain) = chain
+            && chain.has_cookies_of_other_exit(choice.state.as_ref())
+            && can_keep_exit()
+        {
+            chain.ask_for_session();
+            let why = "the exit that received a redirect's cookies is gone";
+            return Err(Error::local(ErrorKind::SessionRetired, why));
+        }
+        let credentials = self.write_credentials(lease, password, &choice.exit)?;
         Ok(Identity {
             choice,
             credentials,
         })
     }
 
-    /// A user's function may return a different username, or password, each time.
-    #[inline]
-    fn has_fixed_login(&self) -> bool {
-        let gateway = &self.options.gateway;
-        !matches!(gateway.format, Format::Grammar(_)) && gateway.password.fixed().is_some()
+    /// Whether the gateway's format has sessions. If not, nothing can be known of a request's exit,
+    /// and a redirect's cookies are sent on from whichever it gets.
+    fn can_keep_exit(&self, lease: &Lease, password: &Secret) -> bool {
+        let limits = self.chooser.limits(lease);
+        let loan = Pool::new(limits.ttl).lend(limits, Duration::ZERO);
+        let exit = Exit::pooled(loan.member.clone());
+        self.write_credentials(lease, password, &exit).is_ok()
     }
 
     /// Puts the credentials on a request that is about to be sent.
@@ -171,15 +228,13 @@ impl Authorizer {
                 .ok_or_else(tunnel_is_gone)?;
             request.extensions_mut().insert(tunnel);
         }
-        let profile = self.profiles.get(pass.host())?;
+        let lease = self.lease(request).clone();
+        let profile = self.profiles.of(request)?;
         let identity_headers = self.options.identity_headers.as_ref();
-        let visit = Visit::begin(
-            request,
-            &self.options.lease,
-            &choice,
-            profile,
-            identity_headers,
-        );
+        let visit = Visit::begin(request, &lease, &choice, profile, identity_headers);
+        if let Some(omitted) = request.extensions().get::<Omitted>() {
+            omitted.check(request.headers())?;
+        }
         self.touch(&choice.exit);
         if let Some(loan) = choice.loan {
             loan.count_use();
@@ -203,7 +258,7 @@ impl Authorizer {
         Ok(Exchange {
             attempt: attempt.clone(),
             exit: choice.exit,
-            visit: visit.map(Box::new),
+            visit: Box::new(visit),
             credentials,
             pass,
             plain,

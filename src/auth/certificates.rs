@@ -1,4 +1,7 @@
-//! Decides whether a bad certificate comes from the site, or from one exit that intercepts TLS.
+//! Decides whether a bad certificate comes from one exit that intercepts TLS, from the site, or from
+//! the set-up.
+
+use std::collections::HashSet;
 
 use parking_lot::Mutex;
 
@@ -10,6 +13,14 @@ const EXITS_TO_AGREE: u32 = 2;
 /// occasionally meets two bad exits in a row.
 const EXITS_TO_OVERRULE: u32 = 4;
 
+// The set-up is blamed once this many domains have shown bad certificates, with no good one between
+// them. Some sites of any long list have one, so the count depends on what else is known.
+/// Domains whose hosts have shown a good certificate before.
+const DOMAINS_TURNED_BAD: usize = 3;
+/// Any domains, before a good certificate has been seen at all.
+const DOMAINS_AT_START: usize = 5;
+const DOMAINS_AT_ANY_TIME: usize = 20;
+
 #[derive(Default)]
 pub(super) struct Certificates(Mutex<Hosts>);
 
@@ -17,12 +28,39 @@ pub(super) struct Certificates(Mutex<Hosts>);
 struct Hosts {
     good: Recent,
     bad: Recent,
+    has_seen_good: bool,
+    /// The domains that have shown a bad certificate since the last good one.
+    bad_domains: HashSet<String>,
+    /// Those among them that have shown a good one before.
+    turned_bad: HashSet<String>,
+    ever_good: Recent,
 }
 
 impl Certificates {
     #[inline]
     pub(super) fn mark_good(&self, host: &str) {
-        self.0.lock().good.insert(Key::of(host));
+        let mut hosts = self.0.lock();
+        hosts.good.insert(Key::of(host));
+        hosts.ever_good.insert(Key::of(host));
+        hosts.has_seen_good = true;
+        hosts.bad_domains.clear();
+        hosts.turned_bad.clear();
+    }
+
+    /// Counts a host whose certificate is bad. Returns whether the set-up is to blame.
+    pub(super) fn fail_everywhere(&self, host: &str) -> bool {
+        let mut hosts = self.0.lock();
+        if hosts.bad_domains.len() < DOMAINS_AT_ANY_TIME {
+            hosts.bad_domains.insert(domain_of(host).to_owned());
+            if hosts.ever_good.contains(Key::of(host)) {
+                hosts.turned_bad.insert(domain_of(host).to_owned());
+            }
+        }
+        let enough = match hosts.has_seen_good {
+            true => DOMAINS_AT_ANY_TIME,
+            false => DOMAINS_AT_START,
+        };
+        hosts.bad_domains.len() >= enough || hosts.turned_bad.len() >= DOMAINS_TURNED_BAD
     }
 
     pub(super) fn is_good(&self, host: &str) -> bool {
@@ -45,6 +83,12 @@ impl Certificates {
         }
         hosts.bad.contains(key)
     }
+}
+
+/// A host's last two labels. The hosts of one site often share a certificate.
+fn domain_of(host: &str) -> &str {
+    let start = host.rmatch_indices('.').nth(1).map_or(0, |(at, _)| at + 1);
+    &host[start..]
 }
 
 #[cfg(test)]

@@ -70,6 +70,7 @@ impl Chooser {
     pub(super) fn choose<B>(
         &self,
         lease: &Lease,
+        host: &Host,
         request: &Request<B>,
         attempt: &Attempt,
     ) -> Result<Choice, Error> {
@@ -78,7 +79,7 @@ impl Chooser {
             let handed_over = || attempt.loan().filter(|loan| loan.is_alive());
             chain.and_then(Chain::loan).or_else(handed_over)
         };
-        if let Some(pool) = self.pool(lease, request) {
+        if let Some(pool) = self.pool(lease, host) {
             let limits = self.limits(lease);
             let loan = match &lease.run {
                 // A flow needs its session to last for several steps.
@@ -98,20 +99,16 @@ impl Chooser {
             return Ok(Choice { exit, state, loan });
         }
 
-        let Some(chain) = chain else {
-            return Ok(Choice::rotating());
-        };
-        let state = chain.exit_with_tunnel_to(request.uri());
-        if state.is_none()
-            && let Some(pool) = chain.own_pool(request.uri(), DEFAULT_TTL)
-        {
-            let lend = || pool.lend(self.limits(lease), Duration::ZERO);
-            return Ok(Choice::of_loan(earlier().unwrap_or_else(lend)));
-        }
         Ok(Choice {
-            state,
+            state: chain.and_then(|chain| chain.exit_with_tunnel_to(request.uri())),
             ..Choice::rotating()
         })
+    }
+
+    /// A session for the hops of one rotating request, which ends with the request.
+    pub(super) fn own_session(&self, lease: &Lease, chain: &Chain) -> Choice {
+        let limits = self.limits(lease);
+        Choice::of_loan(chain.loan_or(|| Pool::new(limits.ttl).lend(limits, Duration::ZERO)))
     }
 
     /// The lease's session, if a fleet shares it.
@@ -127,14 +124,14 @@ impl Chooser {
         Some(Session::new(&self.sessions, name, place_of(lease), ttl))
     }
 
-    /// The pool for the request's host and place, if its lease is pooled.
+    /// The pool for a host and the lease's place, if the lease is pooled.
     #[inline]
-    pub(super) fn pool<B>(&self, lease: &Lease, request: &Request<B>) -> Option<Arc<Pool>> {
+    pub(super) fn pool(&self, lease: &Lease, host: &Host) -> Option<Arc<Pool>> {
         let name = lease.get_pool()?;
         let ttl = lease.get_ttl()?;
         // A session keeps the username that it was made with.
         let terms = format!("{}/{ttl:?}/{}/{name}", place_of(lease), lease.is_strict());
-        let host = Host::of(request);
+
         let key = host.key().qualified(&terms);
         let make = || Pool::new(ttl);
         Some(self.pools.with(key, Instant::now(), make, |it| it.clone()))

@@ -7,7 +7,7 @@ use secrecy::ExposeSecret;
 
 use super::{certificates::Certificates, visit::Visit};
 use crate::{
-    Attempt, Class, Credentials, Error, ErrorKind, Gateway, Scope, Verdict,
+    Attempt, Class, Credentials, Error, ErrorKind, Gateway, Party, Scope, Verdict,
     attempt::{Exit, Observer, Phase},
     gateway::{
         answer,
@@ -34,7 +34,7 @@ const NOT_TAKEN: &str = "GatewayAuthLayer must be directly above GatewayClient, 
 pub(super) struct Exchange {
     pub(super) attempt: Attempt,
     pub(super) exit: Exit,
-    pub(super) visit: Option<Box<Visit>>,
+    pub(super) visit: Box<Visit>,
     pub(super) credentials: Credentials,
     pub(super) pass: Pass,
     /// It is for an `http://` URL, so the gateway can answer in the site's place.
@@ -79,16 +79,17 @@ impl Exchange {
 
     /// Counts a response from the site as a success of the gateway.
     #[inline]
-    pub(super) fn served<B>(&self, response: &mut Response<B>, certificates: &Certificates) {
+    pub(super) fn served<B>(&mut self, response: &mut Response<B>, certificates: &Certificates) {
         self.pass.served();
         if !self.plain {
             certificates.mark_good(self.pass.host());
         }
         // With no tunnel, a swap shows only once the request has been sent.
         let is_swapped = self.plain && self.credentials.check_exit(response.headers()).is_err();
-        if let Some(visit) = self.visit.as_ref().filter(|_| !is_swapped) {
-            visit.end(response, || self.attempt.loan());
+        if is_swapped {
+            self.visit.swapped();
         }
+        self.visit.end(response, self.attempt.loan());
         if self.exit.session().is_none() {
             return;
         }
@@ -199,6 +200,9 @@ impl Exchange {
         let exits = facts.bad_certificates.saturating_add(1);
         let can_try_another = facts.can_be_retried() && !self.canary;
         if !can_try_another || certificates.is_sites_fault(self.pass.host(), exits) {
+            if certificates.fail_everywhere(self.pass.host()) {
+                return stop_for_certificates(error);
+            }
             return error;
         }
         tracing::debug!(target: "tower_egress", exits, "a bad certificate is tried on another exit");
@@ -222,6 +226,19 @@ impl Drop for Exchange {
         }
         self.pass.end();
     }
+}
+
+fn stop_for_certificates(mut error: Error) -> Error {
+    let verdict = error.verdict_mut();
+    verdict.rule = format!(
+        "host after host has a bad certificate ({}): check the root certificates and the clock, \
+         and whether the gateway needs its own CA",
+        verdict.rule
+    )
+    .into();
+    verdict.party = Party::Gateway;
+    verdict.scope = Scope::Gateway;
+    error.with_kind(ErrorKind::Gateway)
 }
 
 /// Whether a service below has reported why it rejected the request before taking the credentials.

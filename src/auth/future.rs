@@ -143,7 +143,7 @@ where
                 }
                 StateProj::Called { future, exchange } => {
                     let result = ready!(future.poll(cx)).map_err(Error::new);
-                    let exchange = required(exchange.take())?;
+                    let mut exchange = required(exchange.take())?;
                     let error = match exchange.screen(result, gateway) {
                         Ok(mut response) => {
                             authorizer.touch(&exchange.exit);

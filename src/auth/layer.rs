@@ -35,7 +35,8 @@ impl GatewayAuthLayer {
         }
     }
 
-    /// The lease of requests that carry none. The default is [`Lease::rotating`].
+    /// The lease of requests that carry none, and the source of what a request's own lease does not
+    /// say. The default is [`Lease::rotating`].
     ///
     /// The layers above cannot see it, so they count such requests under a route with no country.
     pub fn default_lease(mut self, lease: Lease) -> Self {

@@ -24,6 +24,7 @@ impl EarlyLogin {
         let Some(password) = authorizer.options.gateway.password.known() else {
             return Ok(false);
         };
+        authorizer.complete_lease(stand_in)?;
         // Only Redis knows whether another worker has retired the exit.
         if authorizer.shared_session(stand_in).is_some() {
             return Ok(false);
@@ -37,7 +38,8 @@ impl EarlyLogin {
             .admission(stand_in)?
             .into_pass(stand_in, &attempt);
         let lease = authorizer.lease(stand_in).clone();
-        let credentials = match authorizer.chooser.pool(&lease, stand_in) {
+        let host = authorizer.profiles.host_of(stand_in);
+        let credentials = match authorizer.chooser.pool(&lease, &host) {
             // The tunnel is for the pool's next session, whichever request borrows it.
             Some(pool) => {
                 let Some(member) = pool.recruit(authorizer.chooser.limits(&lease)) else {
@@ -47,9 +49,11 @@ impl EarlyLogin {
                 authorizer.write_credentials(&lease, &password, &Exit::pooled(member))?
             }
             None => {
-                authorizer
-                    .identify(stand_in, &attempt, &password)?
-                    .credentials
+                let identity = authorizer.identify(stand_in, &attempt, &password)?;
+                if identity.choice.uses_kept_tunnel() {
+                    return Ok(false);
+                }
+                identity.credentials
             }
         };
         credentials.seal(stand_in, pass);

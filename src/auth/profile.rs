@@ -2,7 +2,10 @@
 
 use http::{HeaderMap, HeaderName, HeaderValue, header};
 
-use crate::settings::{Settings, ensure};
+use crate::{
+    settings::{Settings, ensure},
+    util::secret::is_credential,
+};
 
 /// These describe one message or one connection, or hold the gateway's password.
 const RESERVED: [HeaderName; 6] = [
@@ -32,12 +35,15 @@ const RESERVED: [HeaderName; 6] = [
 pub struct Profile {
     cookies: Option<bool>,
     headers: HeaderMap,
+    /// Those that are for every host. Their credentials follow no redirect to another origin.
+    default_headers: HeaderMap,
 }
 
 #[derive(Debug)]
 pub(crate) struct ProfileValues {
     pub(super) cookies: bool,
     pub(super) headers: HeaderMap,
+    pub(super) default_headers: HeaderMap,
 }
 
 impl Profile {
@@ -49,7 +55,8 @@ impl Profile {
     /// Whether each sticky or pooled exit keeps the cookies that it receives, for as long as it
     /// lasts. Off by default, and cookies then last for one request's redirects.
     ///
-    /// This needs the `cookies` feature.
+    /// A request with no lease of its own then gets a sticky session, unless the default lease has
+    /// a session or a pool. This needs the `cookies` feature.
     pub fn cookies(mut self, cookies: bool) -> Self {
         self.cookies = Some(cookies);
         self
@@ -58,9 +65,11 @@ impl Profile {
     /// Adds a header to the requests that have none of this name. A host's headers are added to
     /// the default ones.
     ///
-    /// No `User-Agent` is sent unless you set one, and many sites refuse a request without it.
+    /// A credential, such as `Authorization` or `X-Api-Key`, among the defaults goes only to the
+    /// origin that a request asks for. One of a host's own goes to that host after a redirect too,
+    /// but not over `http://`.
     pub fn header(mut self, name: HeaderName, mut value: HeaderValue) -> Self {
-        if name == header::AUTHORIZATION || name == header::COOKIE {
+        if is_credential(&name, &value) {
             value.set_sensitive(true);
         }
         // This fails only past 24,000 names, which no request could carry.
@@ -75,7 +84,16 @@ impl Settings for Profile {
     fn or(mut self, base: &Self) -> Self {
         self.cookies = self.cookies.or(base.cookies);
         add_missing(&mut self.headers, &base.headers);
+        add_missing(&mut self.default_headers, &base.default_headers);
         self
+    }
+
+    fn into_defaults(self) -> Self {
+        Self {
+            cookies: self.cookies,
+            headers: HeaderMap::new(),
+            default_headers: self.headers,
+        }
     }
 
     fn resolve(self) -> Result<ProfileValues, String> {
@@ -84,12 +102,16 @@ impl Settings for Profile {
             !cookies || cfg!(feature = "cookies"),
             "`cookies` needs the crate's `cookies` feature",
         )?;
-        if let Some(name) = RESERVED.iter().find(|it| self.headers.contains_key(*it)) {
+        let is_set = |name: &&HeaderName| {
+            self.headers.contains_key(*name) || self.default_headers.contains_key(*name)
+        };
+        if let Some(name) = RESERVED.iter().find(is_set) {
             return Err(format!("`headers` cannot set `{name}`"));
         }
         Ok(ProfileValues {
             cookies,
             headers: self.headers,
+            default_headers: self.default_headers,
         })
     }
 }

@@ -40,6 +40,7 @@ impl<S> GatewayAuth<S> {
         S: Service<Request<B>> + Clone,
     {
         let authorizer = &self.authorizer;
+        authorizer.complete_lease(&mut request)?;
         let mut admission = authorizer.admission(&request)?;
         let mut check = attempt.send_check(Phase::Authorizing);
         let mut hold = |request, check, admission| {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use http::{
-    HeaderMap, HeaderValue, Request, Response, Uri,
+    HeaderMap, Request, Response, Uri,
     header::{ACCEPT_ENCODING, COOKIE},
 };
 
@@ -14,12 +14,12 @@ use super::{
 use crate::{
     Lease, SessionId,
     identity::{
-        chain::{Chain, Hop, is_redirect},
+        chain::{Chain, is_redirect},
         exit_state::ExitState,
         jar::Jar,
         pool::Loan,
     },
-    util::{framing::ALL_CODINGS, opaque_debug},
+    util::{cookies, framing::ALL_CODINGS, host::is_plain, opaque_debug, secret::is_credential},
 };
 
 type MakeHeaders = dyn Fn(&Lease, Option<SessionId>) -> HeaderMap + Send + Sync;
@@ -34,110 +34,83 @@ opaque_debug!(IdentityHeaders);
 pub(super) struct Visit {
     uri: Uri,
     state: Option<Arc<ExitState>>,
-    /// The exit's own jar, if the host has cookies turned on.
+    /// The exit's own jar, in a flow or if the host has cookies turned on.
     jar: Option<Arc<Jar>>,
     chain: Option<Chain>,
 }
 
 impl Visit {
-    /// Adds the headers and cookies that the request lacks. Returns `None` if nothing from its
-    /// response needs storing.
-    #[inline]
+    /// Adds the headers and cookies that the request lacks.
     pub(super) fn begin<B>(
         request: &mut Request<B>,
-        default_lease: &Lease,
+        lease: &Lease,
         choice: &Choice,
         profile: &ProfileValues,
         identity_headers: Option<&IdentityHeaders>,
-    ) -> Option<Self> {
+    ) -> Self {
+        let chain = Chain::of(request).cloned();
+        let is_cross_origin = chain.as_ref().is_some_and(|it| it.hop().is_cross_origin);
         let session = choice.exit.session();
         let mut state = choice.state.clone();
-        if let Some(IdentityHeaders(make)) = identity_headers {
-            let lease = request.extensions().get().unwrap_or(default_lease);
-            let headers = state
-                .get_or_insert_default()
-                .headers(|| make(lease, session));
-            add_headers(request.headers_mut(), headers);
-        }
-        add_headers(request.headers_mut(), &profile.headers);
 
-        let chain = request.extensions().get::<Chain>().cloned();
-        if chain.is_none() && session.is_none() {
-            return None;
+        let mut added = HeaderMap::new();
+        let mut add = |source: &HeaderMap, with_credentials: bool| {
+            let allowed = source
+                .iter()
+                .filter(|(name, value)| with_credentials || !is_credential(name, value));
+            let allowed = allowed.map(|(name, value)| (name.clone(), value.clone()));
+            add_missing(&mut added, &allowed.collect());
+        };
+        if let Some(IdentityHeaders(make)) = identity_headers {
+            let state = state.get_or_insert_default();
+            add(state.headers(|| make(lease, session)), !is_cross_origin);
         }
-        let mut jar = None;
-        if let Some(state) = &state {
-            jar = (profile.cookies && session.is_some()).then(|| state.jar());
-            // An earlier hop may have been to a host that keeps no cookies.
-            let of_hops = chain.as_ref().and_then(|chain| chain.jar_of(state));
-            for jar in of_hops.iter().chain(&jar) {
-                add_cookies(request, jar);
-            }
+        add(&profile.headers, !(is_cross_origin && is_plain(request)));
+        add(&profile.default_headers, !is_cross_origin);
+        add_headers(request.headers_mut(), &added);
+
+        let keeps_cookies = session.is_some() && (profile.cookies || lease.run.is_some());
+        let jar = state.as_ref().filter(|_| keeps_cookies).map(|it| it.jar());
+        if let Some(jar) = &jar {
+            let stored = jar.cookies_for(request.uri());
+            cookies::add_missing(request.headers_mut(), &stored);
         }
-        Some(Self {
+        Self {
             uri: request.uri().clone(),
             state,
             jar,
             chain,
-        })
+        }
+    }
+
+    /// Notes that the response came through another exit than the one that was asked for.
+    pub(super) fn swapped(&mut self) {
+        self.state = None;
+        self.jar = None;
     }
 
     /// Stores the response's cookies. After a redirect, also keeps its exit for the next hop.
-    #[inline]
-    pub(super) fn end<B>(
-        &self,
-        response: &mut Response<B>,
-        loan: impl FnOnce() -> Option<Arc<Loan>>,
-    ) {
+    pub(super) fn end<B>(&self, response: &mut Response<B>, loan: Option<Arc<Loan>>) {
         if let Some(jar) = &self.jar {
             jar.store(&self.uri, response.headers());
         }
         if let Some(chain) = &self.chain
             && is_redirect(response)
         {
-            let hop = Hop {
-                uri: self.uri.clone(),
-                exit: self.state.clone().unwrap_or_default(),
-                loan: loan(),
-                tunnel: response.extensions_mut().remove(),
-            };
-            chain.follow(hop, response.headers());
+            let exit = self.state.clone().unwrap_or_default();
+            chain.keep_exit(exit, loan, response.extensions_mut().remove());
         }
     }
 }
 
-/// Adds the headers that a request lacks. The codings that a decoder asks for are only a default.
-#[inline]
+/// Adds the headers that a request lacks, and the cookies. The codings that a decoder asks for are
+/// only a default.
 fn add_headers(headers: &mut HeaderMap, extra: &HeaderMap) {
     if extra.contains_key(ACCEPT_ENCODING) && headers.get(ACCEPT_ENCODING) == Some(&ALL_CODINGS) {
         headers.remove(ACCEPT_ENCODING);
     }
+    for line in extra.get_all(COOKIE) {
+        cookies::add_missing(headers, line.as_bytes());
+    }
     add_missing(headers, extra);
-}
-
-/// Adds the jar's cookies after those that the request has, which keep their values.
-fn add_cookies<B>(request: &mut Request<B>, jar: &Jar) {
-    let own = request.headers().get_all(COOKIE).iter();
-    let own: Vec<_> = own.map(HeaderValue::as_bytes).collect();
-    let own = own.join(&b"; "[..]);
-    let is_own = |name: &[u8]| {
-        let mut pairs = own.split(|byte| *byte == b';');
-        pairs.any(|pair| pair.trim_ascii().split(|byte| *byte == b'=').next() == Some(name))
-    };
-    let mut line = own.clone();
-    for (name, value) in jar.cookies_for(request.uri()) {
-        if is_own(&name) {
-            continue;
-        }
-        if !line.is_empty() {
-            line.extend(b"; ");
-        }
-        line.extend([name, value].join(&b'='));
-    }
-    if line.len() > own.len()
-        && let Ok(mut value) = HeaderValue::try_from(line)
-    {
-        value.set_sensitive(true);
-        request.headers_mut().try_insert(COOKIE, value).ok();
-    }
 }

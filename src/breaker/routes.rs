@@ -16,7 +16,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Lease, RouteState,
     attempt::{Observer, Observers},
-    settings::{HostSettings, LayerConfig, PerHost},
+    settings::{HostSettings, LayerConfig, LayerState, PerHost, Sibling},
     store::{
         Call, Fleet, Key, Reply, Table,
         replica::{self, Replica, Shared, Urgency},
@@ -30,7 +30,7 @@ use crate::{
 
 pub(crate) struct Routes {
     pub(super) rules: PerHost<BreakerValues>,
-    table: Table<RouteEntry>,
+    table: Arc<Table<RouteEntry>>,
     clock: Clock,
     pub(super) fleet: Option<Fleet>,
 }
@@ -38,11 +38,24 @@ pub(crate) struct Routes {
 impl From<&LayerConfig<HostSettings<Breaker>>> for Routes {
     fn from(config: &LayerConfig<HostSettings<Breaker>>) -> Self {
         Self {
-            rules: config.settings.resolve(),
-            table: Table::default(),
+            rules: config.resolve(&config.settings),
+            table: Arc::default(),
             clock: Clock::starting_at(Instant::now()),
             fleet: config.fleet.clone(),
         }
+    }
+}
+
+impl LayerState<HostSettings<Breaker>> for Routes {
+    fn shared_with(
+        sibling: Sibling<'_, HostSettings<Breaker>, Self>,
+        config: &LayerConfig<HostSettings<Breaker>>,
+    ) -> Result<Option<Handle<Self>>, &'static str> {
+        Ok(Some(Handle::new(Self {
+            table: sibling.state.table.clone(),
+            clock: sibling.state.clock,
+            ..Self::from(config)
+        })))
     }
 }
 
@@ -68,7 +81,7 @@ struct Aftermath {
 impl Route {
     #[inline]
     pub(super) fn of<B>(routes: &Handle<Routes>, request: &Request<B>) -> Result<Self, Error> {
-        let host = Host::of(request);
+        let host = routes.rules.host_of(request);
         let per_country = routes.rules.get(host.as_str())?.per_country;
         let lease = request.extensions().get::<Lease>().filter(|_| per_country);
         let country = lease.and_then(Lease::get_country);
@@ -81,7 +94,7 @@ impl Route {
 
     #[inline]
     pub(super) fn rules(&self) -> Result<&BreakerValues, Error> {
-        self.routes.rules.get(self.host.as_str())
+        Ok(self.routes.rules.get(self.host.as_str())?)
     }
 
     /// Acts on the route's entry, and reports any change of state. `observers` are told of the

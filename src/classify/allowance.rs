@@ -1,37 +1,57 @@
 //! How much of a body may be read: the host's largest response, and the account's spending cap.
 
-use http::response::Parts;
+use http::{header::TRANSFER_ENCODING, response::Parts};
 
 use crate::{
     Attempt, Class, Error, Party, Verdict,
     gateway::{
         body_meter::BodyMeter,
-        meter::{EncodedLength, content_length},
+        meter::{EncodedBytes, EncodedLength, content_length},
     },
 };
+
+const MIB: u64 = 1 << 20;
 
 pub(super) struct Allowance {
     max_response: u64,
     read: u64,
+    /// The length that the head states, for a body that is not being decoded.
+    stated: Option<u64>,
+    /// Set if the body is being decoded. The gateway bills what comes over the wire.
+    encoded: Option<EncodedBytes>,
+    /// How much of the body has been charged.
+    charged: u64,
     meter: Option<BodyMeter>,
 }
 
 impl Allowance {
-    #[inline]
-    pub(super) fn new(attempt: &Attempt, max_response: u64) -> Self {
+    pub(super) fn new(attempt: &Attempt, head: &Parts, has_body: bool, max_response: u64) -> Self {
+        // Chunks take precedence over a length.
+        let has_length = has_body && !head.headers.contains_key(TRANSFER_ENCODING);
         Self {
             max_response,
             read: 0,
+            stated: content_length(&head.headers).filter(|_| has_length),
+            encoded: head.extensions.get().cloned(),
+            charged: 0,
             meter: attempt.take_body_meter(),
+        }
+    }
+
+    /// Fails if a body that has ended is shorter than its head says.
+    pub(super) fn check_complete(&self) -> Result<(), Error> {
+        match self.stated {
+            Some(stated) if self.read < stated => {
+                let why = format!("it ended after {} of its {stated} bytes", self.read);
+                Err(Error::judged(Verdict::transport(why)))
+            }
+            _ => Ok(()),
         }
     }
 
     /// Fails if the head declares a body that is too long.
     #[inline]
     pub(super) fn check_declared(&self, head: &Parts) -> Result<(), Error> {
-        if self.max_response == u64::MAX {
-            return Ok(());
-        }
         let encoded = head.extensions.get().map(|EncodedLength(length)| *length);
         match encoded.or_else(|| content_length(&head.headers)) {
             Some(length) if length > self.max_response => Err(self.too_long(length)),
@@ -43,9 +63,11 @@ impl Allowance {
     #[inline]
     pub(super) fn take(&mut self, count: usize) -> Result<(), Error> {
         self.read = self.read.saturating_add(count as u64);
+        let on_wire = self.encoded.as_ref().map_or(self.read, EncodedBytes::get);
         if let Some(meter) = &self.meter {
-            meter.add(count as u64);
+            meter.add(on_wire - self.charged);
         }
+        self.charged = on_wire;
         if self.read > self.max_response {
             return Err(self.too_long(self.read));
         }
@@ -60,7 +82,10 @@ impl Allowance {
     fn too_long(&self, length: u64) -> Error {
         let max = self.max_response;
         tracing::debug!(target: "tower_egress", length, max, "a response is too long");
-        let why = format!("the body has {length} bytes or more, and `max_response` is {max}");
+        let mut why = format!("the body has {length} bytes or more, and `max_response` is {max}");
+        if max >= MIB && max.is_multiple_of(MIB) {
+            why += &format!(", or {} MiB", max / MIB);
+        }
         Error::judged(Verdict::new(Class::Terminal, Party::Site, why))
     }
 }

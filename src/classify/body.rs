@@ -9,13 +9,17 @@ use std::{
 };
 
 use bytes::{Buf, Bytes, BytesMut};
-use http::{HeaderMap, response::Parts};
+use http::{HeaderMap, StatusCode, response::Parts};
 use http_body::{Body, Frame, SizeHint};
 use tokio::time::Instant;
 
-use super::{allowance::Allowance, ending::Ending, rules::RuleValues};
+use super::{
+    allowance::Allowance,
+    ending::{Ending, LOOKS_CUT_SHORT},
+    rules::{Rejection, RuleValues, StreamedRules},
+};
 use crate::{
-    Attempt, BoxError, Error, Verdict,
+    Attempt, Bill, BoxError, Error, Party, Verdict,
     attempt::body_end::BodyEnd,
     identity::pool::Loan,
     util::opaque_debug,
@@ -40,7 +44,9 @@ opaque_debug!(ResponseBody<B>);
 /// The part of a body that is still to be streamed, and its timeouts.
 struct Unread<B> {
     reader: Reader<B>,
-    ending: Option<Ending>,
+    checks: Checks,
+    status: StatusCode,
+    bill: Option<Bill>,
     stall_timeout: Duration,
     stalled_since: Option<Instant>,
     body_timeout: Duration,
@@ -50,6 +56,13 @@ struct Unread<B> {
     end: BodyEnd,
     /// A pooled session stays borrowed until the body ends.
     loan: Option<Arc<Loan>>,
+}
+
+/// What a streamed body must still pass.
+#[derive(Default)]
+pub(super) struct Checks {
+    pub(super) ending: Option<Ending>,
+    pub(super) rules: Option<StreamedRules>,
 }
 
 /// A body while it is read to be judged.
@@ -84,6 +97,7 @@ impl<B> Reader<B> {
         mut self,
         head: &mut Parts,
         rules: &RuleValues,
+        checks: Checks,
         attempt: &Attempt,
     ) -> ResponseBody<B> {
         let read = match mem::replace(&mut self.read, Buffer::One(Bytes::new())) {
@@ -96,7 +110,9 @@ impl<B> Reader<B> {
             let is_bounded = rules.body_timeout != Duration::MAX && !self.is_whole();
             Box::new(Unread {
                 reader: self,
-                ending: Ending::new(head, rules.trust_eof, &read),
+                checks,
+                status: head.status,
+                bill: head.extensions.get().cloned(),
                 stall_timeout: rules.timeout,
                 stalled_since: None,
                 body_timeout: rules.body_timeout,
@@ -130,7 +146,9 @@ impl<B: Body<Error: Into<BoxError>>> Reader<B> {
         Self {
             read: Buffer::One(Bytes::new()),
             trailers: None,
-            rest: (!body.is_end_stream()).then(|| Box::pin(body)),
+            // One that is empty is read all the same, if its head says that it should not be.
+            rest: (!body.is_end_stream() || allowance.check_complete().is_err())
+                .then(|| Box::pin(body)),
             allowance,
         }
     }
@@ -171,9 +189,14 @@ impl<B: Body<Error: Into<BoxError>>> Reader<B> {
         };
         let frame = ready!(rest.as_mut().poll_frame(cx));
         let is_last = rest.is_end_stream();
-        let frame = frame.map(|frame| self.admit(frame, is_last));
+        let mut frame = frame.map(|frame| self.admit(frame, is_last));
         if is_last || !matches!(frame, Some(Ok(_))) {
             self.rest = None;
+            if !matches!(frame, Some(Err(_)))
+                && let Err(error) = self.allowance.check_complete()
+            {
+                frame = Some(Err(error));
+            }
         }
         Poll::Ready(frame)
     }
@@ -185,10 +208,8 @@ impl<B: Body<Error: Into<BoxError>>> Reader<B> {
         frame: Result<Frame<B::Data>, B::Error>,
         is_last: bool,
     ) -> Result<Frame<Bytes>, Error> {
-        if let Ok(frame) = &frame {
-            self.allowance
-                .take(frame.data_ref().map_or(0, Buf::remaining))?;
-        }
+        let data = frame.as_ref().ok().and_then(Frame::data_ref);
+        self.allowance.take(data.map_or(0, Buf::remaining))?;
         // A complete body has already been paid for. One that the cap cut short can fail with any
         // error.
         if !is_last || frame.is_err() {
@@ -210,7 +231,12 @@ impl<B: Body<Error: Into<BoxError>>> Unread<B> {
         }
         if let Poll::Ready(frame) = self.reader.poll_rest(cx) {
             self.stalled_since = None;
-            return Poll::Ready(frame.and_then(|frame| self.check_ending(frame).transpose()));
+            let checked = self.check(frame.transpose());
+            if checked.is_err() {
+                self.reader.rest = None;
+                self.checks = Checks::default();
+            }
+            return Poll::Ready(checked.transpose());
         }
         let since = *self.stalled_since.get_or_insert_with(Instant::now);
         let stalls = later(since, self.stall_timeout);
@@ -236,25 +262,43 @@ impl<B: Body<Error: Into<BoxError>>> Unread<B> {
             format!("the body stalled for {:?}", self.stall_timeout)
         };
         self.reader.rest = None;
+        self.checks = Checks::default();
         tracing::debug!(target: "tower_egress", "{why}");
         Error::judged(Verdict::transport(why))
     }
 
-    /// Returns no frame if the error only marks the end of a complete body.
-    fn check_ending(
+    /// Passes a frame on, unless it or the body's end fails a check. An error that only marks the
+    /// end of a complete body becomes that end.
+    fn check(
         &mut self,
-        frame: Result<Frame<Bytes>, Error>,
+        frame: Result<Option<Frame<Bytes>>, Error>,
     ) -> Result<Option<Frame<Bytes>>, Error> {
-        let Some(ending) = &mut self.ending else {
-            return frame.map(Some);
+        let frame = match (frame, &self.checks.ending) {
+            (Err(error), Some(ending)) => ending.excuse(error).map(|()| None)?,
+            (frame, _) => frame?,
         };
-        match frame {
-            Ok(frame) => {
-                ending.push(frame.data_ref().map_or(&[], |data| data));
-                Ok(Some(frame))
+        let status = self.status;
+        let rejected = |Rejection { class, rule }| {
+            Error::judged(Verdict::new(class, Party::Site, rule).with_status(status))
+        };
+        if let Some(data) = frame.as_ref().and_then(Frame::data_ref) {
+            if let Some(ending) = &mut self.checks.ending {
+                ending.push(data);
             }
-            Err(error) => ending.excuse(error).map(|()| None),
+            if let Some(rules) = &mut self.checks.rules {
+                rules.push(data).map_err(rejected)?;
+            }
         }
+        if self.reader.is_whole() {
+            let Checks { ending, rules } = mem::take(&mut self.checks);
+            if ending.is_some_and(|ending| ending.unfinished().is_some()) {
+                return Err(Error::judged(Verdict::transport(LOOKS_CUT_SHORT)));
+            }
+            rules
+                .map_or(Ok(()), |rules| rules.finish())
+                .map_err(rejected)?;
+        }
+        Ok(frame)
     }
 }
 
@@ -279,7 +323,10 @@ impl<B: Body<Error: Into<BoxError>>> Body for ResponseBody<B> {
         }
         match unread {
             Some(unread) => {
-                let frame = unread.poll_frame(cx);
+                let mut frame = unread.poll_frame(cx);
+                if let (Poll::Ready(Some(Err(error))), Some(bill)) = (&mut frame, &unread.bill) {
+                    error.set_bill(bill.clone());
+                }
                 if unread.reader.is_whole() {
                     unread.loan = None;
                     unread.end.report(match &frame {

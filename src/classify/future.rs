@@ -12,10 +12,10 @@ use tokio::time::{Sleep, sleep};
 
 use super::{
     allowance::Allowance,
-    body::{Reader, ResponseBody},
+    body::{Checks, Reader, ResponseBody},
     ending::Ending,
     judge::{Judge, is_redirect},
-    rules::RuleValues,
+    rules::{RuleValues, StreamedRules},
     timeout::Timeout,
 };
 use crate::{
@@ -56,6 +56,10 @@ struct Answer<B> {
     head: Parts,
     reader: Reader<B>,
     verdict: Verdict,
+    /// The body's length is known to whoever made it, so it does not end with a connection.
+    is_sized: bool,
+    /// The rules that go on matching, if the body is streamed.
+    streamed: Option<StreamedRules>,
     redirect_wait: Option<Pin<Box<Sleep>>>,
 }
 
@@ -91,7 +95,7 @@ where
         loop {
             let next = match (this.state.as_mut().project(), &*this.judge) {
                 (StateProj::Called { future }, Some(judge)) => {
-                    let rules = judge.rules()?;
+                    let rules = judge.rules();
                     let result = match future.poll(cx) {
                         Poll::Ready(result) => result.map_err(Error::new),
                         Poll::Pending => {
@@ -117,7 +121,7 @@ where
                     }
                 }
                 (StateProj::Reading { answer }, Some(judge)) => {
-                    let rules = judge.rules()?;
+                    let rules = judge.rules();
                     let reading = required(answer.as_mut())?;
                     let judged = ready!(reading.poll_judge_body(judge, rules, this.timeout, cx));
                     let answer = required(answer.take())?;
@@ -137,10 +141,17 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
     #[inline]
     fn new(response: Response<B>, judge: &Judge, rules: &RuleValues) -> Self {
         let (head, body) = response.into_parts();
-        let allowance = Allowance::new(&judge.attempt, rules.max_response);
+        let allowance = Allowance::new(
+            &judge.attempt,
+            &head,
+            judge.has_body(&head),
+            rules.max_response,
+        );
         Self {
             verdict: judge.head(rules, &head),
             head,
+            is_sized: body.size_hint().exact().is_some(),
+            streamed: None,
             reader: Reader::new(body, allowance),
             redirect_wait: None,
         }
@@ -175,13 +186,21 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
             Poll::Pending if self.verdict.class == Class::Rate => Ok(()),
             Poll::Pending => Err(ready!(timeout.poll(&judge.attempt, rules.timeout, cx))),
         };
-        if let Err(error) = read.or_else(|error| self.check_ending(error, rules)) {
+        if let Err(error) = read.or_else(|error| self.check_ending(error, judge)) {
             return Poll::Ready(Err(self.cut_short(error)));
         }
         self.verdict.buffered = self.reader.is_whole();
         self.verdict.partial = !self.verdict.buffered;
         let body = self.reader.buffered();
-        Poll::Ready(judge.body(rules, &self.head, body, &mut self.verdict))
+        let ending = self.ending(judge);
+        self.streamed = judge.body(&self.head, body, ending.as_ref(), &mut self.verdict)?;
+        Poll::Ready(Ok(()))
+    }
+
+    fn ending(&self, judge: &Judge) -> Option<Ending> {
+        let is_plain = judge.is_plain && !self.is_sized;
+        let trust_eof = judge.rules().trust_eof;
+        Ending::new(&self.head, trust_eof, is_plain, self.reader.buffered())
     }
 
     fn poll_drain_redirect(&mut self, cx: &mut Context<'_>) -> Poll<()> {
@@ -215,8 +234,8 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
     }
 
     /// Returns `Ok` for an error that only marks the end of a complete body.
-    fn check_ending(&self, error: Error, rules: &RuleValues) -> Result<(), Error> {
-        match Ending::new(&self.head, rules.trust_eof, self.reader.buffered()) {
+    fn check_ending(&self, error: Error, judge: &Judge) -> Result<(), Error> {
+        match self.ending(judge) {
             Some(ending) => ending.excuse(error),
             None => Err(error),
         }
@@ -267,8 +286,16 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
             rule = self.verdict.rule(),
             "response judged"
         );
+        let checks = Checks {
+            ending: (!self.reader.is_whole())
+                .then(|| self.ending(judge))
+                .flatten(),
+            rules: self.streamed,
+        };
         self.head.extensions.insert(self.verdict);
-        let body = self.reader.into_body(&mut self.head, rules, attempt);
+        let body = self
+            .reader
+            .into_body(&mut self.head, rules, checks, attempt);
         Ok(Response::from_parts(self.head, body))
     }
 }

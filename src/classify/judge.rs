@@ -1,6 +1,6 @@
 //! The order in which status, signatures and rules decide.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 use http::{
     Method, StatusCode,
@@ -9,16 +9,22 @@ use http::{
 };
 
 use super::{
+    ending::{Ending, LOOKS_CUT_SHORT, end_in_the_same_place},
     history::Origin,
     page::Page,
     rulebook::{ChosenRules, Rulebook},
-    rules::RuleValues,
+    rules::{RuleValues, StreamedRules},
     signature::{Signatures, holds},
 };
 use crate::{
-    Attempt, Class, Error, Verdict,
+    Attempt, Class, Error, Scope, Verdict,
     attempt::Exit,
-    util::{Handle, framing::is_whole_range},
+    text::charset,
+    util::{
+        Handle,
+        framing::{is_whole_range, names_no_coding},
+    },
+    verdict::BY_STATUS_RULE,
 };
 
 const EVENT_STREAM: &[u8] = b"text/event-stream";
@@ -30,12 +36,13 @@ pub(super) struct Judge {
     pub(super) attempt: Attempt,
     pub(super) method: Method,
     pub(super) has_range: bool,
+    pub(super) is_plain: bool,
 }
 
 impl Judge {
     #[inline]
-    pub(super) fn rules(&self) -> Result<&RuleValues, Error> {
-        self.rulebook.rules(&self.chosen)
+    pub(super) fn rules(&self) -> &RuleValues {
+        &self.chosen.settings
     }
 
     #[inline]
@@ -57,13 +64,9 @@ impl Judge {
 
     #[inline]
     fn overrule(&self, rules: &RuleValues, head: &Parts, verdict: &mut Verdict) {
-        if self.chosen.cover_path
-            && let Some((_, class)) = rules
-                .status
-                .iter()
-                .find(|(status, _)| *status == head.status)
-        {
-            verdict.reclass(*class, "status rule", &head.headers);
+        let mut statuses = self.chosen.own.iter().flat_map(|rules| &rules.status);
+        if let Some((_, class)) = statuses.find(|(status, _)| *status == head.status) {
+            verdict.reclass(*class, BY_STATUS_RULE, &head.headers);
         }
         if verdict.class == Class::Rate {
             return;
@@ -71,11 +74,9 @@ impl Judge {
         if let Some(signature) = self.signatures(rules).and_then(|all| all.in_head(head)) {
             verdict.reclass(signature.class, signature.name.clone(), &head.headers);
         } else if head.status.is_redirection()
-            && self.chosen.cover_path
             && let Some(to) = head.headers.get(LOCATION)
-            && let Some(text) = rules
-                .block_redirect
-                .iter()
+            && let Some(text) = (self.chosen.all())
+                .flat_map(|rules| &rules.block_redirect)
                 .find(|text| holds(to.as_bytes(), text))
         {
             verdict.reclass(
@@ -104,46 +105,58 @@ impl Judge {
             && !matches!(head.status.as_u16(), 100..200 | 204 | 205 | 304)
     }
 
-    /// Whether the body is a range, and not a page that was only labelled 206.
-    #[inline]
+    /// Whether the body is the range that was asked for. Some servers send one with the status 200.
     fn is_part(&self, head: &Parts) -> bool {
-        head.status == StatusCode::PARTIAL_CONTENT
-            && (self.has_range || is_whole_range(&head.headers) != Some(true))
+        let is_labelled = head.status == StatusCode::PARTIAL_CONTENT;
+        self.has_range && (is_labelled || is_whole_range(&head.headers) == Some(false))
     }
 
-    /// Fails if the response holds a part of a page that was asked for whole, as a cache can send.
-    #[inline]
+    /// Fails if the response may hold a part of a page that was asked for whole, as a cache can send.
     pub(super) fn check_range(&self, head: &Parts) -> Result<(), String> {
-        let is_unasked = head.status == StatusCode::PARTIAL_CONTENT && !self.has_range;
-        if is_unasked && is_whole_range(&head.headers) == Some(false) {
-            return Err("it is a part of the page, and the request had no `Range`".to_owned());
-        }
-        Ok(())
-    }
-
-    #[inline]
-    pub(super) fn body(
-        &self,
-        rules: &RuleValues,
-        head: &Parts,
-        body: &[u8],
-        verdict: &mut Verdict,
-    ) -> Result<(), Error> {
-        if verdict.class == Class::Rate || self.is_part(head) {
+        if self.has_range || !head.status.is_success() {
             return Ok(());
         }
-        let ruled = verdict.class == Class::Ok
-            && head.status.is_success()
-            && rules.has_body_rules()
-            && self.chosen.cover_path
-            && rules.cover_content_type(&head.headers);
+        match is_whole_range(&head.headers) {
+            Some(false) => {
+                Err("it is a part of the page, and the request had no `Range`".to_owned())
+            }
+            None if head.status == StatusCode::PARTIAL_CONTENT => {
+                Err("it is a 206 that names no range, and the request had no `Range`".to_owned())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The sets of rules that judge this response's body.
+    fn body_rules(&self, head: &Parts, verdict: &Verdict) -> Vec<Arc<RuleValues>> {
+        if verdict.class != Class::Ok || !head.status.is_success() {
+            return Vec::new();
+        }
+        let applies =
+            |it: &&Arc<RuleValues>| it.has_body_rules() && it.cover_content_type(&head.headers);
+        self.chosen.all().filter(applies).cloned().collect()
+    }
+
+    /// Judges a whole body, or the start of a longer one. Returns the rules that go on with the rest.
+    pub(super) fn body(
+        &self,
+        head: &Parts,
+        body: &[u8],
+        ending: Option<&Ending>,
+        verdict: &mut Verdict,
+    ) -> Result<Option<StreamedRules>, Error> {
+        if verdict.class == Class::Rate || self.is_part(head) {
+            return Ok(None);
+        }
+        let rules = self.rules();
+        let sets = self.body_rules(head, verdict);
         if let Some(encoding) = encoding(head).filter(|_| !body.is_empty()) {
             let problem = format!(
                 "a body from {} is still encoded as {encoding:?}, so it cannot be judged: put \
                  DecodeLayer or DecompressionLayer below ClassifyLayer",
                 self.chosen.host
             );
-            if ruled {
+            if !sets.is_empty() {
                 let mut error = Error::config(problem);
                 let verdict = error.verdict_mut();
                 verdict.sent = true;
@@ -153,7 +166,7 @@ impl Judge {
             if rules.signatures && !self.rulebook.warned_of_encoding.swap(true, Relaxed) {
                 tracing::warn!(target: "tower_egress", event = "body_encoded", "{problem}");
             }
-            return Ok(());
+            return Ok(None);
         }
         let page = Page::new(&head.headers, body);
         if let Some(signature) = self
@@ -161,16 +174,55 @@ impl Judge {
             .and_then(|all| all.in_body(head, &page))
         {
             verdict.reclass(signature.class, signature.name.clone(), &head.headers);
-            return Ok(());
+            return Ok(None);
         }
-        let origin = Origin {
-            host: &self.chosen.host,
-            session: (self.attempt.exit_of(&head.extensions)).and_then(Exit::session),
+        let judged = if verdict.partial {
+            let charset = || charset::of(&head.headers, body);
+            let start = |sets| {
+                let mut streamed = StreamedRules::new(sets, charset(), rules.body_limit)?;
+                streamed.push(body).map(|()| streamed)
+            };
+            Some(sets)
+                .filter(|sets| !sets.is_empty())
+                .map(start)
+                .transpose()
+        } else if self.looks_cut_short(head, ending, verdict) {
+            Ok(None)
+        } else {
+            let origin = Origin {
+                host: &self.chosen.host,
+                session: (self.attempt.exit_of(&head.extensions)).and_then(Exit::session),
+            };
+            let judge = |rules: &Arc<RuleValues>| rules.judge_body(head, &page, &origin);
+            sets.iter().try_for_each(judge).map(|()| None)
         };
-        if ruled && let Err(rejection) = rules.judge_body(head, &page, &origin) {
+        Ok(judged.unwrap_or_else(|rejection| {
             verdict.reclass(rejection.class, rejection.rule, &head.headers);
+            None
+        }))
+    }
+
+    /// Makes a page Transient if it is visibly unfinished, unless the attempt before ended in the
+    /// same place. Some sites send every page like that, so the first retry is free.
+    fn looks_cut_short(
+        &self,
+        head: &Parts,
+        ending: Option<&Ending>,
+        verdict: &mut Verdict,
+    ) -> bool {
+        let is_page = verdict.class == Class::Ok && head.status.is_success();
+        let Some(unfinished) = ending.filter(|_| is_page).and_then(Ending::unfinished) else {
+            return false;
+        };
+        let earlier = self.attempt.facts().unfinished;
+        if earlier.is_some_and(|earlier| end_in_the_same_place(earlier, unfinished)) {
+            return false;
         }
-        Ok(())
+        verdict.reclass(Class::Transient, LOOKS_CUT_SHORT, &head.headers);
+        verdict.scope = Scope::Request;
+        verdict.unfinished = Some(unfinished);
+        verdict.cured = earlier.is_none();
+        true
     }
 }
 
@@ -185,8 +237,5 @@ pub(super) fn is_redirect(head: &Parts) -> bool {
 fn encoding(head: &Parts) -> Option<&str> {
     let values = head.headers.get_all(CONTENT_ENCODING).iter();
     let names = values.flat_map(|value| value.to_str().unwrap_or("unreadable").split(','));
-    let harmless = ["", "identity", "none", "utf-8", "utf8", "binary"];
-    names
-        .map(str::trim)
-        .find(|name| !harmless.iter().any(|h| name.eq_ignore_ascii_case(h)))
+    names.map(str::trim).find(|name| !names_no_coding(name))
 }

@@ -28,7 +28,8 @@
 //!
 //! The layer reads the body, up to [`Rules::body_limit`], and then returns all of it unchanged,
 //! including trailers. So a download that is cut short is a Transient error, which can be retried.
-//! A longer body is judged on its start, and the rest is streamed. Event streams, upgrades and
+//! The rest of a longer body is streamed, and fails if it does not pass the rules. Event streams,
+//! upgrades and
 //! requests with [`Rules::head_only`] are judged by the head alone.
 //!
 //! A body over [`Rules::max_response`] is a Terminal error, and the rest of it is not downloaded.
@@ -38,8 +39,9 @@
 //! stream cannot be decoded.
 //!
 //! A body with no declared length, whose connection ends with no TLS close_notify, is complete only
-//! if it ends with `</html>` or [`Rules::trust_eof`] is on. The body of a redirect is never judged,
-//! and cannot fail it.
+//! if it ends with `</html>` or [`Rules::trust_eof`] is on. On `http://`, where every
+//! such body ends like that, HTML or JSON that is visibly unfinished is Transient, unless the attempt
+//! before ended in the same place. The body of a redirect is never judged, and cannot fail it.
 //!
 //! # The timeout
 //!
@@ -66,6 +68,8 @@ mod signature;
 mod timeout;
 mod vendors;
 
+#[cfg(feature = "dead-letter")]
+pub(crate) use self::rules::stored::StoredRules;
 pub use self::{
     body::ResponseBody,
     future::ResponseFuture,

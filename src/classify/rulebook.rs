@@ -3,6 +3,7 @@
 use std::sync::{Arc, atomic::AtomicBool};
 
 use http::Request;
+use parking_lot::RwLock;
 
 use super::{
     rules::{RuleValues, Rules},
@@ -11,7 +12,8 @@ use super::{
 };
 use crate::{
     Error,
-    settings::{HostSettings, LayerConfig, PerHost, Reloadable, Version},
+    identity::chain::Chain,
+    settings::{HostSettings, LayerConfig, LayerState, PerHost},
     util::host::Host,
 };
 
@@ -34,7 +36,7 @@ impl Options {
 
 /// The state that the services of one layer share.
 pub(crate) struct Rulebook {
-    pub(crate) rules: Reloadable<PerHost<RuleValues>>,
+    pub(crate) rules: RwLock<PerHost<RuleValues>>,
     pub(super) signatures: Result<Signatures, String>,
     pub(super) warned_of_encoding: AtomicBool,
 }
@@ -49,7 +51,7 @@ impl From<&LayerConfig<Options>> for Rulebook {
         signatures.retain(|signature| !settings.removed.iter().any(|name| signature.name == *name));
         signatures.extend(settings.added.iter().cloned());
         Self {
-            rules: Reloadable::new(settings.rules.resolve()),
+            rules: RwLock::new(settings.rules.resolve()),
             signatures: match unknown {
                 Some(name) => Err(format!("there is no built-in signature named {name:?}")),
                 None => Signatures::new(signatures),
@@ -59,45 +61,62 @@ impl From<&LayerConfig<Options>> for Rulebook {
     }
 }
 
-/// The rules of one request: its own, or else its host's.
+impl LayerState<Options> for Rulebook {}
+
+/// What applies to one request.
 pub(super) struct ChosenRules {
     pub(super) host: Host,
-    own: Option<Arc<RuleValues>>,
-    version: Version<PerHost<RuleValues>>,
-    /// Whether the rules are for the request's path. Settings and signatures apply either way.
-    pub(super) cover_path: bool,
+    /// Its timeouts and bounds. The rules in this may be for another path.
+    pub(super) settings: Arc<RuleValues>,
+    /// The sets of rules that are for its path: its own, and then its host's.
+    pub(super) own: Vec<Arc<RuleValues>>,
+    /// Those of the URL that was asked for, if it is a later hop with no rules on its body.
+    pub(super) inherited: Vec<Arc<RuleValues>>,
+}
+
+impl ChosenRules {
+    /// The sets whose rules on the body and on redirects apply.
+    pub(super) fn all(&self) -> impl Iterator<Item = &Arc<RuleValues>> {
+        self.own.iter().chain(&self.inherited)
+    }
 }
 
 impl Rulebook {
-    #[inline]
-    pub(super) fn choose<B>(&self, request: &Request<B>, host: Host) -> Result<ChosenRules, Error> {
+    pub(super) fn choose<B>(&self, request: &Request<B>) -> Result<ChosenRules, Error> {
         self.signatures
             .as_ref()
             .map_err(|problem| Error::config(problem.clone()))?;
-        let version = self.rules.version();
-        let hosts = self.rules.at(&version).get(host.as_str())?;
-        let own = request
-            .extensions()
-            .get::<Rules>()
-            .map(|rules| rules.replacing(hosts));
-        let own = own.transpose().map_err(Error::config)?.map(Arc::new);
-        let cover_path = own
-            .as_deref()
-            .unwrap_or(hosts)
-            .cover_path(request.uri().path());
+        let all = self.rules.read();
+        let sets_for = |host: &Host| -> Result<Vec<Arc<RuleValues>>, Error> {
+            let hosts = all.get(host.as_str())?;
+            match request.extensions().get::<Rules>() {
+                Some(rules) => Ok(rules
+                    .over(hosts)
+                    .map_err(Error::config)?
+                    .map(Arc::new)
+                    .into()),
+                None => Ok(vec![hosts.clone()]),
+            }
+        };
+
+        let host = all.host_of(request);
+        let mut own = sets_for(&host)?;
+        let settings = own[0].clone();
+        own.retain(|rules| rules.cover_path(request.uri().path()));
+
+        let mut inherited = Vec::new();
+        if let Some(chain) = Chain::of(request).filter(|chain| chain.hop().is_redirected)
+            && let Some(first_host) = Host::of_uri(chain.first_uri())
+            && !own.iter().any(|rules| rules.has_body_rules())
+        {
+            inherited = sets_for(&all.host_for(first_host))?;
+            inherited.retain(|rules| rules.cover_path(chain.first_uri().path()));
+        }
         Ok(ChosenRules {
             host,
+            settings,
             own,
-            version,
-            cover_path,
+            inherited,
         })
-    }
-
-    #[inline]
-    pub(super) fn rules<'a>(&'a self, chosen: &'a ChosenRules) -> Result<&'a RuleValues, Error> {
-        chosen.own.as_deref().map_or_else(
-            || self.rules.at(&chosen.version).get(chosen.host.as_str()),
-            Ok,
-        )
     }
 }

@@ -8,7 +8,7 @@ use super::{ResponseBody, ResponseFuture, judge::Judge, rulebook::Rulebook};
 use crate::{
     Attempt, BoxError, Error,
     attempt::Stage,
-    util::{self, Handle, framing, host::Host, inner_accessors},
+    util::{self, Handle, framing, host::is_plain, inner_accessors},
 };
 
 /// Judges each response and error. See the [module docs](crate::classify).
@@ -37,7 +37,7 @@ where
 
     #[inline]
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
-        let chosen = match self.rulebook.choose(&request, Host::of(&request)) {
+        let chosen = match self.rulebook.choose(&request) {
             Ok(chosen) => chosen,
             Err(error) => return ResponseFuture::failed(error),
         };
@@ -46,6 +46,7 @@ where
             rulebook: self.rulebook.clone(),
             chosen,
             has_range,
+            is_plain: is_plain(&request),
             attempt: Attempt::at(Stage::Classify, &mut request),
             method: request.method().clone(),
         };

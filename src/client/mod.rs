@@ -54,7 +54,6 @@ mod cache;
 mod connect;
 mod connections;
 mod dial;
-#[cfg(any(feature = "reqwest", feature = "rustls"))]
 mod heads;
 mod http1;
 mod kept;

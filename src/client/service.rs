@@ -2,7 +2,7 @@ use std::{
     cell::{Cell, RefCell},
     future::poll_fn,
     pin::{Pin, pin},
-    sync::Arc,
+    sync::{Arc, OnceLock},
     task::{Context, Poll},
     time::Duration,
 };
@@ -17,7 +17,7 @@ use super::{
     cache::{Cache, Origin},
     connections::{Connections, Role},
     dial::{self, Errand},
-    kept,
+    heads, kept,
     obtain::Owner,
     spares::{Options, Orders, Spares},
     stream::Payer,
@@ -29,6 +29,7 @@ use crate::{
     attempt::{Phase, ahead::Reservation},
     gateway::pass::Pass,
     identity::chain::Chain,
+    settings::TransportSettings,
     util::{self, BoxFuture, host::is_plain, opaque_debug},
 };
 
@@ -53,34 +54,44 @@ const IGNORED: &str = "the closure of `GatewayClient::from_fn` ignored its tunne
 ///
 /// It goes directly below `GatewayAuthLayer`. See the [module docs](crate::client).
 #[must_use]
-pub struct GatewayClient<C>(Arc<Setup<C>>);
+pub struct GatewayClient<C> {
+    build: Arc<dyn Fn(Tunnel) -> C + Send + Sync>,
+    settings: TransportSettings,
+    kind: ClientKind,
+    /// Made by the first request, which can bring a config's settings.
+    setup: Arc<OnceLock<Arc<Setup<C>>>>,
+}
 
 opaque_debug!(GatewayClient<C>);
 
 impl<C> Clone for GatewayClient<C> {
     fn clone(&self) -> Self {
-        Self(self.0.clone())
+        Self {
+            build: self.build.clone(),
+            setup: self.setup.clone(),
+            ..*self
+        }
     }
+}
+
+/// What a client does for itself.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[allow(dead_code, reason = "each ready-made client has its feature")]
+pub(super) enum ClientKind {
+    Custom,
+    /// It calls `Errand::take_over`, so its connections need not be captured.
+    Rustls,
+    /// It adds default headers, which its builder can change.
+    Reqwest,
 }
 
 struct Setup<C> {
     build: Arc<dyn Fn(Tunnel) -> C + Send + Sync>,
+    settings: TransportSettings,
+    kind: ClientKind,
     cache: Arc<Cache<C>>,
     spares: Arc<Spares>,
     connect_timeout: Duration,
-    /// The client calls `Errand::take_over` itself, so its connections need not be captured.
-    reports_connections: bool,
-}
-
-impl<C> Clone for Setup<C> {
-    fn clone(&self) -> Self {
-        Self {
-            build: self.build.clone(),
-            cache: self.cache.clone(),
-            spares: self.spares.clone(),
-            ..*self
-        }
-    }
 }
 
 impl<C> GatewayClient<C> {
@@ -91,25 +102,25 @@ impl<C> GatewayClient<C> {
     /// neither, nothing is sent. It runs for every rotating request, so prepare anything costly,
     /// such as TLS roots, outside it.
     pub fn from_fn(build: impl Fn(Tunnel) -> C + Send + Sync + 'static) -> Self {
-        Self(Arc::new(Setup {
-            build: Arc::new(build),
-            cache: Cache::new(DEFAULT_MAX_CACHED, DEFAULT_IDLE_TIMEOUT),
-            spares: Spares::new(DEFAULT_SPARES),
-            connect_timeout: DEFAULT_CONNECT_TIMEOUT,
-            reports_connections: false,
-        }))
+        Self::of_kind(ClientKind::Custom, build)
     }
 
-    #[cfg(feature = "rustls")]
-    pub(super) fn reporting_connections(mut self) -> Self {
-        self.setup().reports_connections = true;
-        self
+    pub(super) fn of_kind(
+        kind: ClientKind,
+        build: impl Fn(Tunnel) -> C + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            build: Arc::new(build),
+            settings: TransportSettings::default(),
+            kind,
+            setup: Arc::default(),
+        }
     }
 
     /// How long reaching the gateway and its reply to CONNECT may take together.
     /// The default is 20 s.
     pub fn connect_timeout(mut self, timeout: Duration) -> Self {
-        self.setup().connect_timeout = timeout;
+        self.edit().connect_timeout = Some(timeout);
         self
     }
 
@@ -117,39 +128,70 @@ impl<C> GatewayClient<C> {
     /// least recently used client is dropped; its session keeps its exit, on a new tunnel. The
     /// default, 512, suits `ulimit -n 1024`.
     pub fn max_cached(mut self, count: usize) -> Self {
-        self.setup().cache = Cache::new(count, self.0.cache.idle_timeout);
+        self.edit().max_cached = Some(count);
         self
     }
 
     /// How long a sticky session's client is kept unused. The default is 25 s, since gateways
     /// close idle tunnels at 30.
     pub fn idle_timeout(mut self, timeout: Duration) -> Self {
-        self.setup().cache = Cache::new(self.0.cache.capacity, timeout);
+        self.edit().idle_timeout = Some(timeout);
         self
     }
 
     /// How many tunnels may be [dialled ahead](crate::client#dialling-ahead) at once, over all
     /// hosts. The default, 256, suits `ulimit -n 1024`. With 0, none is.
     pub fn max_spare(mut self, count: usize) -> Self {
-        self.setup().spares = Spares::new(Options {
-            max_spare: count,
-            ..self.0.spares.options
-        });
+        self.edit().max_spare = Some(count);
         self
     }
 
     /// How many extra dials [racing](crate::client#racing) may add, as a fraction from 0 to 1.
     /// The default is 0.2, which races about the slowest eighth of dials. 0 turns racing off.
     pub fn race_budget(mut self, share: f64) -> Self {
-        self.setup().spares = Spares::new(Options {
-            race_budget: share,
-            ..self.0.spares.options
-        });
+        // NaN turns racing off too, and would not equal itself.
+        self.edit().race_budget = Some(share.max(0.0));
         self
     }
 
-    fn setup(&mut self) -> &mut Setup<C> {
-        Arc::make_mut(&mut self.0)
+    #[cfg(feature = "serde")]
+    pub(crate) fn with_settings(mut self, settings: TransportSettings) -> Self {
+        *self.edit() = settings.or(self.settings);
+        self
+    }
+
+    fn edit(&mut self) -> &mut TransportSettings {
+        self.setup = Arc::default();
+        &mut self.settings
+    }
+
+    /// Returns the state, under the settings of a config that the request brings.
+    fn setup<B>(&self, request: &Request<B>) -> Result<Arc<Setup<C>>, Error> {
+        let configured = request.extensions().get::<TransportSettings>();
+        let settings = configured.copied().unwrap_or_default().or(self.settings);
+        let setup = self.setup.get_or_init(|| {
+            let max_cached = settings.max_cached.unwrap_or(DEFAULT_MAX_CACHED);
+            let idle_timeout = settings.idle_timeout.unwrap_or(DEFAULT_IDLE_TIMEOUT);
+            let spares = Options {
+                max_spare: settings.max_spare.unwrap_or(DEFAULT_SPARES.max_spare),
+                race_budget: settings.race_budget.unwrap_or(DEFAULT_SPARES.race_budget),
+            };
+            Arc::new(Setup {
+                build: self.build.clone(),
+                settings,
+                kind: self.kind,
+                cache: Cache::new(max_cached, idle_timeout),
+                spares: Spares::new(spares),
+                connect_timeout: settings.connect_timeout.unwrap_or(DEFAULT_CONNECT_TIMEOUT),
+            })
+        });
+        if setup.settings != settings {
+            return Err(Error::config(
+                "a clone of this GatewayClient is in use with another `[transport]` table: give \
+                 both stacks the same, or make a transport for each",
+            ));
+        }
+        Ok(setup.clone())
     }
 }
 
@@ -170,7 +212,8 @@ where
 
     #[inline]
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        ResponseFuture(Box::pin(self.0.clone().send(request)))
+        let setup = self.setup(&request);
+        ResponseFuture(Box::pin(async move { setup?.send(request).await }))
     }
 }
 
@@ -193,6 +236,10 @@ impl<C: Clone + Send + 'static> Setup<C> {
                 .map_err(|e| Error::new(e).unsent())?;
         } else {
             request.headers_mut().remove(PROXY_AUTHORIZATION);
+        }
+
+        if self.kind != ClientKind::Reqwest {
+            heads::add_defaults(request.headers_mut());
         }
 
         let (mut client, connections) = match kept::take(&self.cache, &mut request) {
@@ -249,7 +296,7 @@ impl<C: Clone + Send + 'static> Setup<C> {
             lead: RefCell::new(lead),
         };
         let mut capture = None;
-        if !self.reports_connections {
+        if self.kind != ClientKind::Rustls {
             attempt.mark_sent();
             capture = (is_sticky || is_later_hop).then(|| capture_connection(&mut request));
         }
@@ -262,7 +309,7 @@ impl<C: Clone + Send + 'static> Setup<C> {
             attempt.record_bytes(0);
         }
         if let Ok(response) = &mut result {
-            if !self.reports_connections {
+            if self.kind != ClientKind::Rustls {
                 response.extensions_mut().remove::<Payer>();
             }
             if let Some(uri) = kept_for

@@ -24,6 +24,13 @@ macro_rules! keys {
         impl Table for Section {
             const KEYS: &[&str] = &["require", "reject", "block_redirect", "status", "path", "except_path", "content_type", "headers", $($(stringify!($key),)*)*];
 
+            fn is_reloadable(key: &str) -> bool {
+                $(if [$(stringify!($key)),*].contains(&key) {
+                    return matches!(stringify!($part), "limit" | "rules" | "retries");
+                })*
+                key != "headers"
+            }
+
             fn hint(_: &str) -> &'static str {
                 "A host's name needs quotes, as in [hosts.\"shop.example\"]. "
             }

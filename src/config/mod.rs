@@ -7,7 +7,7 @@ mod requests;
 mod table;
 mod value;
 
-use std::{collections::HashSet, fmt, fs, path::Path};
+use std::{collections::HashSet, fmt, fs::File, io::Read as _, path::Path};
 
 use serde::{
     Deserialize, Deserializer,
@@ -17,17 +17,22 @@ use serde::{
 use self::{
     gateway::GatewayTable,
     keys::Section,
-    requests::{LeaseTable, RedirectTable, TraceTable, TransportTable},
-    table::Read,
+    requests::{LeaseTable, RedirectTable, TraceTable},
+    table::{FixedKeys, Read},
 };
 #[cfg(feature = "hyper")]
 use crate::GatewayClient;
 use crate::{
     CircuitBreakerLayer, ClassifyLayer, Error, Gateway, GatewayAuthLayer, HostLimitLayer,
-    IdentityRetryLayer, Lease, settings::pattern_key, util::text,
+    IdentityRetryLayer, Lease,
+    settings::{TransportSettings, pattern_key},
+    util::text,
 };
 #[cfg(feature = "tower-http")]
 use crate::{redirect::RedirectPolicy, trace::Spans};
+
+/// Room for some 200,000 hosts' tables. Parsing takes about a hundred times a file's size in memory.
+const MAX_SIZE: usize = 16 << 20;
 
 /// The settings of the layers, from TOML or any other self-describing serde format.
 ///
@@ -65,7 +70,9 @@ pub struct Config {
     #[cfg_attr(not(feature = "tower-http"), allow(dead_code))]
     trace: TraceTable,
     #[cfg_attr(not(feature = "hyper"), allow(dead_code))]
-    transport: TransportTable,
+    pub(crate) transport: TransportSettings,
+    #[cfg_attr(not(feature = "tower-http"), allow(dead_code))]
+    fixed: FixedKeys,
 }
 
 /// Applies one field of every section to a layer, as its defaults and per-host settings.
@@ -77,7 +84,7 @@ macro_rules! configured {
         )
     };
 }
-#[cfg(feature = "tower-http")]
+#[cfg(all(feature = "tower-http", feature = "dead-letter"))]
 pub(crate) use configured;
 
 impl Config {
@@ -87,7 +94,8 @@ impl Config {
     ///
     /// [`ErrorKind::Config`](crate::ErrorKind::Config), with the line and the cause.
     pub fn from_toml(text: &str) -> Result<Self, Error> {
-        Self::parse(text).map_err(Error::config)
+        let config = check_size(text.as_bytes()).and_then(|()| Self::parse(text));
+        config.map_err(Error::config)
     }
 
     /// Reads a TOML file. This blocks.
@@ -104,7 +112,11 @@ impl Config {
     }
 
     fn read(path: &Path) -> Result<Self, String> {
-        let bytes = fs::read(path).map_err(|error| error.to_string())?;
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(MAX_SIZE as u64 + 1).read_to_end(&mut bytes))
+            .map_err(|error| error.to_string())?;
+        check_size(&bytes)?;
         let mut config = Self::parse(&text::decode(&bytes)?)?;
         if let Some((gateway, folder)) = config.gateway.as_mut().zip(path.parent()) {
             gateway.resolve_paths(folder);
@@ -163,25 +175,11 @@ impl Config {
         self.apply_to_spans(Spans::new())
     }
 
-    /// Applies the `[transport]` table to a transport.
+    /// Applies the `[transport]` table to a transport, for a stack of your own. `EgressLayer::config`
+    /// does so by itself.
     #[cfg(feature = "hyper")]
-    pub fn transport<C>(&self, mut transport: GatewayClient<C>) -> GatewayClient<C> {
-        if let Some(timeout) = self.transport.connect_timeout {
-            transport = transport.connect_timeout(timeout);
-        }
-        if let Some(count) = self.transport.max_cached {
-            transport = transport.max_cached(count);
-        }
-        if let Some(timeout) = self.transport.idle_timeout {
-            transport = transport.idle_timeout(timeout);
-        }
-        if let Some(count) = self.transport.max_spare {
-            transport = transport.max_spare(count);
-        }
-        if let Some(share) = self.transport.race_budget {
-            transport = transport.race_budget(share);
-        }
-        transport
+    pub fn transport<C>(&self, transport: GatewayClient<C>) -> GatewayClient<C> {
+        transport.with_settings(self.transport)
     }
 
     #[cfg(feature = "tower-http")]
@@ -200,17 +198,13 @@ impl Config {
         self.trace.show_query.iter().fold(spans, Spans::show_query)
     }
 
-    /// Without a `[gateway]` or `[lease]` table, `headers` or `cookies`, the layer keeps the state that it shares.
     #[cfg(feature = "tower-http")]
     pub(crate) fn apply_to_auth(&self, mut layer: GatewayAuthLayer) -> GatewayAuthLayer {
         if let Some(table) = &self.gateway {
             let options = &mut layer.setup.edit().settings;
             options.gateway = table.apply(options.gateway.clone());
         }
-        let sections = self.hosts.iter().map(|(_, section)| section);
-        if (sections.chain([&self.defaults])).any(|it| it.profile != crate::Profile::new()) {
-            layer = configured!(self, layer, profile);
-        }
+        layer = configured!(self, layer, profile);
         match self.lease.clone() {
             Some(lease) => layer.default_lease(lease),
             None => layer,
@@ -234,7 +228,11 @@ impl Config {
 
     /// Returns a [`CircuitBreakerLayer`] with these settings.
     pub fn breaker_layer(&self) -> CircuitBreakerLayer {
-        configured!(self, CircuitBreakerLayer::new(), breaker)
+        self.apply_to_breaker(CircuitBreakerLayer::new())
+    }
+
+    pub(crate) fn apply_to_breaker(&self, layer: CircuitBreakerLayer) -> CircuitBreakerLayer {
+        configured!(self, layer, breaker)
     }
 
     /// Returns a [`DeadLetterLayer`](crate::DeadLetterLayer) with these settings.
@@ -242,6 +240,13 @@ impl Config {
     pub fn dead_letter_layer(&self, queue: &crate::DeadLetterQueue) -> crate::DeadLetterLayer {
         configured!(self, crate::DeadLetterLayer::new(queue), parking)
     }
+}
+
+fn check_size(config: &[u8]) -> Result<(), String> {
+    if config.len() > MAX_SIZE {
+        return Err(format!("a config can have at most {} MiB", MAX_SIZE >> 20));
+    }
+    Ok(())
 }
 
 /// Describes a mistake. TOML's own message quotes the line, which must not show a password.
@@ -274,26 +279,32 @@ struct Tables {
     #[serde(default)]
     trace: Read<TraceTable>,
     #[serde(default)]
-    transport: Read<TransportTable>,
+    transport: Read<TransportSettings>,
 }
 
 impl<'de> Deserialize<'de> for Config {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let tables = Tables::deserialize(deserializer)?;
+        let mut fixed = FixedKeys::default();
+        let host = |(pattern, table): (Pattern, Read<Section>)| {
+            let name = format!("hosts.{:?}", pattern.pattern);
+            (pattern.pattern, table.finish(&name, &mut fixed))
+        };
         Ok(Self {
-            defaults: tables.defaults.0,
-            hosts: tables.hosts.0,
-            gateway: tables.gateway.map(|Read(table)| table),
-            lease: tables.lease.map(|Read(LeaseTable(lease))| lease),
-            redirect: tables.redirect.0,
-            trace: tables.trace.0,
-            transport: tables.transport.0,
+            hosts: tables.hosts.0.into_iter().map(host).collect(),
+            defaults: tables.defaults.finish("defaults", &mut fixed),
+            gateway: tables.gateway.map(|it| it.finish("gateway", &mut fixed)),
+            lease: tables.lease.map(|it| it.finish("lease", &mut fixed).0),
+            redirect: tables.redirect.finish("redirect", &mut fixed),
+            trace: tables.trace.finish("trace", &mut fixed),
+            transport: tables.transport.finish("transport", &mut fixed),
+            fixed,
         })
     }
 }
 
 #[derive(Default)]
-struct Hosts(Vec<(String, Section)>);
+struct Hosts(Vec<(Pattern, Read<Section>)>);
 
 #[derive(Deserialize)]
 #[serde(try_from = "String")]
@@ -328,14 +339,12 @@ impl<'de> Visitor<'de> for Hosts {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
         let mut seen = HashSet::new();
-        while let Some(Pattern { pattern, key }) = map.next_key()? {
-            if !seen.insert(key) {
-                return Err(de::Error::custom(format!(
-                    "the host {pattern:?} has two tables"
-                )));
+        while let Some(pattern) = map.next_key::<Pattern>()? {
+            if !seen.insert(pattern.key.clone()) {
+                let why = format!("the host {:?} has two tables", pattern.pattern);
+                return Err(de::Error::custom(why));
             }
-            let Read(section) = map.next_value()?;
-            self.0.push((pattern, section));
+            self.0.push((pattern, map.next_value()?));
         }
         Ok(self)
     }

@@ -50,26 +50,34 @@ impl Config {
         layer
     }
 
-    /// Changes all three layers, or none.
+    /// Changes all three layers, or none. `applied` are the configs that the stack was built with.
     #[cfg(feature = "tower-http")]
     pub(crate) fn reload_all(
         &self,
+        applied: &[Self],
         classify: &ClassifyLayer,
         retry: &IdentityRetryLayer,
         limit: &HostLimitLayer,
     ) -> Result<(), Error> {
+        let changed = self.fixed.changed_since(applied.iter().map(|it| &it.fixed));
+        if !changed.is_empty() {
+            let keys = changed.join(", ");
+            return Err(Error::config(format!(
+                "nothing was reloaded, since a change to these keys needs a restart: {keys}"
+            )));
+        }
         reload("rules, retries and limits", || {
             let rules = self.resolve(&classify.setup.settings().rules)?;
             let retries = self.resolve(retry.setup.settings())?;
             self.reload_limits(limit)?;
-            classify.setup.state().rules.replace(rules);
-            retry.setup.state().settings.replace(retries);
+            *classify.setup.state().rules.write() = rules;
+            *retry.setup.state().settings.write() = retries;
             Ok(())
         })
     }
 
     fn reload_limits(&self, layer: &HostLimitLayer) -> Result<(), Error> {
-        let hosts = layer.setup.state();
+        let hosts = layer.setup.running();
         hosts.update(|settings| *settings = self.in_place_of_last(settings))
     }
 
@@ -116,7 +124,7 @@ impl ClassifyLayer {
     pub fn reload(&self, config: &Config) -> Result<(), Error> {
         reload("rules", || {
             let rules = config.resolve(&self.setup.settings().rules)?;
-            self.setup.state().rules.replace(rules);
+            *self.setup.running().rules.write() = rules;
             Ok(())
         })
     }
@@ -135,7 +143,7 @@ impl<C> IdentityRetryLayer<C> {
     pub fn reload(&self, config: &Config) -> Result<(), Error> {
         reload("retries", || {
             let retries = config.resolve(self.setup.settings())?;
-            self.setup.state().settings.replace(retries);
+            *self.setup.running().settings.write() = retries;
             Ok(())
         })
     }

@@ -3,7 +3,11 @@
 use std::time::Duration;
 
 use super::{table::Table, value::Value};
-use crate::{Lease, gateway::login::Login, settings::ensure};
+use crate::{
+    Lease,
+    gateway::login::Login,
+    settings::{TransportSettings, ensure},
+};
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct LeaseTable(pub(crate) Lease);
@@ -73,16 +77,7 @@ impl Table for TraceTable {
     }
 }
 
-#[derive(Clone, Debug, Default)]
-pub(crate) struct TransportTable {
-    pub(super) connect_timeout: Option<Duration>,
-    pub(super) max_cached: Option<usize>,
-    pub(super) idle_timeout: Option<Duration>,
-    pub(super) max_spare: Option<usize>,
-    pub(super) race_budget: Option<f64>,
-}
-
-impl Table for TransportTable {
+impl Table for TransportSettings {
     const KEYS: &[&str] = &[
         "connect_timeout",
         "max_cached",

@@ -1,6 +1,6 @@
 //! Reads a table key by key. Each is checked as it is read, so that the format can say where it is.
 
-use std::{fmt, marker::PhantomData};
+use std::{collections::BTreeMap, fmt, marker::PhantomData};
 
 use serde::{
     Deserialize, Deserializer,
@@ -8,6 +8,7 @@ use serde::{
 };
 
 use super::value::Value;
+use crate::util::opaque_debug;
 
 /// The settings of one table.
 pub(super) trait Table: Default {
@@ -15,6 +16,11 @@ pub(super) trait Table: Default {
 
     /// Sets one of the [`KEYS`](Self::KEYS), and checks the result.
     fn set(&mut self, key: &str, value: Value) -> Result<(), String>;
+
+    /// Whether a running stack can take a new value for this key.
+    fn is_reloadable(_key: &str) -> bool {
+        false
+    }
 
     /// A hint to add to the error for this unknown key, or an empty string.
     fn hint(_key: &str) -> &'static str {
@@ -24,7 +30,44 @@ pub(super) trait Table: Default {
 
 /// A table that has been read.
 #[derive(Default)]
-pub(super) struct Read<T>(pub(super) T);
+pub(super) struct Read<T> {
+    table: T,
+    /// The keys that are not reloadable, as they were written.
+    fixed: Vec<(String, Value)>,
+}
+
+impl<T> Read<T> {
+    /// Returns the settings, and adds those that are not reloadable to `fixed`.
+    pub(super) fn finish(self, name: &str, fixed: &mut FixedKeys) -> T {
+        let with_table = |(key, value)| (format!("`{key}` in [{name}]"), value);
+        fixed.0.extend(self.fixed.into_iter().map(with_table));
+        self.table
+    }
+}
+
+/// The keys of a config that apply only to a new stack. Their values can be secret.
+#[derive(Clone, Default)]
+pub(super) struct FixedKeys(BTreeMap<String, Value>);
+
+opaque_debug!(FixedKeys);
+
+#[cfg(feature = "tower-http")]
+impl FixedKeys {
+    /// The keys whose values here differ from those that `applied` have set, one after another.
+    pub(super) fn changed_since<'a>(
+        &'a self,
+        applied: impl Iterator<Item = &'a Self>,
+    ) -> Vec<&'a str> {
+        let old: BTreeMap<_, _> = applied.flat_map(|keys| &keys.0).collect();
+        let removed = old.keys().copied().filter(|key| !self.0.contains_key(*key));
+        let changed = self
+            .0
+            .iter()
+            .filter(|(key, value)| old.get(key) != Some(value));
+        let keys = changed.map(|(key, _)| key).chain(removed);
+        keys.map(String::as_str).collect()
+    }
+}
 
 impl<'de, T: Table> Deserialize<'de> for Read<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -41,10 +84,13 @@ impl<'de, T: Table> Visitor<'de> for Read<T> {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
         while let Some(key) = map.next_key_seed(KeySeed::<T>(PhantomData))? {
-            map.next_value_seed(ValueSeed {
-                table: &mut self.0,
+            let value = map.next_value_seed(ValueSeed {
+                table: &mut self.table,
                 key: &key,
             })?;
+            if !T::is_reloadable(&key) {
+                self.fixed.push((key, value));
+            }
         }
         Ok(self)
     }
@@ -76,9 +122,9 @@ struct ValueSeed<'a, T> {
 }
 
 impl<'de, T: Table> DeserializeSeed<'de> for ValueSeed<'_, T> {
-    type Value = ();
+    type Value = Value;
 
-    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Value, D::Error> {
         let Self { table, key } = self;
         let result = Value::deserialize(deserializer).map_err(|_| "it cannot be read".to_owned());
         let with_key = |why: String| {
@@ -89,7 +135,7 @@ impl<'de, T: Table> DeserializeSeed<'de> for ValueSeed<'_, T> {
             }
         };
         result
-            .and_then(|value| table.set(key, value))
+            .and_then(|value| table.set(key, value.clone()).map(|()| value))
             .map_err(with_key)
             .map_err(de::Error::custom)
     }

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use crate::Class;
 
-#[derive(Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 #[serde(untagged)]
 pub(super) enum Value {
     Bool(bool),

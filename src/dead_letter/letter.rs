@@ -1,13 +1,14 @@
-use std::{fmt, time::SystemTime};
+use std::{fmt, sync::Arc, time::SystemTime};
 
 use bytes::Bytes;
 use http::{Request, Uri};
 
 use super::record::Record;
-use crate::ErrorKind;
+use crate::{ErrorKind, attempt::marks::Omitted};
 
 /// The kinds of failure that may be temporary.
-pub(super) const PARKED: [ErrorKind; 6] = [
+pub(super) const PARKED: [ErrorKind; 7] = [
+    ErrorKind::Terminal,
     ErrorKind::Exhausted,
     ErrorKind::RouteUnavailable,
     ErrorKind::Overloaded,
@@ -35,11 +36,24 @@ impl Letter {
         })
     }
 
-    /// Returns the request, with its lease. If it fails again, it is parked as this same letter.
+    /// Returns the request, with its lease and rules. If it fails again, it is parked as this same
+    /// letter.
+    ///
+    /// Add the [`omitted_headers`](Self::omitted_headers) to it, and its validator if it had one.
+    /// Without them it fails with [`ErrorKind::Config`], and the letter stays.
     ///
     /// `B` can be `Full<Bytes>`. For another body, take `Bytes` and use [`Request::map`].
     pub fn request<B: From<Bytes>>(&self) -> Request<B> {
-        self.request.clone().map(B::from)
+        let mut request = self.request.clone().map(B::from);
+        if let Some(omitted) = request.extensions_mut().get_mut::<Omitted>() {
+            omitted.were_supplied = Arc::default();
+        }
+        request
+    }
+
+    /// Returns the names of the credentials that the request had, and that were not stored.
+    pub fn omitted_headers(&self) -> &[String] {
+        self.record.omitted()
     }
 
     /// Returns the request's URL.
@@ -47,7 +61,7 @@ impl Letter {
         self.request.uri()
     }
 
-    /// Returns the letter's key: a hash of its request and lease.
+    /// Returns the letter's key: a hash of its request, with its lease and rules.
     pub fn key(&self) -> &str {
         &self.record.key
     }

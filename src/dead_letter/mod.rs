@@ -33,17 +33,18 @@
 //! ```
 //!
 //! The layer parks Exhausted, RouteUnavailable, Overloaded, Gateway, Transport and Shutdown
-//! failures, and still returns the error. The letter is durable by then;
+//! failures, and Terminal ones that are not [permanent](crate::Error::is_permanent). It still
+//! returns the error. The letter is durable by then;
 //! [`Error::is_parked`](crate::Error::is_parked)
 //! says so, and if it could not be parked, the error says why.
 //!
 //! Replay is at least once: a letter is removed only when it is acknowledged. Parking the same
 //! request twice keeps one letter, with a count and the later due time.
 //!
-//! A letter keeps the method, URL, headers, body, [`Lease`](crate::Lease) and
-//! [`Repeatable`](crate::Repeatable) mark. It keeps no other extension, and no sensitive header
-//! unless [`Parking::sensitive_headers`] says so. Requests that differ in nothing else are one
-//! letter, so give each account's requests a session name of their own.
+//! A letter keeps the method, URL, headers, body, [`Lease`](crate::Lease), [`Rules`](crate::Rules)
+//! and [`Repeatable`](crate::Repeatable) mark, and no other extension. It keeps no validator, and no
+//! credential unless [`Parking::sensitive_headers`] says so. It records what it lacks, and its replay
+//! fails until that is supplied.
 
 mod file;
 mod journal;

@@ -1,21 +1,24 @@
 //! The stored form of a letter, version 1. docs/dead-letters.md describes it.
 
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::{
+    hash::Hasher,
+    sync::Arc,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
 
-use base64::{Engine, engine::general_purpose::STANDARD};
 use http::{HeaderName, HeaderValue, Request, header, request::Parts};
 use serde::{Deserialize, Serialize};
-use siphasher::sip128::SipHasher24;
+use siphasher::sip128::{Hasher128, SipHasher24};
 
-use crate::{Error, Lease, Repeatable, util::time::FOREVER};
+use crate::{
+    Error, Lease, Repeatable, Rules,
+    attempt::marks::Omitted,
+    classify::StoredRules,
+    util::{secret::is_credential, stored_bytes::StoredBytes, time::FOREVER},
+};
 
 /// The format version that is written, and the only one that is read.
 const VERSION: u32 = 1;
-
-/// A header whose name contains one of these probably carries a credential.
-const SENSITIVE_WORDS: [&str; 9] = [
-    "auth", "cookie", "token", "secret", "password", "api-key", "apikey", "api_key", "session",
-];
 
 /// One line of a dead-letter file.
 pub(crate) enum StoredLine {
@@ -41,29 +44,27 @@ pub(crate) struct Record {
     pub(super) due: SystemTime,
 }
 
-/// The request. The key is a hash of this.
+/// The request. The key is a hash of this, and of the values of the omitted headers.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct StoredRequest {
     method: String,
     url: String,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     headers: Vec<(String, StoredBytes)>,
+    /// The names of the headers that are not stored.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    omitted: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     body: Option<StoredBytes>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     lease: Option<StoredLease>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    rules: Option<StoredRules>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     repeatable: bool,
 }
 
-/// Bytes, stored as text if they are UTF-8, so that the file can be searched.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(untagged)]
-enum StoredBytes {
-    Text(String),
-    Binary { base64: String },
-}
-
+/// With neither `inherits_kind` nor `inherits_place`, it takes nothing from the default lease.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 struct StoredLease {
@@ -83,8 +84,12 @@ struct StoredLease {
     city: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     asn: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    strict: Option<bool>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
-    strict: bool,
+    inherits_kind: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    inherits_place: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -96,7 +101,11 @@ struct Ack {
 
 /// Marks a replayed request, so that it is parked again as the letter that it came from.
 #[derive(Clone)]
-pub(super) struct Replayed(String);
+pub(super) struct Replayed {
+    key: String,
+    /// The request had a validator, which its replay must supply.
+    pub(super) lacks_validator: bool,
+}
 
 impl StoredLine {
     /// Only a letter that can be made into a request is accepted. No error quotes the line.
@@ -150,32 +159,46 @@ impl Record {
         wait: Duration,
         keep_sensitive: bool,
     ) -> Result<Self, String> {
-        let kept = |(name, value): &(&HeaderName, &HeaderValue)| {
-            *name != header::PROXY_AUTHORIZATION && (keep_sensitive || !is_sensitive(name, value))
+        let all = head.headers.iter();
+        let all = all.filter(|(name, _)| *name != header::PROXY_AUTHORIZATION);
+        let mut all: Vec<(&HeaderName, &HeaderValue)> = all.collect();
+        all.sort_by_key(|(name, _)| name.as_str());
+        let (secrets, kept): (Vec<_>, Vec<_>) = all
+            .into_iter()
+            .partition(|(name, value)| !keep_sensitive && is_credential(name, value));
+
+        // A replay can have got a header from its host's settings, below this layer.
+        let earlier = head.extensions.get::<Omitted>().into_iter();
+        let earlier = earlier.flat_map(|it| &*it.names);
+        let earlier = earlier.filter(|name| !head.headers.contains_key(*name));
+        let omitted = secrets.iter().map(|(name, _)| *name).chain(earlier);
+        let mut omitted: Vec<_> = omitted.map(HeaderName::to_string).collect();
+        omitted.dedup();
+
+        let store = |(name, value): (&HeaderName, &HeaderValue)| {
+            (name.to_string(), value.as_bytes().into())
         };
-        let mut headers: Vec<_> = head
-            .headers
-            .iter()
-            .filter(kept)
-            .map(|(name, value)| (name.to_string(), value.as_bytes().into()))
-            .collect();
-        headers.sort_by(|(a, _), (b, _): &(String, StoredBytes)| a.cmp(b));
         let request = StoredRequest {
             method: head.method.to_string(),
             url: head.uri.to_string(),
-            headers,
+            headers: kept.into_iter().map(store).collect(),
+            omitted,
             body: (!body.is_empty()).then(|| body.into()),
             lease: head.extensions.get::<Lease>().map(StoredLease::from),
+            rules: head.extensions.get::<Rules>().map(StoredRules::from),
             repeatable: head.extensions.get::<Repeatable>().is_some(),
         };
-        let key = match head.extensions.get() {
-            Some(Replayed(key)) => key.clone(),
-            None => format!(
-                "{:032x}",
-                SipHasher24::new()
-                    .hash(json(&request)?.as_bytes())
-                    .as_u128()
-            ),
+        let key = match head.extensions.get::<Replayed>() {
+            Some(replayed) => replayed.key.clone(),
+            None => {
+                let mut hasher = SipHasher24::new();
+                hasher.write(json(&request)?.as_bytes());
+                for (_, value) in secrets {
+                    hasher.write(value.as_bytes());
+                    hasher.write(b"\n");
+                }
+                format!("{:032x}", hasher.finish128().as_u128())
+            }
         };
         let parked = SystemTime::now();
         Ok(Self {
@@ -192,6 +215,10 @@ impl Record {
         })
     }
 
+    pub(super) fn omitted(&self) -> &[String] {
+        &self.request.omitted
+    }
+
     pub(super) fn to_json(&self) -> Result<String, String> {
         json(self)
     }
@@ -201,14 +228,29 @@ impl Record {
             method,
             url,
             headers,
+            omitted,
             body,
             lease,
+            rules,
             repeatable,
         } = &self.request;
         let mut request = Request::builder()
             .method(&**method)
             .uri(url)
-            .extension(Replayed(self.key.clone()));
+            .extension(Replayed {
+                key: self.key.clone(),
+                lacks_validator: rules.as_ref().is_some_and(StoredRules::lacks_validator),
+            });
+        if !omitted.is_empty() {
+            let names: Result<_, _> = omitted.iter().map(HeaderName::try_from).collect();
+            request = request.extension(Omitted {
+                names: names.map_err(|_| "it has a bad name in `omitted`")?,
+                were_supplied: Arc::default(),
+            });
+        }
+        if let Some(rules) = rules {
+            request = request.extension(Rules::try_from(rules)?);
+        }
         for (name, value) in headers {
             request = request.header(name, value.decode()?);
         }
@@ -225,35 +267,6 @@ impl Record {
     }
 }
 
-fn is_sensitive(name: &HeaderName, value: &HeaderValue) -> bool {
-    value.is_sensitive()
-        || SENSITIVE_WORDS
-            .iter()
-            .any(|word| name.as_str().contains(word))
-}
-
-impl From<&[u8]> for StoredBytes {
-    fn from(bytes: &[u8]) -> Self {
-        match str::from_utf8(bytes) {
-            Ok(text) => Self::Text(text.to_owned()),
-            Err(_) => Self::Binary {
-                base64: STANDARD.encode(bytes),
-            },
-        }
-    }
-}
-
-impl StoredBytes {
-    fn decode(&self) -> Result<Vec<u8>, String> {
-        match self {
-            Self::Text(text) => Ok(text.clone().into_bytes()),
-            Self::Binary { base64 } => STANDARD
-                .decode(base64)
-                .map_err(|_| "it has bad base64".to_owned()),
-        }
-    }
-}
-
 impl From<&Lease> for StoredLease {
     fn from(lease: &Lease) -> Self {
         // Round up, so that a ttl under a second does not become zero.
@@ -264,16 +277,19 @@ impl From<&Lease> for StoredLease {
                 ttl.as_secs().saturating_add(1)
             }
         };
+        let explicit = lease.explicit();
         Self {
             session: lease.get_session().map(str::to_owned),
             pool: lease.get_pool().map(str::to_owned),
-            max_uses: lease.get_max_uses(),
-            ttl: lease.get_ttl().map(whole_seconds),
+            max_uses: explicit.max_uses,
+            ttl: explicit.ttl.map(whole_seconds),
             country: lease.get_country().map(str::to_owned),
             region: lease.get_region().map(str::to_owned),
             city: lease.get_city().map(str::to_owned),
             asn: lease.get_asn(),
-            strict: lease.is_strict(),
+            strict: explicit.strict,
+            inherits_kind: !lease.names_a_kind(),
+            inherits_place: !explicit.anywhere,
         }
     }
 }
@@ -282,8 +298,12 @@ impl From<&StoredLease> for Lease {
     fn from(stored: &StoredLease) -> Self {
         let mut lease = match &stored.session {
             Some(session) => Self::sticky(session),
+            None if stored.inherits_kind => Self::default(),
             None => Self::rotating(),
         };
+        if !stored.inherits_place {
+            lease = lease.anywhere();
+        }
         if let Some(pool) = &stored.pool {
             lease = lease.pool(pool);
         }
@@ -305,7 +325,10 @@ impl From<&StoredLease> for Lease {
         if let Some(asn) = stored.asn {
             lease = lease.asn(asn);
         }
-        lease.strict(stored.strict)
+        if let Some(strict) = stored.strict {
+            lease = lease.strict(strict);
+        }
+        lease
     }
 }
 

@@ -1,22 +1,27 @@
 use std::{
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
     time::Duration,
 };
 
-use http::Request;
+use http::{HeaderMap, Request};
 use http_body::Body;
 use http_body_util::{BodyExt, Limited};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::{DeadLetterQueue, letter::PARKED, record::Record, settings::ParkingValues};
+use super::{
+    DeadLetterQueue,
+    letter::PARKED,
+    record::{Record, Replayed},
+    settings::ParkingValues,
+};
 use crate::{
-    BoxError, CloneBody, CopyBody, Error, ErrorKind, Lease,
-    attempt::marks::{Applied, CanaryMark},
+    BoxError, CloneBody, CopyBody, Error, ErrorKind, Lease, Rules,
+    attempt::marks::{Applied, CanaryMark, Omitted},
     attempt::repeat::{copy_request, is_repeatable},
     settings::PerHost,
-    util::host::Host,
     util::{self, BoxFuture, Handle, inner_accessors, opaque_debug, polled_after_completion},
 };
 
@@ -47,7 +52,7 @@ impl<S, C> DeadLetter<S, C> {
             return Ok(None);
         }
         let mut spare = Box::new(Spare {
-            settings: self.settings.get(Host::of(request).as_str())?.clone(),
+            settings: self.settings.of(request)?.clone(),
             copy: copy_request(request, &self.copy),
             applied: None,
             queue: queue.clone(),
@@ -76,8 +81,10 @@ where
 
     #[inline]
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
-        let state = match self.keep_spare(&mut request) {
+        let spare = check_validator(&request).and_then(|()| self.keep_spare(&mut request));
+        let state = match spare {
             Ok(spare) => State::Called {
+                omitted: still_omitted(&request),
                 future: self.inner.call(request),
                 spare,
             },
@@ -89,6 +96,45 @@ where
     }
 }
 
+fn check_validator<B>(request: &Request<B>) -> Result<(), Error> {
+    let extensions = request.extensions();
+    let is_needed = extensions
+        .get::<Replayed>()
+        .is_some_and(|it| it.lacks_validator);
+    if is_needed && !extensions.get().is_some_and(Rules::has_validator) {
+        return Err(Error::config(
+            "the letter was stored without its validator: add it to the request's `Rules`",
+        ));
+    }
+    Ok(())
+}
+
+/// The headers that a replay lacks so far. `GatewayAuthLayer` adds a host's, and then checks again.
+fn still_omitted<B>(request: &Request<B>) -> Option<Omitted> {
+    let omitted = request.extensions().get::<Omitted>()?;
+    omitted
+        .check(request.headers())
+        .is_err()
+        .then(|| omitted.clone())
+}
+
+/// Without `GatewayAuthLayer`, a replay that lacks a header is sent. Its result must not end the
+/// letter.
+fn check_supplied<T>(omitted: Option<Omitted>, result: Result<T, Error>) -> Result<T, Error> {
+    let ends_letter = result
+        .as_ref()
+        .err()
+        .is_none_or(|it| it.kind() == ErrorKind::Terminal);
+    if let Some(omitted) = omitted.filter(|_| ends_letter) {
+        omitted.check(&HeaderMap::new())?;
+    }
+    result
+}
+
+fn is_worth_parking(error: &Error) -> bool {
+    PARKED.contains(&error.kind()) && !error.is_permanent()
+}
+
 /// The longest that a site's `Retry-After` can delay a letter. Some sites put an epoch time in
 /// `Retry-After`.
 const LONGEST_ASKED: Duration = Duration::from_secs(24 * 3600);
@@ -98,7 +144,7 @@ struct Spare<B> {
     copy: Option<Request<B>>,
     /// Present if the request is unsafe to repeat.
     applied: Option<Applied>,
-    settings: ParkingValues,
+    settings: Arc<ParkingValues>,
     queue: DeadLetterQueue,
 }
 
@@ -150,7 +196,7 @@ pin_project! {
 pin_project! {
     #[project = StateProj]
     enum State<F, B> {
-        Called { #[pin] future: F, spare: Option<Box<Spare<B>>> },
+        Called { #[pin] future: F, spare: Option<Box<Spare<B>>>, omitted: Option<Omitted> },
         // The error is returned once the request has been parked.
         Failing { error: BoxFuture<Error> },
         Done,
@@ -172,10 +218,14 @@ where
         let mut state = self.project().state;
         let result = loop {
             match state.as_mut().project() {
-                StateProj::Called { future, spare } => {
+                StateProj::Called {
+                    future,
+                    spare,
+                    omitted,
+                } => {
                     let result = ready!(future.poll(cx)).map_err(Error::new);
-                    match (result, spare.take()) {
-                        (Err(error), Some(spare)) if PARKED.contains(&error.kind()) => {
+                    match (check_supplied(omitted.take(), result), spare.take()) {
+                        (Err(error), Some(spare)) if is_worth_parking(&error) => {
                             let error = Box::pin(spare.park(error));
                             state.set(State::Failing { error });
                         }

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use crate::settings::{HostSettings, LayerConfig, PerHost, settings};
+use crate::settings::{HostSettings, LayerConfig, LayerState, PerHost, settings};
 
 settings! {
     /// How [`DeadLetterLayer`](super::DeadLetterLayer) parks a host's requests.
@@ -11,7 +11,8 @@ settings! {
         /// Whether sensitive headers, and a login in the URL, are stored. Off by default.
         ///
         /// A header is sensitive if it is marked so, or its name contains `auth`, `cookie`, `token`,
-        /// `secret`, `password`, `session` or `api-key`. `Proxy-Authorization` is never stored.
+        /// `secret`, `password`, `session`, `key` or the like. A letter that lacks one is not sent
+        /// until its replay supplies it. `Proxy-Authorization` is never stored.
         sensitive_headers: bool = false,
         /// The longest request body that is parked, in bytes. The default is 16 MiB.
         max_body: usize = 16 << 20,
@@ -29,3 +30,5 @@ impl From<&LayerConfig<HostSettings<Parking>>> for PerHost<ParkingValues> {
         config.settings.resolve()
     }
 }
+
+impl LayerState<HostSettings<Parking>> for PerHost<ParkingValues> {}

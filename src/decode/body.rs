@@ -12,7 +12,10 @@ use super::{
     coding::{Coding, invalid},
     pipeline::{Output, Pipeline},
 };
-use crate::{BoxError, util::opaque_debug, verdict::failure::lacks_close_notify};
+use crate::{
+    BoxError, gateway::meter::EncodedBytes, util::opaque_debug,
+    verdict::failure::lacks_close_notify,
+};
 
 /// How many steps may write nothing before the task yields. Streams can be empty, and a small body
 /// can inflate to millions of them, which must not delay the attempt's timeout.
@@ -43,6 +46,7 @@ enum State {
 struct Decoding {
     pipeline: Pipeline,
     ends_with_connection: bool,
+    read: EncodedBytes,
 }
 
 impl<B> ResponseBody<B> {
@@ -51,10 +55,16 @@ impl<B> ResponseBody<B> {
         Self { inner, state }
     }
 
-    pub(super) fn decoding(inner: B, codings: Vec<Coding>, ends_with_connection: bool) -> Self {
+    pub(super) fn decoding(
+        inner: B,
+        codings: Vec<Coding>,
+        ends_with_connection: bool,
+        read: EncodedBytes,
+    ) -> Self {
         let state = State::Decoding(Box::new(Decoding {
             pipeline: Pipeline::new(codings),
             ends_with_connection,
+            read,
         }));
         Self { inner, state }
     }
@@ -120,7 +130,10 @@ impl Decoding {
             }
             match ready!(poll_bytes(inner.as_mut(), cx)) {
                 Some(Ok(frame)) => match frame.into_data() {
-                    Ok(data) => self.pipeline.push(&data),
+                    Ok(data) => {
+                        self.read.add(data.len());
+                        self.pipeline.push(&data);
+                    }
                     Err(trailers) => {
                         self.finish()?;
                         return Poll::Ready(Some(Ok(trailers)));

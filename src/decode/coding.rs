@@ -4,29 +4,10 @@ use std::{fmt, io};
 
 use http::{HeaderMap, HeaderValue, header::CONTENT_ENCODING};
 
-use crate::util::framing::{check_transfer_coding, codings};
+use crate::util::framing::{check_transfer_coding, codings, names_no_coding};
 
 /// A proxy that compresses again makes two, and its transfer coding three. Each takes memory.
 const MAX_DEPTH: usize = 3;
-
-/// Codings that change a body, and cannot be undone here. Any other unknown name is a server's
-/// mistake, such as a charset, which browsers ignore.
-const UNSUPPORTED: [&str; 14] = [
-    "aes128gcm",
-    "bzip2",
-    "compress",
-    "dcb",
-    "dcz",
-    "exi",
-    "lz4",
-    "lzma",
-    "pack200-gzip",
-    "sdch",
-    "snappy",
-    "x-bzip2",
-    "x-compress",
-    "xz",
-];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Coding {
@@ -80,7 +61,7 @@ pub(super) fn to_undo(headers: &HeaderMap) -> io::Result<Vec<Coding>> {
             continue;
         }
         let name = String::from_utf8_lossy(name).to_ascii_lowercase();
-        if UNSUPPORTED.contains(&name.as_str()) {
+        if !names_no_coding(&name) {
             return Err(invalid(format!("its coding {name:?} is not supported")));
         }
         tracing::debug!(target: "tower_egress", name, "ignoring a Content-Encoding that is none");

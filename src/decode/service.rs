@@ -14,7 +14,7 @@ use tower_service::Service;
 use super::{body::ResponseBody, coding};
 use crate::{
     adapters::encoding::normalize_encoding,
-    gateway::meter::{EncodedLength, content_length},
+    gateway::meter::{EncodedBytes, EncodedLength, content_length},
     util::{framing, inner_accessors, opaque_debug},
 };
 
@@ -124,7 +124,9 @@ fn decode<B>(response: Response<B>, accepted: Option<&HeaderValue>) -> Response<
                 head.extensions.insert(EncodedLength(length));
             }
             head.headers.remove(CONTENT_LENGTH);
-            ResponseBody::decoding(body, codings, ends_with_connection)
+            let read = EncodedBytes::default();
+            head.extensions.insert(read.clone());
+            ResponseBody::decoding(body, codings, ends_with_connection, read)
         }
         Err(why) => ResponseBody::undecodable(body, &why),
     };

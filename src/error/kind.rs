@@ -6,10 +6,11 @@ use std::fmt;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// The request would fail again: a 404, a bad certificate, a redirect loop.
+    /// A retry now would fail too: a 404, a 401, a bad certificate, a redirect loop.
+    /// [`Error::is_permanent`](crate::Error::is_permanent) says whether it ever could pass.
     Terminal,
     /// The gateway refuses the account or has been down for too long, the spending cap is reached,
-    /// or the password cannot be read. Stop the job.
+    /// the password cannot be read, or every host has a bad certificate. Stop the job.
     Gateway,
     /// The retry layer gave up. [`Error::reason`](crate::Error::reason) says why.
     Exhausted,

@@ -5,7 +5,7 @@ mod kind;
 use std::{borrow::Cow, error::Error as StdError, fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::{HeaderMap, StatusCode};
+use http::{HeaderMap, StatusCode, Uri};
 use tokio::{sync::Semaphore, time::Instant};
 
 pub use self::kind::{ErrorKind, Reason};
@@ -30,6 +30,7 @@ struct Inner {
     reason: Option<Reason>,
     verdict: Verdict,
     attempts: Vec<Verdict>,
+    uri: Option<Uri>,
     headers: Option<HeaderMap>,
     /// The reason phrase of the gateway's answer. It is shown once any secret in it is hidden.
     phrase: Option<String>,
@@ -56,6 +57,7 @@ impl Error {
             Some(Self(inner)) => Self(Box::new(Inner {
                 verdict: inner.verdict.clone(),
                 attempts: inner.attempts.clone(),
+                uri: inner.uri.clone(),
                 headers: inner.headers.clone(),
                 phrase: inner.phrase.clone(),
                 body: inner.body.clone(),
@@ -136,6 +138,26 @@ impl Error {
         &self.0.attempts
     }
 
+    /// Whether the failure shows that the request is not worth making again.
+    ///
+    /// That is so for a 400, 404, 405, 410, 411, 414, 415, 416, 422, 501 or 505, for a URL that is
+    /// invalid, and for what a `status` rule or a layer of your own calls Terminal. Any other
+    /// [`Terminal`](ErrorKind::Terminal) error, such as a 401 or a bad certificate, may pass later,
+    /// and is parked.
+    pub fn is_permanent(&self) -> bool {
+        self.0.kind == ErrorKind::Terminal && self.0.verdict.is_permanent()
+    }
+
+    /// Whether the site may have acted on the request, so that sending it again could repeat that.
+    pub fn may_have_been_applied(&self) -> bool {
+        self.0.verdict.may_have_been_applied()
+    }
+
+    /// The URL of the last hop, if the stack follows redirects.
+    pub fn uri(&self) -> Option<&Uri> {
+        self.0.uri.as_ref()
+    }
+
     /// The status of the last response.
     pub fn status(&self) -> Option<StatusCode> {
         self.0.verdict.status
@@ -190,6 +212,7 @@ impl Error {
             retry_at: verdict.wait.map(|wait| later(Instant::now(), wait)),
             verdict,
             attempts: Vec::new(),
+            uri: None,
             headers: None,
             phrase: None,
             body: Bytes::new(),
@@ -252,6 +275,11 @@ impl Error {
 
     pub(crate) fn take_reason_phrase(&mut self) -> Option<String> {
         self.0.phrase.take()
+    }
+
+    #[cfg(feature = "tower-http")]
+    pub(crate) fn set_uri(&mut self, uri: Uri) {
+        self.0.uri = Some(uri);
     }
 
     pub(crate) fn set_bill(&mut self, bill: Bill) {

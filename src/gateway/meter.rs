@@ -1,6 +1,9 @@
 //! Charges an attempt's bytes to its request and to the account.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
 
 use http::{HeaderMap, header::CONTENT_LENGTH};
 
@@ -41,6 +44,21 @@ impl Observer for Meter {
 /// the header.
 #[derive(Clone, Copy)]
 pub(crate) struct EncodedLength(pub(crate) u64);
+
+/// A response extension: how many bytes a decoder has read from the wire so far. Clones share it.
+#[derive(Clone, Default)]
+pub(crate) struct EncodedBytes(Arc<AtomicU64>);
+
+impl EncodedBytes {
+    #[cfg(feature = "decode")]
+    pub(crate) fn add(&self, count: usize) {
+        self.0.fetch_add(count as u64, Relaxed);
+    }
+
+    pub(crate) fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
 
 #[inline]
 pub(crate) fn content_length(headers: &HeaderMap) -> Option<u64> {

@@ -1,24 +1,34 @@
 //! What the hops of one request's redirects share.
+//!
+//! A cookie is only ever sent from the exit that received it, and none is left out. So a hop that
+//! carries cookies, and can no longer get that exit, is refused. The redirect layer then *restarts*
+//! the request from its first URL, and a rotating one gets a session of its own.
+#![cfg_attr(
+    not(feature = "tower-http"),
+    allow(dead_code, reason = "no layer makes a chain")
+)]
 
-use std::{any::Any, sync::Arc, time::Duration};
+use std::{any::Any, sync::Arc};
 
-use http::{HeaderMap, Response, Uri, header::LOCATION};
+use http::{
+    HeaderMap, Request, Response, Uri,
+    header::{LOCATION, SET_COOKIE},
+};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::{
-    exit_state::ExitState,
-    jar::Jar,
-    pool::{Loan, Pool},
-};
-use crate::Bill;
+use super::{exit_state::ExitState, jar::Jar, pool::Loan};
+use crate::{Bill, Verdict};
 
-/// A request extension, which the redirect policy adds. Clones share it.
+/// A request extension, which the redirect layer adds. Clones share it.
 #[derive(Clone)]
 pub(crate) struct Chain(Arc<Shared>);
 
 struct Shared {
     bill: Bill,
+    first_uri: Uri,
+    /// Whether the first request can be sent again.
+    can_restart: bool,
     state: Mutex<State>,
 }
 
@@ -26,20 +36,39 @@ struct Shared {
 struct State {
     /// When the first hop arrived. The others keep its place in a queue.
     arrival: Option<Instant>,
-    /// `None` before the first redirect.
-    history: Option<Box<History>>,
+    deadline: Option<Instant>,
+    /// The failed attempts that have led to restarts. They count towards `max_attempts`.
+    failures: Vec<Verdict>,
+    /// A rotating request must keep one exit for all hops.
+    needs_session: bool,
+    /// A hop has been to a host that keeps cookies.
+    has_cookie_session: bool,
+    /// The session that the next hop is sent under, if it is pooled or the request's own.
+    loan: Option<Arc<Loan>>,
+    progress: Progress,
 }
 
-struct History {
-    /// The URLs that have redirected.
-    visited: Vec<Uri>,
-    /// The exit of the latest of them, and the cookies that it has received.
-    exit: Arc<ExitState>,
-    jar: Arc<Jar>,
-    loan: Option<Arc<Loan>>,
+/// What a restart discards.
+#[derive(Default)]
+struct Progress {
+    hop: Hop,
+    jar: Jar,
+    /// The exits that have received cookies.
+    cookie_exits: Vec<Arc<ExitState>>,
+    /// The exit of the latest redirect, and its tunnel.
+    exit: Option<Arc<ExitState>>,
     tunnel: Option<Arc<dyn KeptTunnel>>,
-    /// Lends a rotating request a session, once its redirects have turned out to need one.
-    own_pool: Option<Arc<Pool>>,
+}
+
+/// The hop that is being sent.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Hop {
+    /// It follows a redirect.
+    pub(crate) is_redirected: bool,
+    /// It goes to another origin than the first URL's.
+    pub(crate) is_cross_origin: bool,
+    /// It has cookies that an earlier hop has received.
+    pub(crate) carries_cookies: bool,
 }
 
 /// The tunnel of a rotating request, kept for its next hop. Dropping it closes the tunnel.
@@ -53,34 +82,85 @@ pub(crate) trait KeptTunnel: Any + Send + Sync {
 #[derive(Clone)]
 pub(crate) struct Kept(pub(crate) Arc<dyn KeptTunnel>);
 
-/// A hop that was answered with a redirect.
-pub(crate) struct Hop {
-    pub(crate) uri: Uri,
-    pub(crate) exit: Arc<ExitState>,
-    pub(crate) loan: Option<Arc<Loan>>,
-    pub(crate) tunnel: Option<Kept>,
-}
-
-#[inline]
 pub(crate) fn is_redirect<B>(response: &Response<B>) -> bool {
     response.status().is_redirection() && response.headers().contains_key(LOCATION)
 }
 
+/// For the redirect layer.
 impl Chain {
-    /// Each hop adds to `bill`.
-    #[cfg(feature = "tower-http")]
-    #[inline]
-    pub(crate) fn new(bill: Bill) -> Self {
-        let state = Mutex::default();
-        Self(Arc::new(Shared { bill, state }))
+    /// Each hop adds to `bill`. A request that cannot restart has its session from the start.
+    pub(crate) fn new(bill: Bill, first_uri: Uri, can_restart: bool) -> Self {
+        let state = State {
+            needs_session: !can_restart,
+            ..State::default()
+        };
+        Self(Arc::new(Shared {
+            bill,
+            first_uri,
+            can_restart,
+            state: Mutex::new(state),
+        }))
+    }
+
+    /// Keeps the cookies that a redirect from `uri` sets.
+    pub(crate) fn store_cookies(&self, uri: &Uri, headers: &HeaderMap) {
+        let progress = &mut self.0.state.lock().progress;
+        if headers.contains_key(SET_COOKIE) {
+            progress.jar.store(uri, headers);
+            progress.cookie_exits.extend(progress.exit.clone());
+        }
+    }
+
+    /// Moves on to the hop for `uri`, and returns the cookies that it must carry.
+    pub(crate) fn begin_hop(&self, uri: &Uri, is_cross_origin: bool) -> Vec<u8> {
+        let progress = &mut self.0.state.lock().progress;
+        let cookies = progress.jar.cookies_for(uri);
+        progress.hop = Hop {
+            is_redirected: true,
+            is_cross_origin,
+            carries_cookies: !cookies.is_empty(),
+        };
+        cookies
+    }
+
+    /// Goes back to the first hop. `failures` are all attempts that count so far.
+    pub(crate) fn restart(&self, failures: Vec<Verdict>) {
+        let mut state = self.0.state.lock();
+        state.failures = failures;
+        let discarded = std::mem::take(&mut state.progress);
+        // Closing its tunnel takes other locks.
+        drop(state);
+        drop(discarded);
+    }
+}
+
+/// For the layers below it.
+impl Chain {
+    pub(crate) fn of<B>(request: &Request<B>) -> Option<&Self> {
+        request.extensions().get()
     }
 
     pub(crate) fn bill(&self) -> &Bill {
         &self.0.bill
     }
 
+    pub(crate) fn first_uri(&self) -> &Uri {
+        &self.0.first_uri
+    }
+
+    pub(crate) fn can_restart(&self) -> bool {
+        self.0.can_restart
+    }
+
+    pub(crate) fn hop(&self) -> Hop {
+        self.0.state.lock().progress.hop
+    }
+
+    pub(crate) fn failures(&self) -> Vec<Verdict> {
+        self.0.state.lock().failures.clone()
+    }
+
     /// Returns when an earlier hop arrived, if one did.
-    #[inline]
     pub(crate) fn arrive(&self, now: Instant) -> Option<Instant> {
         let mut state = self.0.state.lock();
         let earlier = state.arrival;
@@ -88,48 +168,70 @@ impl Chain {
         earlier
     }
 
-    /// Keeps a hop's exit for the next, with the cookies in `headers`. Cookies of any other exit
-    /// are dropped.
-    pub(crate) fn follow(&self, hop: Hop, headers: &HeaderMap) {
+    /// Returns the earliest of a hop's `deadline` and those of the hops before it.
+    pub(crate) fn share_deadline(&self, deadline: Option<Instant>) -> Option<Instant> {
         let mut state = self.0.state.lock();
-        let mut old = state.history.take();
-        let same_exit = old.as_ref().filter(|it| Arc::ptr_eq(&it.exit, &hop.exit));
-        let jar = same_exit.map(|it| it.jar.clone()).unwrap_or_default();
-        jar.store(&hop.uri, headers);
-        let mut history = History {
-            visited: Vec::new(),
-            exit: hop.exit,
-            jar,
-            loan: hop.loan,
-            tunnel: hop.tunnel.map(|Kept(tunnel)| tunnel),
-            own_pool: None,
-        };
-        if let Some(old) = &mut old {
-            history.visited = std::mem::take(&mut old.visited);
-            history.own_pool = old.own_pool.take();
-        }
-        history.visited.push(hop.uri);
-        state.history = Some(Box::new(history));
+        state.deadline = state.deadline.into_iter().chain(deadline).min();
+        state.deadline
+    }
+
+    /// Keeps the exit that has received a redirect, for the next hop.
+    pub(crate) fn keep_exit(
+        &self,
+        exit: Arc<ExitState>,
+        loan: Option<Arc<Loan>>,
+        tunnel: Option<Kept>,
+    ) {
+        let mut state = self.0.state.lock();
+        state.progress.exit = Some(exit);
+        let old_loan = std::mem::replace(&mut state.loan, loan);
+        let tunnel = tunnel.map(|Kept(tunnel)| tunnel);
+        let old_tunnel = std::mem::replace(&mut state.progress.tunnel, tunnel);
         drop(state);
-        drop(old);
+        drop((old_loan, old_tunnel));
     }
 
-    /// The cookies that earlier hops have received on `exit`.
-    #[inline]
-    pub(crate) fn jar_of(&self, exit: &Arc<ExitState>) -> Option<Arc<Jar>> {
-        self.read(|history| Arc::ptr_eq(&history.exit, exit).then(|| history.jar.clone()))
+    /// Whether the hop carries cookies that `exit` has not received. `None` is a new exit.
+    pub(crate) fn has_cookies_of_other_exit(&self, exit: Option<&Arc<ExitState>>) -> bool {
+        let progress = &self.0.state.lock().progress;
+        let is_other = |receiver| exit.is_none_or(|exit| !Arc::ptr_eq(exit, receiver));
+        progress.hop.carries_cookies && progress.cookie_exits.iter().any(is_other)
     }
 
-    /// The pooled session of the previous hop, unless it has ended.
+    pub(crate) fn needs_session(&self) -> bool {
+        self.0.state.lock().needs_session
+    }
+
+    pub(crate) fn ask_for_session(&self) {
+        self.0.state.lock().needs_session = true;
+    }
+
+    /// Whether a request with no lease uses the session that keeps cookies. From the first hop to a
+    /// host that keeps them, all hops do, unless changing exits would end the request.
+    pub(crate) fn uses_cookie_session(&self, host_keeps_cookies: bool) -> bool {
+        let mut state = self.0.state.lock();
+        let may_change_exit = self.0.can_restart || !state.progress.hop.carries_cookies;
+        state.has_cookie_session |= host_keeps_cookies && may_change_exit;
+        state.has_cookie_session
+    }
+
+    /// The session of the previous hop, if it was borrowed and has not ended.
     pub(crate) fn loan(&self) -> Option<Arc<Loan>> {
-        let loan = self.read(|history| history.loan.clone())?;
+        let loan = self.0.state.lock().loan.clone()?;
         loan.is_alive().then_some(loan)
     }
 
+    /// As [`loan`](Self::loan), with `lend` for a request that has none.
+    pub(crate) fn loan_or(&self, lend: impl FnOnce() -> Arc<Loan>) -> Arc<Loan> {
+        let loan = self.loan().unwrap_or_else(lend);
+        let replaced = self.0.state.lock().loan.replace(loan.clone());
+        drop(replaced);
+        loan
+    }
+
     /// Whether the tunnel of the previous hop can carry a request for `uri`. If not, it is closed.
-    #[inline]
     pub(crate) fn has_tunnel_to(&self, uri: &Uri) -> bool {
-        let Some(tunnel) = self.read(|history| history.tunnel.clone()) else {
+        let Some(tunnel) = self.0.state.lock().progress.tunnel.clone() else {
             return false;
         };
         let leads_there = tunnel.leads_to(uri);
@@ -140,32 +242,14 @@ impl Chain {
     }
 
     /// The rotating exit of the previous hop, if its tunnel can carry a request for `uri`.
-    #[inline]
     pub(crate) fn exit_with_tunnel_to(&self, uri: &Uri) -> Option<Arc<ExitState>> {
         if !self.has_tunnel_to(uri) {
             return None;
         }
-        self.read(|history| Some(history.exit.clone()))
+        self.0.state.lock().progress.exit.clone()
     }
 
     pub(crate) fn take_tunnel(&self) -> Option<Kept> {
-        self.read(|history| history.tunnel.take()).map(Kept)
-    }
-
-    /// The pool for a rotating request that was redirected back to a URL, but cannot send the
-    /// cookies that were set for it. With a new exit for each hop, it would loop forever.
-    #[inline]
-    pub(crate) fn own_pool(&self, uri: &Uri, ttl: Duration) -> Option<Arc<Pool>> {
-        self.read(|history| {
-            if history.visited.contains(uri) && !history.jar.cookies_for(uri).is_empty() {
-                history.own_pool.get_or_insert_with(|| Pool::new(ttl));
-            }
-            history.own_pool.clone()
-        })
-    }
-
-    #[inline]
-    fn read<R>(&self, act: impl FnOnce(&mut History) -> Option<R>) -> Option<R> {
-        act(self.0.state.lock().history.as_mut()?)
+        self.0.state.lock().progress.tunnel.take().map(Kept)
     }
 }

@@ -11,7 +11,7 @@ use crate::Lease;
 /// request. If a step is blocked, or the ttl has expired since the session's first send, the step
 /// ends with [`SessionRetired`](crate::ErrorKind::SessionRetired). Propagate that with `?`, and the
 /// closure is called again. Keep tokens inside the closure, so that none crosses from one exit to
-/// the next. With [`Profile::cookies`](crate::Profile::cookies), the exit keeps the cookies.
+/// the next. The exit keeps the cookies that the steps receive.
 ///
 /// ```
 /// use tower::{Service, ServiceExt};

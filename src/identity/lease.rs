@@ -24,6 +24,10 @@ pub(crate) const DEFAULT_MAX_USES: u32 = 50;
 /// # Ok::<(), http::Error>(())
 /// ```
 ///
+/// What a request's lease does not say comes from the [default
+/// lease](crate::GatewayAuthLayer::default_lease). So `Lease::sticky("job-42")` keeps the default's
+/// country, and `Lease::default().country("br")` its session or pool.
+///
 /// A lease is checked when it is sent: a place that the gateway could not be asked for fails the
 /// request with [`ErrorKind::Config`](crate::ErrorKind::Config), before any I/O. Clones are cheap.
 #[derive(Clone, Debug, Default)]
@@ -35,21 +39,29 @@ pub struct Lease {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 struct Options {
-    session: Option<Box<str>>,
-    pool: Option<Box<str>>,
+    kind: Option<Kind>,
     max_uses: Option<u32>,
     ttl: Option<Duration>,
     country: Option<Box<str>>,
     region: Option<Box<str>>,
     city: Option<Box<str>>,
     asn: Option<u32>,
-    strict: bool,
+    strict: Option<bool>,
+    /// No part of the place is inherited.
+    anywhere: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Kind {
+    Rotating,
+    Sticky(Box<str>),
+    Pooled(Box<str>),
 }
 
 impl Lease {
-    /// A new exit for every request. This is the default.
+    /// A new exit for every request. This is what a request gets if no lease says otherwise.
     pub fn rotating() -> Self {
-        Self::default()
+        Self::default().with(|options| options.kind = Some(Kind::Rotating))
     }
 
     /// One exit for all requests that use this name, until it is blocked or its ttl expires.
@@ -61,10 +73,7 @@ impl Lease {
     }
 
     pub(crate) fn named(self, name: &str) -> Self {
-        self.with(|options| {
-            options.session = Some(name.into());
-            options.pool = None;
-        })
+        self.with(|options| options.kind = Some(Kind::Sticky(name.into())))
     }
 
     /// Any good exit, for pages that do not depend on each other.
@@ -79,10 +88,7 @@ impl Lease {
 
     /// Makes this lease [`pooled`](Self::pooled) under `name`, in the same place.
     pub fn pool(self, name: impl AsRef<str>) -> Self {
-        self.with(|options| {
-            options.pool = Some(name.as_ref().into());
-            options.session = None;
-        })
+        self.with(|options| options.kind = Some(Kind::Pooled(name.as_ref().into())))
     }
 
     /// How many requests a pooled session sends before it is replaced. The default is 50.
@@ -95,13 +101,14 @@ impl Lease {
         self.named(name.as_ref())
     }
 
-    /// Removes the country, region, city and ASN.
+    /// Removes the country, region, city and ASN, and inherits none of the default lease's.
     pub fn anywhere(self) -> Self {
         self.with(|options| {
             options.country = None;
             options.region = None;
             options.city = None;
             options.asn = None;
+            options.anywhere = true;
         })
     }
 
@@ -133,17 +140,23 @@ impl Lease {
 
     /// Whether the gateway must fail rather than fall back to a wider area. Off by default.
     pub fn strict(self, strict: bool) -> Self {
-        self.with(|options| options.strict = strict)
+        self.with(|options| options.strict = Some(strict))
     }
 
     /// The session's name, if the lease is sticky.
     pub fn get_session(&self) -> Option<&str> {
-        self.options.session.as_deref()
+        match &self.options.kind {
+            Some(Kind::Sticky(name)) => Some(name),
+            _ => None,
+        }
     }
 
     /// The pool's name, if the lease is pooled.
     pub fn get_pool(&self) -> Option<&str> {
-        self.options.pool.as_deref()
+        match &self.options.kind {
+            Some(Kind::Pooled(name)) => Some(name),
+            _ => None,
+        }
     }
 
     /// How many requests a session sends, if the lease is pooled.
@@ -180,7 +193,7 @@ impl Lease {
 
     /// Whether the place is strict.
     pub fn is_strict(&self) -> bool {
-        self.options.strict
+        self.options.strict.unwrap_or(false)
     }
 
     /// The country that a request names, or the empty string.
@@ -191,6 +204,46 @@ impl Lease {
             .get()
             .and_then(Self::get_country)
             .unwrap_or_default()
+    }
+
+    /// Whether it says that it is rotating, sticky or pooled.
+    pub(crate) fn names_a_kind(&self) -> bool {
+        self.options.kind.is_some()
+    }
+
+    /// Fills the gaps from `default`. No part of a place is inherited if it could lie outside what
+    /// this lease names.
+    pub(crate) fn inheriting(&self, default: &Self) -> Self {
+        let default = &*default.options;
+        self.clone().with(|own| {
+            own.kind = own.kind.take().or_else(|| default.kind.clone());
+            own.max_uses = own.max_uses.or(default.max_uses);
+            own.ttl = own.ttl.or(default.ttl);
+            if own.anywhere {
+                return;
+            }
+            own.strict = own.strict.or(default.strict);
+            if own.country.is_some() && own.country != default.country {
+                return;
+            }
+            own.country.clone_from(&default.country);
+            own.asn = own.asn.or(default.asn);
+            if own.region.is_none() && own.city.is_none() {
+                own.region.clone_from(&default.region);
+                own.city.clone_from(&default.city);
+            }
+        })
+    }
+
+    /// What it sets, of the keys whose getters cannot tell that from a default.
+    #[cfg(feature = "dead-letter")]
+    pub(crate) fn explicit(&self) -> Explicit {
+        Explicit {
+            max_uses: self.options.max_uses,
+            ttl: self.options.ttl,
+            strict: self.options.strict,
+            anywhere: self.options.anywhere,
+        }
     }
 
     pub(crate) fn names_a_place(&self) -> bool {
@@ -213,6 +266,14 @@ impl Lease {
         change(Arc::make_mut(&mut self.options));
         self
     }
+}
+
+#[cfg(feature = "dead-letter")]
+pub(crate) struct Explicit {
+    pub(crate) max_uses: Option<u32>,
+    pub(crate) ttl: Option<Duration>,
+    pub(crate) strict: Option<bool>,
+    pub(crate) anywhere: bool,
 }
 
 impl PartialEq for Lease {

@@ -1,6 +1,8 @@
 //! Which exit a request is sent from: leases, sessions, pools, cookies, credentials and flows.
 
 pub(crate) mod chain;
+#[cfg(feature = "cookies")]
+mod cookie_date;
 pub(crate) mod credentials;
 pub(crate) mod exit;
 pub(crate) mod exit_state;
@@ -10,7 +12,7 @@ pub(crate) mod flow_run;
 pub(crate) mod jar;
 pub(crate) mod lease;
 pub(crate) mod member;
-pub(crate) mod memo;
+
 pub(crate) mod place;
 pub(crate) mod pool;
 pub(crate) mod session;

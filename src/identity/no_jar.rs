@@ -8,7 +8,7 @@ pub(crate) struct Jar(());
 impl Jar {
     pub(crate) fn store(&self, _: &Uri, _: &HeaderMap) {}
 
-    pub(crate) fn cookies_for(&self, _: &Uri) -> Vec<(Vec<u8>, Vec<u8>)> {
+    pub(crate) fn cookies_for(&self, _: &Uri) -> Vec<u8> {
         Vec::new()
     }
 }

@@ -1,6 +1,6 @@
 //! All that the limiter keeps for one host.
 
-use std::{task::Waker, time::Duration};
+use std::time::Duration;
 
 use tokio::time::Instant;
 
@@ -98,11 +98,6 @@ impl HostState {
     /// Why the request at `place` is the next in turn, if it is.
     pub(super) fn turn_of(&self, place: Place) -> Option<Pick> {
         self.queue.turn_of(place, self.room())
-    }
-
-    #[inline]
-    pub(super) fn next_waker(&self) -> Option<Waker> {
-        self.queue.next_waker(self.room())
     }
 
     #[inline]

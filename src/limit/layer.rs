@@ -15,7 +15,8 @@ use crate::{
 
 /// Applies [`HostLimit`]. See the [module docs](crate::limit).
 ///
-/// All services made by a layer, or by its clones, share one set of limits.
+/// All services made by a layer, or by its clones, share one set of limits. So clones must agree: if
+/// one is given other settings, its requests fail with [`ErrorKind::Config`](crate::ErrorKind::Config).
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct HostLimitLayer {
@@ -46,7 +47,7 @@ impl HostLimitLayer {
     /// are then unchanged.
     pub fn update_defaults(&self, limit: Limit) -> Result<(), Error> {
         self.setup
-            .state()
+            .running()
             .update(|settings| settings.defaults(limit))
     }
 
@@ -58,7 +59,7 @@ impl HostLimitLayer {
     /// are then unchanged.
     pub fn update_host(&self, pattern: &str, limit: Limit) -> Result<(), Error> {
         self.setup
-            .state()
+            .running()
             .update(|settings| settings.host(pattern, limit))
     }
 }

@@ -58,6 +58,8 @@ pub(super) struct Queue {
     arrivals: u64,
     /// The one request that is asking the fleet for a slot. Nothing may overtake it.
     asking: Option<(Place, Pick)>,
+    /// The request that was next in turn after the latest change to the host.
+    turn: Option<Place>,
     returning: BTreeSet<Place>,
     pub(super) lanes: Lanes,
     pub(super) detour: Detour,
@@ -167,9 +169,18 @@ impl Queue {
     }
 
     #[inline]
-    pub(super) fn next_waker(&self, room: Room) -> Option<Waker> {
-        let (next, _) = self.next(room)?;
-        Some(self.places.get(&next)?.waker.clone())
+    pub(super) fn next_waker(&mut self, room: Room) -> Option<Waker> {
+        self.turn = None;
+        self.pass_turn(room)
+    }
+
+    /// Returns the waker of the next request, if the turn has passed to it since the last call.
+    pub(super) fn pass_turn(&mut self, room: Room) -> Option<Waker> {
+        let next = self.next(room).map(|(place, _)| place);
+        if std::mem::replace(&mut self.turn, next) == next {
+            return None;
+        }
+        Some(self.places.get(&next?)?.waker.clone())
     }
 
     pub(super) fn wakers(&self) -> impl Iterator<Item = Waker> {

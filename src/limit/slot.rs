@@ -83,7 +83,13 @@ impl Slot {
             state.open = state.open.saturating_sub(usize::from(finished));
             self.grace = state.limit.grace;
             let news = state.news(effect);
-            (report, pause, urgency, news, state.next_waker())
+            (
+                report,
+                pause,
+                urgency,
+                news,
+                state.queue.next_waker(state.room()),
+            )
         });
         let (report, pause, urgency, news, next) = settled?;
         self.is_held = !finished;

@@ -28,6 +28,7 @@ use crate::{
         ahead::Survey,
         queue_watch::{QueueGuard, QueueWatch},
     },
+    identity::chain::Chain,
     util::{
         BoxFuture, Handle,
         host::Host,
@@ -60,7 +61,7 @@ pub(super) fn arrive<B>(
     attempt: &Attempt,
 ) -> Result<Arrival, Error> {
     let now = Instant::now();
-    let host = Host::of(request);
+    let host = limiter.hosts.host_of(request);
     let in_fleet = limiter.hosts.fleet.is_some();
     let lease = request.extensions().get::<Lease>();
     let lane = Lane::of(request, lease, &limiter.survey);
@@ -87,8 +88,9 @@ pub(super) fn arrive<B>(
             Ok(Arrival::Admitted { slot, has_rate })
         }
         Reception::Queue(place) => {
-            let count =
-                |QueueWatch(counter): &_| counter.join(applicant.host.as_str(), &applicant.country);
+            let count = |QueueWatch(counter): &_| {
+                counter.join(Host::of(request).as_str(), &applicant.country)
+            };
             let counted = request.extensions().get().map(count);
             let mut waiter = Box::new(Waiter::new(applicant, place, now));
             waiter._counted = counted;
@@ -287,6 +289,9 @@ impl Waiter {
         if let Some(lease) = request.extensions().get::<Lease>() {
             stand_in.extensions_mut().insert(lease.clone());
         }
+        if let Some(chain) = Chain::of(request) {
+            stand_in.extensions_mut().insert(chain.clone());
+        }
         if let Some(reservation) = pipeline.reserve(stand_in) {
             request.extensions_mut().insert(reservation);
         }
@@ -307,18 +312,14 @@ impl Waiter {
         let now = Instant::now();
         // A returning request was counted when it first left the queue.
         let lead_time = lead_time(&limiter.survey, now).filter(|_| self.earlier.is_none());
-        let (step, next, cued) = limiter.hosts.with(host, now, |state| {
+        let (step, cued) = limiter.hosts.with(host, now, |state| {
             let max_wait = state.limit.max_wait;
             self.gives_up = (max_wait != Duration::MAX && self.earlier.is_none())
                 .then(|| later(self.arrived, max_wait));
             state.queue.set_waker(self.place, waker);
             let clock = state.clock.read(now);
-            let mut next = None;
-            if authority == Authority::Fallback
-                && state.fall_back(limiter.hosts.workers.load(Relaxed), clock)
-            {
-                // With fewer slots, the turn may have passed to a borrower.
-                next = state.next_waker();
+            if authority == Authority::Fallback {
+                state.fall_back(limiter.hosts.workers.load(Relaxed), clock);
             }
             let borrows = state.room() != Room::Any && self.earlier.is_none();
             let step = match self.earlier {
@@ -342,18 +343,15 @@ impl Waiter {
                 if let Some(lead_time) = lead_time {
                     state.count_departure(now - self.arrived, lead_time, clock);
                 }
-                if state.open < state.limit.concurrency {
-                    next = state.next_waker();
-                }
             }
             let mut cued = Vec::new();
             if lead_time.is_some() {
                 cued = state.queue.cue(state.window(clock), self.place, now);
                 self.is_cued |= state.queue.take_cue(self.place);
             }
-            (step, next, cued)
+            (step, cued)
         })?;
-        for waker in next.into_iter().chain(cued) {
+        for waker in cued {
             waker.wake();
         }
         Ok(step)
@@ -429,14 +427,8 @@ impl Drop for Waiter {
         let Some(Applicant { limiter, host, .. }) = &self.applicant else {
             return;
         };
-        let left = limiter.hosts.table.get(host.key(), |state| {
-            let was_next = state.turn_of(self.place).is_some();
-            let own = state.queue.leave(self.place);
-            (own, state.next_waker().filter(|_| was_next))
-        });
-        if let Some((_, Some(next))) = left {
-            next.wake();
-        }
+        let leave = |state: &mut HostState| state.queue.leave(self.place);
+        drop(limiter.hosts.with(host, Instant::now(), leave));
     }
 }
 

@@ -1,7 +1,8 @@
 //! The table of each host's retry budgets.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
+use parking_lot::RwLock;
 use tokio::time::Instant;
 
 use super::{
@@ -10,7 +11,7 @@ use super::{
 };
 use crate::{
     Class,
-    settings::{HostSettings, LayerConfig, PerHost, Reloadable},
+    settings::{HostSettings, LayerConfig, LayerState, PerHost, Sibling},
     store::{
         Call, Entry, Fleet, KeyType, Retention, Script, Table,
         replica::{self, Replica, Shared, Urgency},
@@ -24,8 +25,8 @@ const MEMORY: Duration = Duration::from_secs(600);
 static BUDGET: Script = Script::new(&[("budget", KeyType::State)], include_str!("budget.lua"));
 
 pub(crate) struct Budgets {
-    pub(crate) settings: Reloadable<PerHost<RetryValues>>,
-    table: Table<HostBudget>,
+    pub(crate) settings: RwLock<PerHost<RetryValues>>,
+    table: Arc<Table<HostBudget>>,
     clock: Clock,
     fleet: Option<Fleet>,
 }
@@ -53,11 +54,24 @@ impl Entry for HostBudget {
 impl From<&LayerConfig<HostSettings<Retries>>> for Budgets {
     fn from(config: &LayerConfig<HostSettings<Retries>>) -> Self {
         Self {
-            settings: Reloadable::new(config.settings.resolve()),
-            table: Table::default(),
+            settings: RwLock::new(config.resolve(&config.settings)),
+            table: Arc::default(),
             clock: Clock::starting_at(Instant::now()),
             fleet: config.fleet.clone(),
         }
+    }
+}
+
+impl LayerState<HostSettings<Retries>> for Budgets {
+    fn shared_with(
+        sibling: Sibling<'_, HostSettings<Retries>, Self>,
+        config: &LayerConfig<HostSettings<Retries>>,
+    ) -> Result<Option<Handle<Self>>, &'static str> {
+        Ok(Some(Handle::new(Self {
+            table: sibling.state.table.clone(),
+            clock: sibling.state.clock,
+            ..Self::from(config)
+        })))
     }
 }
 
@@ -145,12 +159,16 @@ impl Shared for SharedBudget {
         &self,
         act: impl FnOnce(&mut Replica<Budget>, &RetryValues) -> R,
     ) -> Option<R> {
-        let version = self.budgets.settings.version();
-        let settings = self.budgets.settings.at(&version);
-        let settings = settings.get(self.host.as_str()).ok()?;
+        let settings = self
+            .budgets
+            .settings
+            .read()
+            .get(self.host.as_str())
+            .cloned()
+            .ok()?;
         Some(
             self.budgets
-                .with(&self.host, |budget| act(budget, settings)),
+                .with(&self.host, |budget| act(budget, &settings)),
         )
     }
 

@@ -115,7 +115,7 @@ where
                     };
                     *this.request = copy_request(&request, this.copy);
                     let progress = required(this.progress.as_mut())?;
-                    let attempt = progress.start(&mut request)?;
+                    let attempt = progress.start(&mut request);
                     let future = this.inner.call(request);
                     this.state.set(State::Called { future, attempt });
                     continue;
@@ -127,8 +127,8 @@ where
                     };
                     let mut result = result.map_err(Error::new);
                     let progress = required(this.progress.as_mut())?;
-                    let verdict = progress.record(attempt, &mut result)?;
-                    if result.is_ok() && progress.accepts(&verdict)? {
+                    let verdict = progress.record(attempt, &mut result);
+                    if result.is_ok() && progress.accepts(&verdict) {
                         return Poll::Ready(result);
                     }
                     let failure = |error| Failure {

@@ -50,7 +50,7 @@ enum Plan {
 impl Progress {
     /// Waits for the next attempt, or returns the error that ends the request.
     pub(super) async fn recover(mut self, failure: Failure) -> Result<Self, Error> {
-        let settings = self.settings()?.clone();
+        let settings = self.settings.clone();
         let plan = self.plan(&failure, &settings);
         let Failure { error, pacer, .. } = failure;
         let pacer = pacer.as_deref();
@@ -62,6 +62,9 @@ impl Progress {
                 }
                 self.announce("retry", verdict, wait);
                 sleep(wait).await;
+                if self.can_restart && verdict.class == Class::Identity {
+                    return Err(self.give_up(error.with_kind(ErrorKind::SessionRetired), None));
+                }
                 Ok(self)
             }
             Plan::Requeue(wait) => {

@@ -17,22 +17,23 @@ use crate::{
         repeat::{is_idempotent, is_repeatable},
     },
     identity::{chain::Chain, flow_run::FlowRun, strikes::Retirement},
-    settings::{PerHost, Version},
     util::{Handle, host::Host, time::later},
 };
 
 pub(super) struct Progress {
     pub(super) budgets: Handle<Budgets>,
     /// The request keeps the settings that it started with, even after a reload.
-    version: Version<PerHost<RetryValues>>,
+    pub(super) settings: Arc<RetryValues>,
     pub(super) host: Host,
     pub(super) repeatable: bool,
     /// A restart builds the request again, perhaps with another `Idempotency-Key`, so a key alone
     /// does not make this true.
     restartable: bool,
     pub(super) canary: bool,
-    /// It is a later hop of a request that the site has acted on.
-    applied: bool,
+
+    /// It follows a redirect, which may itself have been a block. The redirect layer can start the
+    /// request again.
+    pub(super) can_restart: bool,
     pub(super) run: Option<Arc<FlowRun>>,
     began: Instant,
     /// When the first hop arrived, if this is a later one.
@@ -65,30 +66,40 @@ impl Progress {
                  IdentityRetryLayer could not change a request's exit",
             ));
         }
-        let host = Host::of(request);
         let began = Instant::now();
-        let version = budgets.settings.version();
-        let deadline = budgets.settings.at(&version).get(host.as_str())?.deadline;
+        let (host, settings) = {
+            let all = budgets.settings.read();
+            let host = all.host_of(request);
+            let settings = all.get(host.as_str())?.clone();
+            (host, settings)
+        };
         let bill = Attempt::bill_of(request);
         let extensions = request.extensions();
         let run = (extensions.get::<Lease>()).and_then(|lease| lease.run.clone());
-        let own_deadline = (deadline != Duration::MAX).then(|| later(began, deadline));
+        let applied = extensions.get().is_some_and(Applied::is_set);
+        let chain = Chain::of(request);
+        let first_hop = chain.and_then(|chain| chain.arrive(began));
+        let can_restart = |chain: &Chain| chain.can_restart() && chain.hop().is_redirected;
+
+        let allowed = Some(settings.deadline).filter(|allowed| *allowed != Duration::MAX);
+        let own_deadline = allowed.map(|allowed| later(first_hop.unwrap_or(began), allowed));
         let callers_deadline = extensions.get().map(Deadline::enforce);
+        let deadline = own_deadline.into_iter().chain(callers_deadline).min();
         Ok(Self {
             budgets,
-            version,
+            settings,
             host,
             repeatable: is_repeatable(request),
             restartable: is_idempotent(request),
             canary: CanaryMark::is_on(request),
-            applied: extensions.get().is_some_and(Applied::is_set),
+            can_restart: run.is_none() && !applied && chain.is_some_and(can_restart),
             restarts_flow: run.as_ref().is_some_and(|run| run.flow.take_restart()),
             run,
             began,
-            first_hop: (extensions.get::<Chain>()).and_then(|chain| chain.arrive(began)),
-            deadline: own_deadline.into_iter().chain(callers_deadline).min(),
+            first_hop,
+            deadline: chain.map_or(deadline, |chain| chain.share_deadline(deadline)),
             route_wait_ends: None,
-            failures: Vec::new(),
+            failures: chain.map(Chain::failures).unwrap_or_default(),
             requeues: 0,
             resends: 0,
             met_unreadable: false,
@@ -96,18 +107,10 @@ impl Progress {
         })
     }
 
-    #[inline]
-    pub(super) fn settings(&self) -> Result<&RetryValues, Error> {
-        self.budgets
-            .settings
-            .at(&self.version)
-            .get(self.host.as_str())
-    }
-
     /// Makes `request` the next attempt.
     #[inline]
-    pub(super) fn start<B>(&self, request: &mut Request<B>) -> Result<Attempt, Error> {
-        let settings = self.settings()?;
+    pub(super) fn start<B>(&self, request: &mut Request<B>) -> Attempt {
+        let settings = &self.settings;
         let mut retirement = Retirement {
             blocks: settings.blocks_to_retire,
             failures: settings.failures_to_retire,
@@ -136,6 +139,7 @@ impl Progress {
             failed_dials: self.requeues,
             resends: self.resends,
             bad_certificates,
+            unfinished: self.failures.iter().rev().find_map(|it| it.unfinished),
             arrival: Some(arrival),
             resumed,
             cause: self.failures.last().map(Verdict::class).or(restart),
@@ -143,7 +147,7 @@ impl Progress {
             retirement: Some(retirement),
             bill: Some(self.bill.clone()),
         };
-        Ok(Attempt::start(request, facts))
+        Attempt::start(request, facts)
     }
 
     /// Records how an attempt ended, and returns its verdict.
@@ -152,11 +156,11 @@ impl Progress {
         &mut self,
         attempt: &Attempt,
         result: &mut Result<Response<B>, Error>,
-    ) -> Result<Verdict, Error> {
+    ) -> Verdict {
         if let Err(error) = result
             && unreadable::is_own(error.verdict(), attempt)
         {
-            self.judge_unreadable(attempt, error)?;
+            self.judge_unreadable(attempt, error);
         }
         let verdict = attempt.conclude(result);
         if let Ok(response) = result {
@@ -180,15 +184,15 @@ impl Progress {
         }
         // A layer's refusal does not count as an attempt, but a failure to open a socket does.
         if verdict.refused {
-            return Ok(verdict);
+            return verdict;
         }
         if self.failures.is_empty() {
-            self.budgets.earn(&self.host, self.settings()?, self.began);
+            self.budgets.earn(&self.host, &self.settings, self.began);
         }
         if verdict.class != Class::Ok {
             self.add_failure(&verdict);
         }
-        Ok(verdict)
+        verdict
     }
 
     fn add_failure(&mut self, verdict: &Verdict) {
@@ -198,30 +202,29 @@ impl Progress {
         }
     }
 
-    fn judge_unreadable(&mut self, attempt: &Attempt, error: &mut Error) -> Result<(), Error> {
+    fn judge_unreadable(&mut self, attempt: &Attempt, error: &mut Error) {
         if unreadable::is_second(&mut self.met_unreadable, self.run.as_deref()) {
             unreadable::blame_site(error);
-            return Ok(());
+            return;
         }
         // An exit is retired only if another attempt will follow.
         let is_safe = self.repeatable || !error.verdict().may_have_been_applied();
-        if is_safe && !self.canary && attempt.number() < self.settings()?.max_attempts {
+        if is_safe && !self.canary && attempt.number() < self.settings.max_attempts {
             unreadable::try_another_exit(error, attempt);
         }
-        Ok(())
     }
 
     /// Whether a response with this verdict is returned to the caller as a response.
     #[inline]
-    pub(super) fn accepts(&self, verdict: &Verdict) -> Result<bool, Error> {
+    pub(super) fn accepts(&self, verdict: &Verdict) -> bool {
         if verdict.class == Class::Ok {
-            return Ok(true);
+            return true;
         }
         // A 2xx that a validator refused is never returned.
         let terminal_status = verdict.class == Class::Terminal
             && verdict.party == Party::Site
             && verdict.status.is_some_and(|status| status.as_u16() >= 400);
-        Ok(terminal_status && self.settings()?.terminal_as_response)
+        terminal_status && self.settings.terminal_as_response
     }
 
     /// The error that ends the request. With a reason, its kind becomes `Exhausted`.
@@ -232,9 +235,7 @@ impl Progress {
             None => self.failures,
         });
         error.set_bill(self.bill);
-        if self.applied {
-            error.verdict_mut().sent = true;
-        }
+
         let kind = reason.map_or(error.kind(), |_| ErrorKind::Exhausted);
         tracing::debug!(target: "tower_egress", host = %self.host, %kind, ?reason, "giving up");
         match reason {

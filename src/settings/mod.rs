@@ -1,15 +1,20 @@
 //! Settings that have defaults and per-host overrides, in the shape that every layer uses.
 
-mod reloadable;
+mod state;
+#[cfg(any(feature = "hyper", feature = "serde", feature = "tower-http"))]
+mod transport;
 
-use std::{
-    collections::HashMap,
-    fmt,
-    sync::{Arc, OnceLock},
+use std::{collections::HashMap, sync::Arc};
+
+use http::Request;
+
+pub(crate) use self::state::{LayerConfig, LayerState, LazyState, Sibling};
+#[cfg(any(feature = "hyper", feature = "serde", feature = "tower-http"))]
+pub(crate) use self::transport::TransportSettings;
+use crate::{
+    Error,
+    util::host::{Host, without_www},
 };
-
-pub(crate) use self::reloadable::{Reloadable, Version};
-use crate::{Error, store::Fleet, util::Handle, util::host::Host};
 
 /// A set of settings, each of which may be unset.
 pub(crate) trait Settings: Clone + Default {
@@ -21,6 +26,11 @@ pub(crate) trait Settings: Clone + Default {
 
     /// Fills the remaining gaps with the crate's defaults, and checks the result.
     fn resolve(self) -> Result<Self::Values, String>;
+
+    /// Marks these as the defaults, for a type that treats those differently from a host's own.
+    fn into_defaults(self) -> Self {
+        self
+    }
 }
 
 /// Declares a public settings type with one setter a field, and a private type for its values.
@@ -110,7 +120,7 @@ impl<T: Settings> HostSettings<T> {
         if let Some(in_code) = &mut self.in_code {
             in_code.defaults(settings.clone());
         }
-        self.defaults = settings.or(&self.defaults);
+        self.defaults = settings.into_defaults().or(&self.defaults);
     }
 
     pub(crate) fn host(&mut self, pattern: &str, settings: T) {
@@ -142,21 +152,31 @@ impl<T: Settings> HostSettings<T> {
     }
 
     /// All that is set for a host or pattern key, the most specific setting first.
-    pub(crate) fn merged(&self, key: &str) -> T {
-        let found = candidates(key).filter_map(|key| self.hosts.get(key));
+    fn merged(&self, key: &str) -> T {
+        let bare = without_www(key).filter(|_| !has_own_table(&self.hosts, key));
+        let keys = bare.into_iter().flat_map(exact_keys).chain(candidates(key));
+        let found = keys.filter_map(|key| self.hosts.get(key));
         found.chain([&self.defaults]).fold(T::default(), T::or)
     }
 
+    /// The keys whose values can differ from those of a less specific key.
+    fn keys(&self) -> impl Iterator<Item = String> {
+        // `*.shop.example` matches `www.shop.example`, which has the settings of `shop.example` too.
+        let has_wildcard =
+            |key: &&String| self.hosts.contains_key(&format!(".{}", without_port(key)));
+        let with_www = self.hosts.keys().filter(has_wildcard);
+        let with_www = with_www.map(|key| format!("www.{key}"));
+        self.hosts.keys().cloned().chain(with_www)
+    }
+
     /// Whether every host has the same values under `self` as under `other`.
-    #[cfg(all(feature = "serde", feature = "tower-http"))]
-    fn means_the_same_as(&self, other: &Self) -> bool
+    pub(crate) fn means_the_same_as(&self, other: &Self) -> bool
     where
         T::Values: PartialEq,
     {
-        let hosts = self.hosts.keys().chain(other.hosts.keys());
-        let mut keys = hosts.map(String::as_str).chain([""]);
+        let mut keys = self.keys().chain(other.keys()).chain([String::new()]);
         self.bad_pattern == other.bad_pattern
-            && keys.all(|key| self.merged(key).resolve() == other.merged(key).resolve())
+            && keys.all(|key| self.merged(&key).resolve() == other.merged(&key).resolve())
     }
 
     pub(crate) fn resolve(&self) -> PerHost<T::Values> {
@@ -164,14 +184,12 @@ impl<T: Settings> HostSettings<T> {
             if let Some(problem) = &self.bad_pattern {
                 return Err(problem.clone());
             }
-            let defaults = self.defaults.clone().resolve()?;
-            let hosts = self.hosts.keys().map(|key| {
+            let defaults = Arc::new(self.defaults.clone().resolve()?);
+            let hosts = self.keys().map(|key| {
                 let star = if key.starts_with('.') { "*" } else { "" };
-                let values = self.merged(key).resolve();
-                Ok((
-                    key.clone(),
-                    values.map_err(|why| format!("{why}, for {star}{key}"))?,
-                ))
+                let values = self.merged(&key).resolve();
+                let values = values.map_err(|why| format!("{why}, for {star}{key}"))?;
+                Ok((key, Arc::new(values)))
             });
             Ok(Resolved {
                 defaults,
@@ -199,15 +217,28 @@ pub(crate) fn pattern_key(pattern: &str) -> Result<String, String> {
     }
 }
 
-/// The keys that apply to a host, the most specific first.
-fn candidates(host: &str) -> impl Iterator<Item = &str> {
-    let name = match host.rsplit_once(':') {
+fn without_port(host: &str) -> &str {
+    match host.rsplit_once(':') {
         Some((name, port)) if !port.ends_with(']') => name,
         _ => host,
-    };
-    let bare = (name.len() < host.len()).then_some(name);
+    }
+}
+
+/// The keys that name a host itself: with its port, and without.
+fn exact_keys(host: &str) -> impl Iterator<Item = &str> {
+    let name = without_port(host);
+    std::iter::once(host).chain((name != host).then_some(name))
+}
+
+/// The keys that apply to a host, the most specific first.
+fn candidates(host: &str) -> impl Iterator<Item = &str> {
+    let name = without_port(host);
     let suffixes = name.match_indices('.').map(|(at, _)| &name[at..]);
-    std::iter::once(host).chain(bare).chain(suffixes)
+    exact_keys(host).chain(suffixes)
+}
+
+fn has_own_table<V>(tables: &HashMap<String, V>, host: &str) -> bool {
+    exact_keys(host).any(|key| tables.contains_key(key))
 }
 
 /// Checked settings for every host, or the reason why they are invalid.
@@ -216,111 +247,40 @@ pub(crate) struct PerHost<V>(Result<Resolved<V>, String>);
 
 #[derive(Debug)]
 struct Resolved<V> {
-    defaults: V,
-    hosts: HashMap<String, V, foldhash::fast::RandomState>,
+    defaults: Arc<V>,
+    hosts: HashMap<String, Arc<V>>,
 }
 
 impl<V> PerHost<V> {
-    #[inline]
-    pub(crate) fn get(&self, host: &str) -> Result<&V, Error> {
-        match &self.0 {
-            Ok(resolved) if resolved.hosts.is_empty() => Ok(&resolved.defaults),
-            _ => self.find(host),
+    /// The host that a request counts under. `www.shop.example` is `shop.example`, unless a pattern
+    /// matches it and not `shop.example`.
+    pub(crate) fn host_of<B>(&self, request: &Request<B>) -> Host {
+        self.host_for(Host::of(request))
+    }
+
+    /// As [`host_of`](Self::host_of), for a host that a URL names.
+    pub(crate) fn host_for(&self, host: Host) -> Host {
+        let (Ok(resolved), Some(bare)) = (&self.0, without_www(host.as_str())) else {
+            return host;
+        };
+        let wildcard = format!(".{}", without_port(bare));
+        if has_own_table(&resolved.hosts, host.as_str()) || resolved.hosts.contains_key(&wildcard) {
+            return host;
         }
+        Host::new(bare)
     }
 
-    fn find(&self, host: &str) -> Result<&V, Error> {
-        let resolved = self
-            .0
-            .as_ref()
-            .map_err(|problem| Error::config(problem.clone()))?;
-        Ok(candidates(host)
-            .find_map(|key| resolved.hosts.get(key))
-            .unwrap_or(&resolved.defaults))
-    }
-}
-
-/// A layer's configuration, and the state that all of its services share.
-///
-/// The state is built on first use. Changing the config starts a separate one.
-pub(crate) struct LazyState<T, State> {
-    config: LayerConfig<T>,
-    state: Arc<OnceLock<Handle<State>>>,
-}
-
-#[derive(Clone, Debug, Default)]
-pub(crate) struct LayerConfig<T> {
-    pub(crate) settings: T,
-    pub(crate) fleet: Option<Fleet>,
-}
-
-impl<T, State> LazyState<T, State> {
-    pub(crate) fn new(settings: T) -> Self {
-        Self {
-            config: LayerConfig {
-                settings,
-                fleet: None,
-            },
-            state: Arc::default(),
-        }
+    /// The values of a host that [`host_of`](Self::host_of) has returned.
+    pub(crate) fn get(&self, host: &str) -> Result<&Arc<V>, Error> {
+        let resolved = self.0.as_ref();
+        let resolved = resolved.map_err(|problem| Error::config(problem.clone()))?;
+        let own = candidates(host).find_map(|key| resolved.hosts.get(key));
+        Ok(own.unwrap_or(&resolved.defaults))
     }
 
-    #[cfg(feature = "serde")]
-    pub(crate) fn settings(&self) -> &T {
-        &self.config.settings
-    }
-
-    pub(crate) fn edit(&mut self) -> &mut LayerConfig<T> {
-        self.state = Arc::default();
-        &mut self.config
-    }
-
-    #[cfg(all(feature = "redis", feature = "tower-http"))]
-    pub(crate) fn share_if_alone(&mut self, fleet: &Fleet) {
-        if self.config.fleet.is_none() {
-            self.edit().fleet = Some(fleet.clone());
-        }
-    }
-
-    pub(crate) fn state(&self) -> &Handle<State>
-    where
-        State: for<'a> From<&'a LayerConfig<T>>,
-    {
-        self.state
-            .get_or_init(|| Handle::new(State::from(&self.config)))
-    }
-}
-
-#[cfg(all(feature = "serde", feature = "tower-http"))]
-impl<T: Settings<Values: PartialEq>, State> LazyState<HostSettings<T>, State> {
-    /// Replaces `self` with `edited`, unless the edit changed no value. The state then stays
-    /// shared.
-    pub(crate) fn replace_if_changed(&mut self, edited: Self) {
-        let settings = &self.config.settings;
-        if !settings.means_the_same_as(&edited.config.settings) {
-            *self = edited;
-        }
-    }
-}
-
-impl<T: Default, State> Default for LazyState<T, State> {
-    fn default() -> Self {
-        Self::new(T::default())
-    }
-}
-
-impl<T: Clone, State> Clone for LazyState<T, State> {
-    fn clone(&self) -> Self {
-        Self {
-            config: self.config.clone(),
-            state: self.state.clone(),
-        }
-    }
-}
-
-impl<T: fmt::Debug, State> fmt::Debug for LazyState<T, State> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.config.fmt(f)
+    /// The values for a request, for a layer that keeps no state for its host.
+    pub(crate) fn of<B>(&self, request: &Request<B>) -> Result<&Arc<V>, Error> {
+        self.get(self.host_of(request).as_str())
     }
 }
 
@@ -334,7 +294,8 @@ macro_rules! per_host_methods {
         }
 
         /// Overrides the defaults, setting by setting, for the hosts that match `pattern`:
-        /// `shop.example`, `shop.example:8080`, or `*.example` for all subdomains.
+        /// `shop.example`, `shop.example:8080`, or `*.example` for all subdomains. `shop.example`
+        /// matches `www.shop.example` too, unless that has settings of its own.
         ///
         /// An invalid pattern or setting fails every request with
         /// [`ErrorKind::Config`](crate::ErrorKind::Config).

@@ -67,6 +67,8 @@ struct Counts {
     pace: Option<(Instant, Pace)>,
 }
 
+impl crate::settings::LayerState<Options> for Registry {}
+
 impl From<&LayerConfig<Options>> for Registry {
     fn from(config: &LayerConfig<Options>) -> Self {
         let options = config.settings;

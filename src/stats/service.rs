@@ -17,7 +17,7 @@ use super::{
 use crate::{
     Attempt, BoxError, Class, Error, Lease, Party,
     attempt::{Stage, ahead::Planner, body_end::BodyEnd},
-    gateway::meter::{EncodedLength, head_size, setup_size},
+    gateway::meter::{EncodedBytes, EncodedLength, head_size, setup_size},
     util::{
         self, Handle,
         host::{Host, is_plain},
@@ -156,9 +156,9 @@ fn count_at_end(end: &BodyEnd, tally: Arc<Tally>, mut sample: Sample) {
 
 /// The bytes of a response, for a transport that does not count them.
 fn estimated_size<B: Body>(response: &Response<B>) -> u64 {
-    let body = match response.extensions().get() {
-        Some(EncodedLength(length)) => *length,
-        None => response.body().size_hint().lower(),
-    };
+    let extensions = response.extensions();
+    let declared = extensions.get().map(|EncodedLength(length)| *length);
+    let encoded = declared.or_else(|| extensions.get().map(EncodedBytes::get));
+    let body = encoded.unwrap_or_else(|| response.body().size_hint().lower());
     body.saturating_add(head_size(response.headers()))
 }

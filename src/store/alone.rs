@@ -9,7 +9,7 @@ use tokio::{sync::Notify, time::Instant};
 use super::{Call, Reply};
 use crate::{Error, util::host::Host};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Fleet(Infallible);
 
 impl Fleet {

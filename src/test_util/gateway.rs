@@ -192,7 +192,7 @@ impl TestGateway {
     /// Returns [`GatewayClient::rustls`], but trusting the site's certificate. `B` is the request
     /// body.
     pub fn transport<B: Body<Data: Send> + Send>(&self) -> GatewayClient<RustlsClient<B>> {
-        GatewayClient::rustls_with(self.certificate.transport_config())
+        GatewayClient::rustls_with(self.certificate.client_config())
     }
 
     /// Changes the password. Any other is answered with 407; open tunnels stay open.

@@ -9,7 +9,7 @@ use rustls::{
     ClientConfig, RootCertStore, ServerConfig, crypto::aws_lc_rs, pki_types::PrivatePkcs8KeyDer,
 };
 
-use crate::{BoxError, client::rustls::config_trusting, util::opaque_debug};
+use crate::{BoxError, util::opaque_debug};
 
 /// The hosts of [`TestCertificate::shared`]. All are reserved for tests or documentation.
 const SHARED_HOSTS: [&str; 6] = [
@@ -33,7 +33,7 @@ struct Inner {
     certificate_pem: String,
     key_pem: String,
     client: ClientConfig,
-    transport: ClientConfig,
+
     server: ServerConfig,
 }
 
@@ -70,7 +70,7 @@ impl TestCertificate {
 
         let mut roots = RootCertStore::empty();
         roots.add(certificate.clone())?;
-        let transport = config_trusting(roots.clone(), provider.clone())?;
+
         let client = ClientConfig::builder_with_provider(provider.clone())
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots)
@@ -84,7 +84,6 @@ impl TestCertificate {
             certificate_pem: generated.cert.pem(),
             key_pem: generated.signing_key.serialize_pem(),
             client,
-            transport,
             server,
         })))
     }
@@ -115,12 +114,6 @@ impl TestCertificate {
         let mut config = self.0.server.clone();
         config.session_storage = rustls::server::ServerSessionMemoryCache::new(SESSIONS);
         config
-    }
-
-    /// Returns the settings that `GatewayClient::rustls` would have, if this were the system's only
-    /// root.
-    pub(super) fn transport_config(&self) -> ClientConfig {
-        self.0.transport.clone()
     }
 
     /// Returns an acceptor that offers one ALPN protocol.

@@ -1,5 +1,6 @@
-//! The charset that a response declares, in the order that browsers look for it.
+//! A response's charset, in the order that browsers look for it.
 
+use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
 use encoding_rs::{Encoding, UTF_8};
 use http::{HeaderMap, header::CONTENT_TYPE};
 
@@ -8,11 +9,22 @@ use crate::util::html::{Tag, Token, Tokens, starts_with, take_value};
 /// Browsers look this far for a `meta` tag wherever it is, and further only within the `head`.
 const PRESCAN_LENGTH: usize = 1024;
 
-/// The response's charset. One that declares none, or an unknown one, is UTF-8.
+/// The response's charset, from all of its body or from its start.
 pub(crate) fn of(headers: &HeaderMap, body: &[u8]) -> &'static Encoding {
     of_bom_or_header(headers, body)
         .or_else(|| of_document(headers, body))
-        .unwrap_or(UTF_8)
+        .unwrap_or_else(|| undeclared(headers, body))
+}
+
+/// Browsers guess the charset of HTML and of plain text. Other formats, such as JSON, are UTF-8.
+fn undeclared(headers: &HeaderMap, body: &[u8]) -> &'static Encoding {
+    let is_guessed = media_type(headers).is_none_or(|it| it.starts_with("text/"));
+    if !is_guessed || str::from_utf8(body).is_ok() {
+        return UTF_8;
+    }
+    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+    detector.feed(body, false);
+    detector.guess(None, Utf8Detection::Allow)
 }
 
 /// The declarations that can be read without knowing the charset.

@@ -1,4 +1,4 @@
-//! A response's body as text, in the charset that it declares.
+//! A response's body as the text that a browser would show.
 //!
 //! ```
 //! use bytes::Bytes;
@@ -13,26 +13,29 @@
 //! ```
 //!
 //! The first of these decides: a byte order mark, the `Content-Type` header, a `meta` tag in the
-//! head of an HTML page, and an XML declaration. Nothing is guessed, so a body that declares no
-//! charset is read as UTF-8. Bytes that are invalid in the charset become U+FFFD.
+//! head of an HTML page, and an XML declaration. The charset of HTML or plain text that declares none
+//! is detected, as Firefox does it. Any other body is UTF-8. Bytes that are invalid in the charset
+//! become U+FFFD.
 
 pub(crate) mod charset;
 
 use std::{borrow::Cow, future::poll_fn, pin::pin};
 
-use bytes::BufMut;
+use bytes::{Buf, BufMut};
 use http::{HeaderMap, Response};
 use http_body::Body;
 
-use crate::{BoxError, Error};
+use crate::{BoxError, Class, Error, Party, Verdict};
+
+/// Far above any page. It holds even with no `ClassifyLayer` to enforce `max_response`.
+const MAX_LENGTH: usize = 256 << 20;
 
 /// Reads a response's whole body, and returns it as text.
 ///
-/// [`Rules::max_response`](crate::Rules::max_response) bounds how much that can be.
-///
 /// # Errors
 ///
-/// The body's own, if it fails before its end.
+/// The body's own, if it fails before its end. [`Terminal`](crate::ErrorKind::Terminal) if it has
+/// more than 256 MiB.
 pub async fn read<B>(response: Response<B>) -> Result<String, Error>
 where
     B: Body<Error: Into<BoxError>>,
@@ -42,6 +45,14 @@ where
     let mut bytes = Vec::new();
     while let Some(frame) = poll_fn(|cx| body.as_mut().poll_frame(cx).map_err(Error::new)).await {
         if let Ok(data) = frame?.into_data() {
+            if bytes.len().saturating_add(data.remaining()) > MAX_LENGTH {
+                let why = format!("`text::read` takes at most {} MiB", MAX_LENGTH >> 20);
+                return Err(Error::judged(Verdict::new(
+                    Class::Terminal,
+                    Party::Site,
+                    why,
+                )));
+            }
             bytes.put(data);
         }
     }

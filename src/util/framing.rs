@@ -21,6 +21,17 @@ pub(crate) fn codings(headers: &HeaderMap, name: HeaderName) -> impl Iterator<It
         .filter(|name| !name.is_empty() && !name.eq_ignore_ascii_case(b"identity"))
 }
 
+/// Whether a name in `Content-Encoding` is a server's mistake that leaves the body as it is, such as
+/// a charset or a type. Any other unknown name may be a compression.
+pub(crate) fn names_no_coding(name: &str) -> bool {
+    const MISTAKES: [&str; 11] = [
+        "", "identity", "none", "null", "plain", "text", "raw", "binary", "7bit", "8bit", "chunked",
+    ];
+    MISTAKES.iter().any(|it| name.eq_ignore_ascii_case(it))
+        || name.contains(['/', '='])
+        || encoding_rs::Encoding::for_label(name.as_bytes()).is_some()
+}
+
 /// Whether a message has either of the headers that name codings.
 #[inline]
 pub(crate) fn names_codings(headers: &HeaderMap) -> bool {
@@ -75,7 +86,7 @@ pub(crate) fn ask_for_plain_range(headers: &mut HeaderMap) -> bool {
     has_range
 }
 
-/// Whether a 206 holds all of its resource, if its `Content-Range` says.
+/// Whether a response holds all of its resource, if its `Content-Range` says.
 pub(crate) fn is_whole_range(headers: &HeaderMap) -> Option<bool> {
     let value = headers.get(CONTENT_RANGE)?.to_str().ok()?;
     let (range, length) = value.strip_prefix("bytes ")?.split_once('/')?;

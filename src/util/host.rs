@@ -24,7 +24,8 @@ pub(crate) struct Host {
 
 impl Host {
     #[inline]
-    fn new(name: &str) -> Self {
+    /// `name` must be normalized already.
+    pub(crate) fn new(name: &str) -> Self {
         Self {
             name: name.into(),
             hash: Key::new(name).hash,
@@ -32,15 +33,13 @@ impl Host {
     }
 
     pub(crate) fn of<B>(request: &Request<B>) -> Self {
-        match request.uri().authority() {
-            Some(authority) if is_normalized(authority.as_str()) => Self::new(authority.as_str()),
-            Some(authority) => Self::normalize(authority, &[default_port(request.uri())]),
-            None => request
-                .headers()
-                .get(HOST)
-                .and_then(|value| Self::parse(value.to_str().ok()?))
-                .unwrap_or_else(|| Self::new("")),
-        }
+        let of_header = || Self::parse(request.headers().get(HOST)?.to_str().ok()?);
+        let host = Self::of_uri(request.uri()).or_else(of_header);
+        host.unwrap_or_else(|| Self::new(""))
+    }
+
+    pub(crate) fn of_uri(uri: &http::Uri) -> Option<Self> {
+        Some(Self::normalize(uri.authority()?, &[default_port(uri)]))
     }
 
     /// Parses `name` or `name:port`. There is no scheme, so both 80 and 443 are default ports.
@@ -100,14 +99,9 @@ impl fmt::Display for Host {
     }
 }
 
-/// Whether an authority is already a normalized host, as most are.
-#[inline]
-fn is_normalized(name: &str) -> bool {
-    // The range holds `:`, `@` and the capitals. No authority has the few other bytes in it.
-    let needs_change = |byte: u8| matches!(byte, b':'..=b'Z');
-    // Unlike `any`, a fold has no early exit, so it checks many bytes at a time.
-    let found = (name.bytes()).fold(false, |found, byte| found | needs_change(byte));
-    !found && !name.ends_with('.')
+/// `shop.example`, for `www.shop.example`.
+pub(crate) fn without_www(host: &str) -> Option<&str> {
+    host.strip_prefix("www.").filter(|rest| rest.contains('.'))
 }
 
 /// The port that the URI's scheme implies.

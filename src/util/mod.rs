@@ -1,8 +1,12 @@
 //! Small pieces of plumbing that the layers have in common.
 
+pub(crate) mod cookies;
 pub(crate) mod framing;
 pub(crate) mod host;
 pub(crate) mod html;
+pub(crate) mod secret;
+#[cfg(feature = "dead-letter")]
+pub(crate) mod stored_bytes;
 pub(crate) mod text;
 pub(crate) mod time;
 pub(crate) mod url;
@@ -13,7 +17,7 @@ use std::{
     fmt,
     ops::Deref,
     pin::Pin,
-    sync::Arc,
+    sync::{Arc, Weak},
     task::{Context, Poll},
 };
 
@@ -57,6 +61,14 @@ pub(crate) struct Handle<T>(Arc<T>);
 impl<T> Handle<T> {
     pub(crate) fn new(value: T) -> Self {
         Self(Arc::new(value))
+    }
+
+    pub(crate) fn downgrade(&self) -> Weak<T> {
+        Arc::downgrade(&self.0)
+    }
+
+    pub(crate) fn upgrade(weak: &Weak<T>) -> Option<Self> {
+        weak.upgrade().map(Self)
     }
 
     #[cfg(feature = "stats")]

@@ -20,7 +20,7 @@ pub enum Class {
 
 impl Class {
     /// In the order of their discriminants.
-    #[cfg(any(feature = "serde", feature = "stats"))]
+    #[cfg(any(feature = "dead-letter", feature = "serde", feature = "stats"))]
     pub(crate) const ALL: [Self; 5] = [
         Self::Ok,
         Self::Transient,

@@ -31,6 +31,11 @@ const REFUSED_HANDSHAKE: [&str; 6] = [
     "wrong version number",
 ];
 
+/// tokio-rustls's message for a connection that was closed during its handshake.
+const HANDSHAKE_EOF: &str = "tls handshake eof";
+const HANDSHAKE_EOF_CAUSES: &str = "the exit has dropped the connection or, if every exit does, \
+    the site may offer only old ciphers such as CBC, which rustls lacks; use a client with OpenSSL";
+
 /// A failure to open a connection, so that no request was sent on it.
 #[derive(Debug)]
 #[cfg_attr(not(feature = "rustls"), allow(dead_code))]
@@ -112,6 +117,9 @@ pub(crate) fn judge(error: &Cause) -> Verdict {
                 sent: verdict.sent,
                 ..Verdict::unreadable("")
             };
+        }
+        if !connected && text == HANDSHAKE_EOF {
+            verdict.rule = format!("{HANDSHAKE_EOF}: {HANDSHAKE_EOF_CAUSES}").into();
         }
         if !connected && is_out_of_sockets(cause) {
             return Verdict::new(Class::Transient, Party::Local, text);

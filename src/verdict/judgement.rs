@@ -13,6 +13,10 @@ use crate::SessionId;
 
 /// The rule of a verdict that the status decided.
 const BY_STATUS: &str = "status";
+/// The rule of a verdict that the user's `status` rule decided.
+pub(crate) const BY_STATUS_RULE: &str = "status rule";
+/// These are about the request itself, and not about who sent it, from where, or when.
+const PERMANENT_STATUSES: [u16; 11] = [400, 404, 405, 410, 411, 414, 415, 416, 422, 501, 505];
 
 /// The judgement of one attempt. It is in the response's extensions, or in the
 /// [`Error`](crate::Error).
@@ -54,6 +58,8 @@ pub struct Verdict {
     pub(crate) on_trial: bool,
     /// With `Scope::Pace`: whether it would have come at any pace.
     pub(crate) noise: NoiseOdds,
+    /// The body ended with its connection, and looks cut short.
+    pub(crate) unfinished: Option<Unfinished>,
     pub(crate) partial: bool,
     /// The whole body is in memory, so the site is no longer serving it.
     pub(crate) buffered: bool,
@@ -61,6 +67,14 @@ pub struct Verdict {
     pub(crate) concluded: bool,
     pub(crate) attempt: u32,
     pub(crate) session: Option<SessionId>,
+}
+
+/// Where a body that looks cut short ended. If it ends there again, that is how the site sends it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Unfinished {
+    pub(crate) length: u64,
+    /// A hash of its last bytes.
+    pub(crate) tail: u64,
 }
 
 /// What could not be read.
@@ -106,6 +120,7 @@ impl Verdict {
             unreadable: None,
             on_trial: false,
             noise: NoiseOdds::Unlikely,
+            unfinished: None,
             partial: false,
             buffered: false,
             concluded: false,
@@ -289,6 +304,14 @@ impl Verdict {
             Some(StatusCode::MISDIRECTED_REQUEST | StatusCode::TOO_MANY_REQUESTS)
         );
         self.sent && !turned_away
+    }
+
+    /// Whether a Terminal verdict would be the same at any later time.
+    pub(crate) fn is_permanent(&self) -> bool {
+        let is_listed = |status: StatusCode| PERMANENT_STATUSES.contains(&status.as_u16());
+        self.is_local_refusal()
+            || self.rule == BY_STATUS_RULE
+            || (self.party == Party::Site && self.status.is_some_and(is_listed))
     }
 
     /// Whether the site itself asked to slow down.

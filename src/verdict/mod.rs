@@ -6,7 +6,7 @@ mod judgement;
 pub(crate) mod quota;
 mod wait;
 
-pub(crate) use self::judgement::{NoiseOdds, Unreadable};
+pub(crate) use self::judgement::{BY_STATUS_RULE, NoiseOdds, Unfinished, Unreadable};
 pub use self::{
     class::{Class, Party, Scope},
     judgement::Verdict,

@@ -17,6 +17,8 @@ const EPOCH_SECONDS: f64 = 1e9;
 const EPOCH_MILLISECONDS: f64 = 1e12;
 /// In seconds since 1970. A later time might not fit the system's clock.
 const LATEST: f64 = 1e11;
+/// What can follow `reset` in a header's name, the most exact first.
+const RESET_SUFFIXES: [&str; 4] = ["-after-ms", "-ms", "-after", ""];
 
 /// How many more requests a site will take, and when that starts over.
 #[derive(Clone, Copy, Debug)]
@@ -35,8 +37,12 @@ impl Quota {
                 quotas.extend(Self::in_fields(value, headers));
             } else if name.contains("remaining") {
                 let reset = name.replace("remaining", "reset");
-                let reset = text(headers, &format!("{reset}-after")).or(text(headers, &reset));
-                quotas.extend(Self::read(Some(value), reset, headers));
+                let mut names = RESET_SUFFIXES
+                    .iter()
+                    .map(|suffix| format!("{reset}{suffix}"));
+                let reset =
+                    names.find_map(|name| reset_header(&name, text(headers, &name)?, headers));
+                quotas.extend(Self::read(Some(value), reset));
             }
         }
         let tightness = |quota: &Self| (quota.remaining, Reverse(quota.reset));
@@ -50,10 +56,14 @@ impl Quota {
             return quota.reset.filter(|_| quota.is_spent());
         }
         let resets = rate_limit_headers(headers).filter_map(|(name, value)| match name {
-            "ratelimit" => field(value, ',', &["reset"]).or(field(value, ';', &["t"])),
-            _ => name.contains("reset").then_some(value),
+            "ratelimit" => {
+                let reset = field(value, ',', &["reset"]).or(field(value, ';', &["t"]));
+                read_reset(reset?, headers)
+            }
+            _ if name.contains("reset") => reset_header(name, value, headers),
+            _ => None,
         });
-        resets.filter_map(|reset| read_reset(reset, headers)).max()
+        resets.max()
     }
 
     pub(crate) fn is_spent(self) -> bool {
@@ -63,20 +73,21 @@ impl Quota {
     /// The quotas in a `RateLimit` header, whose form has changed from draft to draft.
     fn in_fields(value: &str, headers: &HeaderMap) -> impl Iterator<Item = Self> {
         let remaining = field(value, ',', &["remaining"]);
-        let whole = Self::read(remaining, field(value, ',', &["reset"]), headers);
-        let policies = value.split(',').filter_map(|policy| {
+        let reset = |text: Option<&str>| read_reset(text?, headers);
+        let whole = Self::read(remaining, reset(field(value, ',', &["reset"])));
+        let policies = value.split(',').filter_map(move |policy| {
             let remaining = field(policy, ';', &["r", "a"]);
-            Self::read(remaining, field(policy, ';', &["t", "w"]), headers)
+            Self::read(remaining, reset(field(policy, ';', &["t", "w"])))
         });
         whole.into_iter().chain(policies)
     }
 
-    fn read(remaining: Option<&str>, reset: Option<&str>, headers: &HeaderMap) -> Option<Self> {
+    fn read(remaining: Option<&str>, reset: Option<Duration>) -> Option<Self> {
         // Some sites write -1 for "no limit".
         let remaining = number(remaining?).filter(|remaining| *remaining >= 0.0)?;
         Some(Self {
             remaining: remaining as u32,
-            reset: reset.and_then(|reset| read_reset(reset, headers)),
+            reset,
         })
     }
 }
@@ -112,6 +123,16 @@ fn field<'a>(text: &'a str, separator: char, names: &[&str]) -> Option<&'a str> 
     pairs
         .find(|(name, _)| names.contains(&name.trim()))
         .map(|(_, value)| value)
+}
+
+/// As [`read_reset`], where a name that ends in `-ms` counts in milliseconds.
+fn reset_header(name: &str, value: &str, headers: &HeaderMap) -> Option<Duration> {
+    match number(value) {
+        Some(wait) if name.ends_with("-ms") && wait < EPOCH_MILLISECONDS => {
+            Some(seconds(wait / 1000.0)).filter(|wait| !wait.is_zero())
+        }
+        _ => read_reset(value, headers),
+    }
 }
 
 /// Seconds to wait, epoch seconds or milliseconds, a duration such as `6m0s`, or a date.

@@ -9,15 +9,16 @@ use http::{
 
 use crate::util::time::{FOREVER, seconds};
 
-/// Headers that state a wait in milliseconds. They are finer than a `Retry-After` beside them.
-const MILLISECOND_HEADERS: [&str; 2] = ["retry-after-ms", "x-ms-retry-after-ms"];
+/// A header whose name ends in this states a wait in milliseconds. It is finer than a `Retry-After`
+/// beside it.
+const IN_MILLISECONDS: &str = "retry-after-ms";
 
 /// The longest wait that the headers ask for. Zero, past and unreadable values ask for none.
 pub(crate) fn retry_after(headers: &HeaderMap) -> Option<Duration> {
-    let in_milliseconds = MILLISECOND_HEADERS
+    let in_milliseconds = headers
         .iter()
-        .flat_map(|name| headers.get_all(*name))
-        .filter_map(|value| Some(seconds(number(value.to_str().ok()?)? / 1000.0)));
+        .filter(|(name, _)| name.as_str().ends_with(IN_MILLISECONDS))
+        .filter_map(|(_, value)| Some(seconds(number(value.to_str().ok()?)? / 1000.0)));
     let standard = headers
         .get_all(RETRY_AFTER)
         .iter()

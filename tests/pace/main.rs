@@ -4,6 +4,7 @@
 //! the layers' events too.
 
 mod crawl;
+mod progress;
 mod random_sites;
 mod recovery;
 mod silent;

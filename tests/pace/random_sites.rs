@@ -11,7 +11,7 @@ use crate::{
 const FIRST_SEED: &str = "PACE_SEED";
 
 /// Between `low` and `high`, with each doubling as likely as any other.
-fn spread(dice: &mut Rng, low: f64, high: f64) -> f64 {
+pub fn spread(dice: &mut Rng, low: f64, high: f64) -> f64 {
     low * (high / low).powf(dice.f64())
 }
 

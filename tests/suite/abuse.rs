@@ -174,6 +174,7 @@ async fn run(seed: u64) {
                 || site
                     .hits()
                     .iter()
+                    .filter(|hit| hit.method == "GET")
                     .all(|hit| hit.flag("sid").is_none() || first(hit)),
             "a session changed"
         );

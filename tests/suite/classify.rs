@@ -20,7 +20,7 @@ fn article() -> Rules {
 #[tokio::test]
 async fn each_status_has_its_class() {
     for (class, statuses) in [
-        (Class::Ok, &[101, 200, 204, 206, 301, 302, 304][..]),
+        (Class::Ok, &[101, 200, 204, 301, 302, 304][..]),
         (Transient, &[408, 421, 425, 500, 502, 503, 504, 520]),
         (Rate, &[429]),
         (Identity, &[403, 999]),
@@ -252,7 +252,7 @@ async fn a_validator_can_say_blocked_retry_or_terminal() {
 
 #[tokio::test]
 async fn body_rules_leave_other_responses_alone() {
-    for status in [204, 206, 302, 304] {
+    for status in [204, 302, 304] {
         assert_eq!(
             judge(article(), Reply::status(status)).await.class(),
             Class::Ok,
@@ -463,7 +463,7 @@ async fn an_empty_body_that_claims_an_encoding_is_no_failure() {
 }
 
 #[tokio::test]
-async fn a_body_that_inflates_to_a_gigabyte_is_read_only_to_the_cap() {
+async fn a_body_that_inflates_to_a_gigabyte_is_buffered_only_to_the_cap() {
     let mut encoder = zstd::Encoder::new(Vec::new(), 1).unwrap();
     (0..1024).for_each(|_| encoder.write_all(&[b' '; 1 << 20]).unwrap());
     let site =
@@ -474,7 +474,7 @@ async fn a_body_that_inflates_to_a_gigabyte_is_read_only_to_the_cap() {
     let result = client.oneshot(get(URL)).await;
     assert_eq!(
         (verdict(&result).class(), verdict(&result).is_partial()),
-        (Identity, true)
+        (Class::Ok, true)
     );
     let buffered = result
         .unwrap()
@@ -561,20 +561,21 @@ async fn a_request_keeps_its_hosts_rules_unless_it_brings_its_own() {
 }
 
 #[tokio::test]
-async fn any_rule_of_a_requests_own_replaces_all_of_its_hosts() {
-    for own in [
-        Rules::new().require("x"),
-        Rules::new().reject("y"),
-        Rules::new().block_redirect("/wall"),
-        Rules::new().min_length(1),
-        Rules::new().status(StatusCode::GONE, Identity),
-        Rules::new().validate(|_, _| Ok(())),
+async fn a_requests_own_rules_replace_only_the_keys_that_they_set() {
+    for (own, class) in [
+        (Rules::new().require("x"), Class::Ok),
+        (Rules::none(), Class::Ok),
+        (Rules::new().reject("y"), Identity),
+        (Rules::new().block_redirect("/wall"), Identity),
+        (Rules::new().min_length(1), Identity),
+        (Rules::new().status(StatusCode::GONE, Identity), Identity),
+        (Rules::new().validate(|_, _| Ok(())), Identity),
     ] {
-        let layer = ClassifyLayer::new().defaults(article().min_length(100));
+        let layer = ClassifyLayer::new().defaults(article());
         let mut request = get(URL);
         request.extensions_mut().insert(own.clone());
         let verdict = judge_with(layer, request, Reply::ok("x")).await;
-        assert_eq!(verdict.class(), Class::Ok, "{own:?}");
+        assert_eq!(verdict.class(), class, "{own:?}");
     }
 }
 

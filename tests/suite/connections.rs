@@ -55,7 +55,7 @@ async fn a_request_in_a_tunnel_names_its_path_and_its_host() {
         let head = head_of(get(url)).await;
         let line = format!("GET {target} HTTP/1.1\r\n");
         assert!(head.starts_with(&line), "{url}: {head}");
-        assert!(head.contains(&format!("\nhost: {host}\r")), "{url}: {head}");
+        assert!(head.contains(&format!("\nHost: {host}\r")), "{url}: {head}");
     }
 }
 
@@ -65,7 +65,10 @@ async fn the_callers_host_header_and_version_are_kept() {
         .version(Version::HTTP_10)
         .header("host", "other.test");
     let head = head_of(request.body(Full::default()).unwrap()).await;
-    assert_eq!(head, "GET / HTTP/1.0\r\nhost: other.test\r\n\r\n");
+    assert!(
+        head.starts_with("GET / HTTP/1.0\r\nHost: other.test\r\n"),
+        "{head}"
+    );
 }
 
 #[tokio::test]

@@ -426,14 +426,11 @@ async fn an_observer_hears_what_the_stats_layer_hears() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_config_separates_a_shared_layer_only_if_it_changes_it() {
-    for (keys, seconds) in [
-        (
-            "timeout = \"9s\"\n[hosts.\"shop.test\"]\nmin_length = 1",
-            9.9,
-        ),
-        ("rate = 10\nconcurrency = 8", 9.9),
-        ("concurrency = 7", 4.9),
+async fn a_config_never_separates_a_shared_layer() {
+    for keys in [
+        "timeout = \"9s\"\n[hosts.\"shop.test\"]\nmin_length = 1",
+        "rate = 10\nconcurrency = 8",
+        "concurrency = 7",
     ] {
         let config = Config::from_toml(&format!("[defaults]\n{keys}")).unwrap();
         let shared = HostLimitLayer::new().defaults(Limit::new().rate(10.0));
@@ -443,7 +440,7 @@ async fn a_config_separates_a_shared_layer_only_if_it_changes_it() {
         };
         let start = Instant::now();
         join_all([stack(), stack()].iter().map(|client| crowd(client, 50))).await;
-        assert_within(since(start), seconds, seconds + 0.01);
+        assert_within(since(start), 9.9, 9.91);
     }
 }
 

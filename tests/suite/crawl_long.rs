@@ -141,11 +141,11 @@ async fn jobs_are_taken_from_a_pipe_as_they_come_and_a_hangup_reloads_a_good_con
     fetch_one().await;
     for (key, message) in [
         ("max_atempts", "unknown key `max_atempts`"),
-        ("max_attempts", "reloaded"),
+        ("max_attempts", "reloaded the rules"),
     ] {
         crawl.write(
             "egress.toml",
-            &format!("[defaults]\nrequire = ['absent']\n{key} = 1"),
+            &format!("[defaults]\nreplay_after = '0s'\nrequire = ['absent']\n{key} = 1"),
         );
         signal(&child, "HUP").await;
         eventually(message, || crawl.read("log").contains(message)).await;

@@ -178,7 +178,9 @@ pub async fn assert_is_fixture(queue: &DeadLetterQueue) {
         ),
         (&b"\xe9"[..], 3)
     );
+    // A lease of this format inherits no place.
     let lease = Lease::sticky("cart")
+        .anywhere()
         .ttl(secs(90.0))
         .country("br")
         .region("SP")

@@ -89,7 +89,7 @@ async fn a_ttl_that_lapses_starts_the_flow_again() {
     listing(&client, lease, open, 10.0).await.unwrap();
     assert_eq!(
         (steps(&site), exits(&site.hits())),
-        ("012123".into(), vec![0, 0, 0, 1, 1, 1])
+        ("01123".into(), vec![0, 0, 1, 1, 1])
     );
 }
 

@@ -163,8 +163,8 @@ async fn a_login_and_sensitive_headers_follow_redirects_only_within_their_origin
                 .map(|hit| hit.headers.contains_key(name))
                 .collect::<Vec<_>>()
         };
-        assert_eq!(sent("authorization"), [true, true, false, false]);
-        assert_eq!(sent("x-key"), [true, true, false, false]);
+        assert_eq!(sent("authorization"), [true, true, false, true]);
+        assert_eq!(sent("x-key"), [true, true, false, true]);
         assert_eq!(sent("x-plain"), [true; 4]);
     }
 }

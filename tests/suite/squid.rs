@@ -187,7 +187,7 @@ async fn an_https_gateway_is_reached_over_verified_tls() {
         let url = format!("{scheme}://{}/", site.listen(secure).await);
         let trusting = client("secret", tls::client());
         for lease in [Lease::rotating(), Lease::sticky("s"), Lease::sticky("s")] {
-            let request = Request::post(&url).extension(lease);
+            let request = Request::put(&url).extension(lease);
             let request = request.body(Full::new(large.clone())).unwrap();
             assert!(*fetch(&trusting, request).await.unwrap().body() == large);
         }

@@ -32,8 +32,13 @@ impl Store {
     async fn pair(&self, config: &str, site: &Mock) -> Pair {
         let config =
             Config::from_toml(&format!("[defaults]\nbackoff = \"1ms\"\n{config}")).unwrap();
-        let (layer, mut handles) = (EgressLayer::new(gateway()).config(&config), Vec::new());
-        let mut layers = [layer.clone(), layer];
+        let new_layer = |()| EgressLayer::new(gateway()).config(&config);
+        let mut handles = Vec::new();
+        // Without Redis, clones stand for the workers.
+        let mut layers = [(); 2].map(new_layer);
+        if self.0.is_none() {
+            layers[1] = layers[0].clone();
+        }
         for (layer, server) in layers.iter_mut().zip(self.0.iter().cycle()) {
             handles.push(handle(&server.url()).await);
             *layer = layer.clone().share(&handles[handles.len() - 1]);

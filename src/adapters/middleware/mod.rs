@@ -7,9 +7,7 @@
 //! # async fn run() -> Result<(), tower::BoxError> {
 //! let transport = GatewayClient::reqwest(|builder| builder.user_agent("acme-crawler/1.0"))?;
 //! let stack = EgressLayer::new(Gateway::from_env()?).layer(transport);
-//! let client = reqwest_middleware::ClientBuilder::new(reqwest::Client::new())
-//!     .with(EgressMiddleware::new(stack))
-//!     .build();
+//! let client = EgressMiddleware::new(stack).into_client()?;
 //!
 //! let request = client.get("https://shop.example/");
 //! let response = request.with_extension(Lease::sticky("job-42")).send().await?;
@@ -17,21 +15,20 @@
 //! # Ok(()) }
 //! ```
 //!
-//! The stack sends each request, and the wrapped `reqwest::Client` sends none. So that client's
-//! settings no longer apply: set them in the closure of
-//! [`GatewayClient::reqwest`](crate::GatewayClient::reqwest), or on the layers. Add this middleware
-//! last, since one that is added after it never runs.
+//! The stack sends each request, so there is no `reqwest::Client` to configure. reqwest's settings go
+//! in the closure of [`GatewayClient::reqwest`](crate::GatewayClient::reqwest), and the rest on the
+//! layers.
 
 mod timeout;
 
-use std::future::poll_fn;
+use std::{future::poll_fn, sync::Arc};
 
 use bytes::Bytes;
 use http::{Extensions, Request, Response};
 use http_body::Body;
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use reqwest::{ResponseBuilderExt, Url};
-use reqwest_middleware::{Middleware, Next};
+use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, Middleware, Next};
 use tokio::time::Instant;
 use tower_service::Service;
 
@@ -58,7 +55,7 @@ pub trait Stack: Service<Request<Full<Bytes>>> + Clone + Send + Sync {}
 #[diagnostic::do_not_recommend]
 impl<S: Service<Request<Full<Bytes>>> + Clone + Send + Sync> Stack for S {}
 
-/// Sends a `reqwest_middleware` client's requests through a stack `S`, such as
+/// Builds a `reqwest_middleware` client that sends its requests through a stack `S`, such as
 /// [`Egress`](crate::Egress). See the [module docs](self).
 ///
 /// The stack gets the extensions from `with_extension`, such as a [`Lease`](crate::Lease). The
@@ -70,6 +67,7 @@ impl<S: Service<Request<Full<Bytes>>> + Clone + Send + Sync> Stack for S {}
 pub struct EgressMiddleware<S> {
     stack: S,
     max_streamed_body: usize,
+    before: Vec<Arc<dyn Middleware>>,
 }
 
 opaque_debug!(EgressMiddleware<S>);
@@ -83,7 +81,45 @@ impl<S> EgressMiddleware<S> {
         Self {
             stack,
             max_streamed_body: DEFAULT_MAX_STREAMED_BODY,
+            before: Vec::new(),
         }
+    }
+
+    /// Adds another middleware. Each sees a request before the stack does, in the order of these
+    /// calls.
+    pub fn with(mut self, middleware: impl Middleware) -> Self {
+        self.before.push(Arc::new(middleware));
+        self
+    }
+
+    /// Builds the client.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Config`] if reqwest cannot start its TLS backend.
+    ///
+    /// # Panics
+    ///
+    /// reqwest panics if it has the feature `rustls-no-provider`, and no provider is installed.
+    pub fn into_client<B>(mut self) -> Result<ClientWithMiddleware, Error>
+    where
+        S: Service<
+                Request<Full<Bytes>>,
+                Response = Response<B>,
+                Error: Into<BoxError>,
+                Future: Send,
+            >,
+        S: Clone + Send + Sync + 'static,
+        B: Body<Data: Into<Bytes>, Error: Into<BoxError>> + Send + Sync + 'static,
+    {
+        // This client only builds requests. The last middleware never passes one on to it.
+        let unused = reqwest::Client::builder().build().map_err(|error| {
+            let cause = failure::root_cause(&error);
+            Error::config(format!("reqwest cannot build a client: {cause}"))
+        })?;
+        let before = std::mem::take(&mut self.before).into_iter();
+        let builder = before.fold(ClientBuilder::new(unused), ClientBuilder::with_arc);
+        Ok(builder.with(Sender(self)).build())
     }
 
     /// The most bytes that a streamed request body, such as a file or a multipart form, may have.
@@ -127,8 +163,11 @@ impl<S> EgressMiddleware<S> {
     }
 }
 
+/// It is private, so that no client can be built whose own settings would be ignored.
+struct Sender<S>(EgressMiddleware<S>);
+
 #[async_trait::async_trait]
-impl<S, B> Middleware for EgressMiddleware<S>
+impl<S, B> Middleware for Sender<S>
 where
     S: Service<Request<Full<Bytes>>, Response = Response<B>, Error: Into<BoxError>, Future: Send>,
     S: Clone + Send + Sync + 'static,
@@ -150,11 +189,11 @@ where
             Some(allowed) => {
                 let deadline = Deadline::new(later(Instant::now(), allowed));
                 request.extensions_mut().insert(deadline.clone());
-                timeout::enforce(&deadline, self.send(request)).await?
+                timeout::enforce(&deadline, self.0.send(request)).await?
             }
             None => {
-                let result = self.send(request).await;
-                let response = result.map_err(reqwest_middleware::Error::middleware)?;
+                let result = self.0.send(request).await;
+                let response = result.map_err(timeout::convert)?;
                 response.map(reqwest::Body::wrap)
             }
         };

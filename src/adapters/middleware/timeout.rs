@@ -29,10 +29,18 @@ where
         }
         Err(error) => error,
     };
-    if error.reason() == Some(Reason::Deadline) || Instant::now() >= at {
+    if Instant::now() >= at {
         return Err(as_reqwest_timeout(error));
     }
-    Err(reqwest_middleware::Error::middleware(error))
+    Err(convert(error))
+}
+
+/// Wraps the stack's error. If the `deadline` of its retries has passed, that is a timeout too.
+pub(super) fn convert(error: Error) -> reqwest_middleware::Error {
+    if error.reason() == Some(Reason::Deadline) {
+        return as_reqwest_timeout(error);
+    }
+    reqwest_middleware::Error::middleware(error)
 }
 
 async fn wait<T>(

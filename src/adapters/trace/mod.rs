@@ -18,28 +18,12 @@
 mod classifier;
 mod spans;
 
-use tower_http::{
-    classify::SharedClassifier,
-    trace::{DefaultMakeSpan, DefaultOnFailure, TraceLayer},
-};
-use tracing::Level;
-
 pub use self::{
     classifier::{Failure, VerdictClassifier},
     spans::{Spans, SpansLayer, Traced},
 };
 
-/// The service that [`layer`] produces.
-pub type Trace<S> = tower_http::trace::Trace<S, SharedClassifier<VerdictClassifier>>;
-
-/// Returns a `TraceLayer` that classifies by verdict, with tower-http's own spans.
-///
-/// **Those spans contain the whole URL, with its login and query.** [`Spans::into_layer`] redacts
-/// them.
-///
-/// Spans are at INFO, so that they enclose this crate's INFO events. Failures are at WARN.
-pub fn layer() -> TraceLayer<SharedClassifier<VerdictClassifier>> {
-    TraceLayer::new(SharedClassifier::new(VerdictClassifier))
-        .make_span_with(DefaultMakeSpan::new().level(Level::INFO))
-        .on_failure(DefaultOnFailure::new().level(Level::WARN))
+/// Returns [`Spans::into_layer`] with the default settings.
+pub fn layer() -> SpansLayer {
+    Spans::new().into_layer()
 }

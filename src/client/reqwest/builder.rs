@@ -8,14 +8,24 @@ use std::{
 use reqwest::{Client, ClientBuilder, Proxy, redirect, retry};
 
 use super::connector::DialLayer;
-use crate::{Credentials, client::heads::MAX_HEADER_LINES, verdict::failure::root_cause};
+use crate::{
+    Credentials,
+    client::heads::{MAX_HEADER_LINES, NAME},
+    util::secret::names_credential,
+    verdict::failure::root_cause,
+};
 
-/// With this setting, reqwest ignores proxies. It cannot be unset, and only `Debug` shows it.
+// These settings cannot be unset, and only the builder's `Debug` shows them.
 const UNIX_SOCKET: &str = "unix_socket: ";
+const COOKIE_STORE: &str = "cookie_store: ";
+
+const DEFAULT_HEADERS: &str = "default_headers: {";
 
 /// Returns the defaults, which the closure may change.
 pub(super) fn start() -> ClientBuilder {
     Client::builder()
+        .user_agent(NAME)
+        .http1_title_case_headers()
         .http1_allow_spaces_after_header_name_in_responses(true)
         .http1_allow_obsolete_multiline_headers_in_responses(true)
         .http1_ignore_invalid_headers_in_responses(true)
@@ -28,7 +38,26 @@ pub(super) fn check(builder: ClientBuilder) -> Result<(), String> {
     if settings.contains(UNIX_SOCKET) {
         return Err("reqwest's `unix_socket` would bypass the gateway".to_owned());
     }
+    if settings.contains(COOKIE_STORE) {
+        let why = "reqwest's cookie store would lose cookies with each exit, or send one exit's \
+            from another: set `Profile::cookies` instead";
+        return Err(why.to_owned());
+    }
+    if let Some(name) = default_header_names(&settings).find(|name| names_credential(name)) {
+        return Err(format!(
+            "reqwest would send the default header `{name}` to every host, after a redirect too: \
+             set it with `Profile::header` instead"
+        ));
+    }
     builder.no_proxy().build().map(drop).map_err(rejected)
+}
+
+/// Reads the names from the builder's `Debug`, which has each header as `"name": value`.
+fn default_header_names(settings: &str) -> impl Iterator<Item = &str> {
+    let (_, rest) = settings.split_once(DEFAULT_HEADERS).unwrap_or_default();
+    let headers = rest.split("}, ").next().unwrap_or_default();
+    let ends = headers.match_indices("\": ").map(|(end, _)| end);
+    ends.filter_map(|end| headers[..end].rsplit('"').next())
 }
 
 /// Overrides the settings that would bypass the gateway or the layers, and builds the client.

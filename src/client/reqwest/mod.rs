@@ -21,7 +21,7 @@ use tower_service::Service;
 use super::{
     connections::Connections,
     dial::{self, Errand},
-    service::{GatewayClient, ResponseFuture},
+    service::{ClientKind, GatewayClient, ResponseFuture},
 };
 use crate::{
     BoxError, Credentials, Error,
@@ -48,7 +48,7 @@ impl GatewayClient<ReqwestClient> {
     ///
     /// Each identity gets a client of its own, so `configure` runs for every rotating request.
     /// reqwest takes milliseconds to load the system's root certificates each time, which
-    /// `tls_backend_preconfigured` or `tls_certs_only` avoids.
+    /// `reqwest_with_tls` or `tls_certs_only` avoids.
     ///
     /// Whatever `configure` or the environment says, the gateway is the only proxy and no host is
     /// exempt from it. reqwest's redirects, retries and decompression are off, since the layers
@@ -66,7 +66,8 @@ impl GatewayClient<ReqwestClient> {
     /// # Errors
     ///
     /// [`ErrorKind::Config`](crate::ErrorKind::Config) if reqwest rejects the settings, or if they
-    /// name a Unix socket, for which reqwest ignores proxies.
+    /// have a Unix socket, for which reqwest ignores proxies, a cookie store, or a default header
+    /// that holds a credential.
     ///
     /// # Panics
     ///
@@ -75,7 +76,7 @@ impl GatewayClient<ReqwestClient> {
         configure: impl Fn(ClientBuilder) -> ClientBuilder + Send + Sync + 'static,
     ) -> Result<Self, Error> {
         builder::check(configure(builder::start())).map_err(Error::config)?;
-        Ok(Self::from_fn(move |tunnel| {
+        Ok(Self::of_kind(ClientKind::Reqwest, move |tunnel| {
             let credentials = tunnel.credentials().clone();
             let connect_timeout = tunnel.owner.timeout;
             let mut configured = configure(builder::start());
@@ -89,6 +90,23 @@ impl GatewayClient<ReqwestClient> {
                 connections: Arc::downgrade(&tunnel.owner.connections),
             }))
         }))
+    }
+
+    /// As [`reqwest`](Self::reqwest), with TLS settings that are prepared once.
+    ///
+    /// No TLS session is resumed across identities, since that would tell a site that two exits are
+    /// one client. If `tls` names no ALPN protocols, only HTTP/1.1 is spoken.
+    ///
+    /// # Errors
+    ///
+    /// As [`reqwest`](Self::reqwest).
+    #[cfg(feature = "reqwest-rustls")]
+    pub fn reqwest_with_tls(
+        mut tls: rustls::ClientConfig,
+        configure: impl Fn(ClientBuilder) -> ClientBuilder + Send + Sync + 'static,
+    ) -> Result<Self, Error> {
+        tls.resumption = rustls::client::Resumption::disabled();
+        Self::reqwest(move |builder| configure(builder).tls_backend_preconfigured(tls.clone()))
     }
 }
 

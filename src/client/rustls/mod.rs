@@ -3,7 +3,6 @@
 mod connection;
 mod connector;
 mod pool;
-mod verifier;
 
 use std::{
     pin::Pin,
@@ -17,7 +16,7 @@ use hyper::body::Incoming;
 use parking_lot::Mutex;
 use rustls::{
     ClientConfig, RootCertStore,
-    client::{Resumption, WebPkiServerVerifier},
+    client::Resumption,
     crypto::{self, CryptoProvider},
 };
 use tower_service::Service;
@@ -26,9 +25,11 @@ use self::{
     connection::bad_request,
     connector::{Connector, gateway_connector, opener},
     pool::Pool,
-    verifier::CachingVerifier,
 };
-use super::{obtain::Openers, service::GatewayClient};
+use super::{
+    obtain::Openers,
+    service::{ClientKind, GatewayClient},
+};
 use crate::{
     BoxError, Error,
     util::{BoxFuture, framing, opaque_debug},
@@ -58,9 +59,6 @@ where
     /// resumed across identities, since that would tell a site that two exits are one client.
     /// An `https://` gateway is reached over TLS too, and checked against the same roots.
     ///
-    /// A certificate chain that has been verified for a host is accepted for the next minute without
-    /// being verified again. Each handshake must still prove that the host holds its key.
-    ///
     /// # Errors
     ///
     /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the system has no root certificates.
@@ -83,8 +81,14 @@ where
     pub fn rustls_with_roots(roots: RootCertStore) -> Result<Self, Error> {
         let provider = CryptoProvider::get_default().cloned();
         let provider = provider.unwrap_or_else(|| Arc::new(crypto::aws_lc_rs::default_provider()));
-        let config = config_trusting(roots, provider);
-        let config = config.map_err(|error| Error::config(error.to_string()))?;
+        if roots.is_empty() {
+            return Err(Error::config("there is no root certificate to trust"));
+        }
+        let config = ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .map_err(|error| Error::config(error.to_string()))?
+            .with_root_certificates(roots)
+            .with_no_client_auth();
         Ok(Self::rustls_with(config))
     }
 
@@ -92,8 +96,6 @@ where
     ///
     /// The session store is replaced for each identity. If `config` names no ALPN protocols,
     /// HTTP/2 and HTTP/1.1 are offered. Its roots must include that of an `https://` gateway.
-    /// Its verifier is asked in every handshake, so if only your roots differ,
-    /// [`rustls_with_roots`](Self::rustls_with_roots) is faster.
     pub fn rustls_with(mut config: ClientConfig) -> Self {
         let to_gateway = gateway_connector(config.clone());
         if config.alpn_protocols.is_empty() {
@@ -102,7 +104,7 @@ where
         config.resumption = Resumption::disabled();
         let config = Arc::new(config);
         let shared = opener(to_gateway.clone(), config.clone());
-        let client = Self::from_fn(move |tunnel| {
+        Self::of_kind(ClientKind::Rustls, move |tunnel| {
             let mut own = shared.clone();
             let is_sticky = tunnel.credentials().session().is_some();
             let requires_http1 = tunnel.requires_http1();
@@ -123,23 +125,8 @@ where
                     shared: shared.clone(),
                 },
             }))
-        });
-        client.reporting_connections()
+        })
     }
-}
-
-/// The TLS settings of [`GatewayClient::rustls_with_roots`].
-pub(crate) fn config_trusting(
-    roots: RootCertStore,
-    provider: Arc<CryptoProvider>,
-) -> Result<ClientConfig, BoxError> {
-    let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), provider.clone());
-    let config = ClientConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()?
-        .dangerous()
-        .with_custom_certificate_verifier(CachingVerifier::new(verifier.build()?))
-        .with_no_client_auth();
-    Ok(config)
 }
 
 impl<B> Service<Request<B>> for RustlsClient<B>

@@ -171,6 +171,13 @@ impl Inner {
     }
 }
 
+/// Two handles are equal if one is a clone of the other.
+impl PartialEq for Redis {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
 impl fmt::Debug for Redis {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Redis")

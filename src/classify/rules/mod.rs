@@ -1,5 +1,9 @@
 //! What a real page of a host looks like.
 
+#[cfg(feature = "dead-letter")]
+pub(crate) mod stored;
+mod streamed;
+
 use std::{
     fmt,
     sync::{Arc, OnceLock},
@@ -9,6 +13,7 @@ use std::{
 use http::{HeaderMap, StatusCode, response::Parts};
 use memchr::memmem::Finder;
 
+pub(super) use self::streamed::StreamedRules;
 use super::{
     history::{History, Origin},
     needles::Needles,
@@ -37,29 +42,29 @@ settings! {
     /// [`content_type`](Self::content_type) limit the rules to some of a host's responses.
     ///
     /// A host's list of one kind, such as its `require` texts, replaces the default list.
-    /// As a request extension, `Rules` that have any text, length, redirect, status or validator
-    /// rule replace all of the host's; so does [`Rules::none`]. Other settings are inherited.
+    /// As a request extension, `Rules` override the host's in the same way, and inherit the rest.
+    /// [`Rules::none`] inherits no rule. After a redirect, a URL with no rules on its body is judged
+    /// by those of the URL that was asked for.
     pub struct Rules => RuleValues {
         /// How long an attempt may take to get its verdict, and how long a streamed body may
         /// stall. The default is 30 s.
         timeout: Duration = Duration::from_secs(30),
         /// How long a streamed body may take in all, from when its response is returned. Unlike
-        /// `timeout`, this ends a body that keeps arriving slowly. The default, `Duration::MAX`,
-        /// sets no bound.
-        body_timeout: Duration = Duration::MAX,
-        /// How many bytes of a body are read before it is judged. The default is 4 MiB.
+        /// `timeout`, this ends a body that keeps arriving slowly. The default is an hour.
+        body_timeout: Duration = Duration::from_secs(3600),
+        /// How many bytes of a body are read before its response is returned. The rules go on matching
+        /// as the rest is streamed, and fail the body if it does not pass. The default is 4 MiB.
         body_limit: usize = 4 << 20,
         /// The longest body that is accepted, in bytes, before or after decoding. A longer one is a
         /// Terminal error: at once if `Content-Length` shows it, and otherwise as soon as it is
-        /// read that far. The default, `u64::MAX`, sets no bound.
-        max_response: u64 = u64::MAX,
+        /// read that far. The default is 256 MiB.
+max_response: u64 = 256 << 20,
         /// Whether to judge by status and headers alone, and stream the body. Off by default.
         head_only: bool = false,
         /// Whether challenge [`Signature`](super::Signature)s apply. On by default.
         signatures: bool = true,
-        /// Whether a body with no declared length counts as complete when its connection ends with
-        /// no TLS close_notify, whatever it contains. A truncated body then passes too. Off by
-        /// default.
+        /// Whether a body with no declared length counts as complete when its connection ends,
+        /// whatever it contains. A truncated body then passes too. Off by default.
         trust_eof: bool = false,
     }
     manual {
@@ -143,7 +148,7 @@ impl Rules {
     /// });
     /// ```
     ///
-    /// For a body over [`body_limit`](Self::body_limit), the function sees only the start.
+    /// The function gets the whole body. One over [`body_limit`](Self::body_limit) is Terminal.
     pub fn validate<F>(mut self, validator: F) -> Self
     where
         F: Fn(&Parts, &[u8]) -> Result<(), Rejection> + Send + Sync + 'static,
@@ -200,9 +205,10 @@ impl Rules {
         self
     }
 
-    /// Resolves a request's own rules against its host's.
-    pub(super) fn replacing(&self, host: &RuleValues) -> Result<RuleValues, String> {
-        let mut inherited = Self::new()
+    /// Resolves a request's own rules against its host's. Returns two sets: its own, with the
+    /// settings, and the host's rules that it does not override. Each has its own paths and types.
+    pub(super) fn over(&self, host: &RuleValues) -> Result<[RuleValues; 2], String> {
+        let settings = Self::new()
             .timeout(host.timeout)
             .body_timeout(host.body_timeout)
             .body_limit(host.body_limit)
@@ -210,24 +216,36 @@ impl Rules {
             .head_only(host.head_only)
             .signatures(host.signatures)
             .trust_eof(host.trust_eof);
-        let has_own_rules = self.require.is_some()
-            || self.reject.is_some()
-            || self.block_redirect.is_some()
-            || self.min_length.is_some()
-            || self.status.is_some()
-            || self.validate.is_some();
-        if !has_own_rules {
-            inherited.require = Some(host.require.clone());
-            inherited.reject = Some(host.reject.clone());
-            inherited.block_redirect = Some(host.block_redirect.clone());
-            inherited.status = Some(host.status.clone());
-            inherited.min_length = Some(host.min_length.clone());
-            inherited.validate = Some(host.validate.clone());
-            inherited.path = Some(host.path.clone());
-            inherited.except_path = Some(host.except_path.clone());
-            inherited.content_type = Some(host.content_type.clone());
+        let own = self.clone().or(&settings).resolve()?;
+
+        fn unless<T: Clone + Default>(own: &Option<T>, hosts: &T) -> T {
+            if own.is_some() {
+                T::default()
+            } else {
+                hosts.clone()
+            }
         }
-        self.clone().or(&inherited).resolve()
+        let scope =
+            |own: &Option<Vec<String>>, hosts: &Vec<String>| own.as_ref().unwrap_or(hosts).clone();
+        let inherited = RuleValues {
+            min_length: unless(&self.min_length, &host.min_length),
+            require: unless(&self.require, &host.require),
+            reject: unless(&self.reject, &host.reject),
+            block_redirect: unless(&self.block_redirect, &host.block_redirect),
+            status: unless(&self.status, &host.status),
+            validate: unless(&self.validate, &host.validate),
+            path: scope(&self.path, &host.path),
+            except_path: scope(&self.except_path, &host.except_path),
+            content_type: scope(&self.content_type, &host.content_type),
+            ..own
+        };
+        Ok([own, inherited])
+    }
+
+    /// Whether these have a validator of their own.
+    #[cfg(feature = "dead-letter")]
+    pub(crate) fn has_validator(&self) -> bool {
+        matches!(self.validate, Some(Some(_)))
     }
 }
 
@@ -365,7 +383,7 @@ impl RuleValues {
             || self.validate.is_some()
     }
 
-    /// Applies the body rules in order, and returns the first rejection.
+    /// Applies the body rules to a whole body, in order, and returns the first rejection.
     pub(super) fn judge_body(
         &self,
         head: &Parts,
@@ -374,7 +392,7 @@ impl RuleValues {
     ) -> Result<(), Rejection> {
         let body = page.bytes;
         if let Some(rule) = &self.min_length {
-            let long_enough = body.len() >= rule.test || body.len() > self.body_limit;
+            let long_enough = body.len() >= rule.test;
             rule.record(origin, block_unless(long_enough, "min_length", &rule.test))?;
         }
         for rule in &self.require {
@@ -395,13 +413,16 @@ impl RuleValues {
 }
 
 impl Rejects {
+    fn needles(&self) -> &Needles {
+        let texts = self.texts.iter().map(|rule| &rule.test[..]);
+        self.needles.get_or_init(|| Needles::new(texts))
+    }
+
     fn judge(&self, page: &Page<'_>, origin: &Origin<'_>) -> Result<(), Rejection> {
         if self.texts.is_empty() {
             return Ok(());
         }
-        let needles = self
-            .needles
-            .get_or_init(|| Needles::new(self.texts.iter().map(|rule| &rule.test[..])));
+        let needles = self.needles();
         let are_ascii = self.texts.iter().all(|rule| rule.test.is_ascii());
         if let Some(index) = page.search(are_ascii, |body| needles.first_in(body)) {
             // The search stops at one match, so nothing is known about the other texts.

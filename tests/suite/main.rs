@@ -51,6 +51,7 @@ mod sloppy_sites;
 mod squid;
 mod stack;
 mod stats;
+mod stored;
 mod stores;
 
 /// What nearly every test needs.

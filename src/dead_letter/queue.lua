@@ -34,13 +34,18 @@ end
 
 local function park()
   local old_id, old = find(ARGS.key)
+  -- A call that timed out may have run, and is sent again with the same token.
+  if old.token == ARGS.token then
+    return
+  end
   local count = (tonumber(old.count) or 0) + 1
   local applied = tostring(ARGS.applied ~= nil or old.applied == 'true')
   local due = string.format('%.3f', math.floor((NOW + number('wait')) * 1000) / 1000)
   -- The new entry comes first: a script that fails half way is not undone.
   local id = redis.call(
     'XADD', STREAM, '*',
-    'key', ARGS.key, 'count', count, 'applied', applied, 'due', due, 'letter', ARGS.letter
+    'key', ARGS.key, 'count', count, 'applied', applied, 'due', due, 'letter', ARGS.letter,
+    'token', ARGS.token
   )
   redis.call('HSET', INDEX, ARGS.key, id)
   if old_id then

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use tokio::sync::Semaphore;
+use tokio::{sync::Semaphore, time::Instant};
 
 use super::{
     Letter,
@@ -35,6 +35,9 @@ const LATEST_DUE: f64 = 1e11;
 /// connection, so one that outlasted the timeout would be taken for an outage, each time that it
 /// was sent or read.
 const THROUGHPUT: f64 = (2 << 20) as f64;
+/// How long parking is tried again after its first failure.
+const PATIENCE: Duration = Duration::from_secs(5);
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(super) struct RedisQueue {
     redis: Redis,
@@ -65,6 +68,7 @@ impl RedisQueue {
         let call = self
             .call("park")
             .arg("key", &record.key)
+            .arg("token", fastrand::u64(..))
             .flag("applied", record.applied)
             .arg("wait", wait.as_secs_f64());
         let json = record.to_json()?;
@@ -76,12 +80,26 @@ impl RedisQueue {
             ));
         }
         let turns = (1 + json.len() / BYTES_PER_TURN).min(AT_ONCE);
-        let _turns = self.calls.acquire_many(turns as u32).await;
-        self.redis
-            .try_run(call.arg("letter", json))
-            .await
-            .map(drop)
-            .map_err(unavailable)
+        let call = call.arg("letter", json);
+        self.deliver(&call, turns as u32).await.map_err(unavailable)
+    }
+
+    /// Runs an idempotent call until it succeeds, or has failed for [`PATIENCE`].
+    ///
+    /// In an outage each try fails at once, so no caller waits for another's timeout.
+    async fn deliver(&self, call: &Call, turns: u32) -> Result<(), String> {
+        let mut first_failure = None;
+        loop {
+            let permit = self.calls.acquire_many(turns).await;
+            let Err(cause) = self.redis.try_run(call).await else {
+                return Ok(());
+            };
+            drop(permit);
+            if first_failure.get_or_insert_with(Instant::now).elapsed() >= PATIENCE {
+                return Err(cause);
+            }
+            tokio::time::sleep(RETRY_INTERVAL).await;
+        }
     }
 
     pub(super) async fn ack(&self, key: &str, count: u32) -> Result<(), String> {

@@ -153,6 +153,7 @@ impl<B: Body<Error: Into<BoxError>>> Spare<B> {
         let parked = self.write(&error).await;
         if let Err(cause) = &parked {
             tracing::error!(target: "tower_egress", event = "not_parked", cause, "a request was given up, and could not be parked");
+            util::metrics::count_not_parked(1);
         }
         error.set_parked(parked);
         error

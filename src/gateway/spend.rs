@@ -14,7 +14,7 @@ use tokio::{sync::Notify, time::Instant};
 use super::address::Gateway;
 use crate::{
     Error, ErrorKind, SessionId,
-    store::{Fleet, KeyType, Script},
+    store::{Census, Fleet, KeyType, Script},
 };
 
 static ADD: Script = Script::new(&[("spend", KeyType::State)], include_str!("spend.lua"));
@@ -31,6 +31,8 @@ const RETRY_AFTER: Duration = Duration::from_millis(500);
 const STALE_AFTER: Duration = Duration::from_secs(1);
 /// How long the fleet's count lasts after it was last added to.
 const LIFETIME: Duration = Duration::from_secs(24 * 3600);
+/// How long a worker counts as spending after it last added to the count.
+const PRESENCE: Duration = Duration::from_secs(60);
 
 /// Without a cap, nothing is counted.
 pub(crate) struct Spend(Option<Arc<Counter>>);
@@ -47,6 +49,12 @@ struct Counter {
 struct Shared {
     fleet: Fleet,
     tag: String,
+    /// This counter's name among those that add to the fleet's count.
+    name: String,
+    census: Mutex<Census>,
+    /// The most that `ours` may reach while Redis is lost: what had been reported when the total was
+    /// last read, and an equal share of what was left.
+    ceiling: AtomicU64,
     /// The part of `ours` that the fleet's count includes.
     reported: AtomicU64,
     is_reporting: AtomicBool,
@@ -64,6 +72,9 @@ impl Spend {
             Shared {
                 fleet,
                 tag: format!("account:{}", SessionId::new(&account, 0)),
+                name: format!("w{:016x}", fastrand::u64(..)),
+                census: Mutex::default(),
+                ceiling: AtomicU64::new(u64::MAX),
                 reported: AtomicU64::new(0),
                 is_reporting: AtomicBool::new(false),
                 is_retrying: AtomicBool::new(false),
@@ -130,14 +141,20 @@ impl Spend {
         shared.fleet.allow_fallback()
     }
 
-    /// Fails once the cap has been reached.
+    /// Fails once the cap has been reached, or this worker's share of it while Redis is lost.
     #[inline]
     pub(crate) fn check(&self) -> Result<(), Error> {
         let Some(counter) = self.0.as_ref().filter(|counter| counter.is_spent()) else {
             return Ok(());
         };
         let max_bytes = counter.max_bytes;
-        let why = format!("the spending cap is reached: `max_bytes` is {max_bytes}");
+        let why = match counter.left_of_cap() {
+            0 => format!("the spending cap is reached: `max_bytes` is {max_bytes}"),
+            _ => format!(
+                "Redis is unavailable, and this worker has spent its share of what was left of \
+                 the spending cap: `max_bytes` is {max_bytes}"
+            ),
+        };
         Err(Error::local(ErrorKind::Gateway, why))
     }
 
@@ -165,7 +182,17 @@ impl Counter {
         self.left() == 0
     }
 
+    /// What this process may still spend.
     fn left(&self) -> u64 {
+        let Some(shared) = self.shared.as_ref().filter(|it| !it.fleet.is_connected()) else {
+            return self.left_of_cap();
+        };
+        let ceiling = shared.ceiling.load(SeqCst);
+        let left_of_share = ceiling.saturating_sub(self.ours.load(SeqCst));
+        left_of_share.min(self.left_of_cap())
+    }
+
+    fn left_of_cap(&self) -> u64 {
         let spent = (self.ours.load(SeqCst)).saturating_add(self.theirs.load(SeqCst));
         self.max_bytes.saturating_sub(spent)
     }
@@ -215,7 +242,10 @@ impl Counter {
             .call(&shared.tag)
             .arg("bytes", bytes)
             .arg("at_least", known)
+            .arg("worker", &shared.name)
+            .arg("presence", PRESENCE.as_secs())
             .arg("lifetime", LIFETIME.as_secs());
+        let epoch = shared.fleet.epoch();
         let Some(reply) = shared.fleet.run(call).await else {
             return false;
         };
@@ -229,6 +259,10 @@ impl Counter {
             _ => reported,
         };
         self.theirs.fetch_max(total.saturating_sub(ours), SeqCst);
+        let count = reply.number("workers") as usize;
+        let workers = shared.census.lock().note(count, PRESENCE, epoch);
+        let share = self.max_bytes.saturating_sub(total) / workers as u64;
+        shared.ceiling.store(reported.saturating_add(share), SeqCst);
         *shared.heard_at.lock() = Some(Instant::now());
         true
     }

@@ -8,6 +8,7 @@ use super::{
     checkpoints::Checkpoints,
     detour::Pick,
     failing_routes::FailingRoutes,
+    fleet::Witness,
     gate::{Decision, Gate},
     lookahead::{HORIZON, Lookahead},
     news::{News, Reported},
@@ -19,7 +20,7 @@ use super::{
 use crate::{
     attempt::WeakObservers,
     store::{
-        Entry, Fleet, Retention,
+        Census, Entry, Fleet, Retention,
         replica::{Machine, Replica},
     },
     util::time::Clock,
@@ -48,8 +49,11 @@ pub(super) struct HostState {
 /// The extra state of a worker in a fleet.
 #[derive(Default)]
 pub(super) struct Member {
-    /// How many workers were using the host, and when Redis said so.
-    pub(super) census: Option<(usize, Instant)>,
+    /// The workers that use the host.
+    pub(super) census: Census,
+    /// When Redis last counted them.
+    pub(super) counted_at: Option<Instant>,
+    pub(super) witness: Option<Witness>,
     /// Notified when the fleet changes the pace.
     pub(super) observers: WeakObservers,
     share: Option<Share>,
@@ -169,8 +173,7 @@ impl HostState {
         if self.share().is_some() {
             return false;
         }
-        let census = self.member().census;
-        let workers = census.map_or(usual, |(workers, _)| workers).max(1);
+        let workers = self.member().census.workers().unwrap_or(usual).max(1);
         let mut limit = self.limit.clone();
         let allowance = self.controller.state().allowance();
         limit.concurrency = limit.concurrency.min(allowance.slots.unwrap_or(usize::MAX));

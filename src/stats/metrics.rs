@@ -269,7 +269,10 @@ fn record(key: &Key, time: Duration) {
     with_recorder(|recorder| recorder.register_histogram(key, &METADATA)).record(time);
 }
 
+/// Describes every series, and registers the one that no route has.
 fn describe() {
+    #[cfg(feature = "dead-letter")]
+    crate::util::metrics::count_not_parked(0);
     metrics::describe_counter!(REQUESTS, "Requests, by how they ended after all attempts.");
     metrics::describe_gauge!(QUEUED, "Requests that wait in their host's queue.");
     metrics::describe_counter!(NOT_MODIFIED, "Responses with the status 304.");

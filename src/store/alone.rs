@@ -6,7 +6,7 @@ use std::{convert::Infallible, time::Duration};
 
 use tokio::{sync::Notify, time::Instant};
 
-use super::{Call, Reply};
+use super::{Call, Epoch, Reply};
 use crate::{Error, util::host::Host};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -18,6 +18,18 @@ impl Fleet {
     }
 
     pub(crate) fn now(&self) -> f64 {
+        match self.0 {}
+    }
+
+    pub(crate) fn epoch(&self) -> Epoch {
+        match self.0 {}
+    }
+
+    pub(crate) fn note_eviction(&self) {
+        match self.0 {}
+    }
+
+    pub(crate) fn holds(&self, _: &str) -> bool {
         match self.0 {}
     }
 

@@ -2,6 +2,7 @@
 
 #[cfg(not(feature = "redis"))]
 mod alone;
+mod census;
 #[cfg(feature = "redis")]
 pub(crate) mod redis;
 pub(crate) mod replica;
@@ -14,6 +15,13 @@ pub(crate) use self::alone::{Fleet, Held, Mailbox, Stored};
 #[cfg(feature = "redis")]
 pub(crate) use self::redis::{Held, Mailbox, Redis as Fleet, Stored};
 pub(crate) use self::{
+    census::Census,
     script::{Call, KeyType, Reply, Script},
     table::{Entry, Key, Retention, Table},
 };
+
+/// A span in which this worker has neither lost Redis nor reset a key. What it stored in an earlier
+/// epoch may be gone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(not(feature = "redis"), allow(dead_code))]
+pub(crate) struct Epoch(u64);

@@ -4,6 +4,7 @@ pub(crate) mod cookies;
 pub(crate) mod framing;
 pub(crate) mod host;
 pub(crate) mod html;
+pub(crate) mod metrics;
 pub(crate) mod secret;
 #[cfg(feature = "dead-letter")]
 pub(crate) mod stored_bytes;

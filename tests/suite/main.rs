@@ -24,6 +24,7 @@ mod exit;
 mod fake_gateway;
 mod fleet;
 mod fleet_faults;
+mod fleet_loss;
 mod flow;
 mod gateway_config;
 mod gateway_slots;

@@ -1,4 +1,12 @@
-use crate::prelude::*;
+use crate::{dead_letter::parker, prelude::*, stores::handle, support::servers::RedisServer};
+
+/// Whether the exporter's text has a series of this name, with or without labels.
+fn exports(text: &str, name: &str) -> bool {
+    let mut names = text
+        .lines()
+        .filter_map(|line| line.split(['{', ' ']).next());
+    names.any(|exported| exported == name)
+}
 
 #[tokio::test(start_paused = true)]
 async fn figures_are_kept_per_route_and_per_host() {
@@ -167,16 +175,51 @@ async fn metric_labels_are_bounded() {
     );
 }
 
-#[tokio::test(start_paused = true)]
-#[ignore = "needs promtool, which .ci/test installs"]
+#[tokio::test]
+async fn a_request_that_is_not_parked_is_counted_from_zero() {
+    let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let queue = DeadLetterQueue::memory();
+    let client = StatsLayer::new().layer(Mock::script([]));
+    fetch(&client, get(URL)).await.unwrap();
+    let shows = |line| recorder.handle().render().lines().any(|it| it == line);
+    assert!(shows("egress_not_parked_total 0"));
+
+    let too_large = Request::put(URL).body(Full::<Bytes>::from(vec![0; 64 << 20]));
+    let error = fetch(&parker(&queue), too_large.unwrap()).await;
+    assert!(!error.unwrap_err().is_parked());
+    assert!(shows("egress_not_parked_total 1"));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server, which .ci/test installs"]
+async fn the_loss_of_redis_is_counted_from_zero() {
+    let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let mut server = RedisServer::start();
+    let redis = handle(&server.url()).await;
+    let shows = |line| recorder.handle().render().lines().any(|it| it == line);
+    assert!(shows(r#"egress_store_lost_total{prefix="egress"} 0"#));
+    assert!(shows(r#"egress_store_connected{prefix="egress"} 1"#));
+
+    server.process.kill();
+    eventually("Redis is lost", || !redis.is_connected()).await;
+    assert!(shows(r#"egress_store_lost_total{prefix="egress"} 1"#));
+    assert!(shows(r#"egress_store_connected{prefix="egress"} 0"#));
+}
+
+#[tokio::test]
+#[ignore = "needs promtool and redis-server, which .ci/test installs"]
 async fn promtool_accepts_the_metrics_and_the_suggested_alerts() {
     let builder = metrics_exporter_prometheus::PrometheusBuilder::new()
         .set_buckets(&[0.1, 1.0])
         .unwrap();
     let recorder = builder.build_recorder();
     let _installed = metrics::set_default_local_recorder(&recorder);
+    let store = RedisServer::start();
+    let _redis = handle(&store.url()).await;
     let client =
-        EgressLayer::new(gateway()).layer(Mock::script([Reply::rate("1"), Reply::status(403)]));
+        EgressLayer::new(gateway()).layer(Mock::script([Reply::rate("0.1"), Reply::status(403)]));
     fetch(&client, leased(URL, Lease::rotating().country("de")))
         .await
         .unwrap();
@@ -203,7 +246,7 @@ async fn promtool_accepts_the_metrics_and_the_suggested_alerts() {
         include_str!("../../docs/alerts.yml").split(|c: char| !c.is_alphanumeric() && c != '_');
     for name in rules.filter(|word| word.starts_with("egress_")) {
         assert!(
-            text.contains(&format!("\n{name}{{")),
+            exports(&text, name),
             "the alerts use {name}, which is not exported"
         );
     }
@@ -246,11 +289,13 @@ async fn a_route_keeps_its_row_while_its_first_request_is_under_way() {
 }
 
 #[tokio::test]
-#[ignore = "needs promtool, which .ci/test installs"]
+#[ignore = "needs promtool and redis-server, which .ci/test installs"]
 async fn each_query_of_the_dashboard_names_real_metrics_and_passes_promtool() {
     let builder = metrics_exporter_prometheus::PrometheusBuilder::new();
     let recorder = builder.set_buckets(&[0.1, 1.0]).unwrap().build_recorder();
     let _installed = metrics::set_default_local_recorder(&recorder);
+    let store = RedisServer::start();
+    let _redis = handle(&store.url()).await;
     let server = TestGateway::start(script([]));
     let client = EgressLayer::new(server.login()).layer(server.transport());
     fetch(&client, get(URL)).await.unwrap();
@@ -267,10 +312,7 @@ async fn each_query_of_the_dashboard_names_real_metrics_and_passes_promtool() {
         let names: Vec<_> = words.filter(|word| word.starts_with("egress_")).collect();
         assert!(!names.is_empty(), "{query}");
         for name in names {
-            assert!(
-                exported.contains(&format!("\n{name}{{")),
-                "{name} is not exported"
-            );
+            assert!(exports(&exported, name), "{name} is not exported");
         }
         let query = query.replace("$__rate_interval", "5m");
         rules.push(serde_json::json!({"record": format!("query_{}", rules.len()), "expr": query}));

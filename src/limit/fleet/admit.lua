@@ -3,18 +3,29 @@
 local OPEN_ROUTES, WORKERS = KEYS[5], KEYS[6]
 -- A waiter asks again this often even if nobody wakes it, and loses its place if it does not.
 local POLL, PATIENCE = 0.5, 1.5
--- For how many seconds a worker counts as using the host.
-local PRESENCE = 10
 -- Timers fire a little late. A send this soon after its time keeps the schedule.
 local LATENESS = 0.005
 
 local id = ARGS.id
 
-local function take_census()
+---@param presence number For how many seconds a worker counts as using the host.
+local function take_census(presence)
   redis.call('ZADD', WORKERS, NOW, worker_of(id))
-  redis.call('ZREMRANGEBYSCORE', WORKERS, '-inf', NOW - PRESENCE)
-  redis.call('PEXPIRE', WORKERS, millis(PRESENCE))
+  redis.call('ZREMRANGEBYSCORE', WORKERS, '-inf', NOW - presence)
+  redis.call('PEXPIRE', WORKERS, millis(presence))
   reply('workers', redis.call('ZCARD', WORKERS))
+end
+
+---Replies with what is gone of the caller's latest grant, and cannot have expired yet.
+---@param gate Gate
+local function check_witness(gate)
+  local age = NOW - number('witness_at')
+  if age < number('lease') and not redis.call('ZSCORE', SLOTS, ARGS.witness) then
+    reply('lost_slot', 'true')
+  end
+  if age < number('lifetime') and gate.stamp ~= number('witness_stamp') then
+    reply('lost_gate', 'true')
+  end
 end
 
 ---Applies a change of the caller's limits.
@@ -82,6 +93,8 @@ local function reply_with_ticket(gate, at, open)
   reply('number', gate.pace.sent)
   reply('at', at)
   reply('beside', open)
+  reply('now', NOW)
+  reply('stamp', gate.stamp)
   if at > NOW then
     reply('wait', at - NOW)
   end
@@ -172,9 +185,12 @@ local function admit(gate)
 end
 
 if ARGS.census then
-  take_census()
+  take_census(number('census'))
 end
 local gate = load_gate()
+if ARGS.witness then
+  check_witness(gate)
+end
 local adjusted = adjust(gate)
 if admit(gate) or adjusted then
   save_gate(gate)

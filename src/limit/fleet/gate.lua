@@ -31,10 +31,13 @@ local SET_RATE, ALLOWANCE = 1, 2
 ---@field refused_until number
 ---@field come_back number
 ---@field quota Quota|nil
+---@field stamp number When the gate was made, or an eviction was last reported.
 
 ---@return Gate
 local function load_gate()
-  local gate = load_state(GATE, { interval = 0, paused_until = 0, refused_until = 0, come_back = 0 })
+  local gate = load_state(GATE, {
+    interval = 0, paused_until = 0, refused_until = 0, come_back = 0, stamp = NOW,
+  })
   gate.due = gate.due or { 0, 0 }
   gate.due_before = gate.due_before or { 0, 0 }
   gate.pace = gate.pace or {

@@ -7,18 +7,23 @@ use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{SharedPace, scripts};
+use super::{
+    SharedPace, scripts,
+    witness::{Witness, report_eviction},
+};
 use crate::{
     limit::{
         gate::Report, host::HostState, hosts::Hosts, news::announce_pause, settings::LimitValues,
         ticket::Ticket,
     },
-    store::{Fleet, Held, Mailbox, Reply, replica},
+    store::{Epoch, Fleet, Held, Mailbox, Reply, replica},
     util::{Handle, host::Host},
 };
 
 /// How often a worker that uses a host is counted, and told how many others there are.
 const CENSUS_INTERVAL: Duration = Duration::from_millis(500);
+/// How long a worker counts as using a host.
+const PRESENCE: Duration = Duration::from_secs(10);
 /// A worker that keeps losing to other writers sends its next request after this long.
 const LONGEST_HOLD: Duration = Duration::from_secs(1);
 
@@ -81,17 +86,31 @@ async fn try_ask(hosts: &Hosts, host: &Host) -> Option<Answer> {
     });
     loop {
         let held = grant.held.as_ref()?;
-        let census_is_due = hosts.table.get(host.key(), |state| {
+        let (census_is_due, witness) = hosts.table.get(host.key(), |state| {
             grant.limit.clone_from(&state.limit);
-            let census = state.member().census;
-            census.is_none_or(|(_, at)| at.elapsed() >= CENSUS_INTERVAL)
+            let member = state.member();
+            let is_due = (member.counted_at).is_none_or(|at| at.elapsed() >= CENSUS_INTERVAL);
+            (is_due, member.witness.clone())
         })?;
-        let call = scripts::admit(host, held.id(), &grant.limit).flag("census", census_is_due);
+        let mut call = scripts::admit(host, held.id(), &grant.limit)
+            .optional("census", census_is_due.then_some(PRESENCE.as_secs()));
+        if let Some(witness) = &witness {
+            call = witness.add_to(call);
+        }
+        let epoch = fleet.epoch();
         let reply = fleet.run(call).await?;
-        note_census(hosts, host, &reply);
+        if witness.is_some_and(|witness| witness.shows_eviction(&reply, fleet)) {
+            report_eviction(fleet, host, &reply);
+            return None;
+        }
+        note_census(hosts, host, &reply, epoch);
         let wait = reply.number("wait");
         let answer = match reply.text("status") {
-            "go" => return Some(Answer::Granted(grant.wait_for_turn(&reply).await)),
+            "go" => {
+                let witness = Some(Witness::new(held.id(), &reply, epoch));
+                (hosts.table).get(host.key(), |state| state.member().witness = witness);
+                return Some(Answer::Granted(grant.wait_for_turn(&reply).await));
+            }
             "wait" => {
                 tracing::trace!(target: "tower_egress", %host, wait, "waiting in the fleet's line");
                 held.woken(reply.span("wait")).await;
@@ -108,14 +127,15 @@ async fn try_ask(hosts: &Hosts, host: &Host) -> Option<Answer> {
     }
 }
 
-fn note_census(hosts: &Hosts, host: &Host, reply: &Reply) {
-    let Some(workers) = reply.optional_number("workers") else {
+fn note_census(hosts: &Hosts, host: &Host, reply: &Reply, epoch: Epoch) {
+    let Some(count) = reply.optional_number("workers") else {
         return;
     };
-    let workers = workers as usize;
-    hosts.workers.store(workers, Relaxed);
     hosts.table.get(host.key(), |state| {
-        state.member().census = Some((workers, Instant::now()));
+        let member = state.member();
+        member.counted_at = Some(Instant::now());
+        let workers = member.census.note(count as usize, PRESENCE, epoch);
+        hosts.workers.store(workers, Relaxed);
     });
 }
 

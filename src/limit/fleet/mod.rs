@@ -5,8 +5,10 @@ mod pace;
 #[cfg(all(test, feature = "redis"))]
 mod parity;
 mod scripts;
+mod witness;
 
 pub(super) use self::{
     grant::{Answer, Grant, ask},
     pace::SharedPace,
+    witness::Witness,
 };

@@ -41,9 +41,8 @@ impl Shared for SharedPace {
         &self,
         act: impl FnOnce(&mut Replica<Controller>, &LimitValues) -> R,
     ) -> Option<R> {
-        self.hosts.table.get(self.host.key(), |state| {
-            act(&mut state.controller, &state.limit)
-        })
+        self.hosts
+            .change(&self.host, |state| act(&mut state.controller, &state.limit))
     }
 
     fn offer(&self, controller: &Controller, _: &Fleet) -> Call {
@@ -61,7 +60,7 @@ impl Shared for SharedPace {
     }
 
     fn synced(&self) {
-        let told = self.hosts.table.get(self.host.key(), |state| {
+        let told = self.hosts.change(&self.host, |state| {
             let observers = state.member().observers.upgrade();
             (state.news(Effect::default()), observers)
         });

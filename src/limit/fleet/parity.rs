@@ -72,7 +72,8 @@ fn random_report(dice: &mut Rng) -> Report {
 
 impl Pair {
     async fn run(&self, call: Call) -> Reply {
-        self.redis.try_run(call.arg("now", self.now)).await.unwrap()
+        let call = call.arg("now", self.now);
+        self.redis.try_run(&call).await.unwrap()
     }
 
     /// Returns the status that both returned.

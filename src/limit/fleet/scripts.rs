@@ -98,6 +98,14 @@ pub(super) fn settle(
         .arg("lifetime", MEMORY.as_secs())
 }
 
+/// Gives the gate a new stamp, which tells every worker with a witness of an eviction.
+pub(super) fn restamp(host: &Host) -> Call {
+    SETTLE
+        .call(host.as_str())
+        .arg("report", "eviction")
+        .arg("lifetime", MEMORY.as_secs())
+}
+
 /// Sets the gate's allowance, if the controller's state is written with it.
 pub(super) fn publish(host: &Host, allowance: Allowance, inherited_step: f64) -> Call {
     PUBLISH

@@ -73,6 +73,8 @@ local function settle(gate)
       refuse(gate, refuse_for, math.max(wait, refuse_for))
     end
     pause(gate, wait)
+  elseif ARGS.report == 'eviction' then
+    gate.stamp = NOW
   elseif number('number') == gate.pace.sent then
     gate.due = { unpack(gate.due_before) }
     gate.pace.sent = math.max(gate.pace.sent - 1, 0)

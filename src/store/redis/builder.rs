@@ -1,9 +1,6 @@
 //! The settings of a Redis handle.
 
-use std::{
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use redis::{ConnectionAddr, IntoConnectionInfo, TlsCertificates};
 use secrecy::{ExposeSecret, SecretString};
@@ -14,6 +11,7 @@ use super::{
     clock::ServerClock,
     connection::Target,
     failure::is_outage,
+    link::Link,
     supervisor::{establish, supervise},
     worker::Worker,
 };
@@ -115,21 +113,19 @@ impl RedisBuilder {
             worker: Arc::new(Worker::new(&prefix, self.lease)),
             prefix,
             timeout: self.timeout,
-            fallback: self.fallback,
             runtime: Handle::try_current().map_err(|error| Error::config(error.to_string()))?,
             connection: Default::default(),
             backlog: Default::default(),
             clock: ServerClock::new(),
-            connected: Default::default(),
-            cause: Default::default(),
+            link: Link::new(&self.prefix, self.fallback),
             orphans: Default::default(),
             open_routes: Default::default(),
             flushes: watch::Sender::new(0),
             posted: watch::Sender::new(()),
         });
         match establish(&target, &inner).await {
-            Ok(()) => inner.connected.store(true, Relaxed),
-            Err(error) if is_outage(&error) => inner.warn_lost(&error.to_string()),
+            Ok(()) => inner.link.export_metrics(),
+            Err(error) if is_outage(&error) => inner.lost(&error.to_string()),
             Err(error) => {
                 return Err(Error::config(format!(
                     "cannot use Redis at {place}: {error}"

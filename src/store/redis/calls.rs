@@ -11,20 +11,28 @@ use tokio::{sync::Notify, time::Instant};
 use tracing::Instrument;
 
 use super::{Held, Redis, connection::Connection, failure::Failure};
-use crate::store::{Call, Reply, Script};
+use crate::store::{Call, KeyType, Reply, Script};
 
-static CLOCK: Script = Script::new(&[], "reply('now', NOW) return REPLY");
+/// It names a key that it does not use, since ElastiCache Serverless refuses a script with none.
+static CLOCK: Script = Script::new(
+    &[("alive", KeyType::SortedSet)],
+    "reply('now', NOW) return REPLY",
+);
+/// It is given the keys of the call that failed.
 static REPAIR: Script = Script::new(&[], include_str!("repair.lua"));
 
 impl Redis {
-    /// Runs a script. Returns `None` if it fails, and at once while Redis is unavailable.
+    /// Runs a script. Returns `None` if it fails, and at once while state is not shared.
     pub(crate) async fn run(&self, call: Call) -> Option<Reply> {
-        self.try_run(call).await.ok()
+        if !self.is_connected() {
+            return None;
+        }
+        self.try_run(&call).await.ok()
     }
 
-    /// As [`run`](Self::run), with the cause of a failure.
-    pub(crate) async fn try_run(&self, call: Call) -> Result<Reply, String> {
-        self.run_on(&self.keys(&call), &call).await
+    /// Runs a script, even on a server that has evicted keys. In an outage, it fails at once.
+    pub(crate) async fn try_run(&self, call: &Call) -> Result<Reply, String> {
+        self.run_on(&self.keys(call), call).await
     }
 
     /// Runs a script that no request waits for, even on a server that the layers treat as
@@ -88,8 +96,8 @@ impl Redis {
     }
 
     pub(super) async fn run_on(&self, keys: &[String], call: &Call) -> Result<Reply, String> {
-        if !self.is_connected() {
-            return Err(self.0.cause.lock().clone());
+        if let Some(cause) = self.0.link.outage() {
+            return Err(cause);
         }
         let mut reply = self.eval(keys, call).await;
         if let Err(Failure::Script(cause)) = &reply
@@ -114,6 +122,8 @@ impl Redis {
         let Some(types) = types.collect::<Option<Vec<_>>>() else {
             return false;
         };
+        // The epoch ends first, so that no concurrent call takes the reset for an eviction.
+        self.0.link.end_epoch();
         let call = REPAIR.call("").arg("types", types.join(" "));
         let Ok(reply) = self.eval(keys, &call).await else {
             return false;
@@ -134,7 +144,7 @@ impl Redis {
     /// Keeps this worker's reading of Redis's clock from drifting.
     pub(super) async fn read_clock(&self) {
         let asked = Instant::now();
-        if let Some(reply) = self.run(CLOCK.call("clock")).await {
+        if let Some(reply) = self.run(CLOCK.call(&self.0.worker.tag())).await {
             self.0.clock.set(reply.number("now"), asked);
         }
     }
@@ -145,7 +155,7 @@ impl Redis {
 
     fn connection(&self) -> Result<Connection, Failure> {
         let connection = self.0.connection.read().clone();
-        connection.ok_or_else(|| Failure::Server(self.0.cause.lock().clone()))
+        connection.ok_or_else(|| Failure::Server(self.0.link.outage().unwrap_or_default()))
     }
 
     async fn in_time<T>(

@@ -27,6 +27,11 @@ impl Redis {
         }
     }
 
+    /// Whether the lease `id` is this worker's, and its release has not begun.
+    pub(crate) fn holds(&self, id: &str) -> bool {
+        self.0.worker.claims.lock().contains_key(id)
+    }
+
     /// Also works on a server that the layers treat as unavailable, since its letters can still be
     /// claimed.
     pub(super) fn renew(&self, claim: Arc<Claim>) {

@@ -8,30 +8,24 @@ mod clock;
 mod connection;
 mod failure;
 mod held;
+mod link;
 mod open_routes;
 mod stored;
 mod supervisor;
 mod worker;
 
-use std::{
-    fmt,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{fmt, sync::Arc, time::Duration};
 
 use parking_lot::{Mutex, RwLock};
 use tokio::{runtime::Handle, sync::watch};
 
 pub use self::builder::RedisBuilder;
 use self::{
-    backlog::Backlog, claim::Claim, clock::ServerClock, connection::Connection,
+    backlog::Backlog, claim::Claim, clock::ServerClock, connection::Connection, link::Link,
     open_routes::OpenRoutes, worker::Worker,
 };
 pub(crate) use self::{claim::Mailbox, held::Held, stored::Stored};
-use super::Reply;
+use super::{Epoch, Reply};
 use crate::{Error, ErrorKind, util::host::Host};
 
 /// The version of every key's name and content.
@@ -57,8 +51,9 @@ const OUTAGE_WAIT: Duration = Duration::from_secs(1);
 /// # }
 /// ```
 ///
-/// It needs Redis 6.2 or later; a cluster is detected. While Redis is slow or unavailable, each
-/// worker falls back to its share of the limits, and sharing resumes by itself.
+/// It needs Redis 6.2 or later; a cluster is detected. While Redis is slow or unavailable, or
+/// evicts the fleet's keys, each worker falls back to its share of the limits, and sharing resumes
+/// by itself. Run it with `maxmemory-policy noeviction`.
 #[derive(Clone)]
 pub struct Redis(Arc<Inner>);
 
@@ -66,15 +61,12 @@ struct Inner {
     /// The user's prefix and the format version.
     prefix: String,
     timeout: Duration,
-    fallback: bool,
     worker: Arc<Worker>,
     runtime: Handle,
     connection: RwLock<Option<Connection>>,
     backlog: Backlog,
     clock: ServerClock,
-    connected: AtomicBool,
-    /// Why it was last lost.
-    cause: Mutex<String>,
+    link: Link,
     /// Leases that ended while Redis could not be told.
     orphans: Mutex<Vec<Arc<Claim>>>,
     /// Each call in the background holds a receiver.
@@ -110,7 +102,7 @@ impl Redis {
 
     /// Whether state is being shared at this moment.
     pub fn is_connected(&self) -> bool {
-        self.0.connected.load(Relaxed)
+        self.0.link.is_connected()
     }
 
     /// Waits until Redis has been told of every request that has ended.
@@ -128,6 +120,17 @@ impl Redis {
         self.0.clock.now()
     }
 
+    pub(crate) fn epoch(&self) -> Epoch {
+        self.0.link.epoch()
+    }
+
+    /// Stops sharing for a while, since Redis has lost keys that should exist.
+    pub(crate) fn note_eviction(&self) {
+        if self.0.link.begin_hold_off() {
+            self.0.worker.wake_all();
+        }
+    }
+
     /// Keeps the list of a host's open routes that came with a reply.
     pub(crate) fn note_open_routes(&self, host: &Host, reply: &Reply) {
         self.0.open_routes.note(host, reply);
@@ -140,7 +143,7 @@ impl Redis {
 
     /// Whether a layer may decide alone, now that Redis cannot.
     pub(crate) fn allow_fallback(&self) -> Result<(), Error> {
-        if self.0.fallback {
+        if self.0.link.fallback {
             return Ok(());
         }
         let why = "Redis is unavailable, and falling back to local limits is turned off";
@@ -150,24 +153,9 @@ impl Redis {
 
 impl Inner {
     fn lost(&self, cause: &str) {
-        if !self.connected.swap(false, Relaxed) {
-            return;
+        if self.link.begin_outage(cause) {
+            self.worker.wake_all();
         }
-        self.warn_lost(cause);
-        for claim in self.worker.claims.lock().values() {
-            claim.wake.notify_one();
-        }
-    }
-
-    fn warn_lost(&self, cause: &str) {
-        cause.clone_into(&mut self.cause.lock());
-        tracing::warn!(
-            target: "tower_egress",
-            event = "store_lost",
-            cause,
-            fallback = self.fallback,
-            "Redis is unavailable"
-        );
     }
 }
 

@@ -1,9 +1,6 @@
 //! The handle's one task: it reconnects, and renews leases. It ends with the last handle.
 
-use std::{
-    sync::{Weak, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{sync::Weak, time::Duration};
 
 use redis::RedisResult;
 use tokio::time::Instant;
@@ -29,14 +26,20 @@ pub(super) async fn supervise(inner: Weak<Inner>, target: Target, lease: Duratio
         let Some(redis) = inner.upgrade().map(Redis) else {
             return;
         };
+        let link = &redis.0.link;
         // Otherwise a connection that died while idle would be discovered only by the next request.
-        if redis.is_connected()
+        if link.outage().is_none()
             && let Err(cause) = redis.ping().await
         {
             redis.0.lost(&cause.to_string());
         }
+        if link.outage().is_some() && reconnect(&redis, &target).await {
+            link.end_outage();
+        }
+        link.resume();
+        link.export_metrics();
         // A server that answers, though it is full, still has leases on its letters to renew.
-        if !redis.is_connected() && !resume(&redis, &target).await && redis.ping().await.is_err() {
+        if link.outage().is_some() && redis.ping().await.is_err() {
             continue;
         }
         let orphans = std::mem::take(&mut *redis.0.orphans.lock());
@@ -77,7 +80,7 @@ async fn connect_and_check(target: &Target, inner: &Inner) -> RedisResult<()> {
     connection.ping().await?;
     *inner.connection.write() = Some(connection.clone());
 
-    let key = format!("{}:{{worker:{}}}:alive", inner.prefix, worker.name);
+    let key = format!("{}:{{{}}}:alive", inner.prefix, worker.tag());
     let check = LEASE.call("").arg("operation", "check");
     let check = check.arg("id", &worker.name);
     let asked = Instant::now();
@@ -86,15 +89,7 @@ async fn connect_and_check(target: &Target, inner: &Inner) -> RedisResult<()> {
     Ok(())
 }
 
-async fn resume(redis: &Redis, target: &Target) -> bool {
-    if establish(target, &redis.0).await.is_err() {
-        return false;
-    }
+async fn reconnect(redis: &Redis, target: &Target) -> bool {
     // A server that answers, but too slowly, would only make the next request time out.
-    if redis.ping().await.is_err() {
-        return false;
-    }
-    redis.0.connected.store(true, Relaxed);
-    tracing::info!(target: "tower_egress", event = "store_resumed", "Redis is back");
-    true
+    establish(target, &redis.0).await.is_ok() && redis.ping().await.is_ok()
 }

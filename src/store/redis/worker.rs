@@ -47,6 +47,18 @@ impl Worker {
         claim
     }
 
+    /// The hash tag of its own key.
+    pub(super) fn tag(&self) -> String {
+        format!("worker:{}", self.name)
+    }
+
+    /// Wakes everything that waits for a lease.
+    pub(super) fn wake_all(&self) {
+        for claim in self.claims.lock().values() {
+            claim.wake.notify_one();
+        }
+    }
+
     /// Delivers what a script has published: the id of a lease, and perhaps the seconds of a pause.
     pub(super) fn deliver(&self, message: &str) {
         let (id, pause) = message.split_once(' ').unwrap_or((message, ""));

@@ -54,13 +54,15 @@ async fn each_snippet_in_the_manual_writes_its_vendors_format() {
             "Bright Data",
             "brd-customer-U-zone-residential:PW",
             us().city("San Francisco"),
-            format!("brd-customer-U-zone-residential-country-us-city-sanfrancisco-session-{id}:PW"),
+            format!(
+                "brd-customer-U-zone-residential-country-us-city-sanfrancisco-session-{id}-const:PW"
+            ),
         ),
         (
             "Oxylabs",
             "customer-U:PW",
             brief().city("Los Angeles"),
-            format!("customer-U-cc-US-city-los_angeles-sessid-{id12}-sesstime-5:PW"),
+            format!("customer-U-cc-US-city-los_angeles-sessid_oneip-{id12}-sesstime-5:PW"),
         ),
         (
             "Decodo",
@@ -72,13 +74,78 @@ async fn each_snippet_in_the_manual_writes_its_vendors_format() {
             "IPRoyal",
             "U:PW",
             us(),
-            format!("U:PW_country-us_session-{id8}_lifetime-10m"),
+            format!("U:PW_country-us_session-{id8}_lifetime-10m_killswitch-1"),
         ),
         ("Webshare", "U-rotate:PW", us(), format!("U-us-{number}:PW")),
     ] {
         let layer = EgressLayer::new(account("U")).config(&snippet(vendor));
         assert_eq!(login(&layer, Lease::rotating()).await.unwrap(), rotating);
         assert_eq!(login(&layer, lease).await.unwrap(), sticky);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_snippet_retires_an_idle_session_before_its_vendor_swaps_the_exit() {
+    for (vendor, swaps_after) in [("Oxylabs", 60.0), ("Bright Data", 300.0)] {
+        let layer = EgressLayer::new(account("U")).config(&snippet(vendor));
+        let site = Mock::script([]);
+        let client = layer.layer(site.clone());
+        for idle in [0.0, swaps_after / 2.0, swaps_after - 1.0] {
+            sleep(secs(idle)).await;
+            let request = leased(URL, Lease::sticky("s"));
+            fetch(&client, request).await.unwrap();
+        }
+        let hits = site.hits();
+        assert_eq!(hits[0].username, hits[1].username, "{vendor}");
+        assert_ne!(hits[1].username, hits[2].username, "{vendor}");
+    }
+}
+
+#[tokio::test]
+async fn bright_datas_snippet_notices_another_exit() {
+    let swapping = tower::service_fn(async |mut request: Req| {
+        let login = Credentials::take(&mut request).unwrap();
+        let is_accepted = [1, 2].map(|exit: u32| {
+            let mut reply = http::HeaderMap::new();
+            reply.insert("x-brd-ip", exit.into());
+            login.check_exit(&reply).is_ok()
+        });
+        assert_eq!(is_accepted, [true, false]);
+        Ok::<_, Error>(Response::new(String::new()))
+    });
+    let layer = EgressLayer::new(account("U")).config(&snippet("Bright Data"));
+    let request = leased(URL, Lease::sticky("s"));
+    fetch(&layer.layer(swapping), request).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_snippet_tells_its_vendors_400_and_403_from_the_sites() {
+    for (vendor, header) in [
+        ("Oxylabs", "x-error-description"),
+        ("Decodo", "x-error-message"),
+        ("Bright Data", "x-brd-error"),
+        ("Webshare", "x-webshare-reason"),
+    ] {
+        for status in [400, 403] {
+            for (header, party) in [(header, Party::Gateway), ("x-other", Party::Site)] {
+                let site = Mock::always(Reply::status(status).header(header, "no"));
+                let layer = EgressLayer::new(account("U")).config(&snippet(vendor));
+                let result = fetch(&layer.layer(site), get("http://shop.test/")).await;
+                assert_eq!(verdict(&result).party(), party, "{vendor} {status}");
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_snippet_knows_the_status_that_bars_a_host() {
+    for (vendor, status) in [("Oxylabs", 403), ("Bright Data", 402)] {
+        let server = TestGateway::start(script([]));
+        server.refuse_connect(Some(Reply::status(status)));
+        let layer = EgressLayer::new(server.login()).config(&snippet(vendor));
+        let result = fetch(&layer.layer(server.transport()), get(URL)).await;
+        assert_eq!(result.unwrap_err().reason(), Some(Reason::Barred));
+        assert_eq!(server.connections(), 1, "{vendor}");
     }
 }
 

@@ -62,6 +62,8 @@ impl<S, C: Clone> Layer<S> for DeadLetterLayer<C> {
     type Service = DeadLetter<S, C>;
 
     fn layer(&self, inner: S) -> Self::Service {
+        // The series exists from the start, so that an alert sees its first increase.
+        crate::util::metrics::count_not_parked(0);
         DeadLetter {
             inner,
             settings: self.setup.state().clone(),

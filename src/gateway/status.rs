@@ -29,7 +29,8 @@ pub enum GatewayState {
     Down,
     /// It refuses the account.
     Refused,
-    /// [`max_bytes`](crate::Gateway::max_bytes) has been reached.
+    /// [`max_bytes`](crate::Gateway::max_bytes) has been reached, or this worker's share of it
+    /// while Redis is lost.
     Spent,
 }
 
@@ -127,7 +128,9 @@ impl GatewayStatus {
         }
         match self.state {
             GatewayState::Up => changed!(info, None::<&str>),
-            GatewayState::Spent => changed!(warn, "`max_bytes` is reached"),
+            GatewayState::Spent => {
+                changed!(warn, "`max_bytes`, or this worker's share, is reached")
+            }
             _ => changed!(warn, trouble.map(tracing::field::display)),
         }
     }

@@ -239,7 +239,11 @@ fn resolve(base: &Uri, headers: &HeaderMap) -> Result<Uri, String> {
     let location = percent_encode(location.as_bytes(), CONTROLS).to_string();
     let unusable =
         |why: &dyn std::fmt::Display| format!("the redirect's `Location` is unusable: {why}");
-    let url = Url::parse(&base.to_string()).and_then(|base| base.join(&location));
+    let url = Url::parse(&base.to_string()).and_then(|base| match location.as_bytes() {
+        // `Url::join` fails on a third slash, which browsers skip.
+        [b'/' | b'\\', b'/' | b'\\', ..] => Url::parse(&format!("{}:{location}", base.scheme())),
+        _ => base.join(&location),
+    });
     let mut url = url.map_err(|why| unusable(&why))?;
     if !matches!(url.scheme(), "http" | "https") {
         return Err(unusable(&format_args!("its scheme is {}", url.scheme())));

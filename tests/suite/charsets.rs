@@ -143,3 +143,19 @@ async fn a_config_and_a_password_can_be_saved_as_utf16() {
     let error = Config::from_file(&path).unwrap_err().to_string();
     assert!(error.contains("line 1 is not UTF-8"), "{error}");
 }
+
+#[tokio::test]
+async fn a_page_that_declares_no_charset_is_read_as_a_browser_shows_it() {
+    for (encoding, text) in [
+        (WINDOWS_1252, "Größere Bücher für Schüler, à côté du café"),
+        (WINDOWS_1251, "Цена товара указана без учёта доставки"),
+        (SHIFT_JIS, "この商品の価格には送料が含まれていません"),
+        (UTF_8, "Größere Bücher"),
+    ] {
+        let site = Mock::always(reply(encoding, "text/html", text));
+        let classify = ClassifyLayer::new().defaults(Rules::new().require(text));
+        let result = classify.layer(site).oneshot(get(URL)).await;
+        assert_eq!(verdict(&result).class(), Class::Ok, "{text}");
+        assert_eq!(text::read(result.unwrap()).await.unwrap(), text);
+    }
+}

@@ -157,3 +157,20 @@ async fn a_connection_that_closed_while_idle_costs_no_attempt() {
     assert_eq!(fetch(&client, request).await.unwrap().body(), PAGE);
     assert_eq!(dials_of(&site, &exits), [0, 1]);
 }
+
+#[tokio::test]
+async fn a_request_has_the_usual_headers_in_title_case() {
+    let head = head_of(get(URL)).await;
+    let name = concat!("\nUser-Agent: tower-egress/", env!("CARGO_PKG_VERSION"));
+    assert!(
+        head.contains("\nAccept: */*\r") && head.contains(name),
+        "{head}"
+    );
+
+    let own = Request::get(URL).header("accept", "text/html");
+    let head = head_of(own.body(Full::default()).unwrap()).await;
+    assert!(
+        head.contains("\nAccept: text/html\r") && !head.contains("*/*"),
+        "{head}"
+    );
+}

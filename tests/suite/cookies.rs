@@ -270,3 +270,48 @@ async fn a_host_with_a_jar_gets_the_cookie_that_a_hop_to_another_host_has_set() 
     fetch(&client, login).await.unwrap();
     assert_eq!(cookies(&site), ["", "login=1"]);
 }
+
+/// The cookies that an `https://` request carries, after each URL has set its cookie.
+async fn cookies_after(settings: Vec<(&str, String)>) -> String {
+    let set = |(_, line): &(_, String)| Reply::page().header("set-cookie", line);
+    let site = Mock::script(settings.iter().map(set).collect::<Vec<_>>());
+    let client = auth()
+        .defaults(Profile::new().cookies(true))
+        .layer(site.clone());
+    for url in settings.iter().map(|(url, _)| *url).chain([URL]) {
+        fetch(&client, leased(url, Lease::sticky("s")))
+            .await
+            .unwrap();
+    }
+    cookies(&site).pop().unwrap()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cookie_is_deleted_by_a_past_date_in_any_form() {
+    for date in [
+        "Thu, 01 Jan 1970 00:00:00 UTC",
+        "Thu, 01 Jan 1970 00:00:00 -0000",
+        "Thu, 1 Jan 1970 00:00:00 GMT",
+        "Thu Jan  1 00:00:00 1970",
+    ] {
+        let settings = vec![
+            (URL, "a=1".to_owned()),
+            (URL, format!("a=; Expires={date}")),
+        ];
+        assert_eq!(cookies_after(settings).await, "", "{date}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn plain_http_cannot_overwrite_a_secure_cookie() {
+    let settings = [(URL, "a=1; Secure"), ("http://shop.test/", "a=2")];
+    let settings = settings.map(|(url, line)| (url, line.to_owned()));
+    assert_eq!(cookies_after(settings.into()).await, "a=1");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_full_jar_keeps_the_login() {
+    let mut settings = vec![(URL, "login=ann; Secure; HttpOnly".to_owned())];
+    settings.extend((0..400).map(|n| (URL, format!("seen{n}=1; Path=/item/{n}"))));
+    assert_eq!(cookies_after(settings).await, "login=ann");
+}

@@ -123,7 +123,13 @@ async fn slow_hosts_at_the_top_of_the_list_hold_up_no_other() {
         .collect();
     jobs += &urls("shop.test", 200);
     let _child = crawl.start(&jobs, "--jobs jobs");
-    let pages = || crawl.read("out").matches("//shop.test").count();
+    let pages = || {
+        crawl
+            .read("out")
+            .lines()
+            .filter(|line| line.contains("//shop.test"))
+            .count()
+    };
     eventually("the last host is done", || pages() == 200).await;
 }
 
@@ -195,4 +201,48 @@ async fn a_body_that_overflows_the_memory_bound_is_written_whole() {
     let out = crawl.read("out");
     let (_, written) = out.split_once(r#""body":""#).unwrap();
     assert!(written.starts_with(&body));
+}
+
+#[tokio::test]
+async fn results_are_never_overwritten() {
+    let crawl = Crawl::new(script([]));
+    crawl.write("out", "paid for\n");
+    let status = crawl.start(URL, "--jobs jobs").wait().await.unwrap();
+    assert!(!status.success() && crawl.read("log").contains("--resume"));
+    assert_eq!(
+        (&*crawl.read("out"), crawl.server.count()),
+        ("paid for\n", 0)
+    );
+}
+
+#[tokio::test]
+async fn a_resumed_run_repeats_what_may_pass_and_no_post_that_may_have_been_applied() {
+    let crawl = Crawl::new(|hit| Reply::status(hit.path[1..].parse().unwrap()));
+    let jobs = "http://shop.test/401\nhttp://shop.test/404\n\
+                {\"url\": \"http://shop.test/500\", \"method\": \"POST\", \"body\": \"a\"}";
+    for _ in 0..2 {
+        crawl
+            .start(jobs, "--jobs jobs --resume")
+            .wait()
+            .await
+            .unwrap();
+    }
+    let mut paths: Vec<_> = crawl
+        .server
+        .hits()
+        .into_iter()
+        .map(|hit| hit.path)
+        .collect();
+    paths.sort();
+    assert_eq!(paths, ["/401", "/401", "/404", "/500"]);
+}
+
+#[tokio::test]
+async fn a_result_has_the_final_url_and_a_304_is_no_failure() {
+    let moved = Reply::status(302).header("location", "/new");
+    let crawl = Crawl::new(script([moved, Reply::status(304)]));
+    crawl.start(URL, "--jobs jobs").wait().await.unwrap();
+    let result: Value = serde_json::from_str(&crawl.read("out")).unwrap();
+    assert_eq!(result["outcome"], "not_modified");
+    assert_eq!(result["final_url"], "https://shop.test/new");
 }

@@ -33,6 +33,7 @@ mod gateway_state;
 mod gateway_wire;
 mod headers;
 mod http2;
+mod inheritance;
 mod limit;
 mod manners;
 mod nginx;
@@ -40,7 +41,9 @@ mod outcomes;
 mod password;
 mod pools;
 mod racing;
+mod redirects;
 mod reload;
+mod replay;
 mod reqwest_client;
 mod reqwest_middleware;
 mod retry;
@@ -54,6 +57,7 @@ mod stack;
 mod stats;
 mod stored;
 mod stores;
+mod whole_bodies;
 
 /// What nearly every test needs.
 mod prelude {

@@ -301,3 +301,17 @@ async fn a_request_that_is_sent_elsewhere_between_layers_gets_that_hosts_rules()
         Class::Identity
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_header_that_ends_in_ms_counts_in_milliseconds() {
+    for name in [
+        "x-rate-limit-time-reset-ms",
+        "x-ratelimit-reset-ms",
+        "retry-after-ms",
+    ] {
+        let site = Mock::script([Reply::status(429).header(name, "15000")]);
+        let client = EgressLayer::new(gateway()).layer(site.clone());
+        fetch(&client, get(URL)).await.unwrap();
+        assert_within(site.gaps()[0], 15.0, 17.0);
+    }
+}

@@ -315,3 +315,24 @@ async fn no_cause_of_an_error_shows_the_query() {
     assert!(causes.iter().any(|it| it.to_string().contains("sending")));
     assert!(!format!("{causes:?}").contains("hunter2"), "{causes:?}");
 }
+
+#[tokio::test]
+async fn a_prepared_tls_config_resumes_no_session_across_exits() {
+    let server = TestGateway::start(script([]));
+    let transport = GatewayClient::reqwest_with_tls(trusted(), |builder| builder).unwrap();
+    let client = one_attempt(server.login(), transport);
+    for _ in 0..3 {
+        fetch(&client, get(URL)).await.unwrap();
+    }
+    assert!(server.hits().iter().all(|hit| !hit.resumed_tls));
+}
+
+#[test]
+fn a_credential_that_reqwest_would_send_to_every_host_is_refused() {
+    let error = GatewayClient::reqwest(|builder| {
+        let key = ("x-api-key".parse().unwrap(), "k".parse().unwrap());
+        builder.default_headers(http::HeaderMap::from_iter([key]))
+    });
+    let error = error.unwrap_err().to_string();
+    assert!(error.contains("`x-api-key`"), "{error}");
+}

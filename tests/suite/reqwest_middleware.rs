@@ -159,3 +159,12 @@ async fn a_stream_that_fails_or_is_too_long_is_not_sent() {
     client.post(URL).body("q=tea").send().await.unwrap();
     assert_eq!(server.hits()[0].body, "q=tea");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_deadline_is_a_timeout() {
+    let retry = IdentityRetryLayer::new().defaults(Retries::new().deadline(secs(5.0)));
+    let stack = retry.layer(Mock::always(Reply::page().after(60.0)));
+    let client = EgressMiddleware::new(stack).into_client().unwrap();
+    let error = client.get(URL).send().await.unwrap_err();
+    assert!(error.is_timeout(), "{error:?}");
+}

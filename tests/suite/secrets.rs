@@ -196,3 +196,21 @@ async fn a_port_that_cannot_be_is_a_config_error() {
     assert_eq!((error.kind(), site.count()), (ErrorKind::Config, 0));
     assert!(error.to_string().contains("port"), "{error}");
 }
+
+#[tokio::test]
+async fn the_trace_layer_alone_logs_no_secret() {
+    let events = Events::capture();
+    let client = trace::layer().layer(ClassifyLayer::new().layer(Mock::script([])));
+    fetch(&client, get(SECRET_URL)).await.unwrap();
+    assert!(events.text().contains("shop.test/a"));
+    assert_no_secret(&events.text());
+}
+
+#[test]
+fn debug_shows_no_credential_of_a_profile_or_a_config() {
+    let name = http::HeaderName::from_static("x-api-key");
+    let profile = Profile::new().header(name, HeaderValue::from_static("k3y-value"));
+    let config = Config::from_toml("[defaults]\nheaders = { x-api-key = 'k3y-value' }");
+    let layer = auth().defaults(profile.clone());
+    assert_no_secret(&format!("{profile:?} {layer:?} {:?}", config.unwrap()));
+}

@@ -96,12 +96,14 @@ async fn a_letter_is_sent_under_its_lease() {
 #[tokio::test]
 async fn the_same_request_is_parked_as_the_same_letter() {
     let (_folder, queue) = stored_file().await;
-    let pooled = Lease::pooled("shelf").max_uses(5).country("de");
+    // No lease of that release inherited a ttl or a place.
+    let in_full = |lease: Lease| lease.anywhere().ttl(secs(600.0));
+    let pooled = in_full(Lease::pooled("shelf")).max_uses(5).country("de");
     for (path, lease) in [
         ("pooled", pooled),
-        ("shutdown", Lease::sticky("cart")),
-        ("empty-lease", Lease::rotating()),
-        ("country", Lease::rotating().country("jp")),
+        ("shutdown", in_full(Lease::sticky("cart"))),
+        ("empty-lease", Lease::rotating().anywhere()),
+        ("country", Lease::rotating().anywhere().country("jp")),
     ] {
         let url = format!("https://shop.example/{path}");
         park(&queue, leased(&url, lease)).await;

@@ -38,16 +38,3 @@ need_from_conda_forge() {
   fi
   micromamba create -q -y -p "$prefix" -c conda-forge "$program" >/dev/null
 }
-
-# For a cargo subcommand. It goes under target/, unoptimised, since building it takes longer than
-# running it.
-need_from_crates_io() {
-  local -r program=$1 prefix="$PWD/target/tools/$1"
-  export PATH="$PATH:$prefix/bin"
-  command -v "$program" >/dev/null && return 0
-  echo "Installing $program" >&2
-  cargo install --quiet --locked --debug --root "$prefix" "$program"
-}
-
-# The commit of the latest release. Programs written against it must keep working.
-export RELEASE=8160af6

@@ -360,7 +360,6 @@ where
         self.inner.poll_ready(cx)
     }
 
-    #[inline]
     fn call(&mut self, mut request: Request<B>) -> ResponseFuture {
         framing::declare_empty_body(&mut request);
         request.extensions_mut().insert(self.transport);
@@ -386,7 +385,6 @@ where
 {
     type Output = Result<Response<ResponseBody>, Error>;
 
-    #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         self.project()
             .future
@@ -406,7 +404,6 @@ opaque_debug!(ResponseFuture);
 impl Future for ResponseFuture {
     type Output = Result<Response<ResponseBody>, Error>;
 
-    #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let Self { future, filter } = &mut *self;
         filter.poll(cx, |cx| future.as_mut().poll(cx))
@@ -423,7 +420,6 @@ impl Body for ResponseBody {
     type Data = Bytes;
     type Error = Error;
 
-    #[inline]
     fn poll_frame(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,

@@ -40,7 +40,6 @@ pub(crate) struct Pipeline {
 }
 
 impl Pipeline {
-    #[inline]
     pub(crate) fn lead_time(&self, now: Instant) -> Duration {
         self.transport.lead_time(now)
     }
@@ -66,12 +65,10 @@ pub(crate) struct Survey(OnceLock<Option<Pipeline>>);
 opaque_debug!(Survey);
 
 impl Survey {
-    #[inline]
     pub(crate) fn pipeline(&self) -> Option<&Pipeline> {
         self.0.get()?.as_ref()
     }
 
-    #[inline]
     pub(crate) fn is_done(&self) -> bool {
         self.0.get().is_some()
     }

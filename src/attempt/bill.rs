@@ -33,12 +33,10 @@ impl Bill {
         self.0.load(Relaxed)
     }
 
-    #[inline]
     pub(crate) fn new() -> Self {
         Self(Arc::default())
     }
 
-    #[inline]
     pub(crate) fn add(&self, bytes: u64) {
         let add = |total: u64| Some(total.saturating_add(bytes));
         self.0.fetch_update(Relaxed, Relaxed, add).ok();

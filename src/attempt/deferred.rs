@@ -71,7 +71,6 @@ where
     S: Service<Request<B>, Error: Into<BoxError>>,
 {
     /// Waits for a moment at which the service is ready and the host's rate and pause allow a send.
-    #[inline]
     pub(crate) fn poll_ready(
         &mut self,
         attempt: &Attempt,
@@ -93,7 +92,6 @@ where
     }
 
     /// Calls the service, once [`poll_ready`](Self::poll_ready) has succeeded.
-    #[inline]
     pub(crate) fn call(&mut self, attempt: &Attempt) -> Result<S::Future, Error> {
         let Some(request) = self.request.take() else {
             return Err(polled_after_completion());

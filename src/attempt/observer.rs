@@ -65,12 +65,10 @@ impl Observers {
         }
     }
 
-    #[inline]
     pub(crate) fn set_meter(&mut self, meter: Arc<dyn Observer>) {
         self.meter = Some(meter);
     }
 
-    #[inline]
     pub(super) fn without_meter(mut self) -> Self {
         self.meter = None;
         self
@@ -86,7 +84,6 @@ impl Observers {
         WeakObservers(self.entries().iter().map(weak).collect())
     }
 
-    #[inline]
     fn insert_entry(&mut self, entry: Entry) {
         if self.is_empty() {
             self.entries = Some(Arc::new([entry]));
@@ -128,28 +125,24 @@ impl Observer for Observers {
         }
     }
 
-    #[inline]
     fn on_dial(&self, dial: &DialReport) {
         for (_, observer) in self.entries() {
             observer.on_dial(dial);
         }
     }
 
-    #[inline]
     fn on_pace(&self, pace: &Pace) {
         for (_, observer) in self.entries() {
             observer.on_pace(pace);
         }
     }
 
-    #[inline]
     fn on_route_state(&self, state: RouteState) {
         for (_, observer) in self.entries() {
             observer.on_route_state(state);
         }
     }
 
-    #[inline]
     fn on_gateway(&self, status: &GatewayStatus) {
         for (_, observer) in self.entries() {
             observer.on_gateway(status);

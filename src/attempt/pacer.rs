@@ -50,7 +50,6 @@ impl Checkpoint {
     pub(crate) const FIRST: Self = Self(0);
 
     /// The first checkpoint of `phase` that does not come before the index `unpassed`.
-    #[inline]
     pub(super) fn next(phase: Phase, unpassed: u8) -> Self {
         let first = match phase {
             Phase::Queued => 0,
@@ -112,7 +111,6 @@ impl SendCheck {
     }
 
     /// Waits for the reserved time, or for the end of the pause.
-    #[inline]
     pub(crate) fn poll_wait(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         if let Some(Turn::Booked(at) | Turn::PausedUntil(at)) = self.turn {
             ready!(self.timer.poll_until(at, cx));

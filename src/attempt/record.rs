@@ -134,7 +134,6 @@ pub(crate) enum Stage {
 
 impl Attempt {
     /// Returns the request's attempt, adding one if it has none.
-    #[inline]
     pub fn of<B>(request: &mut Request<B>) -> Self {
         match request.extensions().get::<Self>() {
             Some(attempt) => attempt.clone(),
@@ -161,7 +160,6 @@ impl Attempt {
     }
 
     /// How far the attempt, or any fork of it, has got.
-    #[inline]
     pub fn phase(&self) -> Phase {
         if !self.has_forks() {
             return self.own_phase();
@@ -172,7 +170,6 @@ impl Attempt {
     }
 
     /// Reports how far the attempt has got. Report [`Phase::Sent`] before you pass the request on.
-    #[inline]
     pub fn set_phase(&self, phase: Phase) {
         self.0.phase.store(phase as u8, Relaxed);
     }
@@ -213,7 +210,6 @@ impl Attempt {
     /// headers imply. A result counts once, however many layers conclude it. The built-in layers
     /// conclude each result that passes through them, so call this for one that your layer
     /// discards.
-    #[inline]
     pub fn conclude<B>(&self, result: &mut Result<Response<B>, Error>) -> Verdict {
         let response = match result {
             Ok(response) => response,
@@ -238,7 +234,6 @@ impl Attempt {
 
     /// As [`conclude`](Self::conclude), but passes the verdict by reference, since most responses
     /// already have one.
-    #[inline]
     pub(crate) fn conclude_with<B, R>(
         &self,
         result: &mut Result<Response<B>, Error>,
@@ -270,20 +265,17 @@ impl Attempt {
     }
 
     /// `extensions` are those of the response that the verdict is on.
-    #[inline]
     pub(crate) fn conclude_response(&self, verdict: &mut Verdict, extensions: &Extensions) {
         self.charge(verdict, self.exit_of(extensions));
     }
 
     /// The sticky exit that a response came through.
-    #[inline]
     pub(crate) fn exit_of<'a>(&'a self, extensions: &'a Extensions) -> Option<&'a Exit> {
         // A layer may have rebuilt the response. Without forks, there is only one exit.
         let only_exit = || self.0.session_exit.get().filter(|_| !self.has_forks());
         extensions.get().or_else(only_exit)
     }
 
-    #[inline]
     fn charge(&self, verdict: &mut Verdict, exit: Option<&Exit>) {
         verdict.concluded = true;
         self.mark_concluded(verdict);
@@ -307,7 +299,6 @@ impl Attempt {
     }
 
     /// Starts a new attempt on the request. Any existing attempt becomes its parent.
-    #[inline]
     pub(crate) fn start<B>(request: &mut Request<B>, facts: Facts) -> Self {
         let attempt = match request.extensions().get::<Self>() {
             Some(parent) => {
@@ -333,7 +324,6 @@ impl Attempt {
     }
 
     /// The bill that a layer above has started for the request, or else a new one.
-    #[inline]
     pub(crate) fn bill_of<B>(request: &Request<B>) -> Bill {
         let extensions = request.extensions();
         let of_attempt = (extensions.get::<Self>()).and_then(|it| it.0.facts.bill.as_ref());
@@ -342,12 +332,10 @@ impl Attempt {
         started.cloned().unwrap_or_else(Bill::new)
     }
 
-    #[inline]
     pub(crate) fn facts(&self) -> &Facts {
         &self.0.facts
     }
 
-    #[inline]
     pub(crate) fn set_pacer(&self, pacer: Arc<dyn Pacer>) {
         self.0.links.lock().pacer = Some(pacer);
     }
@@ -360,7 +348,6 @@ impl Attempt {
 
     /// Takes what the latest poll has reported. It does not count if the request stopped waiting
     /// later in that poll, or has forks, which may be on the wire.
-    #[inline]
     pub(crate) fn take_stall(&self) -> Option<Stall> {
         if !self.0.is_stalled.load(Relaxed) || self.has_forks() {
             return None;
@@ -371,7 +358,6 @@ impl Attempt {
     }
 
     /// Starts the rate and pause check that is made at the end of `phase`.
-    #[inline]
     pub(crate) fn send_check(&self, phase: Phase) -> SendCheck {
         let checkpoint = Checkpoint::next(phase, self.0.unpassed.load(Relaxed));
         self.0.unpassed.store(checkpoint.index() + 1, Relaxed);
@@ -383,20 +369,17 @@ impl Attempt {
     }
 
     /// Set while a limiter above is still discovering the layers below it.
-    #[inline]
     pub(crate) fn scout(&self) -> Option<&Scout> {
         self.0.scout.get().map(Box::as_ref)
     }
 
     /// Notes that the request is handed to a connection. The last call counts.
     #[cfg(feature = "hyper")]
-    #[inline]
     pub(crate) fn mark_sent(&self) {
         self.0.links.lock().sent_at = Some(Instant::now());
     }
 
     #[cfg_attr(not(any(feature = "hyper", feature = "stats")), expect(dead_code))]
-    #[inline]
     pub(crate) fn sent_at(&self) -> Option<Instant> {
         self.0.links.lock().sent_at
     }
@@ -425,7 +408,6 @@ impl Attempt {
         self.0.facts.can_be_retried() || self.0.stages.load(Relaxed) != 1 << Stage::Auth as u8
     }
 
-    #[inline]
     pub(crate) fn set_exit(&self, exit: Exit) {
         if exit.session().is_none() {
             self.0.has_rotating_exit.store(true, Relaxed);
@@ -435,7 +417,6 @@ impl Attempt {
         self.0.session_exit.set(exit).ok();
     }
 
-    #[inline]
     fn new(facts: Facts, links: Links) -> Self {
         Self(Arc::new(Record {
             facts,
@@ -478,7 +459,6 @@ impl Attempt {
         fork
     }
 
-    #[inline]
     fn has_forks(&self) -> bool {
         self.0.has_forks.load(Relaxed)
     }
@@ -488,12 +468,10 @@ impl Attempt {
         self.0.session_exit.get().cloned().or_else(rotating)
     }
 
-    #[inline]
     fn own_phase(&self) -> Phase {
         Phase::from_index(self.0.phase.load(Relaxed))
     }
 
-    #[inline]
     pub(crate) fn pacer(&self) -> Option<Arc<dyn Pacer>> {
         self.0.links.lock().pacer.clone()
     }

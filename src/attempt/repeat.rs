@@ -25,7 +25,6 @@ impl Repeatable {
 }
 
 /// Whether this exact request may be sent again.
-#[inline]
 pub(crate) fn is_repeatable<B>(request: &Request<B>) -> bool {
     is_idempotent(request) || request.headers().contains_key("idempotency-key")
 }
@@ -77,7 +76,6 @@ impl<B, F: Fn(&B) -> Option<B> + Clone> CopyBody<B> for F {
 }
 
 /// Copies the whole request, if its body can be copied.
-#[inline]
 pub(crate) fn copy_request<B>(request: &Request<B>, copy: &impl CopyBody<B>) -> Option<Request<B>> {
     let mut copied = Request::new(copy.copy_body(request.body())?);
     *copied.method_mut() = request.method().clone();

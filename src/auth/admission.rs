@@ -41,7 +41,6 @@ impl Admission {
     }
 
     /// Takes a permit, if one is available now. Returns whether it has one.
-    #[inline]
     pub(super) fn try_enter(&mut self) -> Result<bool, Error> {
         if let Some(permit) = self.account.try_admit(&self.target, self.needs)? {
             self.state = State::Admitted(permit);
@@ -67,7 +66,6 @@ impl Admission {
     }
 
     /// Transfers the permit to the transport, as the request is sent.
-    #[inline]
     pub(super) fn into_pass<B>(self, request: &Request<B>, attempt: &Attempt) -> Pass {
         let permit = match self.state {
             State::Admitted(permit) => permit,

@@ -121,13 +121,11 @@ impl Authorizer {
     }
 
     /// The request's session, if a fleet shares it.
-    #[inline]
     pub(super) fn shared_session<B>(&self, request: &Request<B>) -> Option<Session> {
         self.chooser.shared_session(self.lease(request))
     }
 
     /// The pool that a retry should wait on, if it would otherwise get an untested session.
-    #[inline]
     pub(super) fn pool_to_wait_for<B>(
         &self,
         request: &Request<B>,
@@ -147,7 +145,6 @@ impl Authorizer {
     }
 
     /// Prepares the request's wait for the gateway.
-    #[inline]
     pub(super) fn admission<B>(&self, request: &Request<B>) -> Result<Admission, Error> {
         self.options.gateway.plan.check().map_err(Error::config)?;
         let host = Host::of(request);
@@ -166,7 +163,6 @@ impl Authorizer {
     }
 
     /// Chooses the exit, under the generation that the request's session has now.
-    #[inline]
     pub(super) fn identify<B>(
         &self,
         request: &Request<B>,
@@ -207,7 +203,6 @@ impl Authorizer {
     }
 
     /// Puts the credentials on a request that is about to be sent.
-    #[inline]
     pub(super) fn authorize<B>(
         &self,
         request: &mut Request<B>,
@@ -332,7 +327,6 @@ fn tunnel_is_gone() -> Error {
     ))
 }
 
-#[inline]
 fn check_url<B>(request: &Request<B>, host: &Host) -> Result<(), Error> {
     let uri = request.uri();
     if url::has_bad_port(uri) {

@@ -37,7 +37,6 @@ struct Hosts {
 }
 
 impl Certificates {
-    #[inline]
     pub(super) fn mark_good(&self, host: &str) {
         let mut hosts = self.0.lock();
         hosts.good.insert(Key::of(host));

@@ -66,7 +66,6 @@ impl Chooser {
         }
     }
 
-    #[inline]
     pub(super) fn choose<B>(
         &self,
         lease: &Lease,
@@ -112,12 +111,10 @@ impl Chooser {
     }
 
     /// The lease's session, if a fleet shares it.
-    #[inline]
     pub(super) fn shared_session(&self, lease: &Lease) -> Option<Session> {
         self.sessions.are_shared().then(|| self.session(lease))?
     }
 
-    #[inline]
     fn session(&self, lease: &Lease) -> Option<Session> {
         let name = lease.get_session()?;
         let ttl = lease.get_ttl()?;
@@ -125,7 +122,6 @@ impl Chooser {
     }
 
     /// The pool for a host and the lease's place, if the lease is pooled.
-    #[inline]
     pub(super) fn pool(&self, lease: &Lease, host: &Host) -> Option<Arc<Pool>> {
         let name = lease.get_pool()?;
         let ttl = lease.get_ttl()?;

@@ -46,7 +46,6 @@ pub(super) struct Exchange {
 
 impl Exchange {
     /// Returns the response if it came from the site by way of the gateway, and otherwise an error.
-    #[inline]
     pub(super) fn screen<B>(
         &self,
         result: Result<Response<B>, Error>,
@@ -78,7 +77,6 @@ impl Exchange {
     }
 
     /// Counts a response from the site as a success of the gateway.
-    #[inline]
     pub(super) fn served<B>(&mut self, response: &mut Response<B>, certificates: &Certificates) {
         self.pass.served();
         if !self.plain {
@@ -166,7 +164,6 @@ impl Exchange {
     }
 
     /// Adds the bill to the response. If the transport counts no bytes, they are estimated.
-    #[inline]
     fn bill<B>(&self, response: &mut Response<B>) {
         let has_body = !self.head_only && response.status() != StatusCode::NOT_MODIFIED;
         let declared = || content_length(response.headers()).filter(|_| has_body);
@@ -214,7 +211,6 @@ impl Exchange {
 }
 
 impl Drop for Exchange {
-    #[inline]
     fn drop(&mut self) {
         // A timeout above this layer drops the request, and so can be seen only from here.
         if self.attempt.phase() == Phase::Connecting && self.pass.dialing_for() >= Some(UNANSWERED)

@@ -81,7 +81,6 @@ where
 {
     type Output = Result<Response<ResBody>, Error>;
 
-    #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut result = ready!(self.as_mut().poll_exchange(cx));
         let mut this = self.project();
@@ -103,7 +102,6 @@ where
     S: Service<Request<B>, Future = F, Error: Into<BoxError>>,
     F: Future<Output = Result<Response<ResBody>, S::Error>>,
 {
-    #[inline]
     fn poll_exchange(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,

@@ -117,7 +117,6 @@ impl Settings for Profile {
 }
 
 /// Adds the headers of `extra` whose names `headers` lacks.
-#[inline]
 pub(super) fn add_missing(headers: &mut HeaderMap, extra: &HeaderMap) {
     for name in extra.keys() {
         if headers.contains_key(name) {

@@ -30,7 +30,6 @@ impl<S> GatewayAuth<S> {
     inner_accessors!();
 
     /// Sends the request at once, if nothing has to be waited for.
-    #[inline]
     fn start<B>(
         &mut self,
         mut request: Request<B>,
@@ -87,7 +86,6 @@ where
         util::poll_ready(&mut self.inner, cx)
     }
 
-    #[inline]
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let attempt = Attempt::at(Stage::Auth, &mut request);
         if let Some(scout) = attempt.scout() {
@@ -118,7 +116,6 @@ struct Preparation {
 }
 
 impl Preparation {
-    #[inline]
     fn new<B>(authorizer: &Authorizer, request: &Request<B>, attempt: &Attempt) -> Self {
         let source = &authorizer.options.gateway.password;
         let can_change = source.fixed().is_none();
@@ -133,7 +130,6 @@ impl Preparation {
     }
 
     /// Whether there is anything to wait for, other than a password that has never been read.
-    #[inline]
     fn is_needed(&self) -> bool {
         self.refused.is_some()
             || self.session.is_some()

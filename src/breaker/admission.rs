@@ -28,7 +28,6 @@ pub(super) enum Admission {
     Pending(BoxFuture<Result<Permit, Error>>),
 }
 
-#[inline]
 pub(super) fn admit<B>(routes: &Handle<Routes>, request: &Request<B>) -> Result<Admission, Error> {
     let route = Route::of(routes, request)?;
     if CanaryMark::is_on(request) {
@@ -73,7 +72,6 @@ fn decide(route: &Route) -> Result<(Decision, f64), Error> {
     route.with(None, |entry, moment| (entry.decide(moment), moment.now))
 }
 
-#[inline]
 fn permit(route: Route, url: Path, now: f64, probe: Option<String>) -> Permit {
     let probe = probe.map(|id| {
         tracing::debug!(target: "tower_egress", host = %route.host, "probing an open route");

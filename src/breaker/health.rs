@@ -130,7 +130,6 @@ impl Health {
     }
 
     /// Counts a success on a route that [`is_flawless`](Self::is_flawless), and leaves it so.
-    #[inline]
     fn count_routine_success(&mut self, rules: &BreakerValues) {
         if self.window.len() < rules.health_window {
             self.window.push(false, rules.health_window);
@@ -163,7 +162,6 @@ impl Health {
         }
     }
 
-    #[inline]
     fn record(&mut self, outcome: &Outcome, rules: &BreakerValues) {
         let is_the_probe = outcome.probe.as_deref() == Some(&self.probe);
         let counts = if self.open {
@@ -313,7 +311,6 @@ impl Machine for Health {
     type Settings = BreakerValues;
     type Effect = ();
 
-    #[inline]
     fn apply(&mut self, event: &Event, rules: &BreakerValues) {
         match event {
             Event::Result(outcome) => self.record(outcome, rules),

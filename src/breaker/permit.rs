@@ -30,7 +30,6 @@ pub(super) struct Probe {
 
 impl Permit {
     /// The route must already count the request as under way.
-    #[inline]
     pub(super) fn new(route: Route, url: Path, admitted: f64, probe: Option<Probe>) -> Self {
         Self {
             route,
@@ -41,7 +40,6 @@ impl Permit {
         }
     }
 
-    #[inline]
     pub(super) fn record(mut self, verdict: &Verdict, attempt: &Attempt) {
         let is_routine = verdict.class == Class::Ok && self.probe.is_none();
         self.is_recorded = is_routine
@@ -102,7 +100,6 @@ impl Permit {
 }
 
 impl Drop for Permit {
-    #[inline]
     fn drop(&mut self) {
         self.end(None);
     }

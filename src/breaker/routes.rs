@@ -79,7 +79,6 @@ struct Aftermath {
 }
 
 impl Route {
-    #[inline]
     pub(super) fn of<B>(routes: &Handle<Routes>, request: &Request<B>) -> Result<Self, Error> {
         let host = routes.rules.host_of(request);
         let per_country = routes.rules.get(host.as_str())?.per_country;
@@ -92,7 +91,6 @@ impl Route {
         })
     }
 
-    #[inline]
     pub(super) fn rules(&self) -> Result<&BreakerValues, Error> {
         Ok(self.routes.rules.get(self.host.as_str())?)
     }
@@ -128,7 +126,6 @@ impl Route {
     }
 
     /// Admits a request to a quiet route that no fleet shares, as most are. Returns the time.
-    #[inline]
     pub(super) fn enter_if_quiet(&self) -> Option<f64> {
         if self.routes.fleet.is_some() {
             return None;
@@ -146,7 +143,6 @@ impl Route {
     }
 
     /// Counts a success on such a route, where its time does not matter. Returns whether it did.
-    #[inline]
     pub(super) fn succeed_if_quiet(&self, admitted: f64, observers: Option<Observers>) -> bool {
         let (None, Ok(rules)) = (&self.routes.fleet, self.rules()) else {
             return false;
@@ -211,7 +207,6 @@ impl Route {
         self.tell(&aftermath.observers, aftermath.state);
     }
 
-    #[inline]
     fn tell(&self, observers: &Observers, mut state: RouteState) {
         if observers.is_empty() {
             return;

@@ -38,7 +38,6 @@ where
         util::poll_ready(&mut self.inner, cx)
     }
 
-    #[inline]
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let attempt = Attempt::at(Stage::Breaker, &mut request);
         if let Some(scout) = attempt.scout() {

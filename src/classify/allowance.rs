@@ -50,7 +50,6 @@ impl Allowance {
     }
 
     /// Fails if the head declares a body that is too long.
-    #[inline]
     pub(super) fn check_declared(&self, head: &Parts) -> Result<(), Error> {
         let encoded = head.extensions.get().map(|EncodedLength(length)| *length);
         match encoded.or_else(|| content_length(&head.headers)) {
@@ -60,7 +59,6 @@ impl Allowance {
     }
 
     /// Counts bytes that have been read, and fails if they are too many.
-    #[inline]
     pub(super) fn take(&mut self, count: usize) -> Result<(), Error> {
         self.read = self.read.saturating_add(count as u64);
         let on_wire = self.encoded.as_ref().map_or(self.read, EncodedBytes::get);

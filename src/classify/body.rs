@@ -92,7 +92,6 @@ impl<B> Reader<B> {
         self.rest.is_none()
     }
 
-    #[inline]
     pub(super) fn into_body(
         mut self,
         head: &mut Parts,
@@ -125,7 +124,6 @@ impl<B> Reader<B> {
         ResponseBody { read, unread }
     }
 
-    #[inline]
     fn push(&mut self, chunk: Bytes, expected: usize) {
         match &mut self.read {
             Buffer::One(first) if first.is_empty() => *first = chunk,
@@ -141,7 +139,6 @@ impl<B> Reader<B> {
 }
 
 impl<B: Body<Error: Into<BoxError>>> Reader<B> {
-    #[inline]
     pub(super) fn new(body: B, allowance: Allowance) -> Self {
         Self {
             read: Buffer::One(Bytes::new()),
@@ -154,7 +151,6 @@ impl<B: Body<Error: Into<BoxError>>> Reader<B> {
     }
 
     /// Reads until the body ends, or more than `limit` bytes are buffered.
-    #[inline]
     pub(super) fn poll_fill(
         &mut self,
         limit: usize,
@@ -182,7 +178,6 @@ impl<B: Body<Error: Into<BoxError>>> Reader<B> {
         Poll::Pending
     }
 
-    #[inline]
     fn poll_rest(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
         let Some(rest) = &mut self.rest else {
             return Poll::Ready(None);
@@ -202,7 +197,6 @@ impl<B: Body<Error: Into<BoxError>>> Reader<B> {
     }
 
     /// Counts a frame against the allowance.
-    #[inline]
     fn admit(
         &mut self,
         frame: Result<Frame<B::Data>, B::Error>,
@@ -312,7 +306,6 @@ impl<B: Body<Error: Into<BoxError>>> Body for ResponseBody<B> {
     type Data = Bytes;
     type Error = Error;
 
-    #[inline]
     fn poll_frame(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,

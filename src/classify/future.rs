@@ -89,7 +89,6 @@ where
 {
     type Output = Result<Response<ResponseBody<B>>, Error>;
 
-    #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
         loop {
@@ -138,7 +137,6 @@ where
 }
 
 impl<B: Body<Error: Into<BoxError>>> Answer<B> {
-    #[inline]
     fn new(response: Response<B>, judge: &Judge, rules: &RuleValues) -> Self {
         let (head, body) = response.into_parts();
         let allowance = Allowance::new(
@@ -158,7 +156,6 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
     }
 
     /// Reads as much of the body as the rules ask for, and judges it.
-    #[inline]
     fn poll_judge_body(
         &mut self,
         judge: &Judge,
@@ -225,7 +222,6 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
     }
 
     /// Fails if the head shows that the body is too long, or cannot be read.
-    #[inline]
     fn check_head(&self, judge: &Judge) -> Result<(), Error> {
         self.reader.allowance.check_declared(&self.head)?;
         check_transfer_coding(&self.head.headers)
@@ -264,7 +260,6 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
         error.rejudged(verdict.with_status(self.head.status))
     }
 
-    #[inline]
     fn conclude(
         mut self,
         judged: Result<(), Error>,

@@ -35,13 +35,11 @@ pub(super) struct Hidden<'a> {
 
 impl<'a> Hidden<'a> {
     /// Whether text at this point is hidden.
-    #[inline]
     pub(super) fn is_inside(&self) -> bool {
         !self.open.is_empty()
     }
 
     /// Handles a start tag, and returns whether its element is hidden.
-    #[inline]
     pub(super) fn start(&mut self, tag: &Tag<'a>) -> bool {
         (self.is_inside() || self.may_hide(tag)) && self.open_if_hidden(tag)
     }
@@ -64,7 +62,6 @@ impl<'a> Hidden<'a> {
 
     /// Handles an end tag. One that matches no open element belongs to an ancestor, and so closes
     /// them all.
-    #[inline]
     pub(super) fn end(&mut self, name: &[u8]) {
         let at = self
             .open
@@ -92,7 +89,6 @@ impl<'a> Hidden<'a> {
     }
 
     /// Rules out most tags before they are parsed. Each attribute that hides has a `d` and an `n`.
-    #[inline(always)]
     fn may_hide(&self, tag: &Tag<'_>) -> bool {
         let attributes = &tag.source[1 + tag.name.len()..];
         let has_attributes = attributes.len() > ">".len();
@@ -139,7 +135,6 @@ fn after_comments(css: &[u8]) -> &[u8] {
     memmem::rfind(css, b"*/").map_or(css, |at| &css[at + "*/".len()..])
 }
 
-#[inline(always)]
 fn is_never_shown(tag: &Tag<'_>) -> bool {
     tag.is("template") || tag.is("noscript")
 }

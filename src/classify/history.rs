@@ -39,7 +39,6 @@ struct Streak {
 }
 
 impl History {
-    #[inline]
     pub(super) fn passed(&self, origin: &Origin<'_>) {
         if self.has_streaks.load(Relaxed) {
             let mut streaks = self.streaks.lock();

@@ -48,7 +48,6 @@ pub(super) enum Styles {
 }
 
 /// Returns the body from its first tag, if it starts with one.
-#[inline]
 pub(super) fn document(body: &[u8]) -> Option<&[u8]> {
     let body = body.strip_prefix(UTF8_BOM).unwrap_or(body);
     Some(body.trim_ascii_start()).filter(|body| body.starts_with(b"<"))
@@ -133,7 +132,6 @@ pub(super) fn is_blank(page: &[u8]) -> bool {
 }
 
 /// Counts the bytes that are not whitespace, until they are more than `limit`.
-#[inline]
 fn count_visible(text: &[u8], limit: usize) -> usize {
     let mut count = 0;
     for chunk in text.chunks(COUNTING_CHUNK) {
@@ -149,7 +147,6 @@ fn count_visible(text: &[u8], limit: usize) -> usize {
 
 /// A real page can link to a vendor, allow its frames, or keep a solved challenge's token in its
 /// own URL.
-#[inline(always)]
 fn is_ignored(tag: &Tag<'_>) -> bool {
     if tag.is("meta") {
         return starts_with(tag.source, b"<meta property")

@@ -40,12 +40,10 @@ pub(super) struct Judge {
 }
 
 impl Judge {
-    #[inline]
     pub(super) fn rules(&self) -> &RuleValues {
         &self.chosen.settings
     }
 
-    #[inline]
     fn signatures(&self, rules: &RuleValues) -> Option<&Signatures> {
         self.rulebook
             .signatures
@@ -55,14 +53,12 @@ impl Judge {
     }
 
     /// Judges by the status and headers.
-    #[inline]
     pub(super) fn head(&self, rules: &RuleValues, head: &Parts) -> Verdict {
         let mut verdict = Verdict::of_head(head.status, &head.headers);
         self.overrule(rules, head, &mut verdict);
         verdict
     }
 
-    #[inline]
     fn overrule(&self, rules: &RuleValues, head: &Parts, verdict: &mut Verdict) {
         let mut statuses = self.chosen.own.iter().flat_map(|rules| &rules.status);
         if let Some((_, class)) = statuses.find(|(status, _)| *status == head.status) {
@@ -88,7 +84,6 @@ impl Judge {
     }
 
     /// Whether the response has a body that is to be read before it is returned.
-    #[inline]
     pub(super) fn reads_body(&self, rules: &RuleValues, head: &Parts) -> bool {
         let is_event_stream = || {
             let kind = head
@@ -227,13 +222,11 @@ impl Judge {
 }
 
 /// Whether the response is a redirect, whose body is not needed.
-#[inline]
 pub(super) fn is_redirect(head: &Parts) -> bool {
     matches!(head.status.as_u16(), 301..=303 | 307 | 308) && head.headers.contains_key(LOCATION)
 }
 
 /// The compression that the body still has. Some servers put a charset in this header.
-#[inline]
 fn encoding(head: &Parts) -> Option<&str> {
     let values = head.headers.get_all(CONTENT_ENCODING).iter();
     let names = values.flat_map(|value| value.to_str().unwrap_or("unreadable").split(','));

@@ -29,7 +29,6 @@ impl Needles {
     }
 
     /// Returns the index of a text that `haystack` contains.
-    #[inline]
     pub(super) fn first_in(&self, haystack: &[u8]) -> Option<usize> {
         match self {
             Self::Separate(finders) => finders
@@ -58,7 +57,6 @@ impl Combined {
         })
     }
 
-    #[inline]
     fn first_in(&self, haystack: &[u8]) -> Option<usize> {
         let first_tail = self.tails.find(haystack)?.start();
         let earliest = first_tail.saturating_sub(self.texts.max_pattern_len());

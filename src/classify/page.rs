@@ -26,7 +26,6 @@ impl<'a> Page<'a> {
     ///
     /// The bytes count too, since a rule may be written in the page's own charset, and a page may
     /// declare the wrong one. `for_ascii` says that only ASCII is searched for.
-    #[inline]
     pub(super) fn search<T>(
         &self,
         for_ascii: bool,
@@ -42,7 +41,6 @@ impl<'a> Page<'a> {
     }
 
     /// A page that declares its charset in a tag does so in ASCII.
-    #[inline]
     fn is_ascii_compatible(&self) -> bool {
         charset::of_bom_or_header(self.headers, self.bytes)
             .is_none_or(Encoding::is_ascii_compatible)

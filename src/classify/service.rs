@@ -35,7 +35,6 @@ where
         util::poll_ready(&mut self.inner, cx)
     }
 
-    #[inline]
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let chosen = match self.rulebook.choose(&request) {
             Ok(chosen) => chosen,

@@ -225,7 +225,6 @@ impl Signatures {
     }
 
     /// Returns the first signature that matches the status and headers.
-    #[inline]
     pub(super) fn in_head(&self, head: &Parts) -> Option<&Signature> {
         let has_known_header = head.headers.keys().any(|name| self.headers.contains(name));
         let location = if head.status.is_redirection() {
@@ -243,12 +242,10 @@ impl Signatures {
     }
 
     /// Returns the first signature that matches the body, if that is a small HTML page.
-    #[inline]
     pub(super) fn in_body(&self, head: &Parts, page: &Page<'_>) -> Option<&Signature> {
         page.search(self.marks_are_ascii, |body| self.in_html(head, body))
     }
 
-    #[inline]
     fn in_html(&self, head: &Parts, body: &[u8]) -> Option<&Signature> {
         let body = document(body)?;
         if body.len() > WALK_FIRST_ABOVE && !walk_small_page(body, Styles::Stop, |_, _| {}) {

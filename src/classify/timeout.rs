@@ -31,7 +31,6 @@ struct Term {
 
 impl Timeout {
     /// Returns the attempt's error once it has taken `timeout`.
-    #[inline]
     pub(super) fn poll(
         &mut self,
         attempt: &Attempt,
@@ -57,7 +56,6 @@ impl Timeout {
     }
 
     /// Starts the term, or moves it by the time that the request has spent queued.
-    #[inline]
     fn update(&mut self, attempt: &Attempt, timeout: Duration, is_queued: bool) -> Term {
         let now = Instant::now();
         let mut starts = self.term.map_or(now, |term| term.starts);
@@ -72,7 +70,6 @@ impl Timeout {
 
 /// A deadline that comes before the timeout takes its place, for an attempt that has at least half
 /// of the request's time. An exit that hangs would otherwise never be blamed.
-#[inline]
 fn time_allowed(attempt: &Attempt, timeout: Duration, started: Instant) -> Duration {
     match &attempt.facts().time_allowed {
         Some(span) if started - span.start <= span.end - started => timeout.min(span.end - started),

@@ -78,7 +78,6 @@ struct Entry<C> {
 }
 
 impl<C> Entry<C> {
-    #[inline]
     fn serves(&self, credentials: &Credentials, now: Instant) -> bool {
         now < self.expires
             && self.credentials.is_same_login(credentials)
@@ -152,7 +151,6 @@ impl<C> Cache<C> {
 
 impl<C: Clone + Send + 'static> Cache<C> {
     /// The client of an identity and origin. `build` is the user's code, so it runs unlocked.
-    #[inline]
     pub(super) fn get(
         self: &Arc<Self>,
         credentials: &Credentials,
@@ -223,7 +221,6 @@ impl<C: Clone + Send + 'static> Cache<C> {
         }
     }
 
-    #[inline]
     fn trim(&self, state: &mut State<C>) {
         while state.entries.len() > self.capacity
             || (state.entries.len() > 1 && self.open.load(Relaxed) > self.capacity)

@@ -61,7 +61,6 @@ enum Reply {
 }
 
 /// Takes the final head off the front of `buffer`, if it is all there. Interim heads are dropped.
-#[inline]
 fn read_reply(buffer: &mut BytesMut) -> Result<Option<Reply>, Error> {
     // The reply is never quoted: a confused server may have echoed the credentials.
     let malformed =

@@ -73,14 +73,12 @@ impl Lead {
 pub(super) struct Active<'a>(&'a Connections);
 
 impl Drop for Active<'_> {
-    #[inline]
     fn drop(&mut self) {
         self.0.0.lock().active -= 1;
     }
 }
 
 impl Connections {
-    #[inline]
     pub(super) fn new(pass: &Pass, open_in_cache: Option<Arc<AtomicUsize>>) -> Arc<Self> {
         Arc::new(Self(Mutex::new(State {
             open: 0,
@@ -111,7 +109,6 @@ impl Connections {
         self.0.lock().is_kept = true;
     }
 
-    #[inline]
     pub(super) fn may_dial(&self) -> bool {
         !self.0.lock().is_kept
     }
@@ -129,13 +126,11 @@ impl Connections {
         }
     }
 
-    #[inline]
     pub(super) fn mark_credentials_read(&self) {
         self.0.lock().credentials_read = true;
     }
 
     /// Whether the client that was just built has kept its tunnel, or read its credentials.
-    #[inline]
     pub(super) fn will_use_gateway(self: &Arc<Self>) -> bool {
         let mut state = self.0.lock();
         state.tunnel_kept = Arc::strong_count(self) > 1;
@@ -148,7 +143,6 @@ impl Connections {
         state.tunnel_kept && !state.tunnel_bypassed
     }
 
-    #[inline]
     pub(super) fn mark_tunnel_used(&self) {
         self.0.lock().tunnel_used = true;
     }
@@ -159,17 +153,14 @@ impl Connections {
         self.0.lock().tunnel_bypassed = true;
     }
 
-    #[inline]
     pub(super) fn is_http2(&self) -> bool {
         self.0.lock().is_http2
     }
 
-    #[inline]
     pub(super) fn set_http2(&self, is_http2: bool) {
         self.0.lock().is_http2 = is_http2;
     }
 
-    #[inline]
     pub(super) fn requires_http1(&self) -> bool {
         self.0.lock().requires_http1
     }
@@ -182,7 +173,6 @@ impl Connections {
         self.0.lock().is_stale = true;
     }
 
-    #[inline]
     pub(super) fn is_stale(&self) -> bool {
         self.0.lock().is_stale
     }
@@ -198,7 +188,6 @@ impl Connections {
         }
     }
 
-    #[inline]
     pub(super) fn opened(&self) {
         let mut state = self.0.lock();
         state.open += 1;
@@ -207,7 +196,6 @@ impl Connections {
         }
     }
 
-    #[inline]
     pub(super) fn closed(&self) {
         let mut state = self.0.lock();
         state.open -= 1;
@@ -217,14 +205,12 @@ impl Connections {
     }
 
     /// Whether a request may be sent with no dial through the tunnel.
-    #[inline]
     pub(super) fn is_warm(&self) -> bool {
         self.0.lock().is_warm()
     }
 
     /// Notes that a request has ended. Returns whether the client connects through its tunnel,
     /// which one such as reqwest does not.
-    #[inline]
     pub(super) fn request_ended(&self, answer: Option<Version>) -> bool {
         let mut state = self.0.lock();
         if let Some(version) = answer {
@@ -234,7 +220,6 @@ impl Connections {
         state.tunnel_used
     }
 
-    #[inline]
     pub(super) fn begin_request(&self, pass: Pass, observers: Observers) -> Active<'_> {
         let mut state = self.0.lock();
         state.active += 1;
@@ -246,7 +231,6 @@ impl Connections {
         self.0.lock().latest.clone()
     }
 
-    #[inline]
     pub(super) fn role(&self) -> Role {
         let mut state = self.0.lock();
         let must_dial = !state.is_warm();
@@ -260,7 +244,6 @@ impl Connections {
 }
 
 impl State {
-    #[inline]
     fn role(&mut self, must_dial: bool) -> Role {
         if let Some(opening) = &self.opening
             && opening.has_changed().is_ok()

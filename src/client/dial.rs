@@ -43,7 +43,6 @@ impl Errand {
     }
 
     /// Returns `None` if no request is waiting for the current dial.
-    #[inline]
     pub(super) fn with<R>(act: impl FnOnce(&Self) -> R) -> Option<R> {
         ERRAND.try_with(act).ok()
     }
@@ -54,7 +53,6 @@ impl Errand {
 
     /// Notes that the request has a connection, whose bytes are now charged to it.
     #[cfg(feature = "rustls")]
-    #[inline]
     pub(super) fn take_over(&self, payer: &super::stream::Payer) {
         payer.set(self.attempt.observers());
         self.attempt.mark_sent();
@@ -65,7 +63,6 @@ impl Errand {
         self.lead.borrow().is_some()
     }
 
-    #[inline]
     pub(super) fn lead(&self, lead: Option<Lead>) {
         self.lead.replace(lead);
     }

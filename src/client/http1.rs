@@ -22,7 +22,6 @@ pub(super) struct Http1Hosts {
 }
 
 impl Http1Hosts {
-    #[inline]
     pub(super) fn contains<B>(&self, request: &Request<B>) -> bool {
         self.has_any.load(Relaxed) && self.hosts.lock().contains(Host::of(request).as_str())
     }

@@ -48,7 +48,6 @@ impl<C> Drop for Tunnel<C> {
 }
 
 /// Whether a response is a redirect, on a connection that can carry another request.
-#[inline]
 pub(super) fn is_worth_keeping<B>(response: &Response<B>) -> bool {
     let closes = |value: &http::HeaderValue| value.as_bytes().eq_ignore_ascii_case(b"close");
     is_redirect(response)
@@ -75,7 +74,6 @@ pub(super) fn keep<C: Clone + Send + 'static>(
 }
 
 /// The client that a request must be sent with, if there is one.
-#[inline]
 pub(super) fn take<C: 'static, B>(
     cache: &Cache<C>,
     request: &mut Request<B>,

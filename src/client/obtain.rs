@@ -129,7 +129,6 @@ impl Owner {
         Ok(ready)
     }
 
-    #[inline]
     fn claim(&self, opener: &Opener, dial: &Dial) -> Option<Claim> {
         // For `http://`, the gateway chooses the exit when it gets the request.
         if is_plain_uri(&dial.target) {

@@ -81,7 +81,6 @@ impl Opener {
     }
 
     /// None of the user's code runs until the future is polled.
-    #[inline]
     pub(super) fn open(&self, dial: Dial, slot: Arc<Slot>) -> Opening {
         (self.open)(dial, slot)
     }

@@ -210,7 +210,6 @@ where
         Poll::Ready(Ok(()))
     }
 
-    #[inline]
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let setup = self.setup(&request);
         ResponseFuture(Box::pin(async move { setup?.send(request).await }))
@@ -331,7 +330,6 @@ impl<C: Clone + Send + 'static> Setup<C> {
     }
 
     /// A sticky identity's cached client, or a new one for a rotating request.
-    #[inline]
     fn client_for<B>(
         &self,
         request: &Request<B>,
@@ -413,7 +411,6 @@ fn take_over(capture: &CaptureConnection, attempt: &Attempt, connections: &Conne
 struct Watch<'a>(Option<(&'a Attempt, &'a Connections)>);
 
 impl Drop for Watch<'_> {
-    #[inline]
     fn drop(&mut self) {
         let Some((attempt, connections)) = self.0 else {
             return;

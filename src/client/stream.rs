@@ -70,7 +70,6 @@ pub(super) struct Link {
 }
 
 impl Link {
-    #[inline]
     pub(super) fn join(&mut self, client: &Arc<Connections>) {
         client.opened();
         self.client = Some(client.clone());
@@ -86,7 +85,6 @@ impl Payer {
         Self(Arc::new(Mutex::new(observers)))
     }
 
-    #[inline]
     pub(super) fn set(&self, observers: Observers) {
         *self.0.lock() = observers;
     }
@@ -147,7 +145,6 @@ impl<T> Counted<T> {
     }
 
     /// Counts a write of up to `offered` bytes. If the connection is closed, they are discarded.
-    #[inline]
     fn poll_written(
         &mut self,
         result: io::Result<usize>,
@@ -173,7 +170,6 @@ impl<T> Counted<T> {
 
 impl<T: Read + Unpin> Counted<T> {
     /// Returns no bytes at the end of the connection.
-    #[inline]
     fn poll_read_socket(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Bytes>> {
         self.check_spend()?;
         let mut space = READ_SPACE.take();
@@ -216,7 +212,6 @@ impl<T: Read + Unpin> Counted<T> {
 }
 
 impl<T: Read + Unpin> AsyncRead for Counted<T> {
-    #[inline]
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -247,7 +242,6 @@ impl<T: Write + Unpin> AsyncWrite for Counted<T> {
         self.poll_written(result, buf.len(), cx)
     }
 
-    #[inline]
     fn poll_write_vectored(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -277,7 +271,6 @@ impl<T: Write + Unpin> AsyncWrite for Counted<T> {
 }
 
 impl<T: Read + Unpin> Read for TunnelStream<T> {
-    #[inline]
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -296,7 +289,6 @@ impl<T: Write + Unpin> Write for TunnelStream<T> {
         Pin::new(&mut self.io).poll_write(cx, buf)
     }
 
-    #[inline]
     fn poll_write_vectored(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,

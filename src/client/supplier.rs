@@ -58,7 +58,6 @@ impl<C: Send> Planner for Ahead<C> {
 }
 
 impl<C: Send> Supplier for Ahead<C> {
-    #[inline]
     fn lead_time(&self, now: Instant) -> Duration {
         self.orders.lead_time(now)
     }

@@ -31,7 +31,6 @@ pub struct Tunnel<C = HttpConnector> {
 }
 
 impl Tunnel {
-    #[inline]
     pub(super) fn new(owner: Owner) -> Self {
         let mut dialer = HttpConnector::new();
         dialer.set_nodelay(true);

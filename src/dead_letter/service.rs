@@ -38,7 +38,6 @@ impl<S, C> DeadLetter<S, C> {
     inner_accessors!();
 
     /// Keeps a copy of the request for parking, unless it is never parked.
-    #[inline]
     fn keep_spare<B>(&self, request: &mut Request<B>) -> Result<Option<Box<Spare<B>>>, Error>
     where
         C: CopyBody<B>,
@@ -79,7 +78,6 @@ where
         util::poll_ready(&mut self.inner, cx)
     }
 
-    #[inline]
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let spare = check_validator(&request).and_then(|()| self.keep_spare(&mut request));
         let state = match spare {
@@ -214,7 +212,6 @@ where
 {
     type Output = Result<T, Error>;
 
-    #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut state = self.project().state;
         let result = loop {

@@ -79,7 +79,6 @@ impl<B: Body<Error: Into<BoxError>>> Body for ResponseBody<B> {
     type Data = Bytes;
     type Error = BoxError;
 
-    #[inline]
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
         let this = self.project();
         let frame = match this.state {
@@ -99,7 +98,6 @@ impl<B: Body<Error: Into<BoxError>>> Body for ResponseBody<B> {
         Poll::Ready(frame)
     }
 
-    #[inline]
     fn is_end_stream(&self) -> bool {
         match self.state {
             State::Plain | State::Undecodable(_) => self.inner.is_end_stream(),
@@ -171,7 +169,6 @@ fn cut_short() -> io::Error {
     io::Error::new(io::ErrorKind::ConnectionAborted, why)
 }
 
-#[inline]
 fn poll_bytes<B: Body<Error: Into<BoxError>>>(body: Pin<&mut B>, cx: &mut Context<'_>) -> Polled {
     body.poll_frame(cx)
         .map_ok(|frame| frame.map_data(|mut data| data.copy_to_bytes(data.remaining())))

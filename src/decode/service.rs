@@ -61,7 +61,6 @@ where
         self.inner.poll_ready(cx)
     }
 
-    #[inline]
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let headers = request.headers_mut();
         let has_range = framing::ask_for_plain_range(headers);
@@ -99,7 +98,6 @@ where
 {
     type Output = Result<Response<ResponseBody<B>>, E>;
 
-    #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
         let response = normalize_encoding(ready!(this.future.poll(cx))?);

@@ -114,7 +114,6 @@ impl Account {
     }
 
     /// Returns a permit if one is available without waiting.
-    #[inline]
     pub(crate) fn try_admit(
         self: &Arc<Self>,
         target: &Target,
@@ -219,7 +218,6 @@ impl Account {
     }
 
     /// Returns the status, and logs a change of state.
-    #[inline]
     pub(crate) fn status(&self) -> GatewayStatus {
         let mut guard = self.state.lock();
         let State { health, status, .. } = &mut *guard;
@@ -307,7 +305,6 @@ impl Account {
         Step::Answer(waiter, Ok(permit))
     }
 
-    #[inline]
     fn grant_at_once(self: &Arc<Self>, state: &mut State, target: &Target, now: Instant) -> Permit {
         // Until there is a limit to share, connections need not be counted by host.
         let limit = state.health.capacity().reported();
@@ -319,7 +316,6 @@ impl Account {
     }
 
     /// The permit must not be dropped before the lock is released.
-    #[inline]
     fn grant(
         self: &Arc<Self>,
         state: &mut State,
@@ -340,7 +336,6 @@ impl Account {
         }
     }
 
-    #[inline]
     fn begin_dial(self: &Arc<Self>, state: &mut State, load: usize, now: Instant) -> Dial {
         Dial {
             account: self.clone(),
@@ -357,7 +352,6 @@ impl Account {
         Error::gateway_stopped(trouble, (!is_refused).then_some(waited))
     }
 
-    #[inline]
     fn lock_at(&self, now: Instant) -> MutexGuard<'_, State> {
         let mut state = self.state.lock();
         state.health.advance(now);
@@ -365,7 +359,6 @@ impl Account {
     }
 
     /// Releases the lock after a change that may let a waiter go.
-    #[inline]
     fn unlock(&self, state: MutexGuard<'_, State>) {
         let has_waiters = !state.queue.is_empty();
         drop(state);
@@ -385,7 +378,6 @@ enum Step {
 
 impl Dial {
     /// Reports that the gateway accepted the dial.
-    #[inline]
     pub(super) fn accepted(mut self, target: &Target) {
         let Some(ticket) = self.ticket.take() else {
             return;
@@ -451,7 +443,6 @@ impl Dial {
 }
 
 impl Drop for Dial {
-    #[inline]
     fn drop(&mut self) {
         if let Some(ticket) = self.ticket.take() {
             let mut state = self.account.state.lock();
@@ -469,7 +460,6 @@ impl Slot {
 }
 
 impl Drop for Slot {
-    #[inline]
     fn drop(&mut self) {
         let mut state = self.account.state.lock();
         state.held -= 1;

@@ -16,7 +16,6 @@ impl BodyMeter {
     }
 
     /// Notes that `count` more bytes of the body have been read.
-    #[inline]
     pub(crate) fn add(&self, count: u64) {
         if self.estimates {
             self.pass.meter().on_bytes(count);

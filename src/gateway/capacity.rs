@@ -66,7 +66,6 @@ impl Capacity {
     }
 
     /// Advances the state to the current time.
-    #[inline]
     pub(super) fn advance(&mut self, now: Instant) {
         while self.lingering.front().is_some_and(|ends| *ends <= now) {
             self.lingering.pop_front();
@@ -86,7 +85,6 @@ impl Capacity {
     }
 
     /// The limit to report: the lower of the stated one and the confirmed one.
-    #[inline]
     pub(super) fn reported(&self) -> Option<usize> {
         let limit = self.confirmed.unwrap_or(usize::MAX).min(self.stated);
         (limit < usize::MAX).then_some(limit)
@@ -101,7 +99,6 @@ impl Capacity {
         held < self.stated
     }
 
-    #[inline]
     pub(super) fn has_room(&self, held: usize, now: Instant) -> bool {
         let Some(learned) = &self.learned else {
             return self.is_under_stated(held);
@@ -179,7 +176,6 @@ impl Capacity {
     }
 
     /// Notes that a dial which made `load` connections has succeeded.
-    #[inline]
     pub(super) fn on_load_accepted(&mut self, load: usize) {
         self.refused_at_limit.take_if(|(_, lowest)| load >= *lowest);
     }
@@ -197,7 +193,6 @@ impl Capacity {
 
     /// Counts the success of dial number `dial`, while `demand` connections are held or wanted.
     /// Returns the limit that it confirms, if it is the first success after a cut.
-    #[inline]
     pub(super) fn on_accepted(
         &mut self,
         dial: u64,

@@ -28,7 +28,6 @@ pub(crate) struct Meter {
 }
 
 impl Observer for Meter {
-    #[inline]
     fn on_bytes(&self, count: u64) {
         self.bill.add(count);
         let spend = &self.account.spend;
@@ -60,7 +59,6 @@ impl EncodedBytes {
     }
 }
 
-#[inline]
 pub(crate) fn content_length(headers: &HeaderMap) -> Option<u64> {
     headers.get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok()
 }
@@ -76,7 +74,6 @@ pub(crate) fn setup_size(is_plain: bool, exit: &Exit) -> u64 {
 }
 
 /// The bytes that these headers take in HTTP/1.
-#[inline]
 pub(crate) fn head_size(headers: &HeaderMap) -> u64 {
     let lines = headers.iter();
     let sizes = lines.map(|(name, value)| name.as_str().len() + value.len() + HEADER_PUNCTUATION);

@@ -38,14 +38,12 @@ struct Inner {
 }
 
 impl Observer for Inner {
-    #[inline]
     fn on_bytes(&self, count: u64) {
         self.meter.on_bytes(count);
     }
 }
 
 impl Pass {
-    #[inline]
     pub(crate) fn new(meter: Meter, target: Target, permit: Permit) -> Self {
         Self(Arc::new(Inner {
             meter,
@@ -68,17 +66,14 @@ impl Pass {
         self.0.clone()
     }
 
-    #[inline]
     pub(crate) fn host(&self) -> &str {
         self.0.target.host.as_str()
     }
 
-    #[inline]
     pub(crate) fn mark_credentials_taken(&self) {
         self.0.credentials_taken.store(true, Relaxed);
     }
 
-    #[inline]
     pub(crate) fn were_credentials_taken(&self) -> bool {
         self.0.credentials_taken.load(Relaxed)
     }
@@ -91,7 +86,6 @@ impl Pass {
 
     /// Reports that the gateway has opened a tunnel, or passed a response on. The slot is then the
     /// connection's alone.
-    #[inline]
     pub(crate) fn served(&self) {
         let permit = self.take();
         if let Some(dial) = permit.dial {
@@ -122,13 +116,11 @@ impl Pass {
     }
 
     /// Releases whatever was not used, when the attempt ends.
-    #[inline]
     pub(crate) fn end(&self) {
         let permit = self.0.permit.lock().take();
         drop(permit);
     }
 
-    #[inline]
     fn take(&self) -> Permit {
         let mut permit = self.0.permit.lock();
         permit.as_mut().map(std::mem::take).unwrap_or_default()
@@ -181,7 +173,6 @@ impl Pass {
         drop(self.take());
     }
 
-    #[inline]
     fn unused_slot(&self) -> Option<Arc<Slot>> {
         let slot = self.0.permit.lock().as_mut()?.share_slot()?;
         // The permit holds one reference, and this is another.
@@ -192,7 +183,6 @@ impl Pass {
 #[cfg(feature = "hyper")]
 impl Permit {
     /// Returns the slot, which the permit keeps too.
-    #[inline]
     fn share_slot(&mut self) -> Option<Arc<Slot>> {
         if let Some(slot) = self.slot.take() {
             self.shared_slot = Some(Arc::new(slot));

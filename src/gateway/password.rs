@@ -105,7 +105,6 @@ impl Password {
     }
 
     /// Returns the password, if it is available without waiting.
-    #[inline]
     pub(crate) fn known(&self) -> Option<Cow<'_, Secret>> {
         match &self.0 {
             Kind::Fixed(secret) => Some(Cow::Borrowed(secret)),

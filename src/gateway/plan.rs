@@ -20,7 +20,6 @@ impl Plan {
         price_per_gigabyte: None,
     };
 
-    #[inline]
     pub(crate) fn check(&self) -> Result<(), String> {
         ensure(
             self.max_connections > 0,

@@ -96,7 +96,6 @@ impl Spend {
         self.0.is_some()
     }
 
-    #[inline]
     pub(crate) fn is_spent(&self) -> bool {
         self.0.as_ref().is_some_and(|counter| counter.is_spent())
     }
@@ -109,7 +108,6 @@ impl Spend {
         self.0.as_ref().is_some_and(|it| it.left() <= MARGIN)
     }
 
-    #[inline]
     pub(crate) fn add(&self, bytes: u64) {
         let Some(counter) = &self.0 else { return };
         let add = |ours: u64| Some(ours.saturating_add(bytes));
@@ -125,7 +123,6 @@ impl Spend {
     }
 
     /// Whether [`sync`](Self::sync) must come before a send.
-    #[inline]
     pub(crate) fn needs_sync(&self) -> bool {
         self.out_of_date().is_some()
     }
@@ -142,7 +139,6 @@ impl Spend {
     }
 
     /// Fails once the cap has been reached, or this worker's share of it while Redis is lost.
-    #[inline]
     pub(crate) fn check(&self) -> Result<(), Error> {
         let Some(counter) = self.0.as_ref().filter(|counter| counter.is_spent()) else {
             return Ok(());
@@ -159,7 +155,6 @@ impl Spend {
     }
 
     /// As [`check`](Self::check), for a request that may have been sent.
-    #[inline]
     pub(crate) fn check_under_way(&self) -> Result<(), Error> {
         self.check().map_err(|mut error| {
             error.verdict_mut().sent = true;
@@ -167,7 +162,6 @@ impl Spend {
         })
     }
 
-    #[inline]
     fn out_of_date(&self) -> Option<(&Counter, &Shared)> {
         let counter = self.0.as_deref().filter(|counter| !counter.is_spent())?;
         let shared = counter.shared.as_ref()?;

@@ -101,7 +101,6 @@ impl GatewayStatus {
         }
     }
 
-    #[inline]
     pub(super) fn update(&mut self, state: GatewayState, limit: Option<usize>, barred: usize) {
         if (state, limit, barred) != (self.state, self.connection_limit, self.barred) {
             self.state = state;

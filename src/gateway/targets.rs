@@ -27,7 +27,6 @@ pub(crate) struct Target {
 }
 
 impl Target {
-    #[inline]
     pub(crate) fn new(host: Host, lease: &Lease) -> Self {
         let place = if lease.names_a_place() {
             let area = (lease.get_country(), lease.get_region(), lease.get_city());
@@ -90,7 +89,6 @@ pub(super) struct Targets {
 }
 
 impl Targets {
-    #[inline]
     pub(super) fn mark_served(&mut self, target: &Target) {
         for key in [target.route, target.place] {
             self.served.insert(key);
@@ -143,7 +141,6 @@ impl Targets {
     }
 
     /// The refusal that another dial would get, if the target was barred a moment ago.
-    #[inline]
     pub(super) fn fresh_refusal(&self, target: &Target, now: Instant) -> Option<&Verdict> {
         if self.barred == 0 {
             return None;
@@ -160,7 +157,6 @@ impl Targets {
     }
 
     /// Forgets old failures.
-    #[inline]
     pub(super) fn sweep(&mut self, now: Instant) {
         if self.next_sweep.is_some_and(|next| now < next) {
             return;

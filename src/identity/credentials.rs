@@ -56,14 +56,12 @@ impl Credentials {
     /// gateway cannot send the request from your own address. By calling this, a transport
     /// promises to send it through [`gateway`](Self::gateway), and to share connections only
     /// between requests with the same [`session`](Self::session) and username.
-    #[inline]
     pub fn take<B>(request: &mut Request<B>) -> Option<Self> {
         let (credentials, _) = Self::take_with_pass(request)?;
         Some(credentials)
     }
 
     /// As [`take`](Self::take), for a transport that reports its connections to the account.
-    #[inline]
     pub(crate) fn take_with_pass<B>(request: &mut Request<B>) -> Option<(Self, Pass)> {
         let sealed = request.extensions_mut().remove::<Sealed>()?;
         sealed.pass.mark_credentials_taken();
@@ -103,7 +101,6 @@ impl Credentials {
     ///
     /// If they name a different exit from the one that the session had. Close the tunnel, and
     /// return the error: the session is retired, and `IdentityRetryLayer` sends the request again.
-    #[inline]
     pub fn check_exit(&self, reply: &HeaderMap) -> Result<(), Error> {
         let Some(sticky) = self.sticky() else {
             return Ok(());
@@ -157,7 +154,6 @@ impl Credentials {
 
     /// Whether both ask the same gateway for the same exit, with the same password.
     #[cfg(feature = "hyper")]
-    #[inline]
     pub(crate) fn is_same_login(&self, other: &Self) -> bool {
         let exit = |credentials: &Self| credentials.sticky().map(|it| it.exit.as_ptr());
         std::ptr::eq(&*self.0, &*other.0)
@@ -175,7 +171,6 @@ impl Credentials {
     }
 
     /// The reverse of [`take`](Self::take).
-    #[inline]
     pub(crate) fn seal<B>(self, request: &mut Request<B>, pass: Pass) {
         let path = request
             .uri()

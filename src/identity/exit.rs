@@ -66,7 +66,6 @@ impl Exit {
     ///
     /// On a sticky lease, only the first report on an attempt counts. A session is retired once, however many of its
     /// requests were blocked together.
-    #[inline]
     pub fn report(&self, verdict: &Verdict) {
         match &self.0 {
             Kind::Sticky(sticky) if !sticky.reported.swap(true, Relaxed) => {
@@ -84,7 +83,6 @@ impl Exit {
     }
 
     /// The exit that `session` has now.
-    #[inline]
     pub(crate) fn sticky(
         mut session: Session,
         retirement: Retirement,

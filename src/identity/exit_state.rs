@@ -48,7 +48,6 @@ impl ExitState {
         self.jar.get_or_init(Arc::default).clone()
     }
 
-    #[inline]
     pub(super) fn has_jar(&self) -> bool {
         self.jar.get().is_some()
     }
@@ -76,7 +75,6 @@ impl ExitState {
 
     /// Why the gateway has swapped the session's exit, if it has. It does so once a session has
     /// been idle for `idle_expiry`.
-    #[inline]
     pub(super) fn swap(&self, idle_expiry: Duration, now: Instant) -> Option<&'static str> {
         if self.is_swapped.load(Relaxed) {
             return Some("the gateway has swapped its exit");

@@ -277,7 +277,6 @@ pub(crate) struct Explicit {
 }
 
 impl PartialEq for Lease {
-    #[inline]
     fn eq(&self, other: &Self) -> bool {
         self.options == other.options
     }

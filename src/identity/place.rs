@@ -7,7 +7,6 @@ use crate::{Lease, gateway::login::slug};
 const ANYWHERE: SmolStr = SmolStr::new_inline("///");
 
 /// The same for all leases that ask the gateway for the same place, in every process.
-#[inline]
 pub(crate) fn place_of(lease: &Lease) -> SmolStr {
     if !lease.names_a_place() {
         return ANYWHERE;

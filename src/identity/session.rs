@@ -103,7 +103,6 @@ impl State {
     }
 
     /// The generation and its exit, which is a new one if the last has expired.
-    #[inline]
     fn current(
         &mut self,
         session: &Session,
@@ -183,7 +182,6 @@ impl Session {
     ///
     /// Gateways identify a session by its id alone, so each place needs its own. The handle moves to
     /// that one if it finds that another place owns the name.
-    #[inline]
     pub(crate) fn new(
         sessions: &Handle<Sessions>,
         name: &str,
@@ -246,7 +244,6 @@ impl Session {
     ///
     /// A session whose exit has been swapped is retired first. So is one with cookies whose ttl is
     /// about to expire: under the same id, nobody could tell which exit a request gets.
-    #[inline]
     pub(super) fn current(&mut self, idle_expiry: Duration) -> Current {
         loop {
             match self.with(|state, now| state.current(self, idle_expiry, now)) {
@@ -257,7 +254,6 @@ impl Session {
         }
     }
 
-    #[inline]
     pub(super) fn record(&self, generation: u64, verdict: &Verdict, retirement: Retirement) {
         self.retire_if(generation, verdict, |strikes| {
             strikes.record(verdict, retirement)
@@ -269,7 +265,6 @@ impl Session {
     }
 
     /// Does nothing if `generation` is no longer the current one.
-    #[inline]
     fn retire_if(
         &self,
         generation: u64,
@@ -293,7 +288,6 @@ impl Session {
         }
     }
 
-    #[inline]
     fn with<R>(&self, act: impl FnOnce(&mut State, Instant) -> R) -> R {
         let now = Instant::now();
         let fresh = || State::new(self.place.clone(), now);

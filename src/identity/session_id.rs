@@ -24,7 +24,6 @@ impl SessionId {
     }
 
     /// The id's first 16 digits as a number, for gateways that want a numeric id.
-    #[inline]
     pub fn to_u64(self) -> u64 {
         u64::from_be_bytes(std::array::from_fn(|at| self.0[at]))
     }

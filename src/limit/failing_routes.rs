@@ -26,12 +26,10 @@ struct Run {
 
 impl FailingRoutes {
     /// Whether some routes are failing, and this is not one of them.
-    #[inline]
     pub(super) fn are_others(&self, country: &str) -> bool {
         !self.0.is_empty() && self.0.iter().all(|run| run.country != country)
     }
 
-    #[inline]
     pub(super) fn answer(&mut self, country: &str) {
         self.0.retain(|run| run.country != country);
         for run in &mut self.0 {

@@ -66,7 +66,6 @@ where
 {
     type Output = Result<Response<ResponseBody<ResBody>>, Error>;
 
-    #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut result = ready!(self.as_mut().poll_send(cx));
         let mut this = self.project();
@@ -101,7 +100,6 @@ where
     S: Service<Request<B>, Future = F, Error: Into<BoxError>>,
     F: Future<Output = Result<Response<ResBody>, S::Error>>,
 {
-    #[inline]
     fn poll_send(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -155,7 +153,6 @@ fn poll_stalled<F: Future>(
 
 impl Wait {
     /// Waits until the request has a slot, which is put in `held`, and may be sent.
-    #[inline]
     fn poll<S, B>(
         &mut self,
         call: &mut DeferredCall<S, B>,

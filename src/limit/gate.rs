@@ -96,7 +96,6 @@ impl Gate {
     }
 
     /// How many requests may be in flight.
-    #[inline]
     pub(super) fn slots(&self, limit: &LimitValues) -> usize {
         let allowed = self.allowance.slots.unwrap_or(usize::MAX);
         limit.concurrency.min(allowed)
@@ -109,7 +108,6 @@ impl Gate {
     }
 
     /// Whether a request may be sent, with `open` others in flight.
-    #[inline]
     pub(super) fn decide(&mut self, limit: &LimitValues, open: usize, now: f64) -> Decision {
         self.adjust(limit, now);
         if let Some(stop) = self.stop(now) {
@@ -135,7 +133,6 @@ impl Gate {
     }
 
     /// Counts a request that is sent at the time `at`, with `open` others in flight.
-    #[inline]
     pub(super) fn send(&mut self, open: usize, at: f64) -> Ticket {
         let next = |due: f64, interval: f64| {
             if interval == 0.0 {
@@ -159,7 +156,6 @@ impl Gate {
     }
 
     /// Applies the pace controller's allowance, and reschedules the next send to match.
-    #[inline]
     pub(super) fn allow(&mut self, allowance: Allowance, now: f64) {
         let old = interval_of(self.allowance);
         let new = interval_of(allowance);
@@ -176,7 +172,6 @@ impl Gate {
 
     /// Counts the result of the request with this ticket number. If that starts a pause, and does
     /// not just lengthen one, returns its seconds.
-    #[inline]
     pub(super) fn settle(
         &mut self,
         limit: &LimitValues,
@@ -266,7 +261,6 @@ impl Gate {
     }
 
     /// Applies a change of `limit`.
-    #[inline]
     fn adjust(&mut self, limit: &LimitValues, now: f64) {
         let debt = self.due.set_rate - now;
         let old = self.interval;
@@ -288,7 +282,6 @@ impl Gate {
 }
 
 /// Seconds between requests, or 0 for no limit.
-#[inline]
 fn interval_of(allowance: Allowance) -> f64 {
     allowance.rate.map_or(0.0, f64::recip)
 }

@@ -104,7 +104,6 @@ impl HostState {
         self.queue.turn_of(place, self.room())
     }
 
-    #[inline]
     pub(super) fn room(&self) -> Room {
         let absent = self.queue.lanes.absent();
         if absent > 0 && self.open + absent >= self.slots() {
@@ -123,7 +122,6 @@ impl HostState {
     }
 
     /// Decides with this process's own gate.
-    #[inline]
     pub(super) fn decide_alone(&mut self, now: f64) -> Decision {
         let taken = match self.room() {
             // Absent requests keep their share of the quota, unless their slots are lent.
@@ -145,7 +143,6 @@ impl HostState {
     }
 
     /// Takes a slot, and a turn on this process's own schedule.
-    #[inline]
     pub(super) fn admit_alone(&mut self, now: f64) -> Ticket {
         let ticket = self.gate.send(self.open, now);
         self.open += 1;
@@ -153,7 +150,6 @@ impl HostState {
     }
 
     /// Counts a request that has got its slot, and whose transport can dial ahead.
-    #[inline]
     pub(super) fn count_departure(&mut self, waited: Duration, lead_time: Duration, now: f64) {
         let slots = self.limit.concurrency;
         (self.lookahead).depart(waited.as_secs_f64(), lead_time.as_secs_f64(), slots, now);
@@ -205,7 +201,6 @@ impl HostState {
     }
 
     /// Reports to the controller the result of a request that this process's own gate admitted.
-    #[inline]
     pub(super) fn observe_alone(&mut self, seen: Observation) -> Effect {
         let (effect, allowance) = match &mut self.member {
             None => {
@@ -242,7 +237,6 @@ impl HostState {
     }
 
     /// Applies the controller's latest state, and returns the changes to report.
-    #[inline]
     pub(super) fn news(&mut self, effect: Effect) -> News {
         let share = self.member.as_ref().and_then(|it| it.share.as_ref());
         let (controller, limit) = match share {
@@ -254,7 +248,6 @@ impl HostState {
     }
 
     /// Resets the state if the host has not been used for a long time.
-    #[inline]
     pub(super) fn forget_if_idle(&mut self, now: Instant) {
         let is_old = now >= self.used + MEMORY;
         if is_old && self.retention(now) == Retention::Expired {

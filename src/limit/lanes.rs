@@ -43,7 +43,6 @@ enum Tunnel {
 }
 
 impl Lane {
-    #[inline]
     pub(super) fn of<B>(
         request: &Request<B>,
         lease: Option<&Lease>,
@@ -82,7 +81,6 @@ impl Lanes {
         self.absent.len()
     }
 
-    #[inline]
     pub(super) fn on_answer(&mut self, lane: Lane) {
         if !lane.is_session() || self.answered.last() == Some(&lane) {
             return;

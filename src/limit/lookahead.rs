@@ -22,7 +22,6 @@ pub(super) struct Lookahead {
 
 impl Lookahead {
     /// Counts a request that leaves after it has `waited`. Times are in seconds.
-    #[inline]
     pub(super) fn depart(&mut self, waited: f64, lead_time: f64, slots: usize, now: f64) {
         let gap = (now - self.latest).max(0.0);
         let lead_time = lead_time.clamp(f64::MIN_POSITIVE, HORIZON);

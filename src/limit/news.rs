@@ -31,7 +31,6 @@ pub(super) struct News {
 }
 
 impl Reported {
-    #[inline]
     pub(super) fn update(
         &mut self,
         controller: &Controller,
@@ -76,7 +75,6 @@ impl Reported {
 }
 
 impl News {
-    #[inline]
     pub(super) fn announce(&self, host: &Host) {
         let pace = self.pace.rate;
         let slots = self.slots;

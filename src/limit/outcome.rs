@@ -16,7 +16,6 @@ const UNSTATED_WAIT: f64 = 1.0;
 const HOPELESS_FOR: f64 = 30.0;
 
 /// Returns `None` for a result that says nothing about the host's limit, such as a timeout.
-#[inline]
 pub(super) fn for_controller(verdict: &Verdict) -> Option<Outcome> {
     if verdict.party != Party::Site || verdict.on_trial {
         return None;
@@ -39,7 +38,6 @@ pub(super) fn for_controller(verdict: &Verdict) -> Option<Outcome> {
     Some(Outcome::Refused(refusal))
 }
 
-#[inline]
 pub(super) fn for_gate(
     verdict: &Verdict,
     quota: Option<Quota>,
@@ -74,7 +72,6 @@ pub(super) fn for_gate(
 }
 
 /// Reads the headers, which is best done before the host's lock is taken.
-#[inline]
 pub(super) fn quota_of(headers: Option<&HeaderMap>) -> Option<Quota> {
     Quota::of(headers?)
 }

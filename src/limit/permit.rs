@@ -71,7 +71,6 @@ impl Permit {
     }
 
     /// Counts the request's result, once. Call [`share`](Self::share) after the lock is released.
-    #[inline]
     pub(super) fn observe(
         &self,
         state: &mut HostState,
@@ -113,7 +112,6 @@ impl Permit {
     }
 
     /// Shares a result with the fleet.
-    #[inline]
     pub(super) fn share(&self, urgency: Option<Urgency>) {
         if let Some(urgency) = urgency {
             let Applicant { limiter, host, .. } = &self.applicant;
@@ -123,7 +121,6 @@ impl Permit {
 
     /// Keeps the detour and the failing routes up to date. Returns false for a failure of one
     /// route, or of one section of the site.
-    #[inline]
     fn concerns_host(&self, state: &mut HostState, outcome: Outcome) -> bool {
         let country = &self.applicant.country;
         if outcome == Outcome::Answered {
@@ -140,7 +137,6 @@ impl Permit {
         !is_own
     }
 
-    #[inline]
     fn turn(&self, checkpoint: Option<Checkpoint>) -> Result<Turn, Error> {
         let Applicant { limiter, host, .. } = &self.applicant;
         let announced = self.mailbox.as_ref().and_then(Mailbox::take_pause);
@@ -178,7 +174,6 @@ impl Permit {
 }
 
 impl Pacer for Permit {
-    #[inline]
     fn book(&self, checkpoint: Checkpoint) -> Result<Turn, Error> {
         self.turn(Some(checkpoint))
     }

@@ -168,7 +168,6 @@ impl Queue {
         Some(entry.waker)
     }
 
-    #[inline]
     pub(super) fn next_waker(&mut self, room: Room) -> Option<Waker> {
         self.turn = None;
         self.pass_turn(room)
@@ -187,7 +186,6 @@ impl Queue {
         self.places.values().map(|entry| entry.waker.clone())
     }
 
-    #[inline]
     fn next(&self, room: Room) -> Option<(Place, Pick)> {
         if self.asking.is_some() {
             return self.asking;

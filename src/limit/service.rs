@@ -39,7 +39,6 @@ where
         Poll::Ready(Ok(()))
     }
 
-    #[inline]
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let attempt = Attempt::at(Stage::Limit, &mut request);
         if !self.limiter.survey.is_done() {

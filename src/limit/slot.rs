@@ -30,7 +30,6 @@ pub(super) struct Slot {
 }
 
 impl Slot {
-    #[inline]
     pub(super) fn new(permit: Permit, grant: Option<Box<Grant>>) -> Self {
         Self {
             permit: Arc::new(permit),
@@ -52,7 +51,6 @@ impl Slot {
 
     /// Reports the request's result to the host. Returns the slot, unless the request is
     /// `finished`.
-    #[inline]
     pub(super) fn settle(
         mut self,
         attempt: &Attempt,
@@ -162,7 +160,6 @@ impl Drop for Vacancy {
 }
 
 impl Drop for Slot {
-    #[inline]
     fn drop(&mut self) {
         self.loan = None;
         self.grant = None;

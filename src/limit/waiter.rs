@@ -54,7 +54,6 @@ enum Reception {
 }
 
 /// Admits a request at once, or else puts it in the queue.
-#[inline]
 pub(super) fn arrive<B>(
     limiter: Handle<Limiter>,
     request: &Request<B>,
@@ -103,12 +102,10 @@ pub(super) fn arrive<B>(
     }
 }
 
-#[inline]
 fn lead_time(survey: &Survey, now: Instant) -> Option<Duration> {
     Some(survey.pipeline()?.lead_time(now))
 }
 
-#[inline]
 fn receive(
     state: &mut HostState,
     attempt: &Attempt,

@@ -77,7 +77,6 @@ impl LayerState<HostSettings<Retries>> for Budgets {
 
 impl Handle<Budgets> {
     /// Credits the first attempt of a request that arrived at `began`.
-    #[inline]
     pub(super) fn earn(&self, host: &Host, settings: &RetryValues, began: Instant) {
         let fleet = self.fleet.as_ref();
         self.with_at(host, began, |budget| {
@@ -114,7 +113,6 @@ impl Handle<Budgets> {
         self.with_at(host, Instant::now(), act)
     }
 
-    #[inline]
     fn with_at<R>(
         &self,
         host: &Host,

@@ -74,7 +74,6 @@ where
 {
     type Output = Result<Response<ResBody>, Error>;
 
-    #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let result = ready!(self.as_mut().poll_attempts(cx));
         // This drops an attempt that was cut short, and frees its slot.
@@ -90,7 +89,6 @@ where
     F: Future<Output = Result<Response<ResBody>, S::Error>>,
     ResBody: Body,
 {
-    #[inline]
     fn poll_attempts(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -174,7 +172,6 @@ where
 }
 
 /// Returns the request's error once its deadline has passed.
-#[inline]
 fn poll_deadline(
     progress: &mut Option<Progress>,
     attempt: Option<&Attempt>,

@@ -55,7 +55,6 @@ pub(super) struct Progress {
 }
 
 impl Progress {
-    #[inline]
     pub(super) fn new<B>(
         budgets: Handle<Budgets>,
         request: &mut Request<B>,
@@ -108,7 +107,6 @@ impl Progress {
     }
 
     /// Makes `request` the next attempt.
-    #[inline]
     pub(super) fn start<B>(&self, request: &mut Request<B>) -> Attempt {
         let settings = &self.settings;
         let mut retirement = Retirement {
@@ -151,7 +149,6 @@ impl Progress {
     }
 
     /// Records how an attempt ended, and returns its verdict.
-    #[inline]
     pub(super) fn record<B>(
         &mut self,
         attempt: &Attempt,
@@ -215,7 +212,6 @@ impl Progress {
     }
 
     /// Whether a response with this verdict is returned to the caller as a response.
-    #[inline]
     pub(super) fn accepts(&self, verdict: &Verdict) -> bool {
         if verdict.class == Class::Ok {
             return true;

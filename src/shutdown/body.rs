@@ -28,7 +28,6 @@ struct Streaming {
 }
 
 impl<B: Body> ResponseBody<B> {
-    #[inline]
     pub(super) fn wrap(
         response: Response<B>,
         subscription: Option<Subscription>,
@@ -51,7 +50,6 @@ impl<B: Body<Error: Into<BoxError>>> Body for ResponseBody<B> {
     type Data = B::Data;
     type Error = Error;
 
-    #[inline]
     fn poll_frame(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,

@@ -54,7 +54,6 @@ where
     type Error = Error;
     type Future = ResponseFuture<S::Future>;
 
-    #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         // The refusal comes from `call`, so that a layer above can park the request.
         if self.has_begun() {
@@ -70,7 +69,6 @@ where
         polled
     }
 
-    #[inline]
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         if self.has_begun() {
             return ResponseFuture {
@@ -167,7 +165,6 @@ where
 {
     type Output = Result<Response<ResponseBody<B>>, Error>;
 
-    #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
         let result = match (this.state.as_mut().project(), this.watch.as_mut()) {

@@ -14,7 +14,6 @@ const LONGEST: Duration = Duration::from_secs(3600);
 pub(super) struct Durations<const DIGITS: u8>(Option<Histogram<u64>>);
 
 impl<const DIGITS: u8> Durations<DIGITS> {
-    #[inline]
     pub(super) fn record(&mut self, time: Duration) {
         let ticks = time.min(LONGEST).as_micros() as u64 / TICK.as_micros() as u64;
         if let Some(histogram) = self.histogram() {
@@ -35,7 +34,6 @@ impl<const DIGITS: u8> Durations<DIGITS> {
         Some(TICK * u32::try_from(ticks).ok()?)
     }
 
-    #[inline]
     fn histogram(&mut self) -> Option<&mut Histogram<u64>> {
         if self.0.is_none() {
             self.0 = Histogram::new(DIGITS).ok();

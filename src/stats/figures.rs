@@ -169,7 +169,6 @@ impl Figures {
         self.attempts() - self.retries.iter().sum::<u64>()
     }
 
-    #[inline]
     pub(super) fn count(&mut self, sample: &Sample) {
         self.attempts[sample.class as usize] += 1;
         if sample.page {
@@ -185,7 +184,6 @@ impl Figures {
         }
     }
 
-    #[inline]
     pub(super) fn count_dial(&mut self, dial: &DialReport) {
         self.dials[dial.outcome() as usize] += 1;
         self.raced_dials += u64::from(dial.is_rival());

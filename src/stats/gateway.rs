@@ -27,7 +27,6 @@ impl LatestStatus {
     }
 
     /// Takes a report, unless a later one has already arrived.
-    #[inline]
     pub(super) fn set(&self, status: &GatewayStatus) {
         if status.version <= self.version.load(Relaxed) {
             return;

@@ -150,7 +150,6 @@ impl Meters {
         key
     }
 
-    #[inline]
     fn series(&self) -> &Series {
         self.series.get_or_init(|| {
             describe();
@@ -176,7 +175,6 @@ impl Meters {
         })
     }
 
-    #[inline]
     pub(super) fn count(&self, sample: &Sample) {
         let series = self.series();
         increment(&series.attempts[sample.class as usize], 1);
@@ -197,7 +195,6 @@ impl Meters {
         }
     }
 
-    #[inline]
     pub(super) fn request(&self, outcome: Outcome) {
         let requests = self.requests.get_or_init(|| {
             describe();
@@ -207,7 +204,6 @@ impl Meters {
         increment(&requests[outcome.index()], 1);
     }
 
-    #[inline]
     pub(super) fn dial(&self, dial: &DialReport) {
         let series = self.dials.get_or_init(|| {
             describe();
@@ -233,7 +229,6 @@ impl Meters {
         }
     }
 
-    #[inline]
     pub(super) fn pace(&self, pace: Option<f64>) {
         if self.own {
             set(&self.series().pace, pace.unwrap_or(0.0));
@@ -246,7 +241,6 @@ impl Meters {
         }
     }
 
-    #[inline]
     pub(super) fn bytes(&self, count: u64) {
         increment(&self.series().bytes, count);
     }
@@ -260,7 +254,6 @@ fn increment(key: &Key, count: u64) {
     with_recorder(|recorder| recorder.register_counter(key, &METADATA)).increment(count);
 }
 
-#[inline]
 fn set(key: &Key, value: f64) {
     with_recorder(|recorder| recorder.register_gauge(key, &METADATA)).set(value);
 }

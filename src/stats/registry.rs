@@ -89,7 +89,6 @@ impl From<&LayerConfig<Options>> for Registry {
 }
 
 impl Routes {
-    #[inline]
     fn find(&self, host: &str, country: &str) -> Option<Arc<Tally>> {
         self.by_host
             .get(host)?
@@ -212,7 +211,6 @@ impl Tally {
         guard
     }
 
-    #[inline]
     pub(super) fn count(&self, sample: &Sample, now: Instant) {
         let mut counts = self.counts(now);
         counts.current.count(sample);
@@ -220,7 +218,6 @@ impl Tally {
         self.meters.count(sample);
     }
 
-    #[inline]
     pub(super) fn count_request(&self, outcome: Outcome) {
         let now = Instant::now();
         let mut counts = self.counts(now);
@@ -279,7 +276,6 @@ impl Tally {
 }
 
 impl Observer for Tally {
-    #[inline]
     fn on_route_state(&self, state: RouteState) {
         if *self.host == *OTHER {
             return;
@@ -291,7 +287,6 @@ impl Observer for Tally {
         }
     }
 
-    #[inline]
     fn on_pace(&self, pace: &Pace) {
         if *self.host != *OTHER {
             self.counts.lock().pace = Some((Instant::now(), *pace));
@@ -299,18 +294,15 @@ impl Observer for Tally {
         }
     }
 
-    #[inline]
     fn on_gateway(&self, status: &GatewayStatus) {
         self.gateway.set(status);
     }
 
-    #[inline]
     fn on_dial(&self, dial: &DialReport) {
         self.counts(Instant::now()).current.count_dial(dial);
         self.meters.dial(dial);
     }
 
-    #[inline]
     fn on_bytes(&self, count: u64) {
         let mut counts = self.counts(Instant::now());
         counts.current.bytes = counts.current.bytes.saturating_add(count);

@@ -65,7 +65,6 @@ where
         util::poll_ready(&mut self.inner, cx)
     }
 
-    #[inline]
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let host = Host::of(&request);
         let country = Lease::country_of(&request);
@@ -89,14 +88,12 @@ struct OpenRequest {
 }
 
 impl OpenRequest {
-    #[inline]
     fn end(mut self, error: Option<&Error>) {
         self.outcome = error.map_or(Outcome::Ok, |error| Outcome::Failed(error.kind()));
     }
 }
 
 impl Drop for OpenRequest {
-    #[inline]
     fn drop(&mut self) {
         self.tally.count_request(self.outcome);
     }
@@ -120,7 +117,6 @@ where
 {
     type Output = Result<Response<B>, Error>;
 
-    #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
         let result = ready!(this.future.poll(cx)).map_err(Error::new);

@@ -49,7 +49,6 @@ where
         util::poll_ready(&mut self.inner, cx)
     }
 
-    #[inline]
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let started = Instant::now();
         let host = Host::of(&request);
@@ -105,7 +104,6 @@ where
 {
     type Output = Result<Response<B>, Error>;
 
-    #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
         let mut result = ready!(this.future.poll(cx)).map_err(Error::new);

@@ -110,7 +110,6 @@ impl<M: Machine> Replica<M> {
     }
 
     /// Applies an event. With a fleet, call [`share`] once the lock is released.
-    #[inline]
     pub(crate) fn apply(
         &mut self,
         event: M::Event,

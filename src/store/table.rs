@@ -42,7 +42,6 @@ pub(crate) struct Key<'a> {
 }
 
 impl<'a> Key<'a> {
-    #[inline]
     pub(crate) fn new(name: &'a str) -> Self {
         static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
         Self {
@@ -52,7 +51,6 @@ impl<'a> Key<'a> {
         }
     }
 
-    #[inline]
     pub(crate) fn qualified(self, qualifier: &'a str) -> Self {
         if qualifier.is_empty() {
             return self;
@@ -126,7 +124,6 @@ impl<V: Entry> Table<V> {
     }
 
     /// Like [`with`](Self::with), where creating the entry can fail.
-    #[inline]
     pub(crate) fn try_with<R, E>(
         &self,
         key: Key<'_>,
@@ -151,7 +148,6 @@ impl<V: Entry> Table<V> {
     }
 
     /// Calls `act` on an entry, if it exists.
-    #[inline]
     pub(crate) fn get<R>(&self, key: Key<'_>, act: impl FnOnce(&mut V) -> R) -> Option<R> {
         self.shard(key).lock().find(key).map(act)
     }
@@ -166,7 +162,6 @@ impl<V: Entry> Table<V> {
 }
 
 impl<V: Entry> Rows<V> {
-    #[inline]
     fn find(&mut self, key: Key<'_>) -> Option<&mut V> {
         let row = self.rows.find_mut(key.hash, |row| row.matches(key))?;
         Some(&mut row.value)

@@ -28,7 +28,6 @@ fn undeclared(headers: &HeaderMap, body: &[u8]) -> &'static Encoding {
 }
 
 /// The declarations that can be read without knowing the charset.
-#[inline]
 pub(crate) fn of_bom_or_header(headers: &HeaderMap, body: &[u8]) -> Option<&'static Encoding> {
     if let Some((encoding, _)) = Encoding::for_bom(body) {
         return Some(encoding);
@@ -93,7 +92,6 @@ fn of_xml_declaration(body: &[u8]) -> Option<&'static Encoding> {
 }
 
 /// The charset that `text` names after `name=`.
-#[inline]
 fn parameter(text: &[u8], name: &str) -> Option<&'static Encoding> {
     let mut starts = (0..text.len()).filter(|at| starts_with(&text[*at..], name.as_bytes()));
     let label = starts.find_map(|at| take_value(&mut &text[at + name.len()..], b";,"))?;

@@ -12,7 +12,6 @@ use http::{
 pub(crate) const ALL_CODINGS: HeaderValue = HeaderValue::from_static("zstd,gzip,deflate,br");
 
 /// The codings that a header lists, over all of its lines. `identity` is skipped.
-#[inline]
 pub(crate) fn codings(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &[u8]> {
     let lines = headers.get_all(name).into_iter();
     let names = lines.flat_map(|line| line.as_bytes().split(|byte| *byte == b','));
@@ -33,7 +32,6 @@ pub(crate) fn names_no_coding(name: &str) -> bool {
 }
 
 /// Whether a message has either of the headers that name codings.
-#[inline]
 pub(crate) fn names_codings(headers: &HeaderMap) -> bool {
     let is_about_codings =
         |name: &HeaderName| name == CONTENT_ENCODING || name == TRANSFER_ENCODING;
@@ -52,7 +50,6 @@ pub(crate) fn ends_chunked(headers: &HeaderMap) -> bool {
 }
 
 /// Fails if the body still has a transfer coding, which no caller would know to undo.
-#[inline]
 pub(crate) fn check_transfer_coding(headers: &HeaderMap) -> Result<(), String> {
     for coding in codings(headers, TRANSFER_ENCODING) {
         if !is_chunked(coding) {
@@ -75,7 +72,6 @@ pub(crate) fn ends_with_connection(head: &Parts) -> bool {
 
 /// Makes a request with `Range` ask for no coding, unless it names one: a part of a compressed
 /// stream cannot be decoded. Returns whether the request has `Range`.
-#[inline]
 pub(crate) fn ask_for_plain_range(headers: &mut HeaderMap) -> bool {
     let has_range = headers.contains_key(RANGE);
     if has_range && !headers.contains_key(ACCEPT_ENCODING) {

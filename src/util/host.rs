@@ -23,7 +23,6 @@ pub(crate) struct Host {
 }
 
 impl Host {
-    #[inline]
     /// `name` must be normalized already.
     pub(crate) fn new(name: &str) -> Self {
         Self {
@@ -63,12 +62,10 @@ impl Host {
         }
     }
 
-    #[inline]
     pub(crate) fn as_str(&self) -> &str {
         &self.name
     }
 
-    #[inline]
     pub(crate) fn key(&self) -> Key<'_> {
         Key {
             hash: self.hash,
@@ -79,7 +76,6 @@ impl Host {
 }
 
 impl PartialEq for Host {
-    #[inline]
     fn eq(&self, other: &Self) -> bool {
         self.as_str() == other.as_str()
     }
@@ -119,7 +115,6 @@ pub(crate) fn is_plain<B>(request: &Request<B>) -> bool {
 }
 
 /// Before `http` 1.6, a scheme that was built as "HTTP" is not equal to `Scheme::HTTP`.
-#[inline]
 pub(crate) fn is_plain_uri(uri: &http::Uri) -> bool {
     uri.scheme_str()
         .is_some_and(|scheme| scheme.eq_ignore_ascii_case("http"))

@@ -28,7 +28,6 @@ pub(crate) struct Tokens<'a> {
 impl<'a> Iterator for Tokens<'a> {
     type Item = Token<'a>;
 
-    #[inline(always)]
     fn next(&mut self) -> Option<Token<'a>> {
         let rest = &mut self.rest;
         loop {
@@ -49,7 +48,6 @@ impl<'a> Iterator for Tokens<'a> {
 }
 
 /// Splits off a start tag with this name, and its content if that is not HTML.
-#[inline(always)]
 fn take_tag<'a>(rest: &mut &'a [u8], name: &'a [u8]) -> Tag<'a> {
     let after_name = "<".len() + name.len();
     let find_end = |tag: &[u8]| Some(after_name + find_tag_end(&tag[after_name..])?);
@@ -67,7 +65,6 @@ fn take_tag<'a>(rest: &mut &'a [u8], name: &'a [u8]) -> Tag<'a> {
 }
 
 impl<'a> Tag<'a> {
-    #[inline]
     pub(crate) fn is(&self, name: &str) -> bool {
         self.name.eq_ignore_ascii_case(name.as_bytes())
     }
@@ -106,32 +103,27 @@ pub(crate) fn take_value<'a>(rest: &mut &'a [u8], ends: &[u8]) -> Option<&'a [u8
     Some(take(rest, |it| it.iter().position(is_end)))
 }
 
-#[inline]
 pub(crate) fn starts_with(text: &[u8], start: &[u8]) -> bool {
     text.get(..start.len())
         .is_some_and(|text| text.eq_ignore_ascii_case(start))
 }
 
 /// Splits off everything before the index that `end` finds, or everything if it finds none.
-#[inline]
 fn take<'a>(rest: &mut &'a [u8], end: impl FnOnce(&[u8]) -> Option<usize>) -> &'a [u8] {
     let (taken, left) = rest.split_at(end(rest).unwrap_or(rest.len()));
     *rest = left;
     taken
 }
 
-#[inline]
 fn ends_name(byte: u8) -> bool {
     byte <= b' ' || byte == b'/' || byte == b'>'
 }
 
-#[inline]
 fn name_at(mut text: &[u8]) -> &[u8] {
     take(&mut text, |it| it.iter().position(|byte| ends_name(*byte)))
 }
 
 /// The index just past the next `>`.
-#[inline]
 fn find_tag_end(text: &[u8]) -> Option<usize> {
     // Many tags have nothing after their name, so no search is needed.
     if text.starts_with(b">") {

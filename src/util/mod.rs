@@ -41,7 +41,6 @@ pub(crate) fn required<T>(part: Option<T>) -> Result<T, Error> {
 }
 
 /// `poll_ready`, with the inner error as this crate's.
-#[inline]
 pub(crate) fn poll_ready<S, R>(inner: &mut S, cx: &mut Context<'_>) -> Poll<Result<(), Error>>
 where
     S: Service<R, Error: Into<BoxError>>,

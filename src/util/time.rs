@@ -12,7 +12,6 @@ use tokio::time::{Instant, Sleep};
 pub(crate) const FOREVER: Duration = Duration::from_secs(30 * 365 * 24 * 3600);
 
 /// `now + span`, for any span.
-#[inline]
 pub(crate) fn later(now: Instant, span: Duration) -> Instant {
     now + span.min(FOREVER)
 }
@@ -35,7 +34,6 @@ impl Clock {
         Self(now)
     }
 
-    #[inline]
     pub(crate) fn read(self, now: Instant) -> f64 {
         Self::START + now.saturating_duration_since(self.0).as_secs_f64()
     }
@@ -51,7 +49,6 @@ impl Clock {
 pub(crate) struct Timer(Option<Pin<Box<Sleep>>>);
 
 impl Timer {
-    #[inline]
     pub(crate) fn poll_until(&mut self, deadline: Instant, cx: &mut Context<'_>) -> Poll<()> {
         let sleep = self
             .0

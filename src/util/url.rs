@@ -11,7 +11,6 @@ const REDACTED: &str = "REDACTED";
 
 /// Turns `user:password@` in the URL into a sensitive `Authorization` header, unless the request
 /// has one. hyper would leave it out of HTTP/1.1, and send it in HTTP/2's `:authority`.
-#[inline]
 pub(crate) fn move_login_to_header<B>(request: &mut Request<B>) {
     let Some((uri, header)) = split_login(request.uri()) else {
         return;
@@ -27,7 +26,6 @@ pub(crate) fn move_login_to_header<B>(request: &mut Request<B>) {
 }
 
 /// If the URL has an `@`, returns it without its login, and the login as a header's value.
-#[inline]
 fn split_login(uri: &Uri) -> Option<(Uri, Option<HeaderValue>)> {
     let (login, host) = split_at_last(b'@', uri.authority()?.as_str())?;
     let mut parts = uri.clone().into_parts();
@@ -36,7 +34,6 @@ fn split_login(uri: &Uri) -> Option<(Uri, Option<HeaderValue>)> {
 }
 
 /// As `str::rsplit_once`, which is several times slower on text as short as a host's name.
-#[inline]
 fn split_at_last(separator: u8, text: &str) -> Option<(&str, &str)> {
     let index = memchr::memrchr(separator, text.as_bytes())?;
     Some((text.get(..index)?, text.get(index + 1..)?))
@@ -56,7 +53,6 @@ fn basic_authorization(login: &str) -> Option<HeaderValue> {
 }
 
 /// Whether the URL names an invalid port. `Uri` reports that as no port.
-#[inline]
 pub(crate) fn has_bad_port(uri: &Uri) -> bool {
     let Some(authority) = uri.authority() else {
         return false;

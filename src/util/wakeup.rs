@@ -16,7 +16,6 @@ struct Wakeup {
 }
 
 impl Signal {
-    #[inline]
     pub(crate) fn new(task: &Waker) -> Arc<Self> {
         Arc::new(Self(Mutex::new(Wakeup {
             task: task.clone(),
@@ -30,7 +29,6 @@ impl Signal {
     }
 
     /// Ready once for each wake-up, or for several that come together.
-    #[inline]
     fn poll_next(&self, cx: &Context<'_>) -> Poll<()> {
         let mut wakeup = self.0.lock();
         let polled = wakeup.poll(cx);
@@ -40,7 +38,6 @@ impl Signal {
 }
 
 impl Wakeup {
-    #[inline]
     fn poll(&mut self, cx: &Context<'_>) -> Poll<()> {
         self.task.clone_from(cx.waker());
         if self.was_woken {
@@ -52,7 +49,6 @@ impl Wakeup {
 }
 
 impl Wake for Signal {
-    #[inline]
     fn wake(self: Arc<Self>) {
         let mut wakeup = self.0.lock();
         wakeup.was_woken = true;
@@ -72,7 +68,6 @@ pub(crate) struct PollFilter(Option<(Arc<Signal>, Waker)>);
 
 #[cfg_attr(not(feature = "tower-http"), allow(dead_code))]
 impl PollFilter {
-    #[inline]
     pub(crate) fn poll<T>(
         &mut self,
         cx: &Context<'_>,

@@ -8,7 +8,6 @@ const NEARBY_WORDS: usize = 4;
 const CASE_BIT: u8 = 0x20;
 
 /// As `memchr`, for a byte that is usually near the start.
-#[inline(always)]
 pub(crate) fn find_nearby(byte: u8, text: &[u8]) -> Option<usize> {
     let (words, _) = text.as_chunks::<WORD>();
     for (index, word) in words.iter().take(NEARBY_WORDS).enumerate() {
@@ -21,7 +20,6 @@ pub(crate) fn find_nearby(byte: u8, text: &[u8]) -> Option<usize> {
 }
 
 /// Whether `text` has a lower-case `letter` in either case, or is too short for the fast check.
-#[inline]
 pub(crate) fn may_have(letter: u8, text: &[u8]) -> bool {
     let has_letter = |word: &[u8; WORD]| {
         let lower_case = u64::from_le_bytes(*word) | repeat(CASE_BIT);
@@ -32,12 +30,10 @@ pub(crate) fn may_have(letter: u8, text: &[u8]) -> bool {
 }
 
 /// The usual test for a zero byte. The lowest bit that is set in the result lies in the first one.
-#[inline(always)]
 fn mark_zeros(word: u64) -> u64 {
     word.wrapping_sub(repeat(1)) & !word & repeat(0x80)
 }
 
-#[inline(always)]
 fn repeat(byte: u8) -> u64 {
     u64::from_le_bytes([byte; WORD])
 }

@@ -239,7 +239,6 @@ impl Verdict {
     }
 
     /// Judges the site's answer by its status and headers.
-    #[inline]
     pub(crate) fn of_head(status: StatusCode, headers: &HeaderMap) -> Self {
         let mut verdict = Self::new(Class::Ok, Party::Site, BY_STATUS).with_status(status);
         if status.as_u16() >= 400 {

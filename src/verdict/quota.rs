@@ -29,7 +29,6 @@ pub(crate) struct Quota {
 
 impl Quota {
     /// The tightest quota that the headers state.
-    #[inline]
     pub(crate) fn of(headers: &HeaderMap) -> Option<Self> {
         let mut quotas = Vec::new();
         for (name, value) in rate_limit_headers(headers) {
@@ -105,7 +104,6 @@ fn rate_limit_headers(headers: &HeaderMap) -> impl Iterator<Item = (&str, &str)>
     })
 }
 
-#[inline]
 fn is_about_rate_limit(name: &str) -> bool {
     // `str::contains` takes longer to set up than this takes to rule out most names.
     let may_be = name.as_bytes().windows(4).any(|part| part == b"rate");

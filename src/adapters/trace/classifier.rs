@@ -16,7 +16,6 @@ impl ClassifyResponse for VerdictClassifier {
     type FailureClass = Failure;
     type ClassifyEos = NeverClassifyEos<Failure>;
 
-    #[inline]
     fn classify_response<B>(
         self,
         response: &Response<B>,

@@ -81,7 +81,6 @@ impl Default for Spans {
 }
 
 impl<B> MakeSpan<B> for Spans {
-    #[inline]
     fn make_span(&mut self, request: &Request<B>) -> Span {
         if !self.enabled {
             return Span::none();
@@ -123,7 +122,6 @@ impl<B> OnRequest<B> for Spans {
 }
 
 impl<B> OnResponse<B> for Spans {
-    #[inline]
     fn on_response(self, response: &Response<B>, latency: Duration, span: &Span) {
         if !self.enabled {
             return;

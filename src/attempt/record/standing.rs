@@ -12,7 +12,6 @@ const FINAL: u8 = 1 << 1;
 const MAY_HAVE_BEEN_APPLIED: u8 = 1 << 2;
 
 impl Attempt {
-    #[inline]
     pub(super) fn mark_concluded(&self, verdict: &Verdict) {
         let mut bits = CONCLUDED;
         if matches!(verdict.class, Class::Ok | Class::Terminal) {

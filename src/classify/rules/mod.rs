@@ -361,7 +361,6 @@ impl RuleValues {
         types.try_for_each(|it| pattern::check_content_type(it))
     }
 
-    #[inline]
     pub(super) fn cover_path(&self, path: &str) -> bool {
         let is_in = |patterns| pattern::any_matches_path(patterns, path);
         (self.path.is_empty() || is_in(&self.path))

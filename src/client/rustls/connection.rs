@@ -173,7 +173,6 @@ where
 }
 
 /// Adds `Host`, and gives the URI its form for the request line. Returns the URI that it had.
-#[inline]
 fn address_in_http1<B>(request: &mut Request<B>, forwards: bool) -> Result<Uri, Error> {
     if request.version() == Version::HTTP_2 {
         return Err(bad_request(
@@ -198,7 +197,6 @@ fn address_in_http1<B>(request: &mut Request<B>, forwards: bool) -> Result<Uri, 
     Ok(target)
 }
 
-#[inline]
 fn host_of(uri: &Uri) -> Result<HeaderValue, Error> {
     let authority = uri.authority().map_or("", Authority::as_str);
     if memchr::memchr2(b':', b'@', authority.as_bytes()).is_none() {

@@ -74,7 +74,6 @@ impl Service<Uri> for OneTunnel {
         Poll::Ready(Ok(()))
     }
 
-    #[inline]
     fn call(&mut self, _: Uri) -> Self::Future {
         let parts = self.0.take();
         Box::pin(async move {
@@ -85,7 +84,6 @@ impl Service<Uri> for OneTunnel {
 }
 
 impl Opened for Stream {
-    #[inline]
     fn link(&mut self) -> &mut Link {
         match self {
             Self::Http(tunnel) => tunnel.link(),

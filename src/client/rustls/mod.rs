@@ -141,7 +141,6 @@ where
         Poll::Ready(Ok(()))
     }
 
-    #[inline]
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         framing::declare_empty_body(&mut request);
         if !can_express(&request) {
@@ -170,7 +169,6 @@ opaque_debug!(RustlsFuture);
 impl Future for RustlsFuture {
     type Output = Result<Response<Incoming>, Error>;
 
-    #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         self.0.get_mut().as_mut().poll(cx)
     }

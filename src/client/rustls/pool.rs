@@ -53,7 +53,6 @@ enum Source {
 }
 
 impl<B> Pool<B> {
-    #[inline]
     pub(super) fn new(connector: Connector) -> Arc<Self> {
         let state = State {
             idle_timeout: connector.owner.idle_timeout,
@@ -66,7 +65,6 @@ impl<B> Pool<B> {
         })
     }
 
-    #[inline]
     fn put(&self, connection: Connection<B>) {
         let now = Instant::now();
         let mut state = self.state.lock();
@@ -74,7 +72,6 @@ impl<B> Pool<B> {
         state.serve_waiters(now);
     }
 
-    #[inline]
     fn serve_waiters(&self) {
         let mut state = self.state.lock();
         if !state.waiters.is_empty() {
@@ -180,7 +177,6 @@ where
 }
 
 impl<B> State<B> {
-    #[inline]
     fn add(&mut self, connection: Connection<B>, now: Instant) {
         if connection.is_http2() {
             // One is enough. The older one closes when its requests have ended.
@@ -194,7 +190,6 @@ impl<B> State<B> {
     }
 
     /// Returns the most recently used connection that can take a request.
-    #[inline]
     fn take(&mut self, now: Instant) -> Option<Connection<B>> {
         (self.entries).retain(|entry| now <= entry.expires && !entry.connection.is_closed());
         let mut entries = self.entries.iter_mut().enumerate();
@@ -212,7 +207,6 @@ impl<B> State<B> {
         self.serve_waiters(now);
     }
 
-    #[inline]
     fn serve_waiters(&mut self, now: Instant) {
         while let Some(waiter) = self.waiters.pop_front() {
             if waiter.is_closed() {

@@ -30,7 +30,6 @@ pub(in crate::client) struct Claim {
 
 impl Spares {
     /// Returns `None` for a sticky session that nothing was ordered for.
-    #[inline]
     pub(in crate::client) fn claim(
         self: &Arc<Self>,
         recipe: Recipe,
@@ -54,7 +53,6 @@ impl Spares {
     }
 
     /// Starts a request's own dial.
-    #[inline]
     pub(in crate::client) fn dial(&self, opener: &Opener, dial: Dial, slot: Arc<Slot>) -> Dialling {
         Dialling::new(opener, dial, slot, &self.racing, false)
     }
@@ -92,7 +90,6 @@ impl Claim {
     }
 
     /// Takes a spare that is ready before the request's `own` dial, which then becomes a spare.
-    #[inline]
     pub(in crate::client) fn poll_swap(
         &self,
         own: &mut Option<Dialling>,
@@ -121,7 +118,6 @@ impl Claim {
     }
 
     /// Notes that the request's own dial has succeeded, and ends the claim.
-    #[inline]
     pub(in crate::client) fn succeeded(&self) {
         self.edit(|it| {
             it.stock.withdraw(self.id);
@@ -136,7 +132,6 @@ impl Claim {
 }
 
 impl Drop for Claim {
-    #[inline]
     fn drop(&mut self) {
         self.edit(|it| it.stock.withdraw(self.id));
     }

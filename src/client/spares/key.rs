@@ -20,7 +20,6 @@ pub(in crate::client) struct Key {
 
 impl Key {
     /// `kind` is the type of the connection.
-    #[inline]
     pub(in crate::client) fn new(dial: &Dial, kind: TypeId) -> Self {
         let host = dial.target.host().unwrap_or_default();
         Self {

@@ -49,7 +49,6 @@ impl Orders {
         })
     }
 
-    #[inline]
     pub(in crate::client) fn lead_time(&self, now: Instant) -> Duration {
         self.spares.racing.estimate(now).lead_time
     }

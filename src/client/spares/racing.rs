@@ -68,7 +68,6 @@ impl Racing {
     }
 
     /// `earns` says whether the dial adds to the budget.
-    #[inline]
     pub(super) fn begin(&self, earns: bool, now: Instant) -> Timing {
         let mut state = self.state.lock();
         if earns {
@@ -78,7 +77,6 @@ impl Racing {
         Timing { is_timed, earns }
     }
 
-    #[inline]
     pub(super) fn end(&self, timing: Timing, began: Instant, has_finished: bool) {
         let mut state = self.state.lock();
         if timing.earns {
@@ -89,7 +87,6 @@ impl Racing {
         }
     }
 
-    #[inline]
     pub(super) fn estimate(&self, now: Instant) -> Estimate {
         let mut state = self.state.lock();
         if let Some(estimate) = state.estimate.filter(|it| now < it.made + REFRESH) {

@@ -45,7 +45,6 @@ struct Record {
 }
 
 impl Dialling {
-    #[inline]
     pub(super) fn new(
         opener: &Opener,
         dial: Dial,
@@ -88,7 +87,6 @@ impl Dialling {
 impl Future for Dialling {
     type Output = Result<Ready, BoxError>;
 
-    #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let result = ready!(self.opening.as_mut().poll(cx));
         let mut record = required(self.record.take())?;
@@ -114,7 +112,6 @@ impl Ready {
         }
     }
 
-    #[inline]
     pub(in crate::client) fn into_stream<T: Opened>(mut self) -> Result<T, Error> {
         self.record.report.outcome = DialOutcome::Used;
         let stream: Box<dyn Any> = self.stream;
@@ -134,7 +131,6 @@ impl Record {
 }
 
 impl Drop for Record {
-    #[inline]
     fn drop(&mut self) {
         self.stop_timing(false);
         self.observers.on_dial(&self.report);

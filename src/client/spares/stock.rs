@@ -89,7 +89,6 @@ impl<T, H> Stock<T, H> {
     }
 
     /// Whether another dial should begin.
-    #[inline]
     pub(super) fn is_short(&self) -> bool {
         self.failures < MAX_FAILURES && self.supply() < self.demand()
     }
@@ -99,7 +98,6 @@ impl<T, H> Stock<T, H> {
     }
 
     /// Adds a claim, replacing its request's order. It relies on a spare if one is left for it.
-    #[inline]
     pub(super) fn add_claim(&mut self, id: u64, order: Option<u64>) -> Own {
         if let Some(order) = order {
             self.orders.remove(&order);
@@ -117,7 +115,6 @@ impl<T, H> Stock<T, H> {
     }
 
     /// Removes an order or a claim that has taken nothing, and a dial that was for it.
-    #[inline]
     pub(super) fn withdraw(&mut self, id: u64) {
         let claim = self.position(id).and_then(|at| self.claims.remove(at));
         let was_waiting = claim.is_some_and(|claim| claim.own != Own::Live);
@@ -153,7 +150,6 @@ impl<T, H> Stock<T, H> {
     }
 
     /// Takes the oldest tunnel and ends the claim, if there is one for each claim up to this.
-    #[inline]
     pub(super) fn take(&mut self, id: u64) -> Option<T> {
         let at = self.position(id).filter(|at| *at < self.ready.len())?;
         let (_, tunnel, task) = self.ready.pop_front()?;

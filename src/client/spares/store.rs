@@ -99,7 +99,6 @@ impl Spares {
     }
 
     /// Keeps an opener for dialling ahead. The user's connector cannot be obtained any other way.
-    #[inline]
     pub(in crate::client) fn remember(&self, gateway: &Uri, opener: &Opener) {
         let replaced = (self.opener.lock()).replace((gateway.clone(), opener.clone()));
         drop(replaced);
@@ -125,7 +124,6 @@ impl Spares {
     }
 
     /// Acts on a recipe's stock. If there is none, one of the kind `create` is made.
-    #[inline]
     pub(super) fn edit<R>(
         self: &Arc<Self>,
         recipe: &Arc<Recipe>,
@@ -231,7 +229,6 @@ struct Job {
 
 impl Locked<'_> {
     /// Starts dials for the demand that has none, as far as the bounds allow.
-    #[inline]
     pub(super) fn top_up(&mut self) {
         let max_spare = self.spares.options.max_spare;
         while self.stock.is_short() && self.elsewhere + self.stock.len() < max_spare {

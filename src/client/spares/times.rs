@@ -35,7 +35,6 @@ struct Sample {
 
 impl Times {
     /// Returns whether the dial is timed. If so, [`end`](Self::end) must follow.
-    #[inline]
     pub(super) fn begin(&mut self, now: Instant) -> bool {
         let is_timed = self.under_way.len() < MAX_TIMED;
         if is_timed {
@@ -44,7 +43,6 @@ impl Times {
         is_timed
     }
 
-    #[inline]
     pub(super) fn end(&mut self, began: Instant, has_finished: bool, now: Instant) {
         if let Some(at) = self.under_way.iter().position(|it| *it == began) {
             self.under_way.swap_remove(at);

@@ -172,14 +172,12 @@ impl Health {
     }
 
     /// Advances the state to the current time.
-    #[inline]
     pub(super) fn advance(&mut self, now: Instant) {
         self.capacity.advance(now);
         self.targets.sweep(now);
     }
 
     /// Whether a dial may begin, with `held` connections open or being opened.
-    #[inline]
     pub(super) fn gate(&self, held: usize, now: Instant) -> Gate {
         let has_room = self.capacity.has_room(held, now);
         let no_room = || Gate::NoRoom(self.capacity.next_change(now));
@@ -229,7 +227,6 @@ impl Health {
     }
 
     /// Notes that a dial begins, which makes `load` connections.
-    #[inline]
     pub(super) fn begin(&mut self, load: usize, now: Instant) -> Ticket {
         let number = self.next_number;
         let pending = self.pending;
@@ -255,7 +252,6 @@ impl Health {
         self.end(ticket);
     }
 
-    #[inline]
     fn end(&mut self, ticket: Ticket) {
         self.pending -= 1;
         if let Some(inquiry) = &mut self.inquiry {
@@ -274,7 +270,6 @@ impl Health {
     }
 
     /// Counts a dial that the gateway accepted, while `demand` connections are held or wanted.
-    #[inline]
     pub(super) fn on_accepted(
         &mut self,
         ticket: Ticket,
@@ -302,7 +297,6 @@ impl Health {
     ///
     /// Its load includes the dials that were under way when it began. Those may have failed since,
     /// or may yet be refused, because dials reach the gateway out of order.
-    #[inline]
     fn load_proven_by(&self, ticket: Ticket) -> usize {
         let since = |then: u64, now: u64| usize::try_from(now - then).unwrap_or(usize::MAX);
         let failed = since(ticket.failures, self.failures);
@@ -316,7 +310,6 @@ impl Health {
     }
 
     /// Notes that the gateway accepted the login, which ends an inquiry if this dial was a probe.
-    #[inline]
     fn on_answered(&mut self, ticket: Ticket) {
         self.worked = true;
         self.never_reached = false;

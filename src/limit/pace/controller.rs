@@ -86,7 +86,6 @@ impl Controller {
 
     /// The most failures that a request may have had, and still be sent now. Requests with more
     /// wait while others are sent.
-    #[inline]
     pub(in crate::limit) fn most_retries(&self) -> Option<u32> {
         self.search.pace()?;
         let is_proven = self.search.is_safe() && self.search.answers() >= CONFIRMING_ANSWERS;
@@ -144,7 +143,6 @@ impl Controller {
         };
     }
 
-    #[inline]
     fn answer(&mut self, seen: &Observation, limit: &LimitValues) -> Effect {
         let mut effect = Effect::default();
         if let Some(experiment) = &mut self.experiment {
@@ -205,7 +203,6 @@ impl Controller {
     }
 
     /// Keeps what [`learned`](Self::learned) reports up to date.
-    #[inline]
     fn conclude(&mut self, effect: Effect) {
         self.cause = effect.slowed_for.or(self.cause);
         let limits_slots = self.allowance().slots.is_some();
@@ -224,7 +221,6 @@ impl Machine for Controller {
     type Settings = LimitValues;
     type Effect = Effect;
 
-    #[inline]
     fn apply(&mut self, seen: &Observation, limit: &LimitValues) -> Effect {
         let max_pause = limit.max_pause.as_secs_f64();
         let is_rate = matches!(seen.outcome, Outcome::SlowDown { .. });

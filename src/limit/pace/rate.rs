@@ -173,7 +173,6 @@ impl RateSearch {
     }
 
     /// Keeps the span recent while there is no pace. Call it for every result.
-    #[inline]
     pub(super) fn follow(&mut self, ticket: Ticket) {
         if self.span.start.at == 0.0 {
             let number = ticket.number.saturating_sub(1 + ticket.beside as u64);

@@ -1,6 +1,4 @@
 //! Workers that share one Redis, and send to a site in memory as fast as they may.
-//!
-//! This file is also built alone against the last release, so it uses only that release's API.
 
 use std::{
     convert::Infallible,

@@ -79,7 +79,7 @@ fn main() {
         if let Some((redis, gateway)) = role().as_ref().and_then(|role| role.split_once(' ')) {
             return worker(redis, gateway).await;
         }
-        throughput::compare().await;
+        throughput::measure().await;
         tokio::join!(pace(true), pace(false));
     });
 }

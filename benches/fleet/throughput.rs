@@ -1,10 +1,6 @@
-//! What a fleet sustains on one Redis, beside the last release.
+//! What a fleet sustains on one Redis.
 
-use std::{
-    path::{Path, PathBuf},
-    process::Command,
-    time::Duration,
-};
+use std::time::Duration;
 
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -18,8 +14,6 @@ use tokio::{
 
 use crate::support::servers::RedisServer;
 
-/// The commit of 0.1.0.
-const RELEASE: &str = "8160af6";
 /// Tells this program to be `load.rs`.
 pub const AS_LOAD: &str = "BENCH_LOAD";
 
@@ -40,8 +34,7 @@ struct Figures {
     scripts_a_request: f64,
 }
 
-pub async fn compare() {
-    let programs = [std::env::current_exe().unwrap(), build_release()];
+pub async fn measure() {
     let one_host = Case {
         workers: 20,
         hosts: 1,
@@ -49,7 +42,7 @@ pub async fn compare() {
         rate: f64::INFINITY,
         lease: "rotating",
     };
-    println!("20 workers on one host, in requests a second: now, 0.1.0, and the ratio");
+    println!("20 workers on one host, in requests a second");
     let none = f64::INFINITY;
     for (round_trip_ms, rate) in [(0, none), (0, 1000.0), (10, none), (10, 1000.0), (5, 50.0)] {
         let case = Case {
@@ -57,15 +50,11 @@ pub async fn compare() {
             rate,
             ..one_host
         };
-        let now = run(&programs[0], case).await.throughput;
-        let then = run(&programs[1], case).await.throughput;
-        println!(
-            "  {round_trip_ms} ms, rate {rate}: {now:.0}, {then:.0}, {:.2}",
-            now / then
-        );
+        let throughput = run(case).await.throughput;
+        println!("  {round_trip_ms} ms, rate {rate}: {throughput:.0}");
     }
 
-    println!("requests a second that one Redis sustains (and scripts a request), in the same way");
+    println!("requests a second that one Redis sustains (and scripts a request)");
     for (workers, hosts, lease) in [(1, 64, "rotating"), (1, 64, "sticky"), (20, 1, "rotating")] {
         let case = Case {
             workers,
@@ -73,44 +62,21 @@ pub async fn compare() {
             lease,
             ..one_host
         };
-        let now = run(&programs[0], case).await;
-        let then = run(&programs[1], case).await;
+        let figures = run(case).await;
         println!(
-            "  {workers} on {hosts}, {lease}: {:.0} ({:.1}), {:.0} ({:.1}), {:.2}",
-            now.sustained,
-            now.scripts_a_request,
-            then.sustained,
-            then.scripts_a_request,
-            now.sustained / then.sustained,
+            "  {workers} on {hosts}, {lease}: {:.0} ({:.1})",
+            figures.sustained, figures.scripts_a_request,
         );
     }
 }
 
-/// Builds `load.rs` as an example of the last release, which it takes from git.
-fn build_release() -> PathBuf {
-    let target = Path::new(env!("CARGO_TARGET_TMPDIR")).parent().unwrap();
-    let script = r#"
-        set -e
-        source=$TARGET/tmp/release-$RELEASE
-        [ -d "$source" ] || { mkdir -p "$source" && git archive "$RELEASE" | tar -x -C "$source"; }
-        cp -p benches/fleet/load.rs "$source/examples/fleet_load.rs"
-        cargo build --quiet --release --all-features --example fleet_load \
-            --manifest-path "$source/Cargo.toml" --target-dir "$TARGET"
-    "#;
-    let mut shell = Command::new("sh");
-    shell.args(["-c", script]);
-    let built = shell.env("TARGET", target).env("RELEASE", RELEASE).status();
-    assert!(built.unwrap().success(), "{RELEASE} could not be built");
-    target.join("release/examples/fleet_load")
-}
-
-async fn run(program: &Path, case: Case) -> Figures {
+async fn run(case: Case) -> Figures {
     let server = RedisServer::start();
     let port = match case.round_trip_ms {
         0 => server.port,
         round_trip => distance(server.port, Duration::from_millis(round_trip)).await,
     };
-    let mut command = tokio::process::Command::new(program);
+    let mut command = tokio::process::Command::new(std::env::current_exe().unwrap());
     command.env(AS_LOAD, "1").args([
         format!("redis://127.0.0.1:{port}"),
         case.workers.to_string(),

@@ -1,6 +1,6 @@
 -- Shares a route's health, which health.rs keeps.
 
-local HEALTH, OLD_FAILURES, OPEN_ROUTES = KEYS[1], KEYS[2], KEYS[3]
+local HEALTH, OPEN_ROUTES = KEYS[1], KEYS[2]
 
 local written = compare_and_set(HEALTH)
 
@@ -12,11 +12,5 @@ if written and not ARGS.closed then
   end
 elseif written or redis.call('EXISTS', HEALTH) == 0 then
   redis.call('SREM', OPEN_ROUTES, ARGS.country)
-else
-  -- Workers of 0.1.0 keep the causes of failures in a list, the latest first.
-  local failures = redis.call('LRANGE', OLD_FAILURES, 0, -1)
-  for at = #failures, 1, -1 do
-    reply('old_failure', failures[at])
-  end
 end
 return REPLY

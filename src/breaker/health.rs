@@ -1,6 +1,6 @@
 //! A route's health, as a pure function of events and of time in seconds.
 //!
-//! The field names are those of the `health` key on Redis, which workers of 0.1.0 use too.
+//! The field names are those of the `health` key on Redis, so renaming one loses stored state.
 
 use std::collections::VecDeque;
 
@@ -152,14 +152,6 @@ impl Health {
 
     pub(super) fn failed_in_crowd(&self) -> bool {
         self.failures.iter().any(|failure| failure.in_crowd)
-    }
-
-    /// Imports the failures that 0.1.0 stored in a separate list, oldest first.
-    pub(super) fn import(&mut self, failures: impl Iterator<Item = Failure>) {
-        if self.failures.is_empty() {
-            self.failures = failures.collect();
-            self.forget_old_failures();
-        }
     }
 
     fn record(&mut self, outcome: &Outcome, rules: &BreakerValues) {

@@ -18,7 +18,7 @@ use crate::{
     attempt::{Observer, Observers},
     settings::{HostSettings, LayerConfig, LayerState, PerHost, Sibling},
     store::{
-        Call, Fleet, Key, Reply, Table,
+        Call, Fleet, Key, Table,
         replica::{self, Replica, Shared, Urgency},
     },
     util::{
@@ -288,10 +288,6 @@ impl Shared for Route {
 
     fn offer(&self, health: &Health, fleet: &Fleet) -> Call {
         scripts::offer(&self.host, &self.country, health, fleet.now())
-    }
-
-    fn import(&self, health: &mut Health, reply: &Reply) {
-        health.import(scripts::old_failures(reply));
     }
 
     fn synced(&self) {

@@ -12,7 +12,7 @@ use tokio::{
     time::Instant,
 };
 
-use super::{Call, Fleet, Reply, Stored};
+use super::{Call, Fleet, Stored};
 
 /// How long events are collected before they are shared. Each batch adds up to 50% jitter.
 const BATCH_TIME: Duration = Duration::from_millis(250);
@@ -51,9 +51,6 @@ pub(crate) trait Shared: Clone + Send + Sync + 'static {
 
     /// The call that would write `state`. Its script uses the prelude's `compare_and_set`.
     fn offer(&self, state: &Self::Machine, fleet: &Fleet) -> Call;
-
-    /// Adds to a state that was just read whatever else the script sent with it.
-    fn import(&self, _state: &mut Self::Machine, _reply: &Reply) {}
 
     /// Is called outside the lock, each time that Redis has answered.
     fn synced(&self) {}
@@ -302,11 +299,9 @@ async fn offer(shared: &impl Shared, fleet: &Fleet) -> Outcome {
         return Outcome::Unavailable;
     };
 
-    let newer = reply.bytes("state").map(|stored| {
-        let mut state = decode(stored);
-        shared.import(&mut state, &reply);
-        (state, stored.to_vec())
-    });
+    let newer = reply
+        .bytes("state")
+        .map(|stored| (decode(stored), stored.to_vec()));
     let outcome = match newer {
         Some(_) if count > 0 => Outcome::Conflict,
         _ => Outcome::Accepted,

@@ -21,7 +21,6 @@ pub(crate) enum KeyType {
     Opaque,
     SortedSet,
     Set,
-    List,
     /// Data that cannot be learned again, so it is never reset.
     #[cfg_attr(not(feature = "dead-letter"), allow(dead_code))]
     Durable,
@@ -35,7 +34,6 @@ impl KeyType {
             Self::Opaque => Some("opaque"),
             Self::SortedSet => Some("zset"),
             Self::Set => Some("set"),
-            Self::List => Some("list"),
             Self::Durable => None,
         }
     }

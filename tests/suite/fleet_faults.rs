@@ -1,4 +1,4 @@
-//! A fleet whose Redis is damaged, restricted, lost, or shared with an older release.
+//! A fleet whose Redis is damaged, restricted, lost, or written by an older release.
 
 use crate::{
     dead_letter::parker,
@@ -176,53 +176,39 @@ async fn another_workers_pause_holds_a_request_that_already_has_its_slot() {
 
 #[tokio::test]
 #[ignore = "needs redis-server, which .ci/test installs"]
-async fn a_pace_passes_both_ways_between_this_release_and_0_1_0() {
+async fn a_pace_that_0_1_0_stored_in_the_gate_is_kept() {
     const GATE: &str = "{shop.test}:gate";
     let server = RedisServer::start();
+    server.query::<()>(&format!(
+        "EVAL redis.call('SET',KEYS[1],cmsgpack.pack({{}})) 1 egress:v1:{GATE}"
+    ));
+    let stored = "state.pace = { pace = 50, sent = 40, base = 52, stepped_at = 32 }";
+    edit_state(&server, GATE, stored);
+
     let redis = handle(&server.url()).await;
-    let site = Mock::script([Reply::status(429)]);
     let layer = EgressLayer::new(gateway()).share(&redis);
-    let client = layer.layer(site);
-    fetch(&client, get(URL)).await.unwrap();
+    let client = layer.layer(Mock::script([]));
+    // Enough answers for the controller to be written.
+    for _ in 0..20 {
+        fetch(&client, get(URL)).await.unwrap();
+    }
     redis.flush().await;
 
-    let pace = || layer.snapshot().hosts()[0].pace().unwrap();
-    let read = |lua| edit_state(&server, GATE, lua).parse::<f64>().unwrap();
-    assert_within(read("result = state.pace.pace") / pace(), 0.999, 1.001);
-    assert_within(
-        read("result = 0.95 * state.pace.base") / pace(),
-        0.999,
-        1.001,
-    );
-    // 0.1.0 fails on a `pace` that lacks any of its 17 fields.
-    assert_eq!(
-        read("result = 0 for _ in pairs(state.pace) do result = result + 1 end"),
-        17.0
-    );
-
-    edit_state(
-        &server,
-        GATE,
-        "state.pace.pace = 50; state.pace.stepped_at = 2",
-    );
-    fetch(&client, get(URL)).await.unwrap();
-    redis.flush().await;
-    assert_within(pace(), 50.0, 51.0);
+    assert!(server.query::<bool>("EXISTS egress:v1:{shop.test}:pace"));
+    assert_within(layer.snapshot().hosts()[0].pace().unwrap(), 49.0, 65.0);
+    let enforced = edit_state(&server, GATE, "result = state.pace.pace");
+    assert_within(enforced.parse().unwrap(), 49.0, 65.0);
 }
 
 #[tokio::test]
 #[ignore = "needs redis-server, which .ci/test installs"]
-async fn the_failures_that_0_1_0_listed_still_count() {
+async fn the_failures_that_0_1_0_stored_still_count() {
     let server = RedisServer::start();
     let key = "{shop.test}:health:";
     server.query::<()>(&format!(
         "EVAL redis.call('SET',KEYS[1],cmsgpack.pack({{}})) 1 egress:v1:{key}"
     ));
     edit_state(&server, key, "state.window = '111111111'; state.streak = 9");
-    let mut list = redis::cmd("LPUSH");
-    list.arg("egress:v1:{shop.test}:failures:")
-        .arg(&[" an old cause"; 9]);
-    list.exec(&mut server.connection()).unwrap();
 
     let redis = handle(&server.url()).await;
     let client = worker(
@@ -233,7 +219,7 @@ async fn the_failures_that_0_1_0_listed_still_count() {
     fetch(&client, get(URL)).await.unwrap_err();
     redis.flush().await;
     let refusal = fetch(&client, get(URL)).await.unwrap_err();
-    assert!(refusal.to_string().ends_with("an old cause"), "{refusal}");
+    assert_eq!(refusal.kind(), ErrorKind::RouteUnavailable);
 }
 
 /// Fetches 300 pages from a site that allows 25 a second, and refuses the rest with 503. Returns

@@ -131,13 +131,6 @@ local function count_ahead()
   return redis.call('ZRANK', LINE, id) or redis.call('ZCARD', LINE)
 end
 
----A worker of 0.1.0 cannot book ahead, so it would never get a turn if others booked past it.
----@param waiter string|nil
----@return boolean
-local function cannot_book(waiter)
-  return waiter ~= nil and string.sub(waiter, 1, 1) ~= 'w'
-end
-
 ---@param gate Gate
 ---@return boolean admitted
 local function admit(gate)
@@ -162,7 +155,7 @@ local function admit(gate)
   local interval = math.max(gate.interval, interval_of(gate.pace.pace))
   -- Leave a slot and a send time for each waiter that is ahead.
   local turn = next_turn(gate, open + ahead)
-  if not turn or (ahead > 0 and interval > 0 and cannot_book(first)) then
+  if not turn then
     wait_in_line(POLL)
     return false
   end

@@ -11,15 +11,9 @@ local SET_RATE, ALLOWANCE = 1, 2
 ---@field size number
 ---@field heard_at number
 
----Workers of 0.1.0 run their own controller on this table, and need all of its fields.
 ---@class Pace
 ---@field pace number Requests per second that are allowed, or 0 for no limit.
 ---@field sent number How many tickets have been issued.
----@field stepped_at number Changes only when a worker of 0.1.0 takes a step.
----@field base number
----@field accepted number
----@field resumes number
----@field unsure boolean
 
 ---@class Gate
 ---@field pace Pace
@@ -40,11 +34,7 @@ local function load_gate()
   })
   gate.due = gate.due or { 0, 0 }
   gate.due_before = gate.due_before or { 0, 0 }
-  gate.pace = gate.pace or {
-    pace = 0, sent = 0, base = 0, since = { number = 0, at = NOW }, refusals = 0, paused = 0,
-    stepped_at = 0, unsure = false, accepted = 0, resumes = 0, pause = 0, strikes = 0,
-    last_refusal = 0, lone_step_taken = false, noise = 0, recent = 0, last_send = 0,
-  }
+  gate.pace = gate.pace or { pace = 0, sent = 0 }
   return gate
 end
 

@@ -9,7 +9,7 @@ use crate::{
         settings::LimitValues,
     },
     store::{
-        Call, Fleet, Reply,
+        Call, Fleet,
         replica::{Replica, Shared},
     },
     util::{Handle, host::Host},
@@ -46,17 +46,7 @@ impl Shared for SharedPace {
     }
 
     fn offer(&self, controller: &Controller, _: &Fleet) -> Call {
-        let inherited_step = controller.inherited_step();
-        scripts::publish(&self.host, controller.allowance(), inherited_step)
-    }
-
-    fn import(&self, controller: &mut Controller, reply: &Reply) {
-        let step = reply.number("inherited_step");
-        if let Some(pace) = reply.optional_number("inherited_pace")
-            && step != controller.inherited_step()
-        {
-            controller.inherit(pace, step, reply.number("inherited_at"));
-        }
+        scripts::publish(&self.host, controller.allowance())
     }
 
     fn synced(&self) {

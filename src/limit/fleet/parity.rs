@@ -121,7 +121,7 @@ impl Pair {
             rate: self.dice.bool().then(|| 0.5 + self.dice.f64() * 40.0),
             slots: self.dice.bool().then(|| self.dice.usize(1..5)),
         };
-        let call = scripts::publish(&self.host, allowance, 0.0)
+        let call = scripts::publish(&self.host, allowance)
             .arg("expected", if written_before { "any" } else { "" })
             .arg("state", "any");
         assert_eq!(self.run(call).await.bytes("state"), None);

@@ -107,11 +107,10 @@ pub(super) fn restamp(host: &Host) -> Call {
 }
 
 /// Sets the gate's allowance, if the controller's state is written with it.
-pub(super) fn publish(host: &Host, allowance: Allowance, inherited_step: f64) -> Call {
+pub(super) fn publish(host: &Host, allowance: Allowance) -> Call {
     PUBLISH
         .call(host.as_str())
         .optional("pace", allowance.rate)
         .optional("slots", allowance.slots)
-        .arg("inherited_step", inherited_step)
         .arg("lifetime", MEMORY.as_secs())
 }

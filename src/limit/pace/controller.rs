@@ -43,8 +43,6 @@ pub(in crate::limit) struct Controller {
     cause: Option<Refusal>,
     /// The tolerance that has been confirmed, in requests a second.
     confirmed_rate: Option<f64>,
-    /// Identifies the latest step of a 0.1.0 worker that this controller has adopted.
-    inherited_step: f64,
 }
 
 /// The effect of a result.
@@ -123,14 +121,15 @@ impl Controller {
         self.search.resume_at(pace, now);
     }
 
-    /// Takes over the pace that a worker of 0.1.0 set at its step number `step`.
-    pub(in crate::limit) fn inherit(&mut self, pace: f64, step: f64, now: f64) {
-        self.resume_at(pace, now);
-        self.inherited_step = step;
-    }
-
-    pub(in crate::limit) fn inherited_step(&self) -> f64 {
-        self.inherited_step
+    /// Takes over the gate's pace, if this is the first result and there is no pace of its own. A
+    /// fleet's gate can be stored with no controller beside it.
+    fn adopt_pace_of(&mut self, ticket: Ticket) {
+        if let Some(pace) = ticket.allowance.rate
+            && self.traffic.is_empty()
+            && self.search.pace().is_none()
+        {
+            self.resume_at(pace, ticket.at);
+        }
     }
 
     /// Forgets all that it has learned of the pace.
@@ -138,7 +137,6 @@ impl Controller {
         *self = Self {
             has_answered: self.has_answered,
             only_rate_since: self.only_rate_since,
-            inherited_step: self.inherited_step,
             ..Self::default()
         };
     }
@@ -233,6 +231,7 @@ impl Machine for Controller {
         };
 
         let mut effect = Effect::default();
+        self.adopt_pace_of(seen.ticket);
         if !limit.adaptive || self.traffic.is_renumbered(seen.ticket) {
             self.reset();
         }
@@ -321,8 +320,10 @@ mod tests {
         use crate::store::Stored;
 
         let fixture = include_str!("../../../tests/fixtures/pace-v1.json");
-        let fixture: Value = serde_json::from_str(fixture).unwrap();
+        let mut fixture: Value = serde_json::from_str(fixture).unwrap();
         let controller = Controller::decode(&fixture.encode()).unwrap();
+        // This field is no longer read or written.
+        fixture.as_object_mut().unwrap().remove("inherited_step");
         assert_eq!(serde_json::to_value(&controller).unwrap(), fixture);
         let conclusion = controller.learned().unwrap().to_string();
         assert_eq!(
@@ -423,19 +424,19 @@ mod tests {
     }
 
     #[test]
-    fn an_inherited_pace_is_kept_until_the_gate_starts_counting_again() {
+    fn an_adopted_pace_is_kept_until_the_gate_starts_counting_again() {
         let limit = Limit::new().resolve().unwrap();
         let mut controller = Controller::default();
-        controller.apply(&Observation::example(50, 1.0, Outcome::Answered), &limit);
         assert_eq!(controller.most_retries(), None);
-        controller.inherit(19.0, 7.0, 1.0);
+        let mut first = Observation::example(50, 1.0, Outcome::Answered);
+        first.ticket.allowance.rate = Some(19.0);
+        controller.apply(&first, &limit);
         assert!((controller.allowance().rate.unwrap() - 19.0).abs() < 1e-9);
         // The pace has yet to be proven here, so a request that has failed twice waits.
         assert_eq!(controller.most_retries(), Some(1));
 
         controller.apply(&Observation::example(1, 60.0, Outcome::Answered), &limit);
         assert!(controller.allowance().is_unlimited());
-        assert_eq!(controller.inherited_step(), 7.0);
     }
 
     #[test]

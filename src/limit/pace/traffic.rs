@@ -58,6 +58,11 @@ impl Traffic {
         })
     }
 
+    /// Whether no result has been recorded.
+    pub(super) fn is_empty(&self) -> bool {
+        self.latest.is_none()
+    }
+
     pub(super) fn latest(&self) -> Mark {
         self.latest.unwrap_or_default()
     }

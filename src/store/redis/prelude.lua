@@ -66,11 +66,10 @@ end
 ---Writes `ARGS.state` for `ARGS.lifetime` seconds, if the key still holds `ARGS.expected`.
 ---Otherwise replies with what it holds. With no `ARGS.state`, it only compares.
 ---@param key string
----@param outdated boolean|nil Whether the caller is out of date in some other way.
 ---@return boolean written
-local function compare_and_set(key, outdated)
+local function compare_and_set(key)
   local stored = redis.call('GET', key) or ''
-  if outdated or stored ~= ARGS.expected then
+  if stored ~= ARGS.expected then
     reply('state', stored)
     return false
   end

@@ -29,8 +29,7 @@ impl Worker {
     pub(super) fn new(prefix: &str, lease: Duration) -> Self {
         let number = fastrand::u64(..) ^ u64::from(std::process::id());
         Self {
-            // The names of 0.1.0 have no `w`, which is how `admit.lua` distinguishes them.
-            name: format!("w{number:016x}"),
+            name: format!("{number:016x}"),
             channels: format!("{prefix}:wake:"),
             lease,
             claims: Mutex::default(),

@@ -292,10 +292,6 @@ impl Authorizer {
         }
         login.session = exit.session();
         let (username, written) = match &gateway.format {
-            Format::Shifter => {
-                let username = login.shifter_username().map_err(Error::config)?;
-                (username, (**password).clone())
-            }
             Format::Templates(templates) => {
                 let (username, password) = templates.write(&login).map_err(Error::config)?;
                 (username, password.into())

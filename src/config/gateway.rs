@@ -133,10 +133,10 @@ impl GatewayTable {
         gateway.exit_header = self.exit_header.clone().or(gateway.exit_header);
         gateway.idle_expiry = self.idle_expiry.unwrap_or(gateway.idle_expiry);
         if let Some(template) = self.username_template.clone() {
-            gateway.edit_templates(|templates| templates.username = template);
+            gateway.edit_templates(|templates| templates.username = Some(template));
         }
         if let Some(template) = self.password_template.clone() {
-            gateway.edit_templates(|templates| templates.password = template);
+            gateway.edit_templates(|templates| templates.password = Some(template));
         }
         for name in &self.error_headers {
             gateway = gateway.error_header(name.clone());

@@ -20,7 +20,6 @@ type Grammar = dyn Fn(&Login<'_>) -> Result<(String, String), BoxError> + Send +
 /// How a lease is written into the username and password.
 #[derive(Clone)]
 pub(crate) enum Format {
-    Shifter,
     Templates(Arc<Templates>),
     Grammar(Arc<Grammar>),
 }
@@ -134,7 +133,7 @@ impl Gateway {
             address,
             account: parse_account(account)?,
             password,
-            format: Format::Shifter,
+            format: Format::Templates(Arc::default()),
             error_headers: Vec::new(),
             exit_header: None,
             idle_expiry: Duration::MAX,
@@ -172,7 +171,7 @@ impl Gateway {
     /// [`ErrorKind::Config`](crate::ErrorKind::Config), with the position of the mistake.
     pub fn username_template(mut self, template: &str) -> Result<Self, Error> {
         let template = Template::username(template).map_err(Error::config)?;
-        self.edit_templates(|templates| templates.username = template);
+        self.edit_templates(|templates| templates.username = Some(template));
         Ok(self)
     }
 
@@ -187,14 +186,14 @@ impl Gateway {
     /// [`ErrorKind::Config`](crate::ErrorKind::Config), with the position of the mistake.
     pub fn password_template(mut self, template: &str) -> Result<Self, Error> {
         let template = Template::password(template).map_err(Error::config)?;
-        self.edit_templates(|templates| templates.password = template);
+        self.edit_templates(|templates| templates.password = Some(template));
         Ok(self)
     }
 
     pub(crate) fn edit_templates(&mut self, edit: impl FnOnce(&mut Templates)) {
         let mut templates = match &self.format {
             Format::Templates(templates) => Templates::clone(templates),
-            Format::Shifter | Format::Grammar(_) => Templates::default(),
+            Format::Grammar(_) => Templates::default(),
         };
         edit(&mut templates);
         self.format = Format::Templates(Arc::new(templates));

@@ -1,9 +1,6 @@
-//! A validated lease, and Shifter's username format.
+//! A validated lease, from which a username and password are built.
 
-use std::{
-    fmt::{self, Write},
-    ops::RangeInclusive,
-};
+use std::{fmt, ops::RangeInclusive};
 
 use unicode_normalization::{UnicodeNormalization, char::is_combining_mark};
 
@@ -20,11 +17,6 @@ const COUNTRIES: &str = "\
     qa re ro rs ru rw sa sb sc sd se sg sh si sj sk sl sm sn so sr ss st sv sx sy sz tc td tf tg \
     th tj tk tl tm tn to tr tt tv tw tz ua ug um us uy uz va vc ve vg vi vn vu wf ws xk ye yt za \
     zm zw";
-
-/// Enough for a username with every flag, so that building one allocates once.
-const USERNAME_CAPACITY: usize = 128;
-
-const NANOS_PER_SECOND: u128 = 1_000_000_000;
 
 /// Unicode's spacing modifier letters, such as the ʻokina. They count as alphabetic, but are
 /// written as apostrophes.
@@ -108,37 +100,6 @@ impl<'a> Login<'a> {
     pub fn session(&self) -> Option<SessionId> {
         self.session
     }
-
-    pub(crate) fn shifter_username(&self) -> Result<String, String> {
-        const FLAGS: [&str; 7] = ["country", "region", "city", "asn", "sid", "ttl", "strict"];
-        let account = self
-            .account
-            .strip_prefix("customer-")
-            .unwrap_or(self.account);
-        if let Some(flag) = account.split('-').skip(1).find(|word| FLAGS.contains(word)) {
-            return Err(format!(
-                "the account holds the flag `-{flag}`: ask for that with a Lease"
-            ));
-        }
-        let mut username = String::with_capacity(USERNAME_CAPACITY);
-        username.extend(["customer-", account]);
-        let ttl = self
-            .lease
-            .get_ttl()
-            .map(|ttl| ttl.as_nanos().div_ceil(NANOS_PER_SECOND));
-        push_flag(&mut username, "country", self.lease.get_country());
-        push_flag(&mut username, "region", self.region_slug());
-        push_flag(&mut username, "city", self.city_slug());
-        push_flag(&mut username, "asn", self.lease.get_asn());
-        push_flag(&mut username, "sid", self.session);
-        push_flag(&mut username, "ttl", ttl);
-        push_flag(
-            &mut username,
-            "strict",
-            self.lease.is_strict().then_some(true),
-        );
-        Ok(username)
-    }
 }
 
 impl fmt::Debug for Login<'_> {
@@ -147,12 +108,6 @@ impl fmt::Debug for Login<'_> {
             .field("account", &self.account)
             .field("lease", &self.lease)
             .finish_non_exhaustive()
-    }
-}
-
-fn push_flag(username: &mut String, name: &str, value: Option<impl fmt::Display>) {
-    if let Some(value) = value {
-        write!(username, "-{name}-{value}").ok();
     }
 }
 

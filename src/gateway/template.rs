@@ -1,6 +1,6 @@
 //! Templates for the proxy username and password.
 
-use std::{iter::Peekable, ops::RangeInclusive, str::CharIndices, time::Duration};
+use std::{iter::Peekable, ops::RangeInclusive, str::CharIndices, sync::LazyLock, time::Duration};
 
 use super::login::Login;
 use crate::{SessionId, identity::lease::DEFAULT_TTL};
@@ -13,10 +13,17 @@ const DECIMAL_LENGTHS: RangeInclusive<usize> = MIN_SESSION_LENGTH..=18;
 /// Deeper than any real format. It bounds the parser's recursion.
 const MAX_DEPTH: usize = 8;
 
-#[derive(Clone, Debug)]
+/// Shifter's format, which applies if neither template is set.
+const DEFAULT_USERNAME: &str = "customer-{account}[-country-{country}][-region-{region}]\
+    [-city-{city}][-asn-{asn}][-sid-{session}][-ttl-{ttl}][-strict-{strict}]";
+/// The words that start a flag in [`DEFAULT_USERNAME`].
+const DEFAULT_FLAGS: [&str; 7] = ["country", "region", "city", "asn", "sid", "ttl", "strict"];
+
+/// The templates that the user has set.
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Templates {
-    pub(crate) username: Template,
-    pub(crate) password: Template,
+    pub(crate) username: Option<Template>,
+    pub(crate) password: Option<Template>,
 }
 
 #[derive(Clone, Debug)]
@@ -64,24 +71,26 @@ struct Style {
     unit: Option<Duration>,
 }
 
-impl Default for Templates {
-    fn default() -> Self {
-        let only = |field| Template(vec![Part::Value(field, Style::default())]);
-        Self {
-            username: only(Field::Account),
-            password: only(Field::Password),
-        }
-    }
-}
-
 impl Templates {
     /// Returns the username and the password, or what the lease has that they cannot express.
     pub(crate) fn write(&self, login: &Login<'_>) -> Result<(String, String), String> {
+        let account_alone = [Part::Value(Field::Account, Style::default())];
+        let password_alone = [Part::Value(Field::Password, Style::default())];
+        let username_parts = match (&self.username, &self.password) {
+            (Some(Template(parts)), _) => parts,
+            (None, Some(_)) => &account_alone[..],
+            (None, None) => default_username(login.account())?,
+        };
+        let password_parts = match &self.password {
+            Some(Template(parts)) => parts,
+            None => &password_alone[..],
+        };
+
         let mut written = Vec::new();
         let mut username = String::new();
         let mut password = String::new();
-        write(&self.username.0, login, &mut username, &mut written)?;
-        write(&self.password.0, login, &mut password, &mut written)?;
+        write(username_parts, login, &mut username, &mut written)?;
+        write(password_parts, login, &mut password, &mut written)?;
         for (name, field) in FIELDS {
             if field.is_asked_for(login) && !written.contains(&field) {
                 return Err(format!(
@@ -91,6 +100,21 @@ impl Templates {
         }
         Ok((username, password))
     }
+}
+
+/// Returns the default template, unless the account holds one of its flags, which would override
+/// the lease unseen.
+fn default_username(account: &str) -> Result<&'static [Part], String> {
+    static TEMPLATE: LazyLock<Result<Template, String>> =
+        LazyLock::new(|| Template::username(DEFAULT_USERNAME));
+    let account = account.strip_prefix("customer-").unwrap_or(account);
+    let mut words = account.split('-').skip(1);
+    if let Some(flag) = words.find(|word| DEFAULT_FLAGS.contains(word)) {
+        return Err(format!(
+            "the account holds the flag `-{flag}`: ask for that with a Lease"
+        ));
+    }
+    Ok(&TEMPLATE.as_ref()?.0)
 }
 
 fn write(

@@ -2,10 +2,7 @@
 
 use memchr::memmem;
 
-use crate::util::{
-    html::{Tag, starts_with},
-    words::may_have,
-};
+use crate::util::html::{Tag, starts_with};
 
 /// What the common CSS frameworks hide.
 const HIDDEN_CLASSES: [&[u8]; 2] = [b"hidden", b"d-none"];
@@ -41,10 +38,6 @@ impl<'a> Hidden<'a> {
 
     /// Handles a start tag, and returns whether its element is hidden.
     pub(super) fn start(&mut self, tag: &Tag<'a>) -> bool {
-        (self.is_inside() || self.may_hide(tag)) && self.open_if_hidden(tag)
-    }
-
-    fn open_if_hidden(&mut self, tag: &Tag<'a>) -> bool {
         if let Some(last) = self.open.last()
             && last.eq_ignore_ascii_case(tag.name)
             && ENDED_BY_SIBLING.iter().any(|name| tag.is(name))
@@ -88,16 +81,8 @@ impl<'a> Hidden<'a> {
         }
     }
 
-    /// Rules out most tags before they are parsed. Each attribute that hides has a `d` and an `n`.
-    fn may_hide(&self, tag: &Tag<'_>) -> bool {
-        let attributes = &tag.source[1 + tag.name.len()..];
-        let has_attributes = attributes.len() > ">".len();
-        let has_letters = || may_have(b'd', attributes) && may_have(b'n', attributes);
-        is_never_shown(tag) || (has_attributes && (has_letters() || !self.selectors.is_empty()))
-    }
-
     fn hides(&self, tag: &Tag<'_>) -> bool {
-        if is_never_shown(tag) {
+        if tag.is("template") || tag.is("noscript") {
             return true;
         }
         // Real pages hide all of themselves until a script has run.
@@ -133,10 +118,6 @@ impl<'a> Hidden<'a> {
 
 fn after_comments(css: &[u8]) -> &[u8] {
     memmem::rfind(css, b"*/").map_or(css, |at| &css[at + "*/".len()..])
-}
-
-fn is_never_shown(tag: &Tag<'_>) -> bool {
-    tag.is("template") || tag.is("noscript")
 }
 
 fn is_hiding_style(declarations: &[u8]) -> bool {

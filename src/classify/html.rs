@@ -18,9 +18,6 @@ const MAX_PIECES: usize = 1000;
 /// Hidden elements have a separate limit, since a challenge can be spread over many of them.
 const MAX_HIDDEN_PIECES: usize = 5000;
 
-/// Text is counted this many bytes at a time, so that a long text is not read to its end.
-const COUNTING_CHUNK: usize = 128;
-
 /// Elements that have no visible content of their own.
 const SCAFFOLDING: [&str; 10] = [
     "!doctype", "html", "head", "title", "meta", "style", "script", "noscript", "body", "iframe",
@@ -133,16 +130,8 @@ pub(super) fn is_blank(page: &[u8]) -> bool {
 
 /// Counts the bytes that are not whitespace, until they are more than `limit`.
 fn count_visible(text: &[u8], limit: usize) -> usize {
-    let mut count = 0;
-    for chunk in text.chunks(COUNTING_CHUNK) {
-        // Adding in a byte lets the compiler use wide SIMD lanes.
-        let in_chunk: u8 = chunk.iter().map(|byte| u8::from(*byte > b' ')).sum();
-        count += usize::from(in_chunk);
-        if count > limit {
-            break;
-        }
-    }
-    count
+    let visible = text.iter().filter(|byte| **byte > b' ');
+    visible.take(limit + 1).count()
 }
 
 /// A real page can link to a vendor, allow its frames, or keep a solved challenge's token in its

@@ -2,8 +2,6 @@
 
 use memchr::{memchr, memmem};
 
-use super::words::find_nearby;
-
 pub(crate) enum Token<'a> {
     Text(&'a [u8]),
     Start(Tag<'a>),
@@ -41,7 +39,7 @@ impl<'a> Iterator for Tokens<'a> {
                     return Some(Token::End(name));
                 }
                 [b'<', after @ ..] => return Some(Token::Start(take_tag(rest, name_at(after)))),
-                _ => return Some(Token::Text(take(rest, |it| find_nearby(b'<', it)))),
+                _ => return Some(Token::Text(take(rest, |it| memchr(b'<', it)))),
             };
         }
     }
@@ -125,11 +123,7 @@ fn name_at(mut text: &[u8]) -> &[u8] {
 
 /// The index just past the next `>`.
 fn find_tag_end(text: &[u8]) -> Option<usize> {
-    // Many tags have nothing after their name, so no search is needed.
-    if text.starts_with(b">") {
-        return Some(1);
-    }
-    find_nearby(b'>', text).map(|at| at + 1)
+    memchr(b'>', text).map(|at| at + 1)
 }
 
 fn find_comment_end(text: &[u8]) -> Option<usize> {

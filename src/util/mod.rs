@@ -12,7 +12,6 @@ pub(crate) mod text;
 pub(crate) mod time;
 pub(crate) mod url;
 pub(crate) mod wakeup;
-pub(crate) mod words;
 
 use std::{
     fmt,

@@ -1,4 +1,4 @@
-//! A sharded hash table that evicts entries to bound its size.
+//! A hash table that evicts entries to bound its size.
 
 use std::{convert::Infallible, hash::BuildHasher, sync::LazyLock};
 
@@ -8,14 +8,11 @@ use parking_lot::Mutex;
 use smol_str::SmolStr;
 use tokio::time::Instant;
 
-/// Many more than there are cores, so that two threads rarely contend for one lock.
-const SHARDS: usize = 128;
-/// How many evictable entries a shard keeps at a sweep. It then grows to twice that, so a table
-/// holds 8,192 to 16,384 of them.
-const KEPT: usize = 64;
-/// A shard smaller than this is not worth sweeping.
-const MIN_SWEEP_AT: usize = 16;
-/// A shard frees memory when its capacity is this many times what it needs until the next sweep.
+/// How many evictable entries a table keeps at a sweep. It then grows to twice that.
+const KEPT: usize = 8192;
+/// A table smaller than this is not worth sweeping.
+const MIN_SWEEP_AT: usize = 2048;
+/// A table frees memory when its capacity is this many times what it needs until the next sweep.
 const SHRINK_FACTOR: usize = 4;
 
 /// How much an entry is worth keeping, from least to most.
@@ -63,14 +60,9 @@ impl<'a> Key<'a> {
     }
 }
 
-/// Entries are reached under their shard's lock, so closures must not call out of the crate.
-pub(crate) struct Table<V> {
-    shards: Box<[Shard<V>]>,
-}
-
-/// Aligned to a cache line, to avoid false sharing.
-#[repr(align(128))]
-struct Shard<V>(Mutex<Rows<V>>);
+/// Entries are reached under the table's one lock, so a closure must not use the table again, or
+/// call out of the crate.
+pub(crate) struct Table<V>(Mutex<Rows<V>>);
 
 struct Rows<V> {
     rows: HashTable<Box<Row<V>>>,
@@ -93,24 +85,14 @@ impl<V> Row<V> {
 
 impl<V> Default for Table<V> {
     fn default() -> Self {
-        let shard = |_| {
-            Shard(Mutex::new(Rows {
-                rows: HashTable::new(),
-                sweep_at: 0,
-            }))
-        };
-        Self {
-            shards: (0..SHARDS).map(shard).collect(),
-        }
+        Self(Mutex::new(Rows {
+            rows: HashTable::new(),
+            sweep_at: MIN_SWEEP_AT,
+        }))
     }
 }
 
 impl<V: Entry> Table<V> {
-    fn shard(&self, key: Key<'_>) -> &Mutex<Rows<V>> {
-        // Use the middle bits: hashbrown uses the lowest and the highest.
-        &self.shards[(key.hash >> 32) as usize % SHARDS].0
-    }
-
     /// Calls `act` on an entry, creating it if it is missing.
     pub(crate) fn with<R>(
         &self,
@@ -131,16 +113,16 @@ impl<V: Entry> Table<V> {
         make: impl FnOnce() -> Result<V, E>,
         act: impl FnOnce(&mut V) -> R,
     ) -> Result<R, E> {
-        let mut shard = self.shard(key).lock();
-        if let Some(value) = shard.find(key) {
+        let mut rows = self.0.lock();
+        if let Some(value) = rows.find(key) {
             return Ok(act(value));
         }
 
         let value = make()?;
-        let evicted = shard.sweep_if_due(now);
-        let result = act(shard.insert(key, value));
+        let evicted = rows.sweep_if_due(now);
+        let result = act(rows.insert(key, value));
         // A subscriber is user code, so it must not run under the lock.
-        drop(shard);
+        drop(rows);
         if evicted > 0 {
             tracing::trace!(target: "tower_egress", evicted, "evicted idle entries from a table");
         }
@@ -149,14 +131,12 @@ impl<V: Entry> Table<V> {
 
     /// Calls `act` on an entry, if it exists.
     pub(crate) fn get<R>(&self, key: Key<'_>, act: impl FnOnce(&mut V) -> R) -> Option<R> {
-        self.shard(key).lock().find(key).map(act)
+        self.0.lock().find(key).map(act)
     }
 
     pub(crate) fn for_each(&self, mut act: impl FnMut(&str, &mut V)) {
-        for shard in &self.shards {
-            for row in shard.0.lock().rows.iter_mut() {
-                act(&row.name, &mut row.value);
-            }
+        for row in self.0.lock().rows.iter_mut() {
+            act(&row.name, &mut row.value);
         }
     }
 }
@@ -167,7 +147,6 @@ impl<V: Entry> Rows<V> {
         Some(&mut row.value)
     }
 
-    #[cold]
     fn insert(&mut self, key: Key<'_>, value: V) -> &mut V {
         let row = Box::new(Row {
             hash: key.hash,
@@ -179,10 +158,9 @@ impl<V: Entry> Rows<V> {
         &mut row.into_mut().value
     }
 
-    /// Sweeps each time the shard has doubled, for a constant amortized cost per insertion.
+    /// Sweeps each time the table has doubled, for a constant amortized cost per insertion.
     ///
     /// Returns how many entries were removed.
-    #[cold]
     fn sweep_if_due(&mut self, now: Instant) -> usize {
         let before = self.rows.len();
         if before >= self.sweep_at {
@@ -239,17 +217,14 @@ mod tests {
         }
     }
 
-    /// Sweeps a shard with these entries, and returns the survivors in order.
+    /// Sweeps a table with these entries, and returns the survivors in order.
     fn sweep(entries: impl IntoIterator<Item = Retention>) -> Vec<Retention> {
-        let mut shard = Rows {
-            rows: HashTable::new(),
-            sweep_at: 0,
-        };
+        let mut rows = Table::default().0.into_inner();
         for (number, entry) in entries.into_iter().enumerate() {
-            shard.insert(Key::new(&number.to_string()), entry);
+            rows.insert(Key::new(&number.to_string()), entry);
         }
-        shard.sweep(Instant::now());
-        let mut kept: Vec<_> = shard.rows.iter().map(|row| row.value).collect();
+        rows.sweep(Instant::now());
+        let mut kept: Vec<_> = rows.rows.iter().map(|row| row.value).collect();
         kept.sort();
         kept
     }
@@ -261,7 +236,7 @@ mod tests {
     #[test]
     fn expired_entries_are_removed_and_pinned_ones_never_are() {
         let kept = sweep(repeat_n(Retention::Pinned, 3 * KEPT).chain([Retention::Expired]));
-        assert_eq!(kept, [Retention::Pinned; 3 * KEPT]);
+        assert_eq!(kept, vec![Retention::Pinned; 3 * KEPT]);
     }
 
     #[test]
@@ -285,7 +260,7 @@ mod tests {
     fn a_table_stays_bounded() {
         let table = Table::default();
         let now = Instant::now();
-        for number in 0..4 * SHARDS * KEPT {
+        for number in 0..4 * KEPT {
             table.with(
                 Key::new(&number.to_string()),
                 now,
@@ -295,6 +270,6 @@ mod tests {
         }
         let mut length = 0;
         table.for_each(|_, _| length += 1);
-        assert!((SHARDS * KEPT..=2 * SHARDS * KEPT).contains(&length));
+        assert!((KEPT..=2 * KEPT).contains(&length));
     }
 }

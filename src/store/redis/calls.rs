@@ -1,9 +1,7 @@
 //! Runs scripts, for a request or in the background.
 
 use std::{
-    future::poll_fn,
-    pin::pin,
-    task::{Context, Poll, Waker},
+    task::{Context, Waker},
     time::Duration,
 };
 
@@ -84,15 +82,13 @@ impl Redis {
     /// Waits for `time`, or less if `hurry` is notified or the handle is being flushed.
     pub(crate) async fn collect_batch(&self, time: Duration, hurry: &Notify) {
         let mut flushes = self.0.flushes.subscribe();
-        let mut flushing = pin!(flushes.wait_for(|count| *count > 0));
-        let mut hurried = pin!(hurry.notified());
-        let either = poll_fn(|cx| {
-            if hurried.as_mut().poll(cx).is_ready() || flushing.as_mut().poll(cx).is_ready() {
-                return Poll::Ready(());
-            }
-            Poll::Pending
-        });
-        tokio::time::timeout(time, either).await.ok();
+        tokio::select! {
+            // `hurry` comes first, so that its notification is used up by this batch.
+            biased;
+            () = hurry.notified() => {}
+            _ = flushes.wait_for(|count| *count > 0) => {}
+            () = tokio::time::sleep(time) => {}
+        }
     }
 
     pub(super) async fn run_on(&self, keys: &[String], call: &Call) -> Result<Reply, String> {

@@ -8,12 +8,11 @@ use tokio::{runtime::Handle, sync::watch};
 
 use super::{
     FORMAT, Inner, Redis,
-    clock::ServerClock,
-    connection::Target,
-    failure::is_outage,
+    calls::ServerClock,
+    connection::{Target, is_outage},
+    lease::Worker,
     link::Link,
     supervisor::{establish, supervise},
-    worker::Worker,
 };
 use crate::{Error, settings::ensure, util::time::FOREVER};
 

@@ -1,18 +1,13 @@
 //! One Redis for a fleet of workers.
 
-mod backlog;
 mod builder;
 mod calls;
-mod claim;
-mod clock;
 mod connection;
-mod failure;
-mod held;
+mod lease;
 mod link;
 mod open_routes;
 mod stored;
 mod supervisor;
-mod worker;
 
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -21,10 +16,16 @@ use tokio::{runtime::Handle, sync::watch};
 
 pub use self::builder::RedisBuilder;
 use self::{
-    backlog::Backlog, claim::Claim, clock::ServerClock, connection::Connection, link::Link,
-    open_routes::OpenRoutes, worker::Worker,
+    calls::{Backlog, ServerClock},
+    connection::Connection,
+    lease::{Claim, Worker},
+    link::Link,
+    open_routes::OpenRoutes,
 };
-pub(crate) use self::{claim::Mailbox, held::Held, stored::Stored};
+pub(crate) use self::{
+    lease::{Held, Mailbox},
+    stored::Stored,
+};
 use super::{Epoch, Reply};
 use crate::{Error, ErrorKind, util::host::Host};
 

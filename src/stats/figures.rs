@@ -1,8 +1,9 @@
-//! Counters and histograms for a span of time.
+//! Counters and histograms for a span of time, and the outcomes that they count.
 
 use std::time::Duration;
 
-use super::{durations::Durations, outcome::Outcome};
+use hdrhistogram::Histogram;
+
 use crate::{
     Class, ErrorKind,
     attempt::{DialOutcome, DialReport},
@@ -216,4 +217,89 @@ impl Figures {
 
 fn ratio(part: u64, whole: u64) -> Option<f64> {
     (whole > 0).then(|| part as f64 / whole as f64)
+}
+
+/// The histogram's unit.
+const TICK: Duration = Duration::from_micros(100);
+/// Longer durations are recorded as this, which bounds the histogram's size.
+const LONGEST: Duration = Duration::from_secs(3600);
+
+/// A histogram of durations.
+///
+/// It is allocated on first use. Two significant `DIGITS` keep quantiles within 1%, and one within 7%.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Durations<const DIGITS: u8>(Option<Histogram<u64>>);
+
+impl<const DIGITS: u8> Durations<DIGITS> {
+    pub(super) fn record(&mut self, time: Duration) {
+        let ticks = time.min(LONGEST).as_micros() as u64 / TICK.as_micros() as u64;
+        if let Some(histogram) = self.histogram() {
+            histogram.record(ticks).ok();
+        }
+    }
+
+    pub(super) fn add(&mut self, other: &Self) {
+        if let Some(theirs) = &other.0
+            && let Some(histogram) = self.histogram()
+        {
+            histogram.add(theirs).ok();
+        }
+    }
+
+    pub(super) fn quantile(&self, quantile: f64) -> Option<Duration> {
+        let ticks = self.0.as_ref()?.value_at_quantile(quantile);
+        Some(TICK * u32::try_from(ticks).ok()?)
+    }
+
+    fn histogram(&mut self) -> Option<&mut Histogram<u64>> {
+        if self.0.is_none() {
+            self.0 = Histogram::new(DIGITS).ok();
+        }
+        self.0.as_mut()
+    }
+}
+
+/// How a request ended, after all of its attempts and redirects.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Outcome {
+    Ok,
+    /// Its future was dropped.
+    Cancelled,
+    Failed(ErrorKind),
+}
+
+impl Outcome {
+    pub(super) const COUNT: usize = 2 + ErrorKind::ALL.len();
+
+    /// In the order of their indices.
+    pub(super) fn all() -> impl Iterator<Item = Self> {
+        let failures = ErrorKind::ALL.map(Self::Failed);
+        [Self::Ok, Self::Cancelled].into_iter().chain(failures)
+    }
+
+    pub(super) fn index(self) -> usize {
+        match self {
+            Self::Ok => 0,
+            Self::Cancelled => 1,
+            Self::Failed(kind) => 2 + kind as usize,
+        }
+    }
+
+    pub(super) fn as_str(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::Cancelled => "cancelled",
+            Self::Failed(kind) => kind.as_str(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Outcome;
+
+    #[test]
+    fn each_outcome_has_its_own_index() {
+        assert!(Outcome::all().map(Outcome::index).eq(0..Outcome::COUNT));
+    }
 }

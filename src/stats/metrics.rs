@@ -5,7 +5,10 @@ use std::{collections::HashSet, sync::OnceLock, time::Duration};
 use metrics::{Key, Label, Level, Metadata, Unit, gauge, with_recorder};
 use parking_lot::Mutex;
 
-use super::{figures::Sample, outcome::Outcome, snapshot::OTHER};
+use super::{
+    figures::{Outcome, Sample},
+    snapshot::OTHER,
+};
 use crate::{
     Class, RouteState,
     attempt::{DialOutcome, DialReport},

@@ -33,13 +33,10 @@
 //! With the `metrics` feature the same statistics go to the `metrics` facade. Install the recorder
 //! before the first request.
 
-mod durations;
 mod figures;
-mod gateway;
 mod layer;
 #[cfg_attr(not(feature = "metrics"), path = "no_metrics.rs")]
 mod metrics;
-mod outcome;
 mod registry;
 mod requests;
 #[cfg(feature = "serde")]

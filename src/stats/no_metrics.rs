@@ -1,6 +1,6 @@
 //! A no-op exporter, for builds without the `metrics` feature.
 
-use super::{figures::Sample, outcome::Outcome};
+use super::figures::{Outcome, Sample};
 use crate::{RouteState, attempt::DialReport, gateway::status::GatewayStatus};
 
 pub(super) fn gateway(_: &GatewayStatus) {}

@@ -1,15 +1,20 @@
-//! The rows of statistics, bounded in number.
+//! The rows of statistics, bounded in number, and the gateway's latest status.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use tokio::time::Instant;
 
 use super::{
-    figures::{Figures, Sample},
-    gateway::LatestStatus,
-    metrics::{Labels, Meters},
-    outcome::Outcome,
+    figures::{Figures, Outcome, Sample},
+    metrics::{self, Labels, Meters},
     snapshot::{OTHER, Row},
 };
 use crate::{
@@ -308,5 +313,38 @@ impl Observer for Tally {
         counts.current.bytes = counts.current.bytes.saturating_add(count);
         drop(counts);
         self.meters.bytes(count);
+    }
+}
+
+#[derive(Default)]
+pub(super) struct LatestStatus {
+    /// The version of `status`. Nearly every report repeats it, and so needs no lock.
+    version: AtomicU64,
+    status: Mutex<Option<GatewayStatus>>,
+}
+
+impl LatestStatus {
+    pub(super) fn get(&self) -> Option<GatewayStatus> {
+        self.status.lock().clone()
+    }
+
+    /// Sets the gauges again, in case the exporter has dropped them as idle.
+    pub(super) fn refresh(&self) {
+        if let Some(status) = &*self.status.lock() {
+            metrics::gateway(status);
+        }
+    }
+
+    /// Takes a report, unless a later one has already arrived.
+    pub(super) fn set(&self, status: &GatewayStatus) {
+        if status.version <= self.version.load(Relaxed) {
+            return;
+        }
+        // The gauges are set under the lock, so that they cannot disagree with the snapshot.
+        let mut latest = self.status.lock();
+        if self.version.fetch_max(status.version, Relaxed) < status.version {
+            *latest = Some(status.clone());
+            metrics::gateway(status);
+        }
     }
 }

@@ -12,7 +12,7 @@ use tower_layer::Layer;
 use tower_service::Service;
 
 use super::{
-    outcome::Outcome,
+    figures::Outcome,
     registry::{Registry, Tally},
 };
 use crate::{

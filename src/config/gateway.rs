@@ -4,10 +4,7 @@ use std::path::{Path, PathBuf};
 
 use http::{HeaderName, StatusCode};
 
-use super::{
-    table::Table,
-    value::{Value, header_name},
-};
+use super::table::{Table, Value, header_name};
 use crate::{
     Error, Gateway, Password,
     gateway::{

@@ -2,7 +2,7 @@
 
 use std::mem::take;
 
-use super::{table::Table, value::Value};
+use super::table::{Table, Value};
 use crate::{Breaker, Limit, Profile, Retries, Rules, settings::Settings};
 
 /// One table, grouped by the layer that each key is for.

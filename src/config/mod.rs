@@ -5,7 +5,6 @@ mod keys;
 mod reload;
 mod requests;
 mod table;
-mod value;
 
 use std::{collections::HashSet, fmt, fs::File, io::Read as _, path::Path};
 

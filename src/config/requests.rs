@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{table::Table, value::Value};
+use super::table::{Table, Value};
 use crate::{
     Lease,
     gateway::login::Login,

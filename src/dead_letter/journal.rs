@@ -12,8 +12,7 @@ use std::{
 
 use super::{
     ledger::{Cursor, Ledger},
-    letter::Letter,
-    record::{Record, StoredLine},
+    letter::{Letter, Record, StoredLine},
 };
 use crate::util::text::UTF8_BOM;
 

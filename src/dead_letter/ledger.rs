@@ -8,7 +8,7 @@ use std::{
     time::SystemTime,
 };
 
-use super::record::Record;
+use super::letter::Record;
 
 /// `T` is the letter, or where to find it.
 pub(super) struct Ledger<T> {

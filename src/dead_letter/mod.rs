@@ -52,16 +52,13 @@ mod layer;
 mod ledger;
 mod letter;
 mod queue;
-mod record;
 #[cfg(feature = "redis")]
 mod redis;
 mod service;
-mod settings;
 
 pub use self::{
-    layer::DeadLetterLayer,
+    layer::{DeadLetterLayer, Parking},
     letter::Letter,
     queue::{DeadLetterQueue, Replay},
     service::{DeadLetter, ResponseFuture},
-    settings::Parking,
 };

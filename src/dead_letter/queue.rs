@@ -5,8 +5,7 @@ use parking_lot::Mutex;
 use super::{
     file::FileQueue,
     ledger::{Cursor, Ledger},
-    letter::Letter,
-    record::Record,
+    letter::{Letter, Record},
 };
 use crate::{Error, ErrorKind, util::opaque_debug};
 

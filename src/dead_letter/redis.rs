@@ -7,7 +7,7 @@ use tokio::{sync::Semaphore, time::Instant};
 use super::{
     Letter,
     ledger::Cursor,
-    record::{Record, StoredLine},
+    letter::{Record, StoredLine},
 };
 use crate::{
     Redis,

@@ -13,9 +13,8 @@ use tower_service::Service;
 
 use super::{
     DeadLetterQueue,
-    letter::PARKED,
-    record::{Record, Replayed},
-    settings::ParkingValues,
+    layer::ParkingValues,
+    letter::{PARKED, Record, Replayed},
 };
 use crate::{
     BoxError, CloneBody, CopyBody, Error, ErrorKind, Lease, Rules,

@@ -8,10 +8,7 @@ use bytes::{Buf, Bytes};
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
-use super::{
-    coding::{Coding, invalid},
-    pipeline::{Output, Pipeline},
-};
+use super::decoder::{Coding, Output, Pipeline, invalid};
 use crate::{
     BoxError, gateway::meter::EncodedBytes, util::opaque_debug,
     verdict::failure::lacks_close_notify,

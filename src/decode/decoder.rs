@@ -1,13 +1,147 @@
-//! Undoes one coding: any number of streams, and whatever follows them.
+//! Finds a response's codings, and undoes them. Each coding can have any number of streams, and
+//! other bytes after them.
 
-use std::io;
+use std::{fmt, io};
 
-use bytes::{Buf, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
+use http::{HeaderMap, HeaderValue, header::CONTENT_ENCODING};
 
-use super::{
-    coding::{Coding, invalid},
-    stream::{Format, Stream},
-};
+use super::stream::{Format, Stream};
+use crate::util::framing::{check_transfer_coding, codings, names_no_coding};
+
+/// A proxy that compresses again makes two, and its transfer coding three. Each takes memory.
+const MAX_DEPTH: usize = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Coding {
+    Gzip,
+    Deflate,
+    Brotli,
+    Zstd,
+}
+
+impl Coding {
+    const ALL: [Self; 4] = [Self::Gzip, Self::Deflate, Self::Brotli, Self::Zstd];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Gzip => "gzip",
+            Self::Deflate => "deflate",
+            Self::Brotli => "br",
+            Self::Zstd => "zstd",
+        }
+    }
+
+    fn named(name: &[u8]) -> Option<Self> {
+        let is_named = |coding: &Self| coding.name().as_bytes() == name;
+        Self::ALL.into_iter().find(is_named)
+    }
+}
+
+impl fmt::Display for Coding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// Whether the response has a coding that the caller asked for, and must undo by itself.
+pub(super) fn is_left_to_caller(headers: &HeaderMap, accepted: &HeaderValue) -> bool {
+    let is_accepted = |name: &[u8]| {
+        let mut words = accepted.as_bytes().split(|byte| b",;".contains(byte));
+        words.any(|word| word.trim_ascii().eq_ignore_ascii_case(name))
+    };
+    codings(headers, CONTENT_ENCODING)
+        .any(|name| Coding::named(name).is_none() && is_accepted(name))
+}
+
+/// Returns the codings of a normalized head, in the order in which they are undone.
+pub(super) fn to_undo(headers: &HeaderMap) -> io::Result<Vec<Coding>> {
+    check_transfer_coding(headers).map_err(invalid)?;
+    let mut found = Vec::new();
+    for name in codings(headers, CONTENT_ENCODING) {
+        if let Some(coding) = Coding::named(name) {
+            found.push(coding);
+            continue;
+        }
+        let name = String::from_utf8_lossy(name).to_ascii_lowercase();
+        if !names_no_coding(&name) {
+            return Err(invalid(format!("its coding {name:?} is not supported")));
+        }
+        tracing::debug!(target: "tower_egress", name, "ignoring a Content-Encoding that is none");
+    }
+    if found.len() > MAX_DEPTH {
+        let count = found.len();
+        let why = format!("it has {count} codings, and at most {MAX_DEPTH} are decoded");
+        return Err(invalid(why));
+    }
+    found.reverse();
+    Ok(found)
+}
+
+/// The error for a body that arrived, and cannot be decoded.
+pub(super) fn invalid(why: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, why.into())
+}
+
+/// The most that a decoder writes in one step, and so the most that waits between two decoders.
+const CHUNK_SIZE: usize = 32 << 10;
+
+/// Decodes stacked codings.
+pub(super) struct Pipeline {
+    /// The first reads the wire, and the last writes the content.
+    decoders: Vec<Decoder>,
+    scratch: Box<[u8]>,
+}
+
+pub(super) enum Output {
+    Content(Bytes),
+    /// A decoder has advanced, with no content yet.
+    Working,
+    NeedsInput,
+}
+
+impl Pipeline {
+    pub(super) fn new(codings: Vec<Coding>) -> Self {
+        let count = codings.len();
+        let decoder = |(index, coding)| Decoder::new(coding, index + 1 < count);
+        Self {
+            decoders: codings.into_iter().enumerate().map(decoder).collect(),
+            scratch: vec![0; CHUNK_SIZE].into(),
+        }
+    }
+
+    pub(super) fn push(&mut self, input: &[u8]) {
+        if let Some(first) = self.decoders.first_mut() {
+            first.push(input);
+        }
+    }
+
+    /// Advances the last decoder that can, so that none gets input before it needs it.
+    pub(super) fn step(&mut self) -> io::Result<Output> {
+        for index in (0..self.decoders.len()).rev() {
+            let Step::Wrote(count) = self.decoders[index].step(&mut self.scratch)? else {
+                continue;
+            };
+            let written = &self.scratch[..count];
+            match self.decoders.get_mut(index + 1) {
+                Some(next) => next.push(written),
+                None if count > 0 => return Ok(Output::Content(Bytes::copy_from_slice(written))),
+                None => {}
+            }
+            return Ok(Output::Working);
+        }
+        Ok(Output::NeedsInput)
+    }
+
+    pub(super) fn is_complete(&self) -> bool {
+        self.decoders.iter().all(Decoder::is_complete)
+    }
+
+    /// Fails if the input may not end here.
+    pub(super) fn finish(&self) -> io::Result<()> {
+        self.decoders.iter().try_for_each(Decoder::finish)
+    }
+}
 
 /// The longest gzip header: its extra field can take 64 KiB.
 const MAX_HEADER: usize = 128 << 10;

@@ -34,7 +34,6 @@
 mod body;
 mod layer;
 mod service;
-mod signal;
 
 pub use self::{
     body::ResponseBody,

@@ -10,7 +10,7 @@ use tower_service::Service;
 
 use super::{
     body::ResponseBody,
-    signal::{Signal, Stage, Subscription},
+    layer::{Signal, Stage, Subscription},
 };
 use crate::{
     Attempt, Bill, BoxError, Error, ErrorKind, Lease,

@@ -34,8 +34,7 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 
 use super::{
-    reply::{Reply, ReplyBody},
-    site::{Hit, Peer, Site},
+    site::{Hit, Peer, Reply, ReplyBody, Site},
     tls::{HTTP1, HTTP2, TestCertificate},
 };
 use crate::{Error, Gateway, GatewayClient, client::RustlsClient, util::opaque_debug};

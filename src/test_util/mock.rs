@@ -19,8 +19,7 @@ use tokio_rustls::TlsAcceptor;
 use tower_service::Service;
 
 use super::{
-    reply::{Reply, ReplyBody},
-    site::{Hit, Peer, Site, script},
+    site::{Hit, Peer, Reply, ReplyBody, Site, script},
     tls::{HTTP1, TestCertificate},
 };
 use crate::{

@@ -40,7 +40,6 @@
 mod gateway;
 mod mock;
 mod outcomes;
-mod reply;
 mod site;
 mod tls;
 
@@ -48,8 +47,7 @@ pub use self::{
     gateway::TestGateway,
     mock::Mock,
     outcomes::{error, exhausted, verdict},
-    reply::{CHALLENGE, Fault, PAGE, Reply, ReplyBody},
-    site::{Hit, script},
+    site::{CHALLENGE, Fault, Hit, PAGE, Reply, ReplyBody, script},
     tls::TestCertificate,
 };
 

@@ -53,20 +53,17 @@ mod allowance;
 mod body;
 mod ending;
 mod future;
-mod hidden;
 mod history;
 mod html;
 mod judge;
 mod layer;
-mod needles;
+mod matching;
 mod page;
-mod pattern;
 mod rulebook;
 mod rules;
 mod service;
 mod signature;
 mod timeout;
-mod vendors;
 
 #[cfg(feature = "dead-letter")]
 pub(crate) use self::rules::stored::StoredRules;

@@ -7,8 +7,7 @@ use parking_lot::RwLock;
 
 use super::{
     rules::{RuleValues, Rules},
-    signature::{Signature, Signatures},
-    vendors::built_in,
+    signature::{Signature, Signatures, built_in},
 };
 use crate::{
     Error,

@@ -16,9 +16,8 @@ use memchr::memmem::Finder;
 pub(super) use self::streamed::StreamedRules;
 use super::{
     history::{History, Origin},
-    needles::Needles,
+    matching::{self, Needles},
     page::Page,
-    pattern,
 };
 use crate::{
     Class,
@@ -354,15 +353,15 @@ impl RuleValues {
         ensure(redirects, "`block_redirect` text must not be empty")?;
         for (key, patterns) in [("path", &self.path), ("except_path", &self.except_path)] {
             for path in patterns {
-                pattern::check_path(key, path)?;
+                matching::check_path(key, path)?;
             }
         }
         let mut types = self.content_type.iter();
-        types.try_for_each(|it| pattern::check_content_type(it))
+        types.try_for_each(|it| matching::check_content_type(it))
     }
 
     pub(super) fn cover_path(&self, path: &str) -> bool {
-        let is_in = |patterns| pattern::any_matches_path(patterns, path);
+        let is_in = |patterns| matching::any_matches_path(patterns, path);
         (self.path.is_empty() || is_in(&self.path))
             && (self.except_path.is_empty() || !is_in(&self.except_path))
     }
@@ -370,7 +369,7 @@ impl RuleValues {
     pub(super) fn cover_content_type(&self, headers: &HeaderMap) -> bool {
         let is_listed = |name: String| {
             let mut patterns = self.content_type.iter();
-            patterns.any(|it| pattern::matches(it, &name))
+            patterns.any(|it| matching::matches(it, &name))
         };
         self.content_type.is_empty() || media_type(headers).is_none_or(is_listed)
     }

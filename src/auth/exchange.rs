@@ -14,7 +14,7 @@ use crate::{
         blame::{self, cause_of, gateways_status},
         body_meter::BodyMeter,
         cause::Cause,
-        health::Ruling,
+        health::FailureAction,
         meter::{EncodedLength, content_length, head_size, setup_size},
         pass::Pass,
         password::Secret,
@@ -135,16 +135,16 @@ impl Exchange {
         };
         let password = gateway.password.fixed().is_none();
         let password = password.then(|| self.password().clone());
-        let ruling = self.pass.failed(cause, error.verdict(), password);
+        let action = self.pass.failed(cause, error.verdict(), password);
         if self.canary {
             return error;
         }
         let is_out_of_excuses = self.attempt.facts().failed_dials >= MAX_UNEXPLAINED;
-        match ruling {
-            Ruling::Stop => self.pass.account().stopped().in_place_of(error),
-            Ruling::Wait => requeue(error, cause),
-            Ruling::Unexplained if !is_out_of_excuses => requeue(error, cause),
-            Ruling::Unexplained | Ruling::Barred if cause.is_refusal() => {
+        match action {
+            FailureAction::Stop => self.pass.account().stopped().in_place_of(error),
+            FailureAction::Wait => requeue(error, cause),
+            FailureAction::Unexplained if !is_out_of_excuses => requeue(error, cause),
+            FailureAction::Unexplained | FailureAction::Barred if cause.is_refusal() => {
                 Error::barred(error.verdict().clone()).in_place_of(error)
             }
             _ if cause == Cause::NoExit => rejudge(error, Class::Transient, Scope::Exit),

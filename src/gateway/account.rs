@@ -17,7 +17,7 @@ use tokio::{
 use super::{
     address::Gateway,
     cause::Cause,
-    health::{Failure, Gate, Health, Ruling, Ticket},
+    health::{Failure, FailureAction, Gate, Health, Ticket},
     password::{Secret, same},
     pools::{Pools, RECLAIM_INTERVAL},
     queue::Queue,
@@ -401,9 +401,9 @@ impl Dial {
         cause: Cause,
         verdict: &Verdict,
         password: Option<Secret>,
-    ) -> Ruling {
+    ) -> FailureAction {
         let Some(ticket) = self.ticket.take() else {
-            return Ruling::Failed;
+            return FailureAction::Failed;
         };
         let now = Instant::now();
         let mut state = self.account.lock_at(now);
@@ -415,21 +415,21 @@ impl Dial {
             has_waiters: !state.queue.is_empty(),
         };
         let was_barred = state.health.targets().is_faulty(target.key(cause));
-        let ruling = state.health.on_failure(ticket, &failure, now);
+        let action = state.health.on_failure(ticket, &failure, now);
         // The late failure of an older dial does not replace the reason why requests are being
         // stopped.
-        let is_straggler = matches!(ruling, Ruling::Failed | Ruling::Barred);
+        let is_straggler = matches!(action, FailureAction::Failed | FailureAction::Barred);
         if !(is_straggler && state.health.is_in_doubt()) {
             state.trouble = Some(verdict.clone());
         }
-        if ruling == Ruling::Stop && cause.is_refusal() {
+        if action == FailureAction::Stop && cause.is_refusal() {
             state.refused_password = password;
         }
         self.account.unlock(state);
 
         let host = &target.host;
-        tracing::debug!(target: "tower_egress", %host, ?cause, ?ruling, "a dial failed");
-        if ruling == Ruling::Barred && !was_barred {
+        tracing::debug!(target: "tower_egress", %host, ?cause, ?action, "a dial failed");
+        if action == FailureAction::Barred && !was_barred {
             tracing::warn!(
                 target: "tower_egress",
                 event = "gateway_barred",
@@ -438,7 +438,7 @@ impl Dial {
                 "the gateway bars a host or lease"
             );
         }
-        ruling
+        action
     }
 }
 

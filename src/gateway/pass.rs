@@ -15,7 +15,7 @@ use super::{account::Slot, targets::Needs, wait::PermitWait};
 use super::{
     account::{Account, Permit},
     cause::Cause,
-    health::Ruling,
+    health::FailureAction,
     meter::Meter,
     password::Secret,
     targets::Target,
@@ -108,7 +108,7 @@ impl Pass {
         cause: Cause,
         verdict: &Verdict,
         password: Option<Secret>,
-    ) -> Ruling {
+    ) -> FailureAction {
         let permit = self.take();
         let dial = permit.dial.unwrap_or_else(|| self.account().late_dial());
         // The slot is freed afterwards, so that nobody takes it before the limit has been cut.

@@ -5,13 +5,12 @@
 //! - **A run**: several dials in a row have failed. Dials are ordered by when they began, since
 //!   refusals come back sooner than successes.
 //! - **The load**: a dial is *light* if the gateway has had as many connections open before. A
-//!   run that is not light lowers the [`Capacity`]. A light one starts an [`Inquiry`].
+//!   run that is not light lowers the [`Capacity`]. A light one starts a [`Prober`].
 //! - **The target**: failures of one host or lease, while others are served, are attributed to that
 //!   target.
 
-mod inquiry;
-mod rulings;
-mod runs;
+mod failures;
+mod prober;
 #[cfg(test)]
 mod tests;
 
@@ -20,8 +19,8 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use self::{
-    inquiry::{Finding, Inquiry},
-    runs::Runs,
+    failures::Runs,
+    prober::{Diagnosis, Prober},
 };
 use super::{
     capacity::Capacity,
@@ -68,7 +67,7 @@ pub(crate) struct Failure<'a> {
 
 /// What happens to a request whose dial has failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Ruling {
+pub(crate) enum FailureAction {
     /// It is an ordinary failed attempt.
     Failed,
     /// Nothing is known yet. It may be sent again at no cost, a few times.
@@ -98,7 +97,7 @@ pub(super) enum Gate {
 pub(crate) struct Health {
     capacity: Capacity,
     targets: Targets,
-    inquiry: Option<Inquiry>,
+    prober: Option<Prober>,
     wait_for_gateway: Duration,
     first_dial: Option<Instant>,
     /// The gateway has accepted the login.
@@ -124,7 +123,7 @@ impl Health {
         Self {
             capacity: Capacity::new(max_connections),
             targets: Targets::default(),
-            inquiry: None,
+            prober: None,
             wait_for_gateway,
             first_dial: None,
             worked: false,
@@ -142,10 +141,10 @@ impl Health {
     }
 
     pub(super) fn state(&self) -> GatewayState {
-        match self.inquiry.as_ref().map(Inquiry::finding) {
-            Some(Finding::Refused) => GatewayState::Refused,
-            Some(Finding::Down) => GatewayState::Down,
-            Some(Finding::Full) => GatewayState::Full,
+        match self.prober.as_ref().map(Prober::diagnosis) {
+            Some(Diagnosis::Refused) => GatewayState::Refused,
+            Some(Diagnosis::Down) => GatewayState::Down,
+            Some(Diagnosis::Full) => GatewayState::Full,
             _ if self.never_reached => GatewayState::Down,
             _ if self.is_short_of_exits() => GatewayState::NoExits,
             _ if self.capacity.confirmed().is_some() => GatewayState::Full,
@@ -168,7 +167,7 @@ impl Health {
     }
 
     pub(super) fn is_in_doubt(&self) -> bool {
-        self.inquiry.is_some()
+        self.prober.is_some()
     }
 
     /// Advances the state to the current time.
@@ -181,7 +180,7 @@ impl Health {
     pub(super) fn gate(&self, held: usize, now: Instant) -> Gate {
         let has_room = self.capacity.has_room(held, now);
         let no_room = || Gate::NoRoom(self.capacity.next_change(now));
-        let Some(inquiry) = &self.inquiry else {
+        let Some(prober) = &self.prober else {
             if !self.worked && self.pending >= STARTING_DIALS {
                 let start_ends = self.first_dial.unwrap_or(now) + STARTING_TIME;
                 if now < start_ends {
@@ -192,14 +191,14 @@ impl Health {
         };
         // A light probe does not wait for a limit that may have been cut by mistake.
         let has_room = has_room || (held < self.proven && self.capacity.is_under_stated(held));
-        if has_room && now >= inquiry.next_probe() {
+        if has_room && now >= prober.next_probe() {
             return Gate::Probe;
         }
-        match inquiry.stops_at(self.wait_for_gateway) {
+        match prober.stops_at(self.wait_for_gateway) {
             Some(stop) if now >= stop => Gate::Stopped,
             _ if !has_room => no_room(),
-            Some(stop) => Gate::Closed(stop.min(inquiry.next_probe())),
-            None => Gate::Closed(inquiry.next_probe()),
+            Some(stop) => Gate::Closed(stop.min(prober.next_probe())),
+            None => Gate::Closed(prober.next_probe()),
         }
     }
 
@@ -233,8 +232,8 @@ impl Health {
         self.next_number += 1;
         self.pending += 1;
         self.first_dial.get_or_insert(now);
-        if let Some(inquiry) = &mut self.inquiry {
-            inquiry.begin_probe(number, now);
+        if let Some(prober) = &mut self.prober {
+            prober.begin_probe(number, now);
         }
         Ticket {
             number,
@@ -254,8 +253,8 @@ impl Health {
 
     fn end(&mut self, ticket: Ticket) {
         self.pending -= 1;
-        if let Some(inquiry) = &mut self.inquiry {
-            inquiry.end_probe(ticket.number);
+        if let Some(prober) = &mut self.prober {
+            prober.end_probe(ticket.number);
         }
     }
 
@@ -266,7 +265,7 @@ impl Health {
     /// Forgets a refusal of the account, since the password has changed.
     pub(super) fn on_new_password(&mut self) {
         self.runs.clear();
-        self.end_inquiry();
+        self.stop_probing();
     }
 
     /// Counts a dial that the gateway accepted, while `demand` connections are held or wanted.
@@ -309,20 +308,20 @@ impl Health {
         self.no_exits_in_a_row >= SHORTAGE
     }
 
-    /// Notes that the gateway accepted the login, which ends an inquiry if this dial was a probe.
+    /// Notes that the gateway accepted the login, which ends the probing if this dial was a probe.
     fn on_answered(&mut self, ticket: Ticket) {
         self.worked = true;
         self.never_reached = false;
-        let Some(inquiry) = self.inquiry.take_if(|it| it.is_probe(ticket.number)) else {
+        let Some(prober) = self.prober.take_if(|it| it.is_probe(ticket.number)) else {
             return;
         };
-        if !inquiry.is_explained_by_load() {
+        if !prober.is_explained_by_load() {
             self.capacity.undo_cuts();
         }
     }
 
-    fn end_inquiry(&mut self) {
-        self.inquiry = None;
+    fn stop_probing(&mut self) {
+        self.prober = None;
         self.capacity.undo_cuts();
     }
 }

@@ -2,7 +2,9 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Failure, Gate, Health, Ruling, SHORTAGE, STARTING_DIALS, STARTING_TIME, Ticket};
+use super::{
+    Failure, FailureAction, Gate, Health, SHORTAGE, STARTING_DIALS, STARTING_TIME, Ticket,
+};
 use crate::{
     Lease, Verdict,
     gateway::{cause::Cause, status::GatewayState, targets::Target},
@@ -40,11 +42,17 @@ impl Bench {
         (self.health).on_accepted(ticket, &target(host), load, self.now);
     }
 
-    fn fail(&mut self, ticket: Ticket, host: &str, cause: Cause) -> Ruling {
+    fn fail(&mut self, ticket: Ticket, host: &str, cause: Cause) -> FailureAction {
         self.fail_beside(ticket, ticket.load - 1, host, cause)
     }
 
-    fn fail_beside(&mut self, ticket: Ticket, others: usize, host: &str, cause: Cause) -> Ruling {
+    fn fail_beside(
+        &mut self,
+        ticket: Ticket,
+        others: usize,
+        host: &str,
+        cause: Cause,
+    ) -> FailureAction {
         let failure = Failure {
             cause,
             target: &target(host),
@@ -56,7 +64,7 @@ impl Bench {
     }
 
     /// Waits until the gate lets a dial through, which then fails.
-    fn dial_and_fail(&mut self, host: &str, load: usize, cause: Cause) -> Ruling {
+    fn dial_and_fail(&mut self, host: &str, load: usize, cause: Cause) -> FailureAction {
         self.now += Duration::from_millis(200);
         if let Gate::Closed(until) = self.health.gate(load - 1, self.now) {
             self.now = until;
@@ -83,8 +91,8 @@ fn few_dials_begin_until_the_login_has_worked() {
 fn a_first_407_waits_for_the_dials_beside_it() {
     let mut bench = Bench::new();
     let tickets = [1, 2].map(|load| bench.health.begin(load, bench.now));
-    let rulings = tickets.map(|ticket| bench.fail(ticket, "a", Cause::Login));
-    assert_eq!(rulings, [Ruling::Wait, Ruling::Stop]);
+    let actions = tickets.map(|ticket| bench.fail(ticket, "a", Cause::Login));
+    assert_eq!(actions, [FailureAction::Wait, FailureAction::Stop]);
     assert_eq!(bench.health.gate(0, bench.now), Gate::Stopped);
     bench.health.on_new_password();
     assert_eq!(bench.health.gate(0, bench.now), Gate::Open);
@@ -95,7 +103,10 @@ fn the_same_status_is_a_limit_above_the_proven_load_and_a_refusal_under_it() {
     let mut full = Bench::proven(10);
     let mut refused = Bench::proven(10);
     for _ in 0..8 {
-        assert_ne!(full.dial_and_fail("a", 11, Cause::Login), Ruling::Stop);
+        assert_ne!(
+            full.dial_and_fail("a", 11, Cause::Login),
+            FailureAction::Stop
+        );
         refused.dial_and_fail("a", 1, Cause::Login);
     }
     full.accept("a", 10);
@@ -120,12 +131,12 @@ fn a_dial_that_overtakes_its_burst_proves_only_the_connections_that_were_accepte
 #[test]
 fn a_host_that_was_served_before_is_barred_only_if_others_still_are() {
     let mut bench = Bench::proven(10);
-    let rulings = [(); 6].map(|()| {
+    let actions = [(); 6].map(|()| {
         bench.accept("b", 1);
         bench.dial_and_fail("a", 1, Cause::Unknown)
     });
-    assert_eq!(rulings[..5], [Ruling::Unexplained; 5]);
-    assert_eq!(rulings[5], Ruling::Barred);
+    assert_eq!(actions[..5], [FailureAction::Unexplained; 5]);
+    assert_eq!(actions[5], FailureAction::Barred);
     assert_eq!(bench.health.state(), GatewayState::Barring);
     bench.accept("a", 1);
     assert_eq!(bench.health.state(), GatewayState::Up);
@@ -135,7 +146,7 @@ fn a_host_that_was_served_before_is_barred_only_if_others_still_are() {
 fn an_outage_stops_requests_after_the_wait_and_leaves_no_limit_behind() {
     let mut bench = Bench::proven(10);
     let start = bench.now;
-    while bench.dial_and_fail("a", 1, Cause::Unreachable) != Ruling::Stop {}
+    while bench.dial_and_fail("a", 1, Cause::Unreachable) != FailureAction::Stop {}
     assert_eq!((bench.now - start).as_secs(), WAIT_FOR_GATEWAY.as_secs());
     assert_eq!(bench.health.state(), GatewayState::Down);
     bench.accept("a", 1);
@@ -168,7 +179,10 @@ fn a_dial_that_overtakes_others_does_not_prove_their_load() {
     }
     // Three tunnels stay open, and a fourth is always refused.
     for _ in 0..20 {
-        assert_eq!(bench.dial_and_fail("a", 4, Cause::Login), Ruling::Wait);
+        assert_eq!(
+            bench.dial_and_fail("a", 4, Cause::Login),
+            FailureAction::Wait
+        );
     }
 }
 
@@ -179,7 +193,7 @@ fn a_503_for_a_new_host_is_a_missing_exit_and_many_are_a_shortage() {
         assert_eq!(bench.health.state(), GatewayState::Up);
         assert_eq!(
             bench.dial_and_fail("b", 1, Cause::Unavailable),
-            Ruling::Failed
+            FailureAction::Failed
         );
     }
     assert_eq!(bench.health.state(), GatewayState::NoExits);
@@ -193,11 +207,11 @@ fn running_out_of_sockets_leaves_a_sixteenth_of_them_to_the_program() {
     let mut bench = Bench::proven(10);
     assert_eq!(
         bench.dial_and_fail("a", 1, Cause::OutOfSockets),
-        Ruling::Failed
+        FailureAction::Failed
     );
     assert_eq!(
         bench.dial_and_fail("a", 161, Cause::OutOfSockets),
-        Ruling::Wait
+        FailureAction::Wait
     );
     bench.accept("a", 1);
     assert_eq!(bench.health.capacity().reported(), Some(150));

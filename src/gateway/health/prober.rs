@@ -28,7 +28,7 @@ const WEIGHT: u32 = 4;
 
 /// What the probes have shown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Finding {
+pub(super) enum Diagnosis {
     Undecided,
     Down,
     /// It has no connection to spare, although this process has none open.
@@ -37,7 +37,7 @@ pub(super) enum Finding {
     Refused,
 }
 
-pub(super) struct Inquiry {
+pub(super) struct Prober {
     began: Instant,
     /// Dials from this number on are probes.
     first_probe: u64,
@@ -46,12 +46,12 @@ pub(super) struct Inquiry {
     next_probe: Instant,
     delay: Duration,
     evidence: u32,
-    finding: Finding,
+    diagnosis: Diagnosis,
     /// The target that has failed, as long as there is only one.
     only_target: Option<Key>,
 }
 
-impl Inquiry {
+impl Prober {
     pub(super) fn new(first_probe: u64, target: Key, now: Instant) -> Self {
         Self {
             began: now,
@@ -60,13 +60,13 @@ impl Inquiry {
             next_probe: now + FIRST_DELAY,
             delay: MIN_DELAY,
             evidence: 0,
-            finding: Finding::Undecided,
+            diagnosis: Diagnosis::Undecided,
             only_target: Some(target),
         }
     }
 
-    pub(super) fn finding(&self) -> Finding {
-        self.finding
+    pub(super) fn diagnosis(&self) -> Diagnosis {
+        self.diagnosis
     }
 
     pub(super) fn is_probe(&self, dial: u64) -> bool {
@@ -75,21 +75,21 @@ impl Inquiry {
 
     /// Whether any answer at all to this dial shows that the trouble is over.
     pub(super) fn is_ended_by_any_answer(&self, dial: u64) -> bool {
-        self.finding == Finding::Down && self.is_probe(dial)
+        self.diagnosis == Diagnosis::Down && self.is_probe(dial)
     }
 
     /// Whether all of the evidence comes from this target.
     pub(super) fn is_about(&self, target: Key) -> bool {
-        self.only_target == Some(target) && self.finding != Finding::Down
+        self.only_target == Some(target) && self.diagnosis != Diagnosis::Down
     }
 
     /// Whether a success would show that the gateway was only full.
     pub(super) fn is_explained_by_load(&self) -> bool {
-        match self.finding {
-            Finding::Full => true,
+        match self.diagnosis {
+            Diagnosis::Full => true,
             // The first probe can come before the gateway has noticed that connections have closed.
-            Finding::Undecided => self.evidence <= WEIGHT,
-            Finding::Down | Finding::NoExits | Finding::Refused => false,
+            Diagnosis::Undecided => self.evidence <= WEIGHT,
+            Diagnosis::Down | Diagnosis::NoExits | Diagnosis::Refused => false,
         }
     }
 
@@ -102,10 +102,10 @@ impl Inquiry {
 
     /// When requests start to fail instead of waiting.
     pub(super) fn stops_at(&self, wait_for_gateway: Duration) -> Option<Instant> {
-        match self.finding {
-            Finding::Refused => Some(self.began),
-            Finding::Down | Finding::Full => Some(later(self.began, wait_for_gateway)),
-            Finding::Undecided | Finding::NoExits => None,
+        match self.diagnosis {
+            Diagnosis::Refused => Some(self.began),
+            Diagnosis::Down | Diagnosis::Full => Some(later(self.began, wait_for_gateway)),
+            Diagnosis::Undecided | Diagnosis::NoExits => None,
         }
     }
 
@@ -127,7 +127,7 @@ impl Inquiry {
         now: Instant,
     ) {
         self.only_target.take_if(|only| *only != target);
-        if self.finding == Finding::Refused && cause.is_refusal() {
+        if self.diagnosis == Diagnosis::Refused && cause.is_refusal() {
             self.delay = (self.delay * 2).min(MAX_REFUSED_DELAY);
             self.next_probe = now + self.delay;
             return;
@@ -142,23 +142,23 @@ impl Inquiry {
         if !telling {
             return;
         }
-        if cause.is_refusal() && matches!(self.finding, Finding::Down | Finding::Full) {
+        if cause.is_refusal() && matches!(self.diagnosis, Diagnosis::Down | Diagnosis::Full) {
             // The gateway is reachable again. Evidence from the outage does not count towards
             // confirming a refusal.
-            self.finding = Finding::Undecided;
+            self.diagnosis = Diagnosis::Undecided;
             self.evidence = WEIGHT;
         }
         match cause {
-            Cause::Unreachable => self.finding = Finding::Down,
-            Cause::Busy => self.finding = Finding::Full,
+            Cause::Unreachable => self.diagnosis = Diagnosis::Down,
+            Cause::Busy => self.diagnosis = Diagnosis::Full,
             _ if self.evidence < CONFIRMED => {}
-            Cause::Unavailable => self.finding = Finding::NoExits,
+            Cause::Unavailable => self.diagnosis = Diagnosis::NoExits,
             _ => self.conclude_refused(now),
         }
     }
 
     pub(super) fn conclude_refused(&mut self, now: Instant) {
-        self.finding = Finding::Refused;
+        self.diagnosis = Diagnosis::Refused;
         self.evidence = CONFIRMED;
         self.delay = self.delay.max(MAX_DELAY);
         self.next_probe = now + self.delay;

@@ -1,12 +1,12 @@
-//! Decides what caused a failed dial.
+//! Decides what caused a failed dial, and finds runs of failures among dials that end out of order.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use tokio::time::Instant;
 
 use super::{
-    Failure, Health, Ruling, SHORTAGE, Ticket,
-    inquiry::{Finding, Inquiry},
+    Failure, FailureAction, Health, SHORTAGE, Ticket,
+    prober::{Diagnosis, Prober},
 };
 use crate::gateway::{cause::Cause, recent::Key};
 
@@ -29,7 +29,7 @@ impl Health {
         ticket: Ticket,
         failure: &Failure<'_>,
         now: Instant,
-    ) -> Ruling {
+    ) -> FailureAction {
         self.end(ticket);
         self.failures += 1;
         let cause = failure.cause;
@@ -50,11 +50,11 @@ impl Health {
             Cause::Unavailable if self.is_no_sign_of_a_limit(key, light) => self.on_no_exit(ticket),
             Cause::Unreachable if !self.worked => {
                 self.never_reached |= self.runs.fail(ticket.number);
-                Ruling::Failed
+                FailureAction::Failed
             }
             Cause::Unreachable => self.weigh(ticket, failure, light, now),
             _ if self.targets.is_faulty(key) => {
-                self.inquiry
+                self.prober
                     .take_if(|it| it.is_ended_by_any_answer(ticket.number));
                 self.blame_target(failure, now)
             }
@@ -62,7 +62,7 @@ impl Health {
             _ if light && self.strike(ticket, key, cause, now) => {
                 self.bars_in_a_row += u32::from(cause.is_refusal());
                 self.runs.clear();
-                self.inquiry.take_if(|inquiry| inquiry.is_about(key));
+                self.prober.take_if(|prober| prober.is_about(key));
                 self.capacity.undo_cuts();
                 self.blame_target(failure, now)
             }
@@ -81,9 +81,9 @@ impl Health {
         failure: &Failure<'_>,
         light: bool,
         now: Instant,
-    ) -> Ruling {
+    ) -> FailureAction {
         let cause = failure.cause;
-        let is_run = self.runs.fail(ticket.number) || self.inquiry.is_some();
+        let is_run = self.runs.fail(ticket.number) || self.prober.is_some();
         if is_run && cause.can_mean_full() {
             let floor = if light { 0 } else { self.proven };
             let level = failure.others.max(floor);
@@ -91,31 +91,31 @@ impl Health {
         }
         let key = failure.target.key(cause);
         let may_be_barred = cause != Cause::Unreachable && self.may_be_barred_unseen(key, cause);
-        let Some(inquiry) = &mut self.inquiry else {
+        let Some(prober) = &mut self.prober else {
             if (is_run && light) || (cause == Cause::Login && !self.worked) {
-                self.inquiry = Some(Inquiry::new(self.next_number, key, now));
-                return Ruling::Wait;
+                self.prober = Some(Prober::new(self.next_number, key, now));
+                return FailureAction::Wait;
             }
             return match (light, self.capacity.is_limited()) {
-                (false, true) => Ruling::Wait,
-                (false, false) => Ruling::Unexplained,
+                (false, true) => FailureAction::Wait,
+                (false, false) => FailureAction::Unexplained,
                 (true, _) => self.unexplained(cause),
             };
         };
 
         // While other connections are open, the gateway may really be full.
         let telling = light && (cause != Cause::Busy || failure.others == 0);
-        if inquiry.is_probe(ticket.number) {
-            inquiry.on_failed_probe(cause, key, telling, may_be_barred, now);
+        if prober.is_probe(ticket.number) {
+            prober.on_failed_probe(cause, key, telling, may_be_barred, now);
         }
-        if inquiry.finding() == Finding::NoExits {
+        if prober.diagnosis() == Diagnosis::NoExits {
             self.no_exits_in_a_row = SHORTAGE;
-            self.end_inquiry();
-            return Ruling::Failed;
+            self.stop_probing();
+            return FailureAction::Failed;
         }
-        match inquiry.stops_at(self.wait_for_gateway) {
-            Some(stop) if now >= stop => Ruling::Stop,
-            _ => Ruling::Wait,
+        match prober.stops_at(self.wait_for_gateway) {
+            Some(stop) if now >= stop => FailureAction::Stop,
+            _ => FailureAction::Wait,
         }
     }
 
@@ -149,11 +149,11 @@ impl Health {
     }
 
     /// Decides on a light failure that is not part of a run.
-    fn unexplained(&self, cause: Cause) -> Ruling {
+    fn unexplained(&self, cause: Cause) -> FailureAction {
         if cause == Cause::Unavailable && !self.capacity.is_limited() {
-            return Ruling::Failed;
+            return FailureAction::Failed;
         }
-        Ruling::Unexplained
+        FailureAction::Unexplained
     }
 
     /// Whether a target has never been served, by an account that seems to be in order.
@@ -166,15 +166,15 @@ impl Health {
             && self.bars_in_a_row < MAX_BARS_IN_A_ROW
     }
 
-    fn blame_target(&mut self, failure: &Failure<'_>, now: Instant) -> Ruling {
+    fn blame_target(&mut self, failure: &Failure<'_>, now: Instant) -> FailureAction {
         let is_refusal = failure.cause.is_refusal();
         let refusal = is_refusal.then(|| failure.verdict.clone());
         let key = failure.target.key(failure.cause);
         self.targets.mark_faulty(key, refusal, now);
         if is_refusal {
-            Ruling::Barred
+            FailureAction::Barred
         } else {
-            Ruling::Failed
+            FailureAction::Failed
         }
     }
 
@@ -188,20 +188,20 @@ impl Health {
         is_about_the_account && !self.worked && self.pending == 0
     }
 
-    fn refuse(&mut self, failure: &Failure<'_>, now: Instant) -> Ruling {
+    fn refuse(&mut self, failure: &Failure<'_>, now: Instant) -> FailureAction {
         let key = failure.target.key(failure.cause);
-        let inquiry = Inquiry::new(self.next_number, key, now);
-        self.inquiry.get_or_insert(inquiry).conclude_refused(now);
-        Ruling::Stop
+        let prober = Prober::new(self.next_number, key, now);
+        self.prober.get_or_insert(prober).conclude_refused(now);
+        FailureAction::Stop
     }
 
-    fn on_out_of_sockets(&mut self, others: usize, now: Instant) -> Ruling {
+    fn on_out_of_sockets(&mut self, others: usize, now: Instant) -> FailureAction {
         if others == 0 {
-            return Ruling::Failed;
+            return FailureAction::Failed;
         }
         let level = others - others / SPARE_SOCKETS;
         self.capacity.cut(level, self.next_number, now);
-        Ruling::Wait
+        FailureAction::Wait
     }
 
     /// Whether a 503 is best read as a missing exit, or a site that the exit cannot reach.
@@ -210,9 +210,71 @@ impl Health {
         is_new_host || self.is_short_of_exits()
     }
 
-    fn on_no_exit(&mut self, ticket: Ticket) -> Ruling {
+    fn on_no_exit(&mut self, ticket: Ticket) -> FailureAction {
         self.on_answered(ticket);
         self.no_exits_in_a_row = self.no_exits_in_a_row.saturating_add(1);
-        Ruling::Failed
+        FailureAction::Failed
+    }
+}
+
+/// How many failures make a run. If a tenth of dials fail at random, one in 10,000 ends a run.
+const RUN: usize = 4;
+/// How many dials are remembered.
+const KEPT: usize = 64;
+
+/// The latest dials that did not succeed, by number.
+#[derive(Default)]
+pub(super) struct Runs(BTreeMap<u64, Ending>);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Ending {
+    Failed,
+    /// It neither adds to a run nor breaks one.
+    Abandoned,
+}
+
+impl Runs {
+    /// Notes a failure, and returns whether it is part of a run.
+    pub(super) fn fail(&mut self, dial: u64) -> bool {
+        self.insert(dial, Ending::Failed);
+        let before = (0..dial).rev().map_while(|number| self.0.get(&number));
+        let from_here = (dial..).map_while(|number| self.0.get(&number));
+        let failures = before.chain(from_here).filter(|it| **it == Ending::Failed);
+        failures.count() >= RUN
+    }
+
+    pub(super) fn skip(&mut self, dial: u64) {
+        self.insert(dial, Ending::Abandoned);
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.0.clear();
+    }
+
+    fn insert(&mut self, dial: u64, ending: Ending) {
+        if self.0.len() == KEPT {
+            self.0.pop_first();
+        }
+        self.0.insert(dial, ending);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Runs;
+
+    #[test]
+    fn a_run_goes_by_the_order_in_which_dials_began() {
+        let mut runs = Runs::default();
+        let found = [1, 3, 5, 7, 9, 2, 4].map(|dial| runs.fail(dial));
+        assert_eq!(found, [false, false, false, false, false, false, true]);
+    }
+
+    #[test]
+    fn an_abandoned_dial_neither_breaks_a_run_nor_adds_to_it() {
+        let mut runs = Runs::default();
+        runs.skip(2);
+        let found = [0, 1, 3, 4].map(|dial| runs.fail(dial));
+        assert_eq!(found, [false, false, false, true]);
     }
 }

@@ -52,7 +52,7 @@ use crate::{
     shutdown::Shutdown,
     stats::{RequestStats, Snapshot, Stats},
     trace::{Spans, Traced},
-    util::{BoxFuture, framing, opaque_debug, wakeup::PollFilter},
+    util::{BoxFuture, framing, opaque_debug},
 };
 
 /// Applies [`Egress`]: every layer, in the right order. See the [module docs](self).
@@ -366,7 +366,6 @@ where
         let future = self.inner.call(request);
         ResponseFuture {
             future: Box::pin(MapBody { future }),
-            filter: PollFilter::default(),
         }
     }
 }
@@ -396,7 +395,6 @@ where
 /// The future of [`Egress`].
 pub struct ResponseFuture {
     future: BoxFuture<Result<Response<ResponseBody>, Error>>,
-    filter: PollFilter,
 }
 
 opaque_debug!(ResponseFuture);
@@ -405,8 +403,7 @@ impl Future for ResponseFuture {
     type Output = Result<Response<ResponseBody>, Error>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self { future, filter } = &mut *self;
-        filter.poll(cx, |cx| future.as_mut().poll(cx))
+        self.future.as_mut().poll(cx)
     }
 }
 

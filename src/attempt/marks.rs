@@ -1,4 +1,4 @@
-//! Request extensions that last for more than one attempt.
+//! Extensions that the layers read on requests and responses, besides the attempt and the verdict.
 
 use std::sync::{
     Arc,
@@ -6,6 +6,7 @@ use std::sync::{
 };
 
 use http::{HeaderMap, HeaderName, Request};
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::Error;
@@ -89,5 +90,40 @@ impl Deadline {
 
     pub(crate) fn is_enforced(&self) -> bool {
         self.is_enforced.load(Relaxed)
+    }
+}
+
+/// Tells a layer above the limiter that a request is in its host's queue.
+#[derive(Clone)]
+#[cfg_attr(not(feature = "stats"), allow(dead_code))]
+pub(crate) struct QueueWatch(pub(crate) Arc<dyn QueueCounter>);
+
+pub(crate) trait QueueCounter: Send + Sync {
+    /// Counts a request as queued, until the guard is dropped.
+    fn join(&self, host: &str, country: &str) -> QueueGuard;
+}
+
+pub(crate) type QueueGuard = Box<dyn Send + Sync>;
+
+/// Tells the layers that have already passed a response on how its streamed body ends.
+/// `ClassifyLayer` adds it.
+#[derive(Clone, Default)]
+pub(crate) struct BodyEnd(Arc<Mutex<Vec<Listener>>>);
+
+type Listener = Box<dyn FnOnce(Option<&Error>) + Send>;
+
+impl BodyEnd {
+    /// Calls `listener` once: with the body's error, or with none if it ends or is dropped.
+    #[cfg(feature = "stats")]
+    pub(crate) fn listen(&self, listener: impl FnOnce(Option<&Error>) + Send + 'static) {
+        self.0.lock().push(Box::new(listener));
+    }
+
+    /// Only the first report reaches the listeners.
+    pub(crate) fn report(&self, error: Option<&Error>) {
+        let listeners = std::mem::take(&mut *self.0.lock());
+        for listener in listeners {
+            listener(error);
+        }
     }
 }

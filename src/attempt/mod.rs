@@ -1,9 +1,12 @@
 //! The contract between layers, and between them and a transport.
 //!
 //! An [`Attempt`] travels down in the request's extensions, and whichever layer holds the request
-//! reports its [`Phase`]. The [`Verdict`](crate::Verdict) travels up in the result, and
-//! [`Observer`]s receive events along the way. The built-in layers share nothing else, so your own
-//! layer or transport is treated the same way.
+//! reports its [`Phase`]. A request gets its exit and its connection, and takes its host's slot last,
+//! in [`Attempt::ready_to_send`].
+//!
+//! The [`Verdict`](crate::Verdict) travels up in the result. Each layer acts on it as it passes, and
+//! may change it, so a layer of your own just above or below `ClassifyLayer` overrules it for all.
+//! The outermost layer [concludes](Attempt::conclude) it. [`Observer`]s receive events along the way.
 //!
 //! ```
 //! use http::{Request, Response};
@@ -27,19 +30,17 @@
 //! }
 //! ```
 
-pub(crate) mod ahead;
 pub(crate) mod bill;
-pub(crate) mod body_end;
 pub(crate) mod deferred;
+mod ending;
+pub(crate) mod gate;
 pub(crate) mod marks;
 mod observer;
-pub(crate) mod pacer;
 mod phase;
-pub(crate) mod queue_watch;
 mod record;
 pub(crate) mod repeat;
 mod report;
-pub(crate) mod stall;
+mod sending;
 
 pub use self::{
     observer::Observer,

@@ -42,60 +42,31 @@ pub trait Observer: Send + Sync {
 
 /// An attempt's observers, at most one of each type. Clones are cheap.
 #[derive(Clone, Default)]
-pub(crate) struct Observers {
-    entries: Option<Arc<[Entry]>>,
-    /// Observes only bytes. Every attempt through a gateway has one.
-    meter: Option<Arc<dyn Observer>>,
-}
+pub(crate) struct Observers(Arc<[Entry]>);
 
 type Entry = (TypeId, Arc<dyn Observer>);
 
 impl Observers {
-    pub(crate) fn insert<O: Observer + 'static>(&mut self, observer: Arc<O>) {
-        self.insert_entry((TypeId::of::<O>(), observer));
+    pub(super) fn insert<O: Observer + 'static>(&mut self, observer: Arc<O>) {
+        self.extend(&Self(Arc::new([(TypeId::of::<O>(), observer)])));
     }
 
     /// Adds all of `others`, in place of any of the same type.
     pub(super) fn extend(&mut self, others: &Self) {
-        for entry in others.entries() {
-            self.insert_entry(entry.clone());
-        }
-        if let Some(meter) = &others.meter {
-            self.set_meter(meter.clone());
-        }
-    }
-
-    pub(crate) fn set_meter(&mut self, meter: Arc<dyn Observer>) {
-        self.meter = Some(meter);
-    }
-
-    pub(super) fn without_meter(mut self) -> Self {
-        self.meter = None;
-        self
-    }
-
-    /// Whether there are no observers other than the meter.
-    pub(crate) fn is_empty(&self) -> bool {
-        self.entries.is_none()
+        let is_kept = |(kind, _): &&Entry| others.0.iter().all(|(other, _)| other != kind);
+        let kept = self.0.iter().filter(is_kept);
+        self.0 = kept.chain(&*others.0).cloned().collect();
     }
 
     pub(crate) fn downgrade(&self) -> WeakObservers {
         let weak = |(kind, observer): &Entry| (*kind, Arc::downgrade(observer));
-        WeakObservers(self.entries().iter().map(weak).collect())
+        WeakObservers(self.0.iter().map(weak).collect())
     }
 
-    fn insert_entry(&mut self, entry: Entry) {
-        if self.is_empty() {
-            self.entries = Some(Arc::new([entry]));
-            return;
+    fn each(&self, tell: impl Fn(&dyn Observer)) {
+        for (_, observer) in &*self.0 {
+            tell(&**observer);
         }
-        let kind = entry.0;
-        let others = self.entries().iter().filter(|other| other.0 != kind);
-        self.entries = Some(others.cloned().chain([entry]).collect());
-    }
-
-    fn entries(&self) -> &[Entry] {
-        self.entries.as_deref().unwrap_or_default()
     }
 }
 
@@ -105,47 +76,29 @@ pub(crate) struct WeakObservers(Vec<(TypeId, Weak<dyn Observer>)>);
 
 impl WeakObservers {
     pub(crate) fn upgrade(&self) -> Observers {
-        let mut observers = Observers::default();
-        for (kind, observer) in &self.0 {
-            if let Some(observer) = observer.upgrade() {
-                observers.insert_entry((*kind, observer));
-            }
-        }
-        observers
+        let strong = |(kind, observer): &(TypeId, Weak<_>)| Some((*kind, observer.upgrade()?));
+        Observers(self.0.iter().filter_map(strong).collect())
     }
 }
 
 impl Observer for Observers {
     fn on_bytes(&self, count: u64) {
-        if let Some(meter) = &self.meter {
-            meter.on_bytes(count);
-        }
-        for (_, observer) in self.entries() {
-            observer.on_bytes(count);
-        }
+        self.each(|observer| observer.on_bytes(count));
     }
 
     fn on_dial(&self, dial: &DialReport) {
-        for (_, observer) in self.entries() {
-            observer.on_dial(dial);
-        }
+        self.each(|observer| observer.on_dial(dial));
     }
 
     fn on_pace(&self, pace: &Pace) {
-        for (_, observer) in self.entries() {
-            observer.on_pace(pace);
-        }
+        self.each(|observer| observer.on_pace(pace));
     }
 
     fn on_route_state(&self, state: RouteState) {
-        for (_, observer) in self.entries() {
-            observer.on_route_state(state);
-        }
+        self.each(|observer| observer.on_route_state(state));
     }
 
     fn on_gateway(&self, status: &GatewayStatus) {
-        for (_, observer) in self.entries() {
-            observer.on_gateway(status);
-        }
+        self.each(|observer| observer.on_gateway(status));
     }
 }

@@ -24,17 +24,6 @@ pub enum Phase {
 }
 
 impl Phase {
-    /// The phase with this discriminant.
-    pub(super) fn from_index(index: u8) -> Self {
-        match index {
-            0 => Self::Queued,
-            1 => Self::Authorizing,
-            2 => Self::Connecting,
-            3 => Self::Tunneling,
-            _ => Self::Sent,
-        }
-    }
-
     /// Returns the verdict for a timeout in this phase, or for a failure with no known cause.
     pub fn verdict(self, cause: &str) -> Verdict {
         let local = |why: String| Verdict::new(Class::Transient, Party::Local, why);
@@ -65,7 +54,6 @@ mod tests {
             let verdict = phase.verdict("timed out");
             assert_eq!(verdict.scope(), scope);
             assert_eq!(verdict.may_have_been_sent(), phase == Phase::Sent);
-            assert_eq!(Phase::from_index(phase as u8), phase);
         }
     }
 }

@@ -1,81 +1,133 @@
-//! One request's wait for a permit to use the gateway.
+//! What a request waits for before its credentials can be written.
 
-use std::{
-    sync::Arc,
-    task::{Context, Poll, ready},
-};
+use std::sync::Arc;
 
 use http::Request;
 
+use super::authorizer::{Authorizer, check_url};
 use crate::{
     Attempt, Error,
+    attempt::{Phase, marks::CanaryMark},
     gateway::{
-        account::{Account, Permit},
-        meter::Meter,
-        pass::Pass,
+        account::{FIRST_PATIENCE, Permit},
+        password::Secret,
         targets::{Needs, Target},
-        wait::PermitWait,
     },
+    identity::{
+        chain::Chain,
+        member::Limits,
+        pool::{Loan, Pool},
+        session::Session,
+    },
+    util::host::{Host, is_plain},
 };
 
 pub(super) struct Admission {
-    account: Arc<Account>,
     target: Target,
     needs: Needs,
-    state: State,
+    /// The session, if the fleet has to be asked for its generation.
+    session: Option<Session>,
+    /// The pool, if the request is a retry that should get one of its proven sessions.
+    pool: Option<(Arc<Pool>, Limits)>,
 }
 
-enum State {
-    Outside(PermitWait),
-    Admitted(Permit),
+/// A request that may now be given its exit.
+pub(super) struct Admitted {
+    pub(super) target: Target,
+    pub(super) needs: Needs,
+    pub(super) permit: Permit,
+    pub(super) password: Secret,
+    pub(super) proven: Option<Arc<Loan>>,
 }
 
 impl Admission {
-    pub(super) fn new(account: Arc<Account>, target: Target, needs: Needs) -> Self {
-        Self {
-            account,
-            target,
-            needs,
-            state: State::Outside(PermitWait::default()),
-        }
-    }
-
-    /// Takes a permit, if one is available now. Returns whether it has one.
-    pub(super) fn try_enter(&mut self) -> Result<bool, Error> {
-        if let Some(permit) = self.account.try_admit(&self.target, self.needs)? {
-            self.state = State::Admitted(permit);
-        }
-        Ok(matches!(self.state, State::Admitted(_)))
-    }
-
-    pub(super) fn poll_enter(
-        &mut self,
+    /// `keeps_connections` says whether the transport keeps tunnels between requests.
+    pub(super) fn new<B>(
+        authorizer: &Authorizer,
+        request: &mut Request<B>,
         attempt: &Attempt,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<(), Error>> {
-        if let State::Outside(wait) = &mut self.state {
-            let polled = wait.poll(&self.account, &self.target, self.needs, Some(attempt), cx);
-            self.state = State::Admitted(ready!(polled)?);
+        keeps_connections: bool,
+    ) -> Result<Self, Error> {
+        let plan = &authorizer.options.gateway.plan;
+        plan.check().map_err(Error::config)?;
+        authorizer.complete_lease(request)?;
+        let host = Host::of(request);
+        check_url(request, &host)?;
+
+        let lease = authorizer.lease(request);
+        let chain = Chain::of(request);
+        let has_tunnel = chain.is_some_and(|chain| chain.has_tunnel_to(request.uri()));
+        let has_session = lease.run.is_some() || chain.and_then(Chain::loan).is_some();
+        let needs_proven = attempt.number() > 1 && !has_session;
+        let chooser = &authorizer.chooser;
+        let pool = || chooser.pool(lease, &authorizer.profiles.host_of(request));
+        let pool = needs_proven.then(pool).flatten();
+        Ok(Self {
+            target: Target::new(host, lease),
+            needs: Needs {
+                may_reuse: keeps_connections && (lease.get_ttl().is_some() || has_tunnel),
+                plain: is_plain(request),
+                canary: CanaryMark::is_on(request),
+            },
+            session: chooser.shared_session(lease),
+            pool: pool.map(|pool| (pool, chooser.limits(lease))),
+        })
+    }
+
+    pub(super) async fn wait(
+        self,
+        authorizer: &Authorizer,
+        attempt: &Attempt,
+    ) -> Result<Admitted, Error> {
+        let account = &authorizer.account;
+        attempt.set_phase(Phase::Authorizing);
+        let source = &authorizer.options.gateway.password;
+        let password = match (source.known(), account.refused_password()) {
+            (Some(known), None) => known.into_owned(),
+            (_, refused) => {
+                let password = source.load(refused.as_ref()).await?;
+                account.use_password(&password);
+                password
+            }
+        };
+        if let Some(session) = self.session {
+            session.sync().await?;
         }
-        Poll::Ready(self.account.spend.check())
-    }
+        account.spend.sync().await?;
 
-    /// Releases the permit, for a request that cannot use it soon.
-    pub(super) fn leave(&mut self) {
-        self.state = State::Outside(PermitWait::default());
-    }
-
-    /// Transfers the permit to the transport, as the request is sent.
-    pub(super) fn into_pass<B>(self, request: &Request<B>, attempt: &Attempt) -> Pass {
-        let permit = match self.state {
-            State::Admitted(permit) => permit,
-            State::Outside(_) => Permit::default(),
+        attempt.set_phase(Phase::Queued);
+        let proven = match self.pool {
+            Some((pool, limits)) => pool.lend_proven(limits, || attempt.leave_slot()).await,
+            None => None,
         };
-        let meter = Meter {
-            account: self.account,
-            bill: Attempt::bill_of(request),
-            observers: attempt.listeners().unwrap_or_default(),
+        // The patience doubles each time that a permit is given up, so that in the end the request
+        // has a permit and a slot at once.
+        let mut patience = FIRST_PATIENCE;
+        let permit = loop {
+            let permit = account.acquire(&self.target, self.needs, Some(attempt));
+            let permit = permit.await?;
+            let give_up = async {
+                // A pause can be long, so other hosts get the permit at once.
+                if !attempt.is_paused() {
+                    account.is_wanted(patience).await;
+                }
+            };
+            if attempt.ready_to_send_before(give_up).await? {
+                break permit;
+            }
+            tracing::debug!(target: "tower_egress", "with no slot, a request returns its permit");
+            drop(permit);
+            patience = patience.saturating_mul(2);
+            attempt.ready_to_dial().await?;
         };
-        Pass::new(meter, self.target, permit)
+        account.spend.check()?;
+        Ok(Admitted {
+            target: self.target,
+            needs: self.needs,
+            permit,
+            // It may have changed meanwhile.
+            password: source.known().map_or(password, |it| it.into_owned()),
+            proven,
+        })
     }
 }

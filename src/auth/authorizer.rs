@@ -1,12 +1,15 @@
 //! Chooses each request's exit, and writes its credentials.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
 
 use http::{Method, Request, header::PROXY_AUTHORIZATION, uri::Scheme};
 use secrecy::ExposeSecret;
 
 use super::{
-    admission::Admission,
+    admission::Admitted,
     certificates::Certificates,
     chooser::{Choice, Chooser},
     exchange::Exchange,
@@ -15,21 +18,20 @@ use super::{
 };
 use crate::{
     Attempt, Credentials, Error, ErrorKind, Gateway, Lease, Verdict,
-    attempt::marks::{CanaryMark, Omitted},
+    attempt::marks::Omitted,
     gateway::{
-        account::Account,
-        address::Format,
-        login::Login,
-        pass::Pass,
-        password::Secret,
-        targets::{Needs, Target},
+        account::Account, address::Format, login::Login, meter::Meter, pass::Pass, password::Secret,
     },
-    identity::{chain::Chain, credentials::Sticky, exit::Exit, pool::Pool, session::Session},
+    identity::{
+        chain::Chain,
+        credentials::Sticky,
+        exit::Exit,
+        pool::{Loan, Pool},
+    },
     settings::{HostSettings, LayerConfig, LayerState, PerHost, Sibling},
     util::{
-        Handle,
         host::{Host, is_plain},
-        url,
+        opaque_debug, url,
     },
 };
 
@@ -54,11 +56,7 @@ pub(crate) struct Authorizer {
     cookie_session: String,
 }
 
-/// An exit, and the credentials that ask the gateway for it.
-pub(super) struct Identity {
-    pub(super) choice: Choice,
-    pub(super) credentials: Credentials,
-}
+opaque_debug!(Authorizer);
 
 impl From<&LayerConfig<Options>> for Authorizer {
     fn from(config: &LayerConfig<Options>) -> Self {
@@ -78,7 +76,7 @@ impl LayerState<Options> for Authorizer {
     fn shared_with(
         sibling: Sibling<'_, Options, Self>,
         config: &LayerConfig<Options>,
-    ) -> Result<Option<Handle<Self>>, &'static str> {
+    ) -> Result<Option<Arc<Self>>, &'static str> {
         let ours = &config.settings.gateway;
         let theirs = &sibling.config.settings.gateway;
         if ours.address != theirs.address || ours.account != theirs.account {
@@ -91,7 +89,7 @@ impl LayerState<Options> for Authorizer {
             );
         }
         let state = sibling.state;
-        Ok(Some(Handle::new(Self {
+        Ok(Some(Arc::new(Self {
             options: config.settings.clone(),
             account: state.account.clone(),
             certificates: state.certificates.clone(),
@@ -120,55 +118,14 @@ impl Authorizer {
         Ok(())
     }
 
-    /// The request's session, if a fleet shares it.
-    pub(super) fn shared_session<B>(&self, request: &Request<B>) -> Option<Session> {
-        self.chooser.shared_session(self.lease(request))
-    }
-
-    /// The pool that a retry should wait on, if it would otherwise get an untested session.
-    pub(super) fn pool_to_wait_for<B>(
-        &self,
-        request: &Request<B>,
-        attempt: &Attempt,
-    ) -> Option<Arc<Pool>> {
-        if attempt.facts().retries == 0 {
-            return None;
-        }
-        let lease = self.lease(request);
-        let chain = request.extensions().get::<Chain>();
-        if lease.run.is_some() || chain.and_then(Chain::loan).is_some() {
-            return None;
-        }
-        let pool = self.chooser.pool(lease, &self.profiles.host_of(request))?;
-        pool.has_proven_lent(self.chooser.limits(lease))
-            .then_some(pool)
-    }
-
-    /// Prepares the request's wait for the gateway.
-    pub(super) fn admission<B>(&self, request: &Request<B>) -> Result<Admission, Error> {
-        self.options.gateway.plan.check().map_err(Error::config)?;
-        let host = Host::of(request);
-        check_url(request, &host)?;
-        let lease = self.lease(request);
-
-        let target = Target::new(host, lease);
-        let chain = request.extensions().get::<Chain>();
-        let has_tunnel = chain.is_some_and(|chain| chain.has_tunnel_to(request.uri()));
-        let needs = Needs {
-            sticky: lease.get_ttl().is_some() || has_tunnel,
-            plain: is_plain(request),
-            canary: CanaryMark::is_on(request),
-        };
-        Ok(Admission::new(self.account.clone(), target, needs))
-    }
-
     /// Chooses the exit, under the generation that the request's session has now.
-    pub(super) fn identify<B>(
+    fn choose<B>(
         &self,
         request: &Request<B>,
         attempt: &Attempt,
         password: &Secret,
-    ) -> Result<Identity, Error> {
+        proven: Option<Arc<Loan>>,
+    ) -> Result<Choice, Error> {
         let lease = self.lease(request);
         let chain = Chain::of(request);
         let can_keep_exit = || self.can_keep_exit(lease, password);
@@ -176,7 +133,9 @@ impl Authorizer {
         let host = self.profiles.host_of(request);
         let choice = match chain.filter(needs_session) {
             Some(chain) if can_keep_exit() => self.chooser.own_session(lease, chain),
-            _ => self.chooser.choose(lease, &host, request, attempt)?,
+            _ => self
+                .chooser
+                .choose(lease, &host, request, attempt, proven)?,
         };
         if let Some(chain) = chain
             && chain.has_cookies_of_other_exit(choice.state.as_ref())
@@ -186,11 +145,7 @@ impl Authorizer {
             let why = "the exit that received a redirect's cookies is gone";
             return Err(Error::local(ErrorKind::SessionRetired, why));
         }
-        let credentials = self.write_credentials(lease, password, &choice.exit)?;
-        Ok(Identity {
-            choice,
-            credentials,
-        })
+        Ok(choice)
     }
 
     /// Whether the gateway's format has sessions. If not, nothing can be known of a request's exit,
@@ -198,7 +153,7 @@ impl Authorizer {
     fn can_keep_exit(&self, lease: &Lease, password: &Secret) -> bool {
         let limits = self.chooser.limits(lease);
         let loan = Pool::new(limits.ttl).lend(limits, Duration::ZERO);
-        let exit = Exit::pooled(loan.member.clone());
+        let exit = Exit::pooled(&loan);
         self.write_credentials(lease, password, &exit).is_ok()
     }
 
@@ -207,15 +162,25 @@ impl Authorizer {
         &self,
         request: &mut Request<B>,
         attempt: &Attempt,
-        identity: Identity,
-        pass: Pass,
+        admitted: Admitted,
+        keeps_connections: Arc<AtomicBool>,
     ) -> Result<Exchange, Error> {
+        let Admitted {
+            target,
+            needs,
+            permit,
+            password,
+            proven,
+        } = admitted;
+        let choice = self.choose(request, attempt, &password, proven)?;
+        let credentials = self.write_credentials(self.lease(request), &password, &choice.exit)?;
+        let meter = Meter {
+            account: self.account.clone(),
+            bill: Attempt::bill_of(request),
+            observers: attempt.observers(),
+        };
+        let pass = Pass::new(meter, target, needs, permit, keeps_connections);
         url::move_login_to_header(request);
-        let plain = is_plain(request);
-        let Identity {
-            choice,
-            credentials,
-        } = identity;
         if choice.uses_kept_tunnel() {
             let chain = request.extensions().get::<Chain>();
             let tunnel = chain
@@ -231,11 +196,12 @@ impl Authorizer {
             omitted.check(request.headers())?;
         }
         self.touch(&choice.exit);
-        if let Some(loan) = choice.loan {
-            loan.count_use();
-            attempt.set_loan(loan);
+        if let Some(loan) = choice.loan.clone() {
+            loan.member.count_use();
+            // The session returns to its pool only once it has been judged.
+            attempt.on_conclusion(move |_| drop(loan));
         }
-        if plain && self.options.absolute_form {
+        if needs.plain && self.options.absolute_form {
             let header = credentials.proxy_authorization().clone();
             let inserted = request
                 .headers_mut()
@@ -249,15 +215,17 @@ impl Authorizer {
         tracing::trace!(target: "tower_egress", exit = ?choice.exit, "exit chosen");
         attempt.set_exit(choice.exit.clone());
 
-        attempt.set_meter(pass.shared_meter());
+        pass.meter_attempt(attempt);
         Ok(Exchange {
             attempt: attempt.clone(),
             exit: choice.exit,
-            visit: Box::new(visit),
+            loan: choice.loan,
+            run: lease.run,
+            visit,
             credentials,
             pass,
-            plain,
-            canary: CanaryMark::is_on(request),
+            plain: needs.plain,
+            canary: needs.canary,
             head_only: request.method() == Method::HEAD,
         })
     }
@@ -275,7 +243,7 @@ impl Authorizer {
         request.extensions().get().unwrap_or(&self.options.lease)
     }
 
-    pub(super) fn write_credentials(
+    fn write_credentials(
         &self,
         lease: &Lease,
         password: &Secret,
@@ -318,12 +286,10 @@ impl Authorizer {
 
 /// A layer has sent a copy of this hop, and the copy took the tunnel.
 fn tunnel_is_gone() -> Error {
-    Error::judged(Verdict::exit_changed(
-        "the tunnel of the hop before is in use",
-    ))
+    Error::judged(Verdict::to_resend("the tunnel of the hop before is in use"))
 }
 
-fn check_url<B>(request: &Request<B>, host: &Host) -> Result<(), Error> {
+pub(super) fn check_url<B>(request: &Request<B>, host: &Host) -> Result<(), Error> {
     let uri = request.uri();
     if url::has_bad_port(uri) {
         return Err(Error::config(

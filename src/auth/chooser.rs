@@ -16,14 +16,13 @@ use crate::{
         place::place_of,
         pool::{Loan, Pool},
         session::{Session, Sessions},
-        strikes::Retirement,
     },
     store::{Fleet, Table},
-    util::{Handle, host::Host},
+    util::host::Host,
 };
 
 pub(super) struct Chooser {
-    sessions: Handle<Sessions>,
+    sessions: Arc<Sessions>,
     pools: Table<Arc<Pool>>,
     idle_expiry: Duration,
 }
@@ -46,7 +45,7 @@ impl Choice {
 
     fn of_loan(loan: Arc<Loan>) -> Self {
         Self {
-            exit: Exit::pooled(loan.member.clone()),
+            exit: Exit::pooled(&loan),
             state: Some(loan.member.exit.clone()),
             loan: Some(loan),
         }
@@ -60,7 +59,7 @@ impl Choice {
 impl Chooser {
     pub(super) fn new(fleet: Option<Fleet>, idle_expiry: Duration) -> Self {
         Self {
-            sessions: Handle::new(Sessions::new(fleet)),
+            sessions: Arc::new(Sessions::new(fleet)),
             pools: Table::default(),
             idle_expiry,
         }
@@ -72,11 +71,12 @@ impl Chooser {
         host: &Host,
         request: &Request<B>,
         attempt: &Attempt,
+        proven: Option<Arc<Loan>>,
     ) -> Result<Choice, Error> {
         let chain = request.extensions().get::<Chain>();
         let earlier = || {
-            let handed_over = || attempt.loan().filter(|loan| loan.is_alive());
-            chain.and_then(Chain::loan).or_else(handed_over)
+            let proven = proven.filter(|loan| loan.is_alive());
+            chain.and_then(Chain::loan).or(proven)
         };
         if let Some(pool) = self.pool(lease, host) {
             let limits = self.limits(lease);
@@ -88,8 +88,7 @@ impl Chooser {
             return Ok(Choice::of_loan(loan));
         }
         if let Some(session) = self.session(lease) {
-            let retirement = attempt.facts().retirement.unwrap_or(Retirement::DEFAULT);
-            let exit = Exit::sticky(session, retirement, self.idle_expiry);
+            let exit = Exit::sticky(session, attempt.facts().retirement, self.idle_expiry);
             if let Some(run) = &lease.run {
                 run.check(&exit)?;
             }

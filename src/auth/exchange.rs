@@ -1,24 +1,25 @@
 //! A request in flight on the transport, and what its result implies about the gateway.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use http::{Response, StatusCode, header::CONTENT_ENCODING};
 use secrecy::ExposeSecret;
 
-use super::{certificates::Certificates, visit::Visit};
+use super::{authorizer::Authorizer, certificates::Certificates, visit::Visit};
 use crate::{
     Attempt, Class, Credentials, Error, ErrorKind, Gateway, Party, Scope, Verdict,
     attempt::{Exit, Observer, Phase},
     gateway::{
         answer,
         blame::{self, cause_of, gateways_status},
-        body_meter::BodyMeter,
         cause::Cause,
         health::FailureAction,
         meter::{EncodedLength, content_length, head_size, setup_size},
-        pass::Pass,
-        password::Secret,
+        pass::{BodyMeter, Pass},
+        password::{Secret, same},
     },
+    identity::{flow_run::FlowRun, pool::Loan},
+    verdict::Disposition,
 };
 
 /// How many times a request is sent again, at no cost, after unexplained failures.
@@ -34,7 +35,9 @@ const NOT_TAKEN: &str = "GatewayAuthLayer must be directly above GatewayClient, 
 pub(super) struct Exchange {
     pub(super) attempt: Attempt,
     pub(super) exit: Exit,
-    pub(super) visit: Box<Visit>,
+    pub(super) loan: Option<Arc<Loan>>,
+    pub(super) run: Option<Arc<FlowRun>>,
+    pub(super) visit: Visit,
     pub(super) credentials: Credentials,
     pub(super) pass: Pass,
     /// It is for an `http://` URL, so the gateway can answer in the site's place.
@@ -77,57 +80,76 @@ impl Exchange {
     }
 
     /// Counts a response from the site as a success of the gateway.
-    pub(super) fn served<B>(&mut self, response: &mut Response<B>, certificates: &Certificates) {
+    pub(super) fn served<B>(&mut self, response: &mut Response<B>, authorizer: &Authorizer) {
+        authorizer.touch(&self.exit);
         self.pass.served();
         if !self.plain {
-            certificates.mark_good(self.pass.host());
+            authorizer.certificates.mark_good(self.pass.host());
         }
         // With no tunnel, a swap shows only once the request has been sent.
         let is_swapped = self.plain && self.credentials.check_exit(response.headers()).is_err();
         if is_swapped {
             self.visit.swapped();
         }
-        self.visit.end(response, self.attempt.loan());
+        self.visit.end(response, self.loan.clone());
+        if let Some(loan) = &self.loan {
+            response.extensions_mut().insert(Arc::downgrade(loan));
+        }
         if self.exit.session().is_none() {
             return;
         }
         let status = response.status();
-        if self.exit.pooled_name().is_some() && !self.attempt.has_layer_above_auth() {
-            self.exit
-                .report(&Verdict::of_head(status, response.headers()));
-        }
-        let may_retire = self.attempt.facts().can_be_retried();
-        if self.plain && may_retire && answer::may_be_a_lost_exit(status) {
+        if self.plain && answer::may_be_a_lost_exit(status) {
             let verdict = Verdict::of_head(status, response.headers());
             self.exit.report(&verdict.with_scope(Scope::Exit));
         }
         response.extensions_mut().insert(self.exit.clone());
     }
 
+    /// Returns the error that a failure ends in. If the password was refused and can change, its
+    /// source is read again first.
+    pub(super) async fn fail(self, mut error: Error, authorizer: Arc<Authorizer>) -> Error {
+        if let Some(run) = self.run.as_ref().filter(|_| !error.verdict().sent) {
+            run.unpin();
+        }
+        let gateway = &authorizer.options.gateway;
+        if gateway.password.fixed().is_none() && is_refused_login(&error) {
+            // The gateway forwarded nothing, so a timeout from here on is the password source's fault.
+            self.attempt.set_phase(Phase::Authorizing);
+            match gateway.password.load(Some(self.password())).await {
+                Ok(password) if same(&password, self.password()) => {}
+                Ok(password) => {
+                    tracing::debug!(target: "tower_egress", "the refused password has changed");
+                    authorizer.account.use_password(&password);
+                    return cured(error);
+                }
+                Err(unreadable) => error = error.caused_by(unreadable),
+            }
+        }
+        let mut error = self.blame(error, gateway, &authorizer.certificates);
+        error.set_bill(self.pass.meter().bill.clone());
+        error
+    }
+
     /// Counts a failure against the gateway if the gateway caused it, and returns the resulting
     /// error.
-    pub(super) fn failed(
-        &self,
-        error: Error,
-        gateway: &Gateway,
-        certificates: &Certificates,
-    ) -> Error {
-        if error.verdict().refused {
+    fn blame(&self, error: Error, gateway: &Gateway, certificates: &Certificates) -> Error {
+        if !error.verdict().is_attempt() {
             return error;
         }
         // A connection that the spending cap has closed can fail with any error.
         if let Err(spent) = self.pass.account().spend.check() {
             return spent.in_place_of(error);
         }
-        if error.verdict().bad_certificate {
+        if error.verdict().has_bad_certificate() {
             return self.judge_certificate(error, certificates);
         }
         let verdict = error.verdict();
-        if verdict.unreadable.is_some() && !verdict.sent && certificates.is_good(self.pass.host()) {
+        if verdict.is_unreadable() && !verdict.sent && certificates.is_good(self.pass.host()) {
             // If handshakes with this site have worked before, this is an outage, which must not be
             // Terminal.
             let mut error = rejudge(error, Class::Transient, Scope::Exit);
-            error.verdict_mut().unreadable = None;
+            error.verdict_mut().defect = None;
             return error;
         }
         let Some(cause) = cause_of(&error, gateway) else {
@@ -139,11 +161,11 @@ impl Exchange {
         if self.canary {
             return error;
         }
-        let is_out_of_excuses = self.attempt.facts().failed_dials >= MAX_UNEXPLAINED;
+        let has_failed_too_often = self.attempt.facts().failed_dials >= MAX_UNEXPLAINED;
         match action {
             FailureAction::Stop => self.pass.account().stopped().in_place_of(error),
             FailureAction::Wait => requeue(error, cause),
-            FailureAction::Unexplained if !is_out_of_excuses => requeue(error, cause),
+            FailureAction::Unexplained if !has_failed_too_often => requeue(error, cause),
             FailureAction::Unexplained | FailureAction::Barred if cause.is_refusal() => {
                 Error::barred(error.verdict().clone()).in_place_of(error)
             }
@@ -154,7 +176,7 @@ impl Exchange {
     }
 
     /// The account's password, as it was when the request was sent.
-    pub(super) fn password(&self) -> &Secret {
+    fn password(&self) -> &Secret {
         self.credentials.account_password()
     }
 
@@ -186,7 +208,7 @@ impl Exchange {
         }
         if estimates || self.pass.account().spend.is_capped() {
             let meter = BodyMeter::new(self.pass.clone(), estimates);
-            self.attempt.set_body_meter(meter);
+            extensions.insert(meter);
         }
     }
 
@@ -195,7 +217,7 @@ impl Exchange {
         self.pass.served();
         let facts = self.attempt.facts();
         let exits = facts.bad_certificates.saturating_add(1);
-        let can_try_another = facts.can_be_retried() && !self.canary;
+        let can_try_another = facts.can_be_retried && !self.canary;
         if !can_try_another || certificates.is_sites_fault(self.pass.host(), exits) {
             if certificates.fail_everywhere(self.pass.host()) {
                 return stop_for_certificates(error);
@@ -205,7 +227,7 @@ impl Exchange {
         tracing::debug!(target: "tower_egress", exits, "a bad certificate is tried on another exit");
         self.exit.retire("it showed a bad certificate");
         let mut error = rejudge(error, Class::Transient, Scope::Request);
-        error.verdict_mut().cured = true;
+        error.verdict_mut().disposition = Disposition::Cured;
         error
     }
 }
@@ -239,11 +261,11 @@ fn stop_for_certificates(mut error: Error) -> Error {
 
 /// Whether a service below has reported why it rejected the request before taking the credentials.
 fn explains_itself(verdict: &Verdict) -> bool {
-    verdict.refused || verdict.scope == Scope::Gateway
+    !verdict.is_attempt() || verdict.scope == Scope::Gateway
 }
 
 /// Whether the gateway's answer may be due to the password. tinyproxy, for one, says 401.
-pub(super) fn is_refused_login(error: &Error) -> bool {
+fn is_refused_login(error: &Error) -> bool {
     matches!(gateways_status(error).map(u16::from), Some(401 | 407))
 }
 
@@ -263,16 +285,15 @@ fn requeue(error: Error, cause: Cause) -> Error {
     };
     let mut error = rejudge(error, class, Scope::Gateway);
     let verdict = error.verdict_mut();
-    verdict.refused = true;
-    verdict.requeued = true;
+    verdict.disposition = Disposition::Requeue;
     error
 }
 
 /// Marks a refusal as resolved, because the password has since changed.
-pub(super) fn cured(error: Error) -> Error {
+fn cured(error: Error) -> Error {
     let mut error = rejudge(error, Class::Transient, Scope::Gateway);
     let verdict = error.verdict_mut();
-    verdict.cured = true;
+    verdict.disposition = Disposition::Cured;
     verdict.rule = "the password has changed".into();
     error
 }

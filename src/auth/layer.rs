@@ -110,6 +110,7 @@ impl<S> Layer<S> for GatewayAuthLayer {
         GatewayAuth {
             inner,
             authorizer: self.setup.state().clone(),
+            keeps_connections: Arc::default(),
         }
     }
 }

@@ -64,15 +64,15 @@ mod authorizer;
 mod certificates;
 mod chooser;
 mod exchange;
-mod future;
 mod layer;
-mod planner;
 mod profile;
 mod service;
 mod visit;
 
 pub use self::{
-    future::ResponseFuture, layer::GatewayAuthLayer, profile::Profile, service::GatewayAuth,
+    layer::GatewayAuthLayer,
+    profile::Profile,
+    service::{GatewayAuth, ResponseFuture},
 };
 pub use crate::gateway::{
     address::Gateway,

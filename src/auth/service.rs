@@ -1,77 +1,39 @@
 use std::{
-    sync::Arc,
-    task::{Context, Poll},
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    task::{Context, Poll, ready},
 };
 
 use http::{Request, Response};
+use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::{
+    admission::{Admission, Admitted},
     authorizer::Authorizer,
-    future::{Held, ResponseFuture, State},
-    planner::EarlyLogin,
+    exchange::Exchange,
 };
 use crate::{
     Attempt, BoxError, Error,
-    attempt::{Phase, Stage, deferred::DeferredCall},
-    gateway::password::Secret,
-    identity::{pool::Pool, session::Session},
-    util::{self, Handle, inner_accessors, release_readiness},
+    attempt::{Observer, Stage, deferred::Deferred},
+    util::{self, BoxFuture, inner_accessors, opaque_debug},
 };
 
 /// Puts gateway credentials on each request. See the [module docs](crate::auth).
 #[derive(Clone, Debug)]
 pub struct GatewayAuth<S> {
     pub(super) inner: S,
-    pub(super) authorizer: Handle<Authorizer>,
+    pub(super) authorizer: Arc<Authorizer>,
+    /// Set once the inner service has shown that it keeps tunnels, and asks for a permit when it
+    /// dials. Another service of the same layer may not.
+    pub(super) keeps_connections: Arc<AtomicBool>,
 }
 
 impl<S> GatewayAuth<S> {
     inner_accessors!();
-
-    /// Sends the request at once, if nothing has to be waited for.
-    fn start<B>(
-        &mut self,
-        mut request: Request<B>,
-        attempt: &Attempt,
-    ) -> Result<State<S, B, S::Future>, Error>
-    where
-        S: Service<Request<B>> + Clone,
-    {
-        let authorizer = &self.authorizer;
-        authorizer.complete_lease(&mut request)?;
-        let mut admission = authorizer.admission(&request)?;
-        let mut check = attempt.send_check(Phase::Authorizing);
-        let mut hold = |request, check, admission| {
-            let call = DeferredCall::releasing(&mut self.inner, request, check);
-            Box::new(Held { call, admission })
-        };
-
-        let preparation = Preparation::new(authorizer, &request, attempt);
-        let known = authorizer.options.gateway.password.known();
-        let Some(password) = known.filter(|_| !preparation.is_needed()) else {
-            attempt.set_phase(Phase::Authorizing);
-            return Ok(State::Preparing {
-                password: Box::pin(preparation.run(authorizer.clone(), attempt.clone())),
-                held: Some(hold(request, check, admission)),
-            });
-        };
-        // This comes first, so that an invalid lease does not use up a send time.
-        let identity = authorizer.identify(&request, attempt, &password)?;
-        if !(admission.try_enter()? && check.try_pass()?) {
-            let held = hold(request, check, admission);
-            return Ok(State::Waiting {
-                held: Some(held),
-                password: password.into_owned(),
-            });
-        }
-        let pass = admission.into_pass(&request, attempt);
-        let exchange = authorizer.authorize(&mut request, attempt, identity, pass)?;
-        Ok(State::Called {
-            future: self.inner.call(request),
-            exchange: Some(exchange),
-        })
-    }
 }
 
 impl<S, B, ResBody> Service<Request<B>> for GatewayAuth<S>
@@ -88,68 +50,78 @@ where
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let attempt = Attempt::at(Stage::Auth, &mut request);
-        if let Some(scout) = attempt.scout() {
-            scout.add(EarlyLogin(self.authorizer.clone()));
-        }
-        let state = self.start(request, &attempt).unwrap_or_else(|error| {
-            release_readiness(&mut self.inner);
-            State::Failed { error: Some(error) }
-        });
+        let keeps_connections = self.keeps_connections.load(Relaxed);
+        let admission = Admission::new(&self.authorizer, &mut request, &attempt, keeps_connections);
+        let wait = {
+            let authorizer = self.authorizer.clone();
+            let attempt = attempt.clone();
+            async move { admission?.wait(&authorizer, &attempt).await }
+        };
         ResponseFuture {
-            state,
+            call: Deferred::new(&mut self.inner, request, wait),
+            failure: None,
             attempt,
             authorizer: self.authorizer.clone(),
+            keeps_connections: self.keeps_connections.clone(),
         }
     }
 }
 
-/// What has to be read before a request's credentials can be written.
-struct Preparation {
-    /// The password that the gateway last refused. Its source may have a new one.
-    refused: Option<Secret>,
-    /// The session, if the fleet has to be asked for its generation.
-    session: Option<Session>,
-    /// Whether the fleet's total spend must be fetched first.
-    spend_is_unknown: bool,
-    /// The pool, if the request is a retry that waits for one of its proven sessions.
-    pool: Option<Arc<Pool>>,
+pin_project! {
+    /// The future of [`GatewayAuth`].
+    pub struct ResponseFuture<S, B, F> {
+        #[pin]
+        call: Deferred<S, B, F, Admitted, Exchange>,
+        // Finds out what a failed call says about the gateway.
+        failure: Option<BoxFuture<Error>>,
+        attempt: Attempt,
+        authorizer: Arc<Authorizer>,
+        keeps_connections: Arc<AtomicBool>,
+    }
 }
 
-impl Preparation {
-    fn new<B>(authorizer: &Authorizer, request: &Request<B>, attempt: &Attempt) -> Self {
-        let source = &authorizer.options.gateway.password;
-        let can_change = source.fixed().is_none();
-        Self {
-            refused: can_change
-                .then(|| authorizer.account.refused_password())
-                .flatten(),
-            session: authorizer.shared_session(request),
-            spend_is_unknown: authorizer.account.spend.needs_sync(),
-            pool: authorizer.pool_to_wait_for(request, attempt),
-        }
-    }
+opaque_debug!(ResponseFuture<S, B, F>);
 
-    /// Whether there is anything to wait for, other than a password that has never been read.
-    fn is_needed(&self) -> bool {
-        self.refused.is_some()
-            || self.session.is_some()
-            || self.spend_is_unknown
-            || self.pool.is_some()
-    }
+impl<S, B, F, ResBody> Future for ResponseFuture<S, B, F>
+where
+    S: Service<Request<B>, Future = F, Error: Into<BoxError>>,
+    F: Future<Output = Result<Response<ResBody>, S::Error>>,
+{
+    type Output = Result<Response<ResBody>, Error>;
 
-    async fn run(self, authorizer: Handle<Authorizer>, attempt: Attempt) -> Result<Secret, Error> {
-        let source = &authorizer.options.gateway.password;
-        let password = source.load(self.refused.as_ref()).await?;
-        if let Some(session) = self.session {
-            session.sync().await?;
-        }
-        authorizer.account.spend.sync().await?;
-        if let Some(pool) = self.pool {
-            attempt.set_phase(Phase::Queued);
-            if let Some(loan) = pool.await_proven().await {
-                attempt.set_loan(loan);
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut this = self.project();
+        let attempt = &*this.attempt;
+        let authorizer = &*this.authorizer;
+        let mut result = loop {
+            if let Some(failure) = this.failure {
+                let error = ready!(failure.as_mut().poll(cx));
+                *this.failure = None;
+                break Err(error);
             }
+            // The exit is chosen last, since its session may have been retired during the wait.
+            let authorize = |admitted, request: &mut _| {
+                authorizer.authorize(request, attempt, admitted, this.keeps_connections.clone())
+            };
+            let (result, exchange) = ready!(this.call.as_mut().poll(attempt, cx, authorize));
+            let Some(mut exchange) = exchange else {
+                break result;
+            };
+            match exchange.screen(result, &authorizer.options.gateway) {
+                Ok(mut response) => {
+                    exchange.served(&mut response, authorizer);
+                    break Ok(response);
+                }
+                Err(error) => {
+                    *this.failure = Some(Box::pin(exchange.fail(error, authorizer.clone())))
+                }
+            }
+        };
+        if let Err(error) = &mut result {
+            attempt.label_error(error);
         }
-        Ok(password)
+        attempt.observers().on_gateway(&authorizer.account.status());
+        attempt.pass_up(Stage::Auth, &mut result);
+        Poll::Ready(result)
     }
 }

@@ -2,57 +2,57 @@
 
 use std::time::Duration;
 
-use http::Request;
-
 use super::{
     entry::{Decision, probe_wait},
     evidence::Path,
     health::Status,
     permit::{Permit, Probe},
-    routes::{Route, Routes},
+    routes::Route,
     scripts,
 };
 use crate::{
-    Error,
-    attempt::marks::CanaryMark,
+    Attempt, Error,
+    attempt::Phase,
     store::{Fleet, replica},
-    util::{BoxFuture, Handle, time::seconds},
+    util::time::seconds,
 };
 
 /// Timers have millisecond resolution, so a shorter wait might return immediately.
 const SHORTEST_WAIT: Duration = Duration::from_millis(1);
 
-pub(super) enum Admission {
-    /// A canary is sent with no permit.
-    Granted(Option<Permit>),
-    Pending(BoxFuture<Result<Permit, Error>>),
-}
-
-pub(super) fn admit<B>(routes: &Handle<Routes>, request: &Request<B>) -> Result<Admission, Error> {
-    let route = Route::of(routes, request)?;
-    if CanaryMark::is_on(request) {
-        return Ok(Admission::Granted(None));
-    }
-    let url = request.uri().path_and_query().cloned();
-    if let Some(now) = route.enter_if_quiet() {
-        return Ok(Admission::Granted(Some(permit(route, url, now, None))));
-    }
-
-    let is_up_to_date = match &routes.fleet {
+/// Waits until a request may use its route.
+pub(super) async fn admit(route: Route, url: Path, attempt: &Attempt) -> Result<Permit, Error> {
+    let is_up_to_date = match &route.routes.fleet {
         Some(fleet) if fleet.is_connected() => is_up_to_date(&route, fleet)?,
         Some(fleet) => fleet.allow_fallback().map(|()| true)?,
         None => true,
     };
-    if is_up_to_date {
-        match decide(&route)? {
-            (Decision::Go { probe }, now) => {
-                return Ok(Admission::Granted(Some(permit(route, url, now, probe))));
-            }
-            (Decision::Refuse { wait }, _) => return Err(route.refusal(wait)),
-            (Decision::Wait { .. } | Decision::AskForProbe, _) => {}
+    let permit = match is_up_to_date.then(|| decide(&route)).transpose()? {
+        Some((Decision::Go { probe }, now)) => permit(route.clone(), url, now, probe),
+        Some((Decision::Refuse { wait }, _)) => return Err(route.refusal(wait)),
+        Some((Decision::Wait { .. } | Decision::AskForProbe, _)) | None => {
+            attempt.set_phase(Phase::Queued);
+            let permit = wait_for_decision(route.clone(), url).await?;
+            attempt.ready_to_send().await?;
+            permit
         }
+    };
+    if !permit.is_probe() {
+        attempt.before_send(move || check_not_open(&route));
     }
-    Ok(Admission::Pending(Box::pin(wait_for_decision(route, url))))
+    Ok(permit)
+}
+
+/// Fails if the route has opened since the request was admitted.
+fn check_not_open(route: &Route) -> Result<(), Error> {
+    let wait = route.with(None, |entry, moment| {
+        match entry.health.state().status(moment.now) {
+            Status::Closed | Status::Failing { .. } => None,
+            Status::CoolingDown { until } => Some(until - moment.now),
+            Status::Probing | Status::AwaitingProbe => Some(probe_wait(moment.rules)),
+        }
+    })?;
+    wait.map_or(Ok(()), |wait| Err(route.refusal(wait)))
 }
 
 /// Whether this worker knows enough of a route to decide without asking Redis.

@@ -82,13 +82,6 @@ impl RouteEntry {
         self.health.apply(event, moment.rules, moment.fleet);
     }
 
-    /// Whether the route is healthy, and has no change to report and no waiters.
-    pub(super) fn is_quiet(&self) -> bool {
-        self.announced == RouteState::Healthy
-            && self.hearing.is_none()
-            && self.health.state().is_flawless()
-    }
-
     /// Decides whether to admit a request. An admitted one counts as in flight.
     pub(super) fn decide(&mut self, moment: Moment<'_>) -> Decision {
         let now = moment.now;

@@ -40,15 +40,33 @@ pub(super) struct Failure {
     pub(super) in_crowd: bool,
 }
 
+/// What is known of the request that a result belongs to.
+#[derive(Clone, Copy)]
+pub(super) struct Origin {
+    url: u32,
+    is_retry: bool,
+    has_exit: bool,
+}
+
+impl Origin {
+    pub(super) fn of(attempt: &Attempt, url: u32) -> Self {
+        Self {
+            url,
+            is_retry: attempt.number() > 1,
+            has_exit: attempt.exit().is_some(),
+        }
+    }
+}
+
 impl Evidence {
-    pub(super) fn of(verdict: &Verdict, attempt: &Attempt, url: u32, now: f64) -> Self {
+    pub(super) fn of(verdict: &Verdict, origin: Origin, now: f64) -> Self {
         let from_site = verdict.party == Party::Site;
         match (verdict.class, verdict.scope) {
             (Class::Ok, _) => Self::Success,
             _ if verdict.on_trial => Self::Neutral,
             (Class::Rate, _) if from_site => Self::Rate,
             (_, Scope::Route | Scope::Exit | Scope::Connection | Scope::Pace) => {
-                Self::Failure(Box::new(Failure::new(verdict, attempt, url, now)))
+                Self::Failure(Box::new(Failure::new(verdict, origin, now)))
             }
             (Class::Terminal, _) if from_site && verdict.status.is_some() => Self::Success,
             _ if from_site => Self::Neutral,
@@ -58,18 +76,18 @@ impl Evidence {
 }
 
 impl Failure {
-    fn new(verdict: &Verdict, attempt: &Attempt, url: u32, now: f64) -> Self {
+    fn new(verdict: &Verdict, origin: Origin, now: f64) -> Self {
         let is_pace = verdict.scope == Scope::Pace;
         let blames_exit = matches!(verdict.scope, Scope::Exit | Scope::Connection)
             || (is_pace && verdict.class == Class::Identity);
         let session = verdict.session.filter(|_| blames_exit);
         // Through a gateway, a connection belongs to one exit.
-        let may_share = verdict.scope == Scope::Connection && attempt.exit().is_none();
+        let may_share = verdict.scope == Scope::Connection && !origin.has_exit;
         Self {
             cause: verdict.to_string(),
             at: now,
-            url,
-            is_retry: attempt.number() > 1,
+            url: origin.url,
+            is_retry: origin.is_retry,
             exit: session.map(|id| (id.to_u64() >> u32::BITS) as u32),
             broke_at: may_share.then_some(now),
             is_pace,
@@ -107,13 +125,13 @@ pub(super) fn url_number(path: &Path) -> u32 {
 mod tests {
     use http::{Request, StatusCode};
 
-    use super::{Evidence, Failure};
+    use super::{Evidence, Failure, Origin};
     use crate::{Attempt, Class, Party, Scope, Verdict};
 
     #[test]
     fn only_the_sites_own_answers_speak_for_a_route() {
         let attempt = Attempt::of(&mut Request::new(()));
-        let of = |verdict: Verdict| Evidence::of(&verdict, &attempt, 0, 1.0);
+        let of = |verdict: Verdict| Evidence::of(&verdict, Origin::of(&attempt, 0), 1.0);
         let verdict = |class, party, scope| Verdict::new(class, party, "test").with_scope(scope);
         let dead = |party| verdict(Class::Terminal, party, Scope::Request);
         let block = verdict(Class::Identity, Party::Site, Scope::Exit);

@@ -120,22 +120,6 @@ impl Health {
         self.window.has_failure() || self.only_rate_since > 0.0
     }
 
-    /// Whether it is closed, and nothing in its window counts against it.
-    pub(super) fn is_flawless(&self) -> bool {
-        !self.open
-            && !self.degraded
-            && self.failing_since.is_none()
-            && self.streak == 0
-            && !self.has_failures()
-    }
-
-    /// Counts a success on a route that [`is_flawless`](Self::is_flawless), and leaves it so.
-    fn count_routine_success(&mut self, rules: &BreakerValues) {
-        if self.window.len() < rules.health_window {
-            self.window.push(false, rules.health_window);
-        }
-    }
-
     /// Whether it is failing by a run of failures, and not only by their share.
     pub(super) fn has_long_run(&self, rules: &BreakerValues) -> bool {
         self.streak >= rules.failures_in_a_row
@@ -171,7 +155,7 @@ impl Health {
             Evidence::Rate => return self.count_rate(rules, now),
             Evidence::Neutral => {}
             Evidence::Success if self.open => self.count_good_probe(rules, now),
-            Evidence::Success if self.is_flawless() => self.count_routine_success(rules),
+
             Evidence::Success => self.count_success(outcome.admitted, rules),
             Evidence::Failure(_) if self.open => self.trip(self.cause.clone(), rules, now),
             Evidence::Failure(failure) => self.count_failure(failure, outcome, rules),
@@ -421,7 +405,6 @@ mod tests {
             assert_eq!(record(&mut health, failures(10, |it| it.at = 1.5)), FAILING);
             record_at(&mut health, admitted, 3.5, [Evidence::Success]);
             assert_eq!(health.window.failures(), expected);
-            assert_eq!(health.is_flawless(), expected == 0);
         }
     }
 

@@ -38,11 +38,9 @@
 mod admission;
 mod entry;
 mod evidence;
-mod future;
 mod health;
 mod layer;
 mod permit;
-mod planner;
 mod routes;
 mod scripts;
 mod service;
@@ -50,5 +48,7 @@ mod settings;
 mod window;
 
 pub use self::{
-    future::ResponseFuture, layer::CircuitBreakerLayer, service::CircuitBreaker, settings::Breaker,
+    layer::CircuitBreakerLayer,
+    service::{CircuitBreaker, ResponseFuture},
+    settings::Breaker,
 };

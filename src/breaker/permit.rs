@@ -1,25 +1,26 @@
 //! A permit for one request to use its route.
 
 use super::{
-    evidence::{Evidence, Path, url_number},
+    evidence::{Evidence, Origin, Path, url_number},
     health::{Event, Outcome},
     routes::Route,
 };
 use crate::{
-    Attempt, Class, Verdict,
+    Attempt, Verdict,
+    attempt::Observers,
     store::{
         Held,
         replica::{self, Urgency},
     },
 };
 
-/// Dropping it without a result allows another probe.
+/// Dropping it counts its result. With none, that allows another probe.
 pub(super) struct Permit {
     route: Route,
     url: Path,
     admitted: f64,
-    probe: Option<Box<Probe>>,
-    is_recorded: bool,
+    probe: Option<Probe>,
+    result: Option<(Verdict, Origin, Observers)>,
 }
 
 pub(super) struct Probe {
@@ -35,31 +36,39 @@ impl Permit {
             route,
             url,
             admitted,
-            probe: probe.map(Box::new),
-            is_recorded: false,
+            probe,
+            result: None,
         }
     }
 
-    pub(super) fn record(mut self, verdict: &Verdict, attempt: &Attempt) {
-        let is_routine = verdict.class == Class::Ok && self.probe.is_none();
-        self.is_recorded = is_routine
-            && self
-                .route
-                .succeed_if_quiet(self.admitted, attempt.listeners());
-        self.end(Some((verdict, attempt)));
+    pub(super) fn is_probe(&self) -> bool {
+        self.probe.is_some()
     }
 
-    fn end(&mut self, result: Option<(&Verdict, &Attempt)>) {
-        if std::mem::replace(&mut self.is_recorded, true) {
-            return;
-        }
+    /// Counts the result once it is concluded, since a limiter above may put it down to the pace.
+    pub(super) fn record(mut self, verdict: Verdict, attempt: &Attempt) {
+        let origin = Origin::of(attempt, url_number(&self.url));
+        self.result = Some((verdict, origin, attempt.observers()));
+        attempt.on_conclusion(move |last| {
+            if let Some((verdict, ..)) = &mut self.result {
+                verdict.clone_from(last);
+            }
+            drop(self);
+        });
+    }
+
+    fn end(&mut self) {
         let probe = self.probe.take();
-        let observers = result.map(|(_, attempt)| attempt.listeners().unwrap_or_default());
+        let observers = self
+            .result
+            .as_ref()
+            .map(|(.., observers)| observers.clone());
         let urgency = self.route.with(observers, |entry, moment| {
             entry.under_way = entry.under_way.saturating_sub(1);
-            let mut evidence = result.map_or(Evidence::Nothing, |(verdict, attempt)| {
-                Evidence::of(verdict, attempt, url_number(&self.url), moment.now)
-            });
+            let mut evidence = match &self.result {
+                Some((verdict, origin, _)) => Evidence::of(verdict, *origin, moment.now),
+                None => Evidence::Nothing,
+            };
             if let Evidence::Failure(failure) = &mut evidence {
                 failure.in_crowd = entry.under_way > 0;
             }
@@ -101,6 +110,6 @@ impl Permit {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        self.end(None);
+        self.end();
     }
 }

@@ -8,8 +8,7 @@ use tokio::{sync::Semaphore, time::Instant};
 
 use super::{
     entry::{MEMORY, Moment, RouteEntry},
-    evidence::Evidence,
-    health::{Event, Health, Outcome},
+    health::Health,
     scripts,
     settings::{Breaker, BreakerValues},
 };
@@ -22,8 +21,8 @@ use crate::{
         replica::{self, Replica, Shared, Urgency},
     },
     util::{
-        Handle,
         host::Host,
+        opaque_debug,
         time::{Clock, later, seconds},
     },
 };
@@ -34,6 +33,8 @@ pub(crate) struct Routes {
     clock: Clock,
     pub(super) fleet: Option<Fleet>,
 }
+
+opaque_debug!(Routes);
 
 impl From<&LayerConfig<HostSettings<Breaker>>> for Routes {
     fn from(config: &LayerConfig<HostSettings<Breaker>>) -> Self {
@@ -50,8 +51,8 @@ impl LayerState<HostSettings<Breaker>> for Routes {
     fn shared_with(
         sibling: Sibling<'_, HostSettings<Breaker>, Self>,
         config: &LayerConfig<HostSettings<Breaker>>,
-    ) -> Result<Option<Handle<Self>>, &'static str> {
-        Ok(Some(Handle::new(Self {
+    ) -> Result<Option<Arc<Self>>, &'static str> {
+        Ok(Some(Arc::new(Self {
             table: sibling.state.table.clone(),
             clock: sibling.state.clock,
             ..Self::from(config)
@@ -61,7 +62,7 @@ impl LayerState<HostSettings<Breaker>> for Routes {
 
 #[derive(Clone)]
 pub(super) struct Route {
-    pub(super) routes: Handle<Routes>,
+    pub(super) routes: Arc<Routes>,
     pub(super) host: Host,
     /// Empty if the route is the whole host.
     pub(super) country: SmolStr,
@@ -79,7 +80,7 @@ struct Aftermath {
 }
 
 impl Route {
-    pub(super) fn of<B>(routes: &Handle<Routes>, request: &Request<B>) -> Result<Self, Error> {
+    pub(super) fn of<B>(routes: &Arc<Routes>, request: &Request<B>) -> Result<Self, Error> {
         let host = routes.rules.host_of(request);
         let per_country = routes.rules.get(host.as_str())?.per_country;
         let lease = request.extensions().get::<Lease>().filter(|_| per_country);
@@ -125,49 +126,6 @@ impl Route {
         Ok(result)
     }
 
-    /// Admits a request to a quiet route that no fleet shares, as most are. Returns the time.
-    pub(super) fn enter_if_quiet(&self) -> Option<f64> {
-        if self.routes.fleet.is_some() {
-            return None;
-        }
-        let now = Instant::now();
-        let entered = self.routes.table.get(self.key(), |entry| {
-            let enters = entry.is_quiet() && now < entry.needed_until + MEMORY;
-            if enters {
-                entry.under_way += 1;
-                entry.needed_until = now;
-            }
-            enters
-        })?;
-        entered.then(|| self.routes.clock.read(now))
-    }
-
-    /// Counts a success on such a route, where its time does not matter. Returns whether it did.
-    pub(super) fn succeed_if_quiet(&self, admitted: f64, observers: Option<Observers>) -> bool {
-        let (None, Ok(rules)) = (&self.routes.fleet, self.rules()) else {
-            return false;
-        };
-        let counted = self.routes.table.get(self.key(), |entry| {
-            let counts = entry.is_quiet();
-            if counts {
-                let outcome = Outcome {
-                    evidence: Evidence::Success,
-                    admitted,
-                    at: admitted,
-                    probe: None,
-                };
-                entry.under_way = entry.under_way.saturating_sub(1);
-                entry.health.apply(Event::Result(outcome), rules, None);
-            }
-            counts
-        });
-        let counted = counted == Some(true);
-        if counted && let Some(observers) = &observers {
-            self.tell(observers, RouteState::Healthy);
-        }
-        counted
-    }
-
     /// The error for a request that may retry in `wait` seconds.
     pub(super) fn refusal(&self, wait: f64) -> Error {
         let found = self.routes.table.get(self.key(), |entry| {
@@ -208,9 +166,6 @@ impl Route {
     }
 
     fn tell(&self, observers: &Observers, mut state: RouteState) {
-        if observers.is_empty() {
-            return;
-        }
         // Another thread may have reported a newer state first, so check again after each report.
         loop {
             observers.on_route_state(state);

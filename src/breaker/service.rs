@@ -1,25 +1,29 @@
-use std::task::{Context, Poll};
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
 
 use http::{Request, Response};
+use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::{
-    admission::{Admission, admit},
-    future::{ResponseFuture, State},
-    planner::RouteCheck,
-    routes::Routes,
+    admission::admit,
+    permit::Permit,
+    routes::{Route, Routes},
 };
 use crate::{
     Attempt, BoxError, Error,
-    attempt::{Phase, Stage, deferred::DeferredCall},
-    util::{self, Handle, inner_accessors, release_readiness},
+    attempt::{Stage, deferred::Deferred, marks::CanaryMark},
+    util::{self, inner_accessors, opaque_debug},
 };
 
 /// Refuses requests on routes that are open. See the [module docs](crate::breaker).
 #[derive(Clone, Debug)]
 pub struct CircuitBreaker<S> {
     pub(super) inner: S,
-    pub(super) routes: Handle<Routes>,
+    pub(super) routes: Arc<Routes>,
 }
 
 impl<S> CircuitBreaker<S> {
@@ -40,35 +44,51 @@ where
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let attempt = Attempt::at(Stage::Breaker, &mut request);
-        if let Some(scout) = attempt.scout() {
-            scout.add(RouteCheck(self.routes.clone()));
-        }
-        let mut permit = None;
-        let state = match admit(&self.routes, &request) {
-            Ok(Admission::Granted(granted)) => {
-                permit = granted;
-                State::Called {
-                    future: self.inner.call(request),
+        let route = Route::of(&self.routes, &request);
+        let url = request.uri().path_and_query().cloned();
+        let is_canary = CanaryMark::is_on(&request);
+        let wait = {
+            let attempt = attempt.clone();
+            async move {
+                match route? {
+                    _ if is_canary => Ok(None),
+                    route => admit(route, url, &attempt).await.map(Some),
                 }
-            }
-            Ok(Admission::Pending(decision)) => {
-                attempt.set_phase(Phase::Queued);
-                let check = attempt.send_check(Phase::Queued);
-                let call = DeferredCall::releasing(&mut self.inner, request, check);
-                State::Deciding {
-                    decision,
-                    call: Some(Box::new(call)),
-                }
-            }
-            Err(error) => {
-                release_readiness(&mut self.inner);
-                State::Refused { error: Some(error) }
             }
         };
-        ResponseFuture {
-            state,
-            permit,
-            attempt,
+        let call = Deferred::new(&mut self.inner, request, wait);
+        ResponseFuture { call, attempt }
+    }
+}
+
+pin_project! {
+    /// The future of [`CircuitBreaker`].
+    pub struct ResponseFuture<S, B, F> {
+        // A canary is sent with no permit.
+        #[pin]
+        call: Deferred<S, B, F, Option<Permit>>,
+        attempt: Attempt,
+    }
+}
+
+opaque_debug!(ResponseFuture<S, B, F>);
+
+impl<S, B, F, ResBody> Future for ResponseFuture<S, B, F>
+where
+    S: Service<Request<B>, Future = F, Error: Into<BoxError>>,
+    F: Future<Output = Result<Response<ResBody>, S::Error>>,
+{
+    type Output = Result<Response<ResBody>, Error>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        let attempt = &*this.attempt;
+        let (mut result, permit) = ready!(this.call.poll(attempt, cx, |it, _| Ok(it)));
+        let verdict = attempt.label(&mut result);
+        if let Some(permit) = permit.flatten() {
+            permit.record(verdict, attempt);
         }
+        attempt.pass_up(Stage::Breaker, &mut result);
+        Poll::Ready(result)
     }
 }

@@ -3,10 +3,10 @@
 use http::{header::TRANSFER_ENCODING, response::Parts};
 
 use crate::{
-    Attempt, Class, Error, Party, Verdict,
+    Class, Error, Party, Verdict,
     gateway::{
-        body_meter::BodyMeter,
         meter::{EncodedBytes, EncodedLength, content_length},
+        pass::BodyMeter,
     },
 };
 
@@ -25,7 +25,7 @@ pub(super) struct Allowance {
 }
 
 impl Allowance {
-    pub(super) fn new(attempt: &Attempt, head: &Parts, has_body: bool, max_response: u64) -> Self {
+    pub(super) fn new(head: &mut Parts, has_body: bool, max_response: u64) -> Self {
         // Chunks take precedence over a length.
         let has_length = has_body && !head.headers.contains_key(TRANSFER_ENCODING);
         Self {
@@ -34,7 +34,7 @@ impl Allowance {
             stated: content_length(&head.headers).filter(|_| has_length),
             encoded: head.extensions.get().cloned(),
             charged: 0,
-            meter: attempt.take_body_meter(),
+            meter: head.extensions.remove(),
         }
     }
 

@@ -19,8 +19,8 @@ use super::{
     rules::{Rejection, RuleValues, StreamedRules},
 };
 use crate::{
-    Attempt, Bill, BoxError, Error, Party, Verdict,
-    attempt::body_end::BodyEnd,
+    Bill, BoxError, Error, Party, Verdict,
+    attempt::marks::BodyEnd,
     identity::pool::Loan,
     util::opaque_debug,
     util::time::{Timer, later},
@@ -97,7 +97,6 @@ impl<B> Reader<B> {
         head: &mut Parts,
         rules: &RuleValues,
         checks: Checks,
-        attempt: &Attempt,
     ) -> ResponseBody<B> {
         let read = match mem::replace(&mut self.read, Buffer::One(Bytes::new())) {
             Buffer::One(bytes) => bytes,
@@ -118,7 +117,7 @@ impl<B> Reader<B> {
                 deadline: is_bounded.then(|| later(Instant::now(), rules.body_timeout)),
                 timer: Timer::default(),
                 end,
-                loan: attempt.loan(),
+                loan: Loan::of(&head.extensions),
             })
         });
         ResponseBody { read, unread }

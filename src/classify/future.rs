@@ -20,8 +20,12 @@ use super::{
 };
 use crate::{
     Bill, BoxError, Class, Error, ErrorKind, Scope, Verdict,
+    attempt::Stage,
     util::{framing::check_transfer_coding, opaque_debug, polled_after_completion, required},
-    verdict::failure::{is_undecodable, root_cause},
+    verdict::{
+        BodyRead,
+        failure::{is_undecodable, root_cause},
+    },
 };
 
 /// A redirect's body is read only so that its connection can carry the next hop. These limit the
@@ -61,6 +65,8 @@ struct Answer<B> {
     /// The rules that go on matching, if the body is streamed.
     streamed: Option<StreamedRules>,
     redirect_wait: Option<Pin<Box<Sleep>>>,
+    /// A layer of the user's has given the verdict, so no rule applies.
+    is_overruled: bool,
 }
 
 impl<F, B> ResponseFuture<F, B> {
@@ -89,7 +95,25 @@ where
 {
     type Output = Result<Response<ResponseBody<B>>, Error>;
 
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut result = ready!(self.as_mut().poll_judge(cx));
+        if let Some(judge) = self.project().judge {
+            judge.attempt.pass_up(Stage::Classify, &mut result);
+        }
+        Poll::Ready(result)
+    }
+}
+
+impl<F, B, E> ResponseFuture<F, B>
+where
+    F: Future<Output = Result<Response<B>, E>>,
+    B: Body<Error: Into<BoxError>>,
+    E: Into<BoxError>,
+{
+    fn poll_judge(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Response<ResponseBody<B>>, Error>> {
         let mut this = self.project();
         loop {
             let next = match (this.state.as_mut().project(), &*this.judge) {
@@ -107,14 +131,14 @@ where
                             let mut answer = Answer::new(response, judge, rules);
                             let polled = answer.poll_judge_body(judge, rules, this.timeout, cx);
                             if let Poll::Ready(judged) = polled {
-                                return Poll::Ready(answer.conclude(judged, judge, rules));
+                                return Poll::Ready(answer.finish(judged, judge, rules));
                             }
                             let answer = Some(Box::new(answer));
                             this.state.set(State::Reading { answer });
                             return Poll::Pending;
                         }
                         Err(mut error) => {
-                            judge.attempt.conclude_error(&mut error);
+                            judge.attempt.label_error(&mut error);
                             State::Failed { error: Some(error) }
                         }
                     }
@@ -124,7 +148,7 @@ where
                     let reading = required(answer.as_mut())?;
                     let judged = ready!(reading.poll_judge_body(judge, rules, this.timeout, cx));
                     let answer = required(answer.take())?;
-                    return Poll::Ready(answer.conclude(judged, judge, rules));
+                    return Poll::Ready(answer.finish(judged, judge, rules));
                 }
                 (StateProj::Failed { error }, _) => {
                     return Poll::Ready(Err(error.take().unwrap_or_else(polled_after_completion)));
@@ -138,15 +162,16 @@ where
 
 impl<B: Body<Error: Into<BoxError>>> Answer<B> {
     fn new(response: Response<B>, judge: &Judge, rules: &RuleValues) -> Self {
-        let (head, body) = response.into_parts();
-        let allowance = Allowance::new(
-            &judge.attempt,
-            &head,
-            judge.has_body(&head),
-            rules.max_response,
-        );
+        let (mut head, body) = response.into_parts();
+        let has_body = judge.has_body(&head);
+        let allowance = Allowance::new(&mut head, has_body, rules.max_response);
+        let given = head
+            .extensions
+            .get::<Verdict>()
+            .filter(|it| !it.is_labelled);
         Self {
-            verdict: judge.head(rules, &head),
+            is_overruled: given.is_some(),
+            verdict: given.cloned().unwrap_or_else(|| judge.head(rules, &head)),
             head,
             is_sized: body.size_hint().exact().is_some(),
             streamed: None,
@@ -186,8 +211,13 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
         if let Err(error) = read.or_else(|error| self.check_ending(error, judge)) {
             return Poll::Ready(Err(self.cut_short(error)));
         }
-        self.verdict.buffered = self.reader.is_whole();
-        self.verdict.partial = !self.verdict.buffered;
+        self.verdict.body = match self.reader.is_whole() {
+            true => BodyRead::Whole,
+            false => BodyRead::Start,
+        };
+        if self.is_overruled {
+            return Poll::Ready(Ok(()));
+        }
         let body = self.reader.buffered();
         let ending = self.ending(judge);
         self.streamed = judge.body(&self.head, body, ending.as_ref(), &mut self.verdict)?;
@@ -217,7 +247,9 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
                 tracing::debug!(target: "tower_egress", "not waiting for a redirect's body");
             }
         }
-        self.verdict.buffered = self.reader.is_whole();
+        if self.reader.is_whole() {
+            self.verdict.body = BodyRead::Whole;
+        }
         Poll::Ready(())
     }
 
@@ -249,7 +281,7 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
         let judged = error.verdict();
         let verdict = if is_undecodable(&error) {
             Verdict::unreadable(&root_cause(&error))
-        } else if judged.unreadable.is_some() {
+        } else if judged.is_unreadable() {
             // h2 has the same error for a bad head, and for a body that ends early.
             Verdict::transport(format!("the body failed: {}", root_cause(&error)))
         } else if judged.scope == Scope::Request {
@@ -260,7 +292,7 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
         error.rejudged(verdict.with_status(self.head.status))
     }
 
-    fn conclude(
+    fn finish(
         mut self,
         judged: Result<(), Error>,
         judge: &Judge,
@@ -268,13 +300,13 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
     ) -> Result<Response<ResponseBody<B>>, Error> {
         let attempt = &judge.attempt;
         if let Err(mut error) = judged {
-            attempt.conclude_response(error.verdict_mut(), &self.head.extensions);
+            attempt.label_response(error.verdict_mut(), &self.head.extensions);
             if let Some(bill) = self.head.extensions.remove::<Bill>() {
                 error.set_bill(bill);
             }
             return Err(error.with_headers(self.head.headers));
         }
-        attempt.conclude_response(&mut self.verdict, &self.head.extensions);
+        attempt.label_response(&mut self.verdict, &self.head.extensions);
         tracing::trace!(
             target: "tower_egress",
             class = %self.verdict.class,
@@ -288,9 +320,7 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
             rules: self.streamed,
         };
         self.head.extensions.insert(self.verdict);
-        let body = self
-            .reader
-            .into_body(&mut self.head, rules, checks, attempt);
+        let body = self.reader.into_body(&mut self.head, rules, checks);
         Ok(Response::from_parts(self.head, body))
     }
 }

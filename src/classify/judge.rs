@@ -18,20 +18,16 @@ use super::{
 };
 use crate::{
     Attempt, Class, Error, Scope, Verdict,
-    attempt::Exit,
     text::charset,
-    util::{
-        Handle,
-        framing::{is_whole_range, names_no_coding},
-    },
-    verdict::BY_STATUS_RULE,
+    util::framing::{is_whole_range, names_no_coding},
+    verdict::{BY_STATUS_RULE, Defect, Disposition},
 };
 
 const EVENT_STREAM: &[u8] = b"text/event-stream";
 
 /// What is known of a request when its response comes.
 pub(super) struct Judge {
-    pub(super) rulebook: Handle<Rulebook>,
+    pub(super) rulebook: Arc<Rulebook>,
     pub(super) chosen: ChosenRules,
     pub(super) attempt: Attempt,
     pub(super) method: Method,
@@ -155,7 +151,7 @@ impl Judge {
                 let mut error = Error::config(problem);
                 let verdict = error.verdict_mut();
                 verdict.sent = true;
-                verdict.refused = false;
+                verdict.disposition = Disposition::Counted;
                 return Err(error);
             }
             if rules.signatures && !self.rulebook.warned_of_encoding.swap(true, Relaxed) {
@@ -171,7 +167,7 @@ impl Judge {
             verdict.reclass(signature.class, signature.name.clone(), &head.headers);
             return Ok(None);
         }
-        let judged = if verdict.partial {
+        let judged = if verdict.is_partial() {
             let charset = || charset::of(&head.headers, body);
             let start = |sets| {
                 let mut streamed = StreamedRules::new(sets, charset(), rules.body_limit)?;
@@ -186,7 +182,7 @@ impl Judge {
         } else {
             let origin = Origin {
                 host: &self.chosen.host,
-                session: (self.attempt.exit_of(&head.extensions)).and_then(Exit::session),
+                session: (self.attempt.exit_of(&head.extensions)).and_then(|exit| exit.session()),
             };
             let judge = |rules: &Arc<RuleValues>| rules.judge_body(head, &page, &origin);
             sets.iter().try_for_each(judge).map(|()| None)
@@ -215,8 +211,10 @@ impl Judge {
         }
         verdict.reclass(Class::Transient, LOOKS_CUT_SHORT, &head.headers);
         verdict.scope = Scope::Request;
-        verdict.unfinished = Some(unfinished);
-        verdict.cured = earlier.is_none();
+        verdict.defect = Some(Defect::Unfinished(unfinished));
+        if earlier.is_none() {
+            verdict.disposition = Disposition::Cured;
+        }
         true
     }
 }

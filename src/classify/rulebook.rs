@@ -40,6 +40,8 @@ pub(crate) struct Rulebook {
     pub(super) warned_of_encoding: AtomicBool,
 }
 
+crate::util::opaque_debug!(Rulebook);
+
 impl From<&LayerConfig<Options>> for Rulebook {
     fn from(LayerConfig { settings, .. }: &LayerConfig<Options>) -> Self {
         let mut signatures = built_in();

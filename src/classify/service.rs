@@ -1,4 +1,7 @@
-use std::task::{Context, Poll};
+use std::{
+    sync::Arc,
+    task::{Context, Poll},
+};
 
 use http::{Request, Response};
 use http_body::Body;
@@ -8,14 +11,14 @@ use super::{ResponseBody, ResponseFuture, judge::Judge, rulebook::Rulebook};
 use crate::{
     Attempt, BoxError, Error,
     attempt::Stage,
-    util::{self, Handle, framing, host::is_plain, inner_accessors},
+    util::{self, framing, host::is_plain, inner_accessors},
 };
 
 /// Judges each response and error. See the [module docs](crate::classify).
 #[derive(Clone, Debug)]
 pub struct Classify<S> {
     pub(super) inner: S,
-    pub(super) rulebook: Handle<Rulebook>,
+    pub(super) rulebook: Arc<Rulebook>,
 }
 
 impl<S> Classify<S> {

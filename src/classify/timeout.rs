@@ -48,7 +48,7 @@ impl Timeout {
             // This is reached only at the deadline, which the retry layer enforces.
             return Poll::Pending;
         }
-        attempt.mark_timed_out();
+        attempt.timing(|timing| timing.has_timed_out = true);
         let allowed = Duration::from_millis((term.ends - term.starts).as_millis() as u64);
         tracing::debug!(target: "tower_egress", ?phase, ?allowed, "the attempt timed out");
         let verdict = phase.verdict(&format!("timed out after {allowed:?}"));

@@ -8,17 +8,15 @@ use std::{
     time::Duration,
 };
 
-use foldhash::fast::RandomState;
 use hashlink::LinkedHashMap;
 use http::Request;
 use parking_lot::Mutex;
-use tokio::{task::JoinHandle, time::Instant};
+use tokio::{sync::Notify, task::JoinHandle, time::Instant};
 
-use super::{connections::Connections, http1::Http1Hosts};
+use super::state::{ClientState, Fitness, InCache, InUse, Opening};
 use crate::{
-    Credentials, Error, Lease,
-    gateway::{pass::Pass, pools::Reclaim},
-    identity::credentials::Sticky,
+    Credentials, Lease,
+    gateway::account::Reclaim,
     util::{
         host::{Host, is_plain},
         time::FOREVER,
@@ -30,33 +28,43 @@ const SWEEPS_PER_TIMEOUT: u32 = 8;
 /// Keeps a timeout of zero from making a busy loop.
 const MIN_SWEEP_PERIOD: Duration = Duration::from_millis(10);
 
-#[derive(PartialEq, Eq, Hash)]
-enum Key {
-    /// A lease and an origin. With a client for each origin, bounding clients bounds sockets.
-    Session(Lease, Origin),
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) enum Key {
+    Session {
+        lease: Lease,
+        host: Host,
+        is_plain: bool,
+    },
     Kept(u64),
 }
 
-#[derive(PartialEq, Eq, Hash)]
-pub(super) struct Origin {
-    is_plain: bool,
-    host: Host,
-}
-
-impl Origin {
-    pub(super) fn of<B>(request: &Request<B>) -> Self {
-        Self {
-            is_plain: is_plain(request),
+impl Key {
+    /// Returns `None` for a rotating request.
+    pub(super) fn of<B>(request: &Request<B>, credentials: &Credentials) -> Option<Self> {
+        Some(Self::Session {
+            lease: credentials.sticky()?.lease.clone(),
             host: Host::of(request),
-        }
+            is_plain: is_plain(request),
+        })
     }
 }
 
+/// What a session has for an origin.
+pub(super) enum Standing {
+    Cold,
+    /// A request is dialling a connection that others may be able to share.
+    Opening(Opening),
+    /// It has a connection that can take a request.
+    Free,
+    /// All of its connections are in use. This is notified when one no longer is.
+    Busy(Arc<Notify>),
+}
+
+/// Clients are dropped under its lock. That only closes their connections, which takes no lock that
+/// is held while this one is asked for.
 pub(super) struct Cache<C> {
-    pub(super) capacity: usize,
-    pub(super) idle_timeout: Duration,
-    /// The hosts whose clients must not negotiate HTTP/2.
-    pub(super) http1: Http1Hosts,
+    capacity: usize,
+    idle_timeout: Duration,
     /// The connections that cached clients have open.
     open: Arc<AtomicUsize>,
     state: Mutex<State<C>>,
@@ -64,41 +72,47 @@ pub(super) struct Cache<C> {
 
 struct State<C> {
     /// The least recently used first.
-    entries: LinkedHashMap<Key, Entry<C>, RandomState>,
+    entries: LinkedHashMap<Key, Entry<C>>,
     kept: u64,
     sweeper: Option<JoinHandle<()>>,
 }
 
 struct Entry<C> {
-    client: C,
-    connections: Counted,
+    clients: Vec<Cached<C>>,
     credentials: Credentials,
-    expires: Instant,
-    used: Instant,
+    freed: Arc<Notify>,
+}
+
+struct Cached<C> {
+    client: C,
+    state: Arc<ClientState>,
+}
+
+impl<C> Drop for Cached<C> {
+    fn drop(&mut self) {
+        self.state.set_in_cache(None);
+    }
 }
 
 impl<C> Entry<C> {
-    fn serves(&self, credentials: &Credentials, now: Instant) -> bool {
-        now < self.expires
-            && self.credentials.is_same_login(credentials)
-            && !self.connections.0.is_stale()
+    fn has_ended(&self) -> bool {
+        self.credentials.sticky().is_some_and(|sticky| {
+            let has_ended = sticky.exit.upgrade().is_none_or(|exit| exit.has_ended());
+            has_ended || Instant::now() >= sticky.expires
+        })
     }
 
-    fn is_of_use(&self, idle_timeout: Duration, now: Instant) -> bool {
-        let has_ended = self
-            .credentials
-            .sticky()
-            .is_some_and(|it| it.exit.upgrade().is_none_or(|exit| exit.has_ended()));
-        now < self.expires && now - self.used < idle_timeout && !has_ended
+    fn open(&self) -> usize {
+        self.clients.iter().map(|it| it.state.open()).sum()
     }
 }
 
-/// Connections that count towards the cache's bound, until this is dropped.
-struct Counted(Arc<Connections>);
-
-impl Drop for Counted {
-    fn drop(&mut self) {
-        self.0.leave_cache();
+impl<C> State<C> {
+    /// The entry of `key`, if it is for the same exit and password.
+    fn find(&mut self, key: &Key, credentials: &Credentials) -> Option<&mut Entry<C>> {
+        let entry = self.entries.to_back(key)?;
+        entry.clients.retain(|it| !it.state.is_stale());
+        (entry.credentials.is_same_login(credentials)).then_some(entry)
     }
 }
 
@@ -112,109 +126,99 @@ impl<C> Cache<C> {
         Arc::new(Self {
             capacity,
             idle_timeout,
-            http1: Http1Hosts::default(),
             open: Arc::default(),
             state,
         })
     }
 
-    /// Removes and returns a client that was passed to [`keep`](Self::keep), unless it has been
-    /// closed.
-    pub(super) fn take_kept(&self, id: u64) -> Option<(C, Arc<Connections>)> {
-        let entry = self.state.lock().entries.remove(&Key::Kept(id))?;
-        let Entry {
-            client,
-            connections,
-            ..
-        } = entry;
-        Some((client, connections.0.clone()))
+    pub(super) fn standing(&self, key: &Key, credentials: &Credentials) -> Standing {
+        let mut state = self.state.lock();
+        let Some(Entry { clients, freed, .. }) = state.find(key, credentials) else {
+            return Standing::Cold;
+        };
+        let is_free = |it: &Cached<C>| it.state.fitness() >= Some(Fitness::Connected);
+        match clients.iter().find_map(|it| it.state.opening()) {
+            Some(opening) => Standing::Opening(opening),
+            None if clients.iter().any(is_free) => Standing::Free,
+            None if clients.iter().any(|it| it.state.is_connected()) => {
+                Standing::Busy(freed.clone())
+            }
+            None => Standing::Cold,
+        }
     }
 
-    /// Whether the identity has a connection to the origin, or a request that is opening one.
-    pub(super) fn is_warm(
-        &self,
-        credentials: &Credentials,
-        sticky: &Sticky,
-        origin: Origin,
-    ) -> bool {
-        let state = self.state.lock();
-        let entry = state
-            .entries
-            .get(&Key::Session(sticky.lease.clone(), origin));
-        entry.is_some_and(|entry| {
-            let connections = &entry.connections.0;
-            entry.serves(credentials, Instant::now())
-                && (connections.is_warm() || !connections.is_idle())
-        })
+    pub(super) fn remove(&self, key: &Key) {
+        self.state.lock().entries.remove(key);
     }
 }
 
 impl<C: Clone + Send + 'static> Cache<C> {
-    /// The client of an identity and origin. `build` is the user's code, so it runs unlocked.
-    pub(super) fn get(
-        self: &Arc<Self>,
-        credentials: &Credentials,
-        sticky: &Sticky,
-        origin: Origin,
-        pass: &Pass,
-        build: impl FnOnce(&Arc<Connections>) -> Result<C, Error>,
-    ) -> Result<(C, Arc<Connections>), Error> {
-        let key = Key::Session(sticky.lease.clone(), origin);
-        let now = Instant::now();
-        let find = |state: &mut State<C>| {
-            let entry = state.entries.to_back(&key);
-            let entry = entry.filter(|entry| entry.serves(credentials, now))?;
-            entry.used = now;
-            let found = (entry.client.clone(), entry.connections.0.clone());
-            self.trim(state);
-            Some(found)
-        };
-        if let Some(found) = find(&mut self.state.lock()) {
-            return Ok(found);
-        }
-        let connections = Connections::new(pass, Some(self.open.clone()));
-        let client = build(&connections)?;
+    /// Takes the best client that can have one more request. Among equals it is the one that was used
+    /// last, so that the others can time out.
+    pub(super) fn take(&self, key: &Key, credentials: &Credentials) -> Option<(C, InUse)> {
         let mut state = self.state.lock();
-        if let Some(found) = find(&mut state) {
-            return Ok(found);
-        }
-        let entry = Entry {
-            client: client.clone(),
-            connections: Counted(connections.clone()),
-            credentials: credentials.clone(),
-            expires: sticky.expires,
-            used: now,
-        };
-        self.insert(&mut state, key, entry);
-        Ok((client, connections))
+        let clients = state.find(key, credentials)?.clients.iter();
+        let ranked =
+            clients.filter_map(|it| Some(((it.state.fitness()?, it.state.idle_since()), it)));
+        let (_, best) = ranked.max_by_key(|(rank, _)| *rank)?;
+        let taken = (best.client.clone(), best.state.begin_use());
+        self.trim(&mut state);
+        Some(taken)
     }
 
-    /// Keeps a rotating request's client for its next hop. Returns the key for retrieving it.
+    /// Removes and returns the client that was passed to [`keep`](Self::keep), unless it has been
+    /// closed.
+    pub(super) fn take_kept(&self, key: &Key) -> Option<(C, InUse)> {
+        let kept = self.state.lock().entries.remove(key)?.clients.pop()?;
+        Some((kept.client.clone(), kept.state.begin_use()))
+    }
+
+    /// Keeps a rotating request's client for its next hop, and returns its key.
     pub(super) fn keep(
         self: &Arc<Self>,
         client: C,
-        connections: Arc<Connections>,
-        credentials: Credentials,
-    ) -> u64 {
-        let now = Instant::now();
-        connections.enter_cache(self.open.clone());
-        let entry = Entry {
-            client,
-            connections: Counted(connections),
-            credentials,
-            expires: now + FOREVER,
-            used: now,
-        };
-        let mut state = self.state.lock();
-        state.kept += 1;
-        let id = state.kept;
-        self.insert(&mut state, Key::Kept(id), entry);
-        id
+        state: Arc<ClientState>,
+        credentials: &Credentials,
+    ) -> Key {
+        let mut locked = self.state.lock();
+        locked.kept += 1;
+        let key = Key::Kept(locked.kept);
+        drop(locked);
+        self.add(key.clone(), client, state, credentials);
+        key
     }
 
-    fn insert(self: &Arc<Self>, state: &mut State<C>, key: Key, entry: Entry<C>) {
-        state.entries.insert(key, entry);
-        self.trim(state);
+    /// Adds a client. Those of the session's earlier exit are dropped.
+    pub(super) fn add(
+        self: &Arc<Self>,
+        key: Key,
+        client: C,
+        state: Arc<ClientState>,
+        credentials: &Credentials,
+    ) {
+        let cached = Cached { client, state };
+        let mut state = self.state.lock();
+        let found = state.find(&key, credentials);
+        let freed = found
+            .as_ref()
+            .map(|it| it.freed.clone())
+            .unwrap_or_default();
+        cached.state.set_in_cache(Some(InCache {
+            open: self.open.clone(),
+            freed: freed.clone(),
+        }));
+        match found {
+            Some(entry) => entry.clients.push(cached),
+            None => {
+                let entry = Entry {
+                    clients: vec![cached],
+                    credentials: credentials.clone(),
+                    freed,
+                };
+                state.entries.insert(key, entry);
+            }
+        }
+        self.trim(&mut state);
         if state.sweeper.as_ref().is_none_or(JoinHandle::is_finished) {
             let period = (self.idle_timeout / SWEEPS_PER_TIMEOUT).clamp(MIN_SWEEP_PERIOD, FOREVER);
             state.sweeper = Some(tokio::spawn(Self::sweep(Arc::downgrade(self), period)));
@@ -234,11 +238,12 @@ impl<C: Clone + Send + 'static> Cache<C> {
         loop {
             tokio::time::sleep(period).await;
             let Some(cache) = cache.upgrade() else { return };
+            let is_fresh = |since: Instant| since.elapsed() < cache.idle_timeout;
             let mut state = cache.state.lock();
-            let now = Instant::now();
-            state
-                .entries
-                .retain(|_, entry| entry.is_of_use(cache.idle_timeout, now));
+            state.entries.retain(|_, entry| {
+                (entry.clients).retain(|it| it.state.idle_since().is_none_or(is_fresh));
+                !entry.clients.is_empty() && !entry.has_ended()
+            });
             cache.trim(&mut state);
             if state.entries.is_empty() {
                 state.sweeper = None;
@@ -252,22 +257,18 @@ impl<C: Send> Reclaim for Cache<C> {
     fn reclaim(&self, count: usize, urgent: bool) {
         let mut state = self.state.lock();
         let mut closed = 0;
-        state.entries.retain_with_order(|_, entry| {
-            let open = entry.connections.0.open();
-            let closes = closed < count && open > 0 && entry.connections.0.is_idle();
-            if closes {
-                closed += open;
-            }
-            !closes
-        });
-        if closed == 0 && urgent {
-            state.entries.retain_with_order(|_, entry| {
-                let keeps = closed > 0 || entry.connections.0.open() == 0;
-                if !keeps {
-                    closed += entry.connections.0.open();
-                }
-                keeps
+        for entry in state.entries.values_mut() {
+            entry.clients.retain(|it| {
+                let open = it.state.open();
+                let closes = closed < count && open > 0 && it.state.idle_since().is_some();
+                closed += if closes { open } else { 0 };
+                !closes
             });
+        }
+        let in_use = state.entries.values_mut().find(|entry| entry.open() > 0);
+        if let Some(entry) = in_use.filter(|_| closed == 0 && urgent) {
+            closed = entry.open();
+            entry.clients.clear();
         }
         drop(state);
         if closed > 0 {

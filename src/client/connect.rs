@@ -1,12 +1,13 @@
 //! The CONNECT exchange. hyper-util's own drops a refusal's status and headers, which we need.
 
-use std::io;
+use std::{future::poll_fn, io, sync::Arc};
 
 use bytes::{Buf, Bytes, BytesMut};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, Uri};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tower_service::Service;
 
-use crate::{Error, Verdict};
+use crate::{BoxError, Error, Verdict};
 
 /// The most that the gateway may send before its final head has ended.
 const LONGEST_REPLY: usize = 32 * 1024;
@@ -15,6 +16,38 @@ const MAX_HEADERS: usize = 100;
 /// Enough for a usual reply in one read.
 const READ_SIZE: usize = 512;
 pub(super) const HTTPS_PORT: u16 = 443;
+
+/// The gateway's reply to the CONNECT that opened a response's tunnel. It is in the response's
+/// extensions.
+///
+/// Some gateways name the exit in it. An `http://` request has no tunnel, and so no reply.
+///
+/// ```
+/// use tower_egress::client::ConnectReply;
+///
+/// # let response = http::Response::new(());
+/// let reply = response.extensions().get::<ConnectReply>();
+/// let address = reply.and_then(|reply| reply.headers().get("x-proxy-exit-ip"));
+/// ```
+#[derive(Clone, Debug)]
+pub struct ConnectReply(pub(super) Arc<HeaderMap>);
+
+impl ConnectReply {
+    /// The reply's headers.
+    pub fn headers(&self) -> &HeaderMap {
+        &self.0
+    }
+}
+
+/// Makes a connector ready, and calls it.
+pub(super) async fn reach<C>(connector: &mut C, target: Uri) -> Result<C::Response, BoxError>
+where
+    C: Service<Uri, Error: Into<BoxError>>,
+{
+    let ready = poll_fn(|cx| connector.poll_ready(cx).map_err(Into::into));
+    ready.await?;
+    connector.call(target).await.map_err(Into::into)
+}
 
 /// Opens a tunnel to `target`. Returns the headers of the gateway's reply, and whatever followed it.
 pub(super) async fn connect<T>(

@@ -1,141 +1,261 @@
-//! Ties a dial to the attempt that waits for it.
-//!
-//! A connector is given only a URI, but hyper polls a dial inside the future of the request that
-//! started it. So the attempt is kept in a task-local value for the length of each poll. If the
-//! request gets another connection first, hyper finishes the dial in the background, with no attempt.
+//! Gets a tunnel for a client that asks for one, and holds it until its request may be sent.
 
-use std::{
-    cell::{Cell, RefCell},
-    future::poll_fn,
-    pin::pin,
-    sync::Arc,
-    task::Poll,
-};
+use std::{future::poll_fn, sync::Arc, task::Poll, time::Duration};
+
+use http::Uri;
+use tokio::time::{Instant, timeout};
 
 use super::{
-    connections::{Lead, Opening},
-    spares::Order,
+    caller::{self, Caller},
+    kept,
+    open::Dial,
+    racing::{Racing, Timing, Urgency},
+    state::ClientState,
+    stream::Link,
 };
 use crate::{
-    Attempt, Error, ErrorKind,
-    attempt::{Phase, stall::Stall},
-    gateway::{account::Slot, pass::Pass},
+    Attempt, BoxError, Credentials, Error, Scope,
+    attempt::{DialOutcome, DialReport, Observer, Observers, Phase, gate::MAX_IDLE},
+    gateway::{
+        account::{FIRST_PATIENCE, Seat},
+        blame,
+        pass::Pass,
+    },
+    util::{BoxFuture, host::is_plain_uri},
 };
 
-tokio::task_local! {
-    static ERRAND: Errand;
+/// hyper asks for a new connection if the client's own has not yet been returned to its pool, which
+/// happens a moment after its last response has ended. This is how long that may take.
+const HANDOVER_TIME: Duration = Duration::from_millis(250);
+
+/// Dials for one client.
+#[derive(Clone, Debug)]
+pub(super) struct Dialer {
+    pub(super) credentials: Credentials,
+    /// For reaching the gateway, and its reply to CONNECT.
+    pub(super) timeout: Duration,
+    pub(super) client: Arc<ClientState>,
+    pub(super) racing: Arc<Racing>,
 }
 
-/// What a connector needs to know of the request that it dials for.
-pub(super) struct Errand {
-    pub(super) attempt: Attempt,
-    pub(super) pass: Pass,
-    /// The tunnel that was ordered while the request was queued.
-    pub(super) order: Cell<Option<Arc<Order>>>,
-    /// Other requests wait for this one's connection.
-    pub(super) lead: RefCell<Option<Lead>>,
+/// A connection that has carried no request yet.
+pub(super) trait Opened: Send + 'static {
+    fn link(&mut self) -> &mut Link;
+
+    /// Whether the other end has closed the connection. This does not wait.
+    fn is_closed(&mut self) -> bool;
 }
 
-impl Errand {
-    /// Runs a client's response future.
-    pub(super) fn run<F: Future>(self, future: F) -> impl Future<Output = F::Output> {
-        ERRAND.scope(self, future)
+/// Starts to open one connection.
+pub(super) type Open<'a, T> = &'a mut (dyn FnMut(Dial) -> BoxFuture<Result<T, BoxError>> + Send);
+
+/// A dial that is under way.
+struct Running<T> {
+    opening: BoxFuture<Result<T, BoxError>>,
+    pass: Pass,
+    record: Record,
+}
+
+/// Dropping it reports the dial to the observers.
+struct Record {
+    report: DialReport,
+    observers: Observers,
+    began: Instant,
+    /// It is there until the dial has finished. A connection for `http://` is not timed.
+    timing: Option<Timing>,
+}
+
+impl Drop for Record {
+    fn drop(&mut self) {
+        self.observers.on_dial(&self.report);
+    }
+}
+
+impl Dialer {
+    pub(super) async fn connect<T: Opened>(
+        &self,
+        target: Uri,
+        open: Open<'_, T>,
+    ) -> Result<T, BoxError> {
+        caller::while_needed(async {
+            self.wait_for_reuse().await;
+            if self.client.is_kept() {
+                return Err(kept::closed().into());
+            }
+            let (mut stream, mut record) = self.dial_in_time(&target, open).await?;
+            record.report.outcome = DialOutcome::Used;
+            stream.link().join(&self.client);
+            Caller::with(Caller::on_tunnel);
+            Ok(stream)
+        })
+        .await
     }
 
-    /// Returns `None` if no request is waiting for the current dial.
-    pub(super) fn with<R>(act: impl FnOnce(&Self) -> R) -> Option<R> {
-        ERRAND.try_with(act).ok()
+    /// Waits for as long as hyper may yet give the request a connection that needs no dial.
+    async fn wait_for_reuse(&self) {
+        // When an HTTP/2 connection ends, hyper dials for each request that it had queued, and keeps
+        // one of the connections. So only the first of them dials, and hyper shares the result.
+        if let Some(lead) = self.client.on_connect() {
+            Caller::with(|caller| caller.lead(Some(lead)));
+            return;
+        }
+        let is_follower = Caller::with(Caller::is_leading) == Some(false);
+        if let Some(mut opening) = self.client.opening().filter(|_| is_follower) {
+            caller::in_phase(Phase::Queued, opening.changed())
+                .await
+                .ok();
+        } else {
+            timeout(HANDOVER_TIME, self.client.closed()).await.ok();
+        }
     }
 
-    pub(super) fn take_order(&self) -> Option<Arc<Order>> {
-        self.order.take()
+    /// Returns a connection at a moment when its request may be sent. One that waits too long is
+    /// closed, so that it keeps no other host from the gateway, and is dialled again later.
+    async fn dial_in_time<T: Opened>(
+        &self,
+        target: &Uri,
+        open: Open<'_, T>,
+    ) -> Result<(T, Record), BoxError> {
+        let Some((attempt, pass)) = Caller::with(|it| (it.attempt.clone(), it.pass.clone())) else {
+            // The client dials on a task of its own.
+            let (attempt, pass) = self.client.latest_request()?;
+            return self.race(target, open, &attempt, &pass).await;
+        };
+        let mut patience = FIRST_PATIENCE;
+        loop {
+            let (mut stream, record) = self.race(target, open, &attempt, &pass).await?;
+            let ready_at = Instant::now();
+            attempt.set_phase(Phase::Tunneling);
+            let is_idle = timeout(MAX_IDLE, pass.account().is_wanted(patience));
+            let is_in_time = attempt.ready_to_send_before(is_idle).await?;
+            if is_in_time && (Instant::now() == ready_at || !stream.is_closed()) {
+                return Ok((stream, record));
+            }
+            tracing::debug!(target: "tower_egress", "a tunnel has waited too long for its turn");
+            drop((stream, record));
+            pass.release();
+            patience = patience.saturating_mul(2);
+            attempt.ready_to_dial().await?;
+        }
     }
 
-    /// Notes that the request has a connection, whose bytes are now charged to it.
-    #[cfg(feature = "rustls")]
-    pub(super) fn take_over(&self, payer: &super::stream::Payer) {
-        payer.set(self.attempt.observers());
-        self.attempt.mark_sent();
-        self.lead(None);
+    /// Dials, and for a rotating request starts a rival whenever the latest dial is slow. Returns
+    /// whichever connection is ready first.
+    async fn race<T: Opened>(
+        &self,
+        target: &Uri,
+        open: Open<'_, T>,
+        attempt: &Attempt,
+        pass: &Pass,
+    ) -> Result<(T, Record), BoxError> {
+        // A session's rival would have the same exit. For `http://`, there is no exit until the
+        // gateway has the request.
+        let is_raced = self.credentials.session().is_none() && !is_plain_uri(target);
+        let mut start = |(pass, seat): (Pass, Arc<Seat>), is_rival| {
+            let record = self.record(target, attempt, is_raced, is_rival);
+            let opening = open(Dial {
+                credentials: self.credentials.clone(),
+                target: target.clone(),
+                timeout: self.timeout,
+                pass: pass.clone(),
+                seat,
+                observers: record.observers.clone(),
+            });
+            Running {
+                opening,
+                pass,
+                record,
+            }
+        };
+        let has_caller = Caller::with(|_| ()).is_some();
+        let seat = pass.seat(has_caller.then_some(attempt));
+        let seat = caller::in_phase(Phase::Queued, seat).await?;
+        let mut dials = vec![start((pass.clone(), seat), false)];
+        // No slot waits for a request that is ahead, so one bad exit need not cost it an attempt.
+        let is_ahead = attempt.is_ahead();
+        let mut may_redial = is_raced && is_ahead;
+
+        while let Some(Running { record, .. }) = dials.last() {
+            let urgency = match (record.report.is_rival, is_ahead) {
+                (_, true) => Urgency::Low,
+                (false, false) => Urgency::Usual,
+                (true, false) => Urgency::High,
+            };
+            let rival = self.racing.race(record.began, urgency, || pass.for_rival());
+            let (mut ended, result) = tokio::select! {
+                biased;
+                ended = first_to_end(&mut dials) => ended,
+                rival = rival, if is_raced => {
+                    dials.push(start(rival, true));
+                    continue;
+                }
+            };
+            let last_worked = self.racing.last_worked();
+            ended.record.end(result.is_ok());
+            let error = match result {
+                Ok(stream) => {
+                    if !ended.pass.is_same(pass) {
+                        pass.release();
+                    }
+                    return Ok((stream, ended.record));
+                }
+                Err(error) => error,
+            };
+            let is_exits = is_exits_fault(&error);
+            if dials.is_empty() && is_exits && last_worked && std::mem::take(&mut may_redial) {
+                dials.extend(pass.for_rival().map(|again| start(again, false)));
+            }
+            if dials.is_empty() || (!is_exits && ended.pass.is_same(pass)) {
+                return Err(error);
+            }
+            blame::report(Error::new(error), &ended.pass, &self.credentials);
+        }
+        Err(Error::config("a race has ended with no dial").into())
     }
 
-    pub(super) fn is_leading(&self) -> bool {
-        self.lead.borrow().is_some()
-    }
-
-    pub(super) fn lead(&self, lead: Option<Lead>) {
-        self.lead.replace(lead);
-    }
-
-    fn tell_followers_of_stall(&self) {
-        if let Some(lead) = &*self.lead.borrow() {
-            lead.mark_stalled();
+    fn record(&self, target: &Uri, attempt: &Attempt, is_raced: bool, is_rival: bool) -> Record {
+        let earns = is_raced && !is_rival;
+        Record {
+            report: DialReport {
+                outcome: DialOutcome::Wasted,
+                setup_time: None,
+                is_rival,
+            },
+            observers: attempt.observers(),
+            began: Instant::now(),
+            timing: (!is_plain_uri(target)).then(|| self.racing.begin(earns)),
         }
     }
 }
 
-/// Waits until the gateway has room for a connection.
-pub(super) async fn slot(pass: &Pass, plain: bool) -> Result<Arc<Slot>, Error> {
-    let attempt = Errand::with(|errand| errand.attempt.clone());
-    let mut slot = pin!(queue(pass.slot(plain, attempt)));
-    let slot = poll_fn(|cx| {
-        let polled = slot.as_mut().poll(cx);
-        if polled.is_pending() {
-            Errand::with(Errand::tell_followers_of_stall);
+impl Record {
+    fn end(&mut self, has_opened: bool) {
+        match has_opened {
+            true => self.report.setup_time = Some(self.began.elapsed()),
+            false => self.report.outcome = DialOutcome::Failed,
         }
-        polled
+        if let Some(timing) = self.timing.take() {
+            timing.end(has_opened);
+        }
+    }
+}
+
+/// Waits for one of the dials to end, and removes it.
+async fn first_to_end<T>(dials: &mut Vec<Running<T>>) -> (Running<T>, Result<T, BoxError>) {
+    let ended = poll_fn(|cx| {
+        for (index, dial) in dials.iter_mut().enumerate() {
+            if let Poll::Ready(result) = dial.opening.as_mut().poll(cx) {
+                return Poll::Ready((index, result));
+            }
+        }
+        Poll::Pending
     });
-    slot.await
+    let (index, result) = ended.await;
+    (dials.remove(index), result)
 }
 
-/// Waits for the request that is opening the session's connection. Once that one has left its host's
-/// slot to wait for the gateway, this one must too, or it could hold the slot that the leader needs.
-pub(super) async fn await_leader(mut opening: Opening, attempt: &Attempt) {
-    let is_open = opening.wait_for(|is_stalled| *is_stalled).await.is_err();
-    if is_open {
-        return;
-    }
-    let mut opened = pin!(opening.changed());
-    let opened = poll_fn(|cx| {
-        let polled = opened.as_mut().poll(cx);
-        if polled.is_pending() {
-            attempt.stall(Stall::new(cx.waker(), None));
-        }
-        polled
-    });
-    opened.await.ok();
-}
-
-/// Waits for a slot, but gives up if the request is sent on another connection meanwhile.
-pub(super) async fn queue<T>(slot: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-    let has_request = || Errand::with(|_| ()).is_some();
-    let had_request = has_request();
-    let mut slot = pin!(in_phase(Phase::Queued, slot));
-    let output = poll_fn(|cx| {
-        if had_request && !has_request() {
-            let why = "the connection is no longer needed";
-            return Poll::Ready(Err(Error::local(ErrorKind::Transport, why)));
-        }
-        slot.as_mut().poll(cx)
-    });
-    output.await
-}
-
-/// Runs a step of a dial. While it is pending, the attempt is in `phase`, unless a step inside this
-/// one has reported another.
-pub(super) async fn in_phase<F: Future>(phase: Phase, step: F) -> F::Output {
-    let mut step = pin!(step);
-    let output = poll_fn(|cx| {
-        report(Phase::Sent);
-        let polled = step.as_mut().poll(cx);
-        if polled.is_pending() && Errand::with(|it| it.attempt.phase()) == Some(Phase::Sent) {
-            report(phase);
-        }
-        polled
-    });
-    output.await
-}
-
-pub(super) fn report(phase: Phase) {
-    Errand::with(|errand| errand.attempt.set_phase(phase));
+/// Whether a dial's failure is specific to its exit, so that another exit might succeed.
+fn is_exits_fault(error: &BoxError) -> bool {
+    let ours = error.downcast_ref::<Error>();
+    ours.is_none_or(|error| error.verdict().scope() == Scope::Exit)
 }

@@ -19,7 +19,7 @@ use tokio::{
 };
 use tower_service::Service;
 
-use super::reach::reach;
+use super::connect::reach;
 use crate::{BoxError, Error, Verdict, util::BoxFuture, verdict::failure};
 
 /// No exit is involved, so a gateway that is up answers well within this.

@@ -31,54 +31,51 @@
 //! your client, with a [`Tunnel`] in place of its TCP connector. `GatewayClient::rustls` is a
 //! ready-made version, and `GatewayClient::reqwest` does the same for reqwest.
 //!
-//! A rotating request gets a new client, and so a new connection. A sticky session gets one for
-//! each origin, which is kept until its generation or password changes, its ttl expires, it has
-//! been idle for a while, or the cache is full. Its idle tunnels then close, and its open
-//! responses finish. They also close when other requests are waiting for one of the gateway's
+//! Each client has one connection. A rotating request gets a new client. A sticky session keeps its
+//! own for each origin: one for HTTP/2, or one for each request at once. They are closed when its
+//! generation or password changes, its ttl expires, they have been idle for a while, or the cache is
+//! full. They also close when other requests are waiting for one of the gateway's
 //! [connections](crate::Gateway::max_connections).
 //!
 //! # Dialling ahead
 //!
-//! Most of a rotating request's time is spent setting up its tunnel. So when requests wait in
-//! `HostLimitLayer`'s queue, tunnels are dialled for those whose turn is near, and the first that
-//! is ready goes to the first request that can use it. A tunnel serves only the host, place and
-//! session that it was dialled for. [`Limit::dial_ahead`](crate::Limit::dial_ahead) bounds this for
-//! a host, and [`GatewayClient::max_spare`] in all.
+//! Most of a rotating request's time is spent setting up its tunnel. So `HostLimitLayer` passes a
+//! request on shortly before its turn. It dials, and takes its host's slot only when its tunnel is
+//! ready. [`Limit::dial_ahead`](crate::Limit::dial_ahead) bounds this for a host, and
+//! [`GatewayClient::max_spare`] in all.
 //!
 //! # Racing
 //!
 //! When a rotating dial is among the slowest eighth, a second one is started, and whichever
 //! is ready first is used. The request is still sent once. See [`GatewayClient::race_budget`].
 
+mod body;
 mod cache;
+mod caller;
 mod connect;
-mod connections;
 mod dial;
 mod heads;
-mod http1;
 mod kept;
 mod liveness;
-mod obtain;
 mod open;
-mod opener;
-mod reach;
-mod reply;
+mod racing;
 #[cfg(feature = "reqwest")]
 mod reqwest;
 #[cfg(feature = "rustls")]
-pub(crate) mod rustls;
+mod rustls;
 mod service;
-mod spares;
+mod state;
 mod stream;
-mod supplier;
+mod transport;
 mod tunnel;
 
 #[cfg(feature = "reqwest")]
 pub use self::reqwest::ReqwestClient;
 #[cfg(feature = "rustls")]
-pub use self::rustls::{RustlsClient, RustlsFuture};
+pub use self::rustls::RustlsClient;
 pub use self::{
-    reply::ConnectReply,
+    body::ResponseBody,
+    connect::ConnectReply,
     service::{GatewayClient, ResponseFuture},
     stream::TunnelStream,
     tunnel::{Connecting, Tunnel},

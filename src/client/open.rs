@@ -1,6 +1,6 @@
 //! Opens one connection: to the gateway, and for `https://` on through it.
 
-use std::{future::poll_fn, sync::Arc};
+use std::{future::poll_fn, sync::Arc, time::Duration};
 
 use http::Uri;
 use hyper::rt::{Read, Write};
@@ -8,25 +8,31 @@ use tokio::time::{Instant, timeout_at};
 use tower_service::Service;
 
 use super::{
-    connect, dial,
+    caller,
+    connect::{self, ConnectReply, reach},
     liveness::Liveness,
-    opener::Dial,
-    reach::reach,
-    reply::ConnectReply,
     stream::{Link, Payer, TunnelStream},
 };
 use crate::{
-    BoxError, Class, Error, Party, Verdict,
-    attempt::Phase,
-    gateway::{account::Slot, pass::Pass},
+    BoxError, Class, Credentials, Error, Party, Verdict,
+    attempt::{Observers, Phase},
+    gateway::{account::Seat, pass::Pass},
     util::{host::is_plain_uri, time::later},
 };
 
-pub(super) async fn open<C>(
-    mut dialer: C,
-    dial: Dial,
-    slot: Arc<Slot>,
-) -> Result<TunnelStream<C::Response>, Error>
+/// All that one dial needs.
+#[derive(Clone)]
+pub(super) struct Dial {
+    pub(super) credentials: Credentials,
+    pub(super) target: Uri,
+    /// For reaching the gateway, and its reply to CONNECT.
+    pub(super) timeout: Duration,
+    pub(super) pass: Pass,
+    pub(super) seat: Arc<Seat>,
+    pub(super) observers: Observers,
+}
+
+pub(super) async fn open<C>(mut dialer: C, dial: Dial) -> Result<TunnelStream<C::Response>, Error>
 where
     C: Service<Uri, Error: Into<BoxError>, Future: Send> + Send + 'static,
     C::Response: Read + Write + Unpin + Send,
@@ -36,14 +42,14 @@ where
     let deadline = later(Instant::now(), timeout);
     let gateway = dial.credentials.gateway();
     let dialing = timeout_at(deadline, reach(&mut dialer, gateway.clone()));
-    let io = match dial::in_phase(Phase::Connecting, dialing).await {
+    let io = match caller::in_phase(Phase::Connecting, dialing).await {
         Ok(Ok(io)) => io,
         Ok(Err(cause)) => return Err(unreachable_gateway(gateway, cause, &pass)),
         Err(elapsed) => return Err(unreachable_gateway(gateway, elapsed.into(), &pass)),
     };
     let link = Link {
         client: None,
-        slot,
+        seat: dial.seat,
         payer: Payer::new(dial.observers),
         liveness: Liveness::new(dialer, gateway.clone()),
         forwards,
@@ -56,11 +62,11 @@ where
 
     let authorization = dial.credentials.proxy_authorization();
     let opening = connect::connect(stream.io(), &dial.target, authorization);
-    let Ok(opened) = dial::in_phase(Phase::Tunneling, timeout_at(deadline, opening)).await else {
+    let Ok(opened) = caller::in_phase(Phase::Tunneling, timeout_at(deadline, opening)).await else {
         // A timeout can mean that one exit has hung, or that the whole gateway has.
         if pass.account().has_worked() {
             let check = poll_fn(|cx| stream.io().poll_liveness(cx));
-            let checked = dial::in_phase(Phase::Tunneling, check).await;
+            let checked = caller::in_phase(Phase::Tunneling, check).await;
             checked.map_err(Error::new)?;
         }
         let why = format!("the gateway did not reply to CONNECT within {timeout:?}");
@@ -83,8 +89,8 @@ fn unreachable_gateway(gateway: &Uri, cause: BoxError, pass: &Pass) -> Error {
     );
     // Once the gateway has worked, the configuration is known to be right, so the fault may be
     // temporary.
-    if verdict.class == Class::Terminal && !verdict.refused && !pass.account().has_worked() {
-        let hint = if verdict.bad_certificate {
+    if verdict.class == Class::Terminal && verdict.is_attempt() && !pass.account().has_worked() {
+        let hint = if verdict.has_bad_certificate() {
             "the transport's root certificates must include the gateway's"
         } else {
             "for an https:// gateway, give `Tunnel::over` a TLS connector that trusts it"

@@ -1,26 +1,25 @@
 //! A connection to the gateway, with its bytes counted.
 
 use std::{
-    cell::Cell,
     io::{self, IoSlice},
-    pin::{Pin, pin},
+    pin::Pin,
     sync::Arc,
     task::{Context, Poll, Waker, ready},
 };
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::Bytes;
 use hyper::rt::{Read, ReadBufCursor, Write};
 use hyper_util::{
     client::legacy::connect::{Connected, Connection},
     rt::TokioIo,
 };
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::{connections::Connections, liveness::Liveness, reply::ConnectReply};
+use super::{connect::ConnectReply, liveness::Liveness, state::ClientState};
 use crate::{
     attempt::{Observer, Observers},
-    gateway::account::Slot,
+    gateway::account::Seat,
     util::opaque_debug,
 };
 
@@ -28,15 +27,6 @@ use crate::{
 /// HTTP/2 settings take far less.
 const MAX_READ_AHEAD: usize = 16 * 1024;
 const READ_AHEAD_STEP: usize = 1024;
-/// rustls reads 4 KiB at a time, which would take a system call for each. So this much is read at
-/// once, and what it has no room for yet is kept.
-const READ_SIZE: usize = 32 * 1024;
-
-thread_local! {
-    /// Where the thread's connections read to. It is used again once those bytes have been passed on.
-    static READ_SPACE: Cell<BytesMut> = Cell::new(BytesMut::new());
-}
-
 /// A connection through the gateway, made by [`Tunnel`](super::Tunnel).
 pub struct TunnelStream<T> {
     // hyper's read buffer cannot say how much was read without `unsafe`. tokio's can.
@@ -46,7 +36,7 @@ pub struct TunnelStream<T> {
 opaque_debug!(TunnelStream<T>);
 
 pub(super) struct Counted<T> {
-    // Declared first, so that the socket is closed before its slot is freed.
+    // Declared first, so that the socket is closed before its seat is freed.
     io: TokioIo<T>,
     pub(super) link: Link,
     /// Bytes that have been read and paid for, and not yet passed on.
@@ -60,8 +50,8 @@ pub(super) struct Counted<T> {
 /// What ties a connection to its client and its account.
 pub(super) struct Link {
     /// There is none until a client has taken the connection.
-    pub(super) client: Option<Arc<Connections>>,
-    pub(super) slot: Arc<Slot>,
+    pub(super) client: Option<Arc<ClientState>>,
+    pub(super) seat: Arc<Seat>,
     pub(super) payer: Payer,
     pub(super) liveness: Liveness,
     /// Whether the gateway forwards each request, rather than tunnelling.
@@ -70,8 +60,8 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub(super) fn join(&mut self, client: &Arc<Connections>) {
-        client.opened();
+    pub(super) fn join(&mut self, client: &Arc<ClientState>) {
+        client.on_open();
         self.client = Some(client.clone());
     }
 }
@@ -116,7 +106,7 @@ impl<T> TunnelStream<T> {
 impl<T> Drop for Counted<T> {
     fn drop(&mut self) {
         if let Some(client) = &self.link.client {
-            client.closed();
+            client.on_close();
         }
     }
 }
@@ -140,7 +130,7 @@ impl<T> Counted<T> {
     }
 
     fn check_spend(&self) -> io::Result<()> {
-        let spend = &self.link.slot.account().spend;
+        let spend = &self.link.seat.account().spend;
         spend.check_under_way().map_err(io::Error::other)
     }
 
@@ -169,29 +159,6 @@ impl<T> Counted<T> {
 }
 
 impl<T: Read + Unpin> Counted<T> {
-    /// Returns no bytes at the end of the connection.
-    fn poll_read_socket(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Bytes>> {
-        self.check_spend()?;
-        let mut space = READ_SPACE.take();
-        space.reserve(READ_SIZE);
-        let polled = pin!(self.io.read_buf(&mut space)).poll(cx);
-        let read = (!space.is_empty()).then(|| space.split().freeze());
-        READ_SPACE.set(space);
-        let result = ready!(polled);
-        let read = read.unwrap_or_default();
-        if read.is_empty() {
-            // A connection that has ended stays so, so it can be read again after this wait.
-            ready!(self.poll_liveness(cx))?;
-            if let Some(kind) = self.broken {
-                return Poll::Ready(Err(kind.into()));
-            }
-        } else {
-            self.link.liveness = Liveness::Up;
-            self.link.payer.charge(read.len());
-        }
-        Poll::Ready(result.map(|_| read))
-    }
-
     /// Moves whatever has arrived to `unread`. Returns whether the connection has ended.
     pub(super) fn read_ahead(&mut self) -> bool {
         let mut cx = Context::from_waker(Waker::noop());
@@ -217,17 +184,23 @@ impl<T: Read + Unpin> AsyncRead for Counted<T> {
         cx: &mut Context<'_>,
         buf: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if self.unread.is_empty() {
-            self.unread = ready!(self.poll_read_socket(cx))?;
+        if !self.unread.is_empty() {
+            let count = self.unread.len().min(buf.remaining());
+            buf.put_slice(&self.unread.split_to(count));
+            return Poll::Ready(Ok(()));
         }
-        let count = self.unread.len().min(buf.remaining());
-        buf.put_slice(&self.unread[..count]);
-        self.unread.advance(count);
-        if self.unread.is_empty() {
-            // An idle connection holds no buffer.
-            self.unread = Bytes::new();
+        self.check_spend()?;
+        let before = buf.filled().len();
+        let result = ready!(Pin::new(&mut self.io).poll_read(cx, buf));
+        let count = buf.filled().len() - before;
+        if count > 0 {
+            self.link.liveness = Liveness::Up;
+            self.link.payer.charge(count);
+            return Poll::Ready(result);
         }
-        Poll::Ready(Ok(()))
+        // A connection that has ended stays so, so it can be read again after this wait.
+        ready!(self.poll_liveness(cx))?;
+        Poll::Ready(self.broken.map_or(result, |kind| Err(kind.into())))
     }
 }
 
@@ -247,10 +220,6 @@ impl<T: Write + Unpin> AsyncWrite for Counted<T> {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        // A plain write takes a shorter way through the kernel.
-        if let [only] = bufs {
-            return self.poll_write(cx, only);
-        }
         self.check_spend()?;
         let result = ready!(Pin::new(&mut self.io).poll_write_vectored(cx, bufs));
         let offered = bufs.iter().map(|buf| buf.len()).sum();

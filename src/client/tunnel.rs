@@ -6,14 +6,13 @@ use std::{
 use http::Uri;
 use hyper::rt::{Read, Write};
 use hyper_util::client::legacy::connect::HttpConnector;
-use parking_lot::Mutex;
+
 use tower_service::Service;
 
 use super::{
-    obtain::{Openers, Owner},
+    dial::{Dialer, Opened},
     open::open,
-    opener::Opener,
-    stream::TunnelStream,
+    stream::{Link, TunnelStream},
 };
 use crate::{
     BoxError, Credentials, Error,
@@ -26,41 +25,38 @@ use crate::{
 /// connects to the gateway and has hyper send requests in absolute form.
 #[derive(Clone, Debug)]
 pub struct Tunnel<C = HttpConnector> {
-    dialer: C,
-    pub(super) owner: Owner,
+    connector: C,
+    pub(super) dialer: Dialer,
 }
 
 impl Tunnel {
-    pub(super) fn new(owner: Owner) -> Self {
-        let mut dialer = HttpConnector::new();
-        dialer.set_nodelay(true);
-        Self { dialer, owner }
+    pub(super) fn new(dialer: Dialer) -> Self {
+        let mut connector = HttpConnector::new();
+        connector.set_nodelay(true);
+        Self { connector, dialer }
     }
 }
 
 impl<C> Tunnel<C> {
     /// Reaches the gateway with a connector of your own: one with another resolver or other socket
     /// options, or a TLS connector for an `https://` gateway.
-    ///
-    /// A tunnel that is [dialled ahead](crate::client#dialling-ahead) goes over the connector that
-    /// was last used for the same gateway, which may have been built for another identity.
-    pub fn over<D>(self, dialer: D) -> Tunnel<D> {
+    pub fn over<D>(self, connector: D) -> Tunnel<D> {
         Tunnel {
-            dialer,
-            owner: self.owner,
+            connector,
+            dialer: self.dialer,
         }
     }
 
     /// Whether the site has refused HTTP/2 with `HTTP_1_1_REQUIRED`. The client should then offer
     /// only HTTP/1.1 in its TLS handshake, or else its requests fail as `Terminal`.
     pub fn requires_http1(&self) -> bool {
-        self.owner.connections.requires_http1()
+        self.dialer.client.requires_http1
     }
 
     /// The identity's credentials, for a client that speaks to proxies by itself.
     pub fn credentials(&self) -> &Credentials {
-        self.owner.connections.mark_credentials_read();
-        &self.owner.credentials
+        self.dialer.client.on_credentials_read();
+        &self.dialer.credentials
     }
 }
 
@@ -78,17 +74,29 @@ where
     }
 
     fn call(&mut self, target: Uri) -> Self::Future {
-        // The lock is there only to make the opener `Sync`.
-        let dialer = Mutex::new(self.dialer.clone());
-        let opener = Opener::new(move |dial, slot| open(dialer.lock().clone(), dial, slot));
-        let openers = Openers {
-            own: opener.clone(),
-            shared: opener,
+        let connector = self.connector.clone();
+        let dialer = self.dialer.clone();
+        let mut start = move |dial| -> BoxFuture<_> {
+            let opening = open(connector.clone(), dial);
+            Box::pin(async { Ok(opening.await?) })
         };
-        let owner = self.owner.clone();
         Connecting(Box::pin(async move {
-            owner.connect(&openers, target).await.map_err(Error::new)
+            dialer.connect(target, &mut start).await.map_err(Error::new)
         }))
+    }
+}
+
+impl<T: Read + Unpin + Send + 'static> Opened for TunnelStream<T> {
+    fn link(&mut self) -> &mut Link {
+        &mut self.io().link
+    }
+
+    fn is_closed(&mut self) -> bool {
+        // In HTTP and in TLS the client speaks first, so any data that has arrived means that the
+        // peer is closing.
+        let io = self.io();
+        let known = io.unread.len();
+        io.read_ahead() || io.unread.len() > known
     }
 }
 

@@ -21,14 +21,14 @@ use crate::{
     attempt::marks::{Applied, CanaryMark, Omitted},
     attempt::repeat::{copy_request, is_repeatable},
     settings::PerHost,
-    util::{self, BoxFuture, Handle, inner_accessors, opaque_debug, polled_after_completion},
+    util::{self, BoxFuture, inner_accessors, opaque_debug, polled_after_completion},
 };
 
 /// Parks requests that have failed. See the [module docs](crate::dead_letter).
 #[derive(Clone, Debug)]
 pub struct DeadLetter<S, C = CloneBody> {
     pub(super) inner: S,
-    pub(super) settings: Handle<PerHost<ParkingValues>>,
+    pub(super) settings: Arc<PerHost<ParkingValues>>,
     pub(super) queue: Option<DeadLetterQueue>,
     pub(super) copy: C,
 }

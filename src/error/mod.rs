@@ -12,7 +12,7 @@ pub use self::kind::{ErrorKind, Reason};
 use crate::{
     Bill, BoxError, Class, Party, Scope, Verdict,
     util::{time::later, url::redact_urls},
-    verdict::failure,
+    verdict::{Disposition, failure},
 };
 
 /// The minimum interval between two tries at an open route, however many requests wait for it.
@@ -235,7 +235,7 @@ impl Error {
             Class::Transient
         };
         let verdict = Verdict {
-            refused: true,
+            disposition: Disposition::Refused,
             ..Verdict::new(class, Party::Local, why)
         };
         Self::judged(verdict).with_kind(kind)
@@ -260,7 +260,7 @@ impl Error {
 
     /// Marks an error that was copied from another request's failure. This one was never sent.
     pub(crate) fn not_attempted(mut self) -> Self {
-        self.0.verdict.refused = true;
+        self.0.verdict.disposition = Disposition::Refused;
         self.0.verdict.sent = false;
         self
     }

@@ -1,9 +1,8 @@
 //! The state that all requests of one account share, and the queue for its connections.
 
 use std::{
-    pin::Pin,
-    sync::Arc,
-    task::{Context, Poll, ready},
+    sync::{Arc, Weak},
+    time::Duration,
 };
 
 use parking_lot::{Mutex, MutexGuard};
@@ -11,7 +10,7 @@ use smol_str::SmolStr;
 use tokio::{
     sync::{Notify, oneshot},
     task::JoinHandle,
-    time::{Instant, timeout_at},
+    time::{Instant, sleep, timeout_at},
 };
 
 use super::{
@@ -19,13 +18,27 @@ use super::{
     cause::Cause,
     health::{Failure, FailureAction, Gate, Health, Ticket},
     password::{Secret, same},
-    pools::{Pools, RECLAIM_INTERVAL},
     queue::Queue,
     spend::Spend,
     status::{GatewayState, GatewayStatus},
     targets::{Needs, Target},
 };
-use crate::{Error, Verdict, store::Fleet, util::time::FOREVER};
+use crate::{Attempt, Error, Verdict, store::Fleet, util::time::FOREVER};
+
+/// How long a request that waits for its host's slot may at first keep a permit that others want.
+pub(crate) const FIRST_PATIENCE: Duration = Duration::from_secs(1);
+/// How often idle connections are looked for, while requests wait for room. This leaves time for
+/// the previous batch to close.
+const RECLAIM_INTERVAL: Duration = Duration::from_millis(20);
+/// After a request has waited this long for room, sessions in use close their connections too.
+const RECLAIM_BUSY_AFTER: Duration = Duration::from_secs(2);
+
+/// A transport that keeps connections between requests, and can close some to make room.
+pub(crate) trait Reclaim: Send + Sync {
+    /// Closes about `count` idle connections. If it has none and this is `urgent`, it releases some
+    /// that are in use, which close when their requests end.
+    fn reclaim(&self, count: usize, urgent: bool);
+}
 
 pub(crate) struct Account {
     pub(crate) spend: Spend,
@@ -37,13 +50,12 @@ pub(crate) struct Account {
 
 struct State {
     health: Health,
-    /// The slots that exist: connections that are open or being opened.
+    /// The seats that exist: connections that are open or being opened.
     held: usize,
     queue: Queue<Waiter>,
     /// The task that serves the queue. It ends when the queue is empty.
     server: Option<JoinHandle<()>>,
-    /// Transports that keep connections between requests. They ask for a slot when they dial.
-    pools: Pools,
+    keepers: Vec<Weak<dyn Reclaim>>,
     /// The latest failure that was attributed to the gateway.
     trouble: Option<Verdict>,
     /// The password of the latest refusal, if its source can change.
@@ -61,15 +73,13 @@ struct Waiter {
 #[derive(Default)]
 pub(crate) struct Permit {
     pub(super) dial: Option<Dial>,
+    /// The connection that is opened under it shares this.
     #[cfg_attr(not(feature = "hyper"), expect(dead_code, reason = "it is only held"))]
-    pub(super) slot: Option<Slot>,
-    /// The slot moves here when a connection asks for it.
-    #[cfg(feature = "hyper")]
-    pub(super) shared_slot: Option<Arc<Slot>>,
+    pub(super) seat: Option<Arc<Seat>>,
 }
 
-/// One of the account's connections. Dropping it makes room for another.
-pub(crate) struct Slot {
+/// Room for one of the account's connections. Dropping it makes room for another.
+pub(crate) struct Seat {
     account: Arc<Account>,
     /// The host that the queue counts it for.
     counted_for: Option<SmolStr>,
@@ -84,11 +94,10 @@ pub(super) struct Dial {
 }
 
 /// A place in the queue. Dropping it leaves the queue.
-pub(super) struct Waiting {
-    account: Arc<Account>,
+struct Waiting<'a> {
+    account: &'a Account,
     host: SmolStr,
     id: u64,
-    receiver: oneshot::Receiver<Result<Permit, Error>>,
 }
 
 impl Account {
@@ -104,7 +113,7 @@ impl Account {
                 held: 0,
                 queue: Queue::default(),
                 server: None,
-                pools: Pools::default(),
+                keepers: Vec::new(),
                 trouble: None,
                 refused_password: None,
                 status,
@@ -113,26 +122,51 @@ impl Account {
         })
     }
 
-    /// Returns a permit if one is available without waiting.
-    pub(crate) fn try_admit(
+    /// Waits for a permit. If it must wait, `attempt` leaves its host's slot to other requests.
+    pub(crate) async fn acquire(
         self: &Arc<Self>,
         target: &Target,
         needs: Needs,
-    ) -> Result<Option<Permit>, Error> {
+        attempt: Option<&Attempt>,
+    ) -> Result<Permit, Error> {
+        if let Some(permit) = self.try_admit(target, needs)? {
+            return Ok(permit);
+        }
+        if let Some(attempt) = attempt {
+            attempt.leave_slot();
+        }
+        let (sender, receiver) = oneshot::channel();
+        let _waiting = self.join_queue(target, sender);
+        // The sender is dropped unanswered only if the runtime is shutting down.
+        let permit = receiver
+            .await
+            .map_err(|closed| Error::new(closed).unsent())??;
+        self.spend.check()?;
+        Ok(permit)
+    }
+
+    /// Waits until other requests want a permit, looking each time that `patience` has passed.
+    pub(crate) async fn is_wanted(&self, patience: Duration) {
+        loop {
+            sleep(patience.min(FOREVER)).await;
+            if !self.state.lock().queue.is_empty() {
+                return;
+            }
+        }
+    }
+
+    /// Returns a permit if one is available without waiting.
+    fn try_admit(self: &Arc<Self>, target: &Target, needs: Needs) -> Result<Option<Permit>, Error> {
         self.spend.check()?;
         let now = Instant::now();
         let mut state = self.lock_at(now);
-        if needs.sticky && !state.pools.is_empty() {
-            // The transport asks for a slot if it has to dial.
+        if needs.may_reuse {
             if !needs.plain {
                 return Ok(Some(Permit::default()));
             }
             if !state.health.is_in_doubt() {
                 let dial = Some(self.begin_dial(&mut state, 0, now));
-                return Ok(Some(Permit {
-                    dial,
-                    ..Permit::default()
-                }));
+                return Ok(Some(Permit { dial, seat: None }));
             }
         }
         // On `http://`, the gateway may have barred only some of the host's URLs.
@@ -151,26 +185,36 @@ impl Account {
         Ok(Some(self.grant_at_once(&mut state, target, now)))
     }
 
-    /// Returns a permit for a dial that no request needs yet, if the account has room to spare.
+    /// Whether a request that has no slot yet may dial.
     #[cfg(feature = "hyper")]
-    pub(super) fn try_admit_spare(
-        self: &Arc<Self>,
-        target: &Target,
-        is_rival: bool,
-    ) -> Option<Permit> {
+    pub(super) fn has_room_for_spare(&self, target: &Target) -> bool {
+        let now = Instant::now();
+        self.has_room(&self.lock_at(now), target, false, now)
+    }
+
+    /// Returns a permit for a request's second dial, if the account has room to spare.
+    #[cfg(feature = "hyper")]
+    pub(super) fn try_admit_rival(self: &Arc<Self>, target: &Target) -> Option<Permit> {
         let now = Instant::now();
         let mut state = self.lock_at(now);
-        let has_room = !self.spend.is_nearly_spent()
-            && state.queue.is_empty()
-            && state.health.allows_spare(target, state.held, is_rival, now);
+        let has_room = self.has_room(&state, target, true, now);
         has_room.then(|| self.grant_at_once(&mut state, target, now))
     }
 
-    /// Joins the queue for a permit.
-    pub(super) fn wait(self: &Arc<Self>, target: &Target) -> Waiting {
+    #[cfg(feature = "hyper")]
+    fn has_room(&self, state: &State, target: &Target, is_rival: bool, now: Instant) -> bool {
+        !self.spend.is_nearly_spent()
+            && state.queue.is_empty()
+            && state.health.allows_spare(target, state.held, is_rival, now)
+    }
+
+    fn join_queue(
+        self: &Arc<Self>,
+        target: &Target,
+        sender: oneshot::Sender<Result<Permit, Error>>,
+    ) -> Waiting<'_> {
         let host = SmolStr::new(target.host.as_str());
         tracing::trace!(target: "tower_egress", %host, "waiting for the gateway");
-        let (sender, receiver) = oneshot::channel();
         let waiter = Waiter {
             host: host.clone(),
             since: Instant::now(),
@@ -182,17 +226,18 @@ impl Account {
             state.server = Some(tokio::spawn(self.clone().serve_queue()));
         }
         Waiting {
-            account: self.clone(),
+            account: self,
             host,
             id,
-            receiver,
         }
     }
 
     /// Notes that a transport keeps connections, and will close them when asked.
     #[cfg(feature = "hyper")]
-    pub(crate) fn add_pool(&self, pool: std::sync::Weak<dyn super::pools::Reclaim>) {
-        self.state.lock().pools.add(pool);
+    pub(super) fn add_keeper(&self, keeper: Weak<dyn Reclaim>) {
+        let keepers = &mut self.state.lock().keepers;
+        keepers.retain(|known| known.strong_count() > 0 && !known.ptr_eq(&keeper));
+        keepers.push(keeper);
     }
 
     #[cfg(feature = "hyper")]
@@ -264,8 +309,10 @@ impl Account {
                 Step::Sleep(until) => until,
                 Step::Reclaim { .. } if now < next_reclaim => next_reclaim,
                 Step::Reclaim { count, since } => {
-                    let pools = self.state.lock().pools.clone();
-                    pools.reclaim(count, now - since);
+                    let keepers = self.state.lock().keepers.clone();
+                    for keeper in keepers.iter().filter_map(Weak::upgrade) {
+                        keeper.reclaim(count, now - since >= RECLAIM_BUSY_AFTER);
+                    }
                     next_reclaim = now + RECLAIM_INTERVAL;
                     next_reclaim
                 }
@@ -288,7 +335,7 @@ impl Account {
             Gate::Closed(until) => return Step::Sleep(until),
             Gate::NoRoom(until) => {
                 let count = (state.queue.len()).saturating_sub(state.health.capacity().lingering());
-                if count == 0 || state.pools.is_empty() {
+                if count == 0 || state.keepers.is_empty() {
                     return Step::Sleep(until.unwrap_or(now + FOREVER));
                 }
                 return Step::Reclaim { count, since };
@@ -324,16 +371,11 @@ impl Account {
     ) -> Permit {
         state.held += 1;
         let dial = Some(self.begin_dial(state, state.held, now));
-        let slot = Some(Slot {
+        let seat = Some(Arc::new(Seat {
             account: self.clone(),
             counted_for,
-        });
-        Permit {
-            dial,
-            slot,
-            #[cfg(feature = "hyper")]
-            shared_slot: None,
-        }
+        }));
+        Permit { dial, seat }
     }
 
     fn begin_dial(self: &Arc<Self>, state: &mut State, load: usize, now: Instant) -> Dial {
@@ -453,13 +495,13 @@ impl Drop for Dial {
 }
 
 #[cfg(feature = "hyper")]
-impl Slot {
+impl Seat {
     pub(crate) fn account(&self) -> &Account {
         &self.account
     }
 }
 
-impl Drop for Slot {
+impl Drop for Seat {
     fn drop(&mut self) {
         let mut state = self.account.state.lock();
         state.held -= 1;
@@ -473,25 +515,7 @@ impl Drop for Slot {
     }
 }
 
-impl Waiting {
-    pub(super) fn is_answered(&self) -> bool {
-        !self.receiver.is_empty()
-    }
-}
-
-impl Future for Waiting {
-    type Output = Result<Permit, Error>;
-
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let answer = ready!(Pin::new(&mut self.receiver).poll(cx));
-        // The sender is dropped unanswered only if the runtime is shutting down.
-        let permit = answer.map_err(|closed| Error::new(closed).unsent())??;
-        self.account.spend.check()?;
-        Poll::Ready(Ok(permit))
-    }
-}
-
-impl Drop for Waiting {
+impl Drop for Waiting<'_> {
     fn drop(&mut self) {
         let waiter = self.account.state.lock().queue.remove(&self.host, self.id);
         if waiter.is_some() {

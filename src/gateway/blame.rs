@@ -30,7 +30,7 @@ pub(crate) fn explain(
 /// The status of the gateway's answer to this very request.
 pub(crate) fn gateways_status(error: &Error) -> Option<StatusCode> {
     let verdict = error.verdict();
-    (verdict.status).filter(|_| verdict.party == Party::Gateway && !verdict.refused)
+    (verdict.status).filter(|_| verdict.party == Party::Gateway && verdict.is_attempt())
 }
 
 pub(crate) fn cause_of(error: &Error, gateway: &Gateway) -> Option<Cause> {
@@ -45,7 +45,7 @@ pub(crate) fn cause_of(error: &Error, gateway: &Gateway) -> Option<Cause> {
     out_of_sockets.then_some(Cause::OutOfSockets)
 }
 
-/// Reports to the account the failure of a dial that no request was waiting on.
+/// Reports to the account the failure of a dial whose request has another.
 #[cfg(feature = "hyper")]
 pub(crate) fn report(error: Error, pass: &super::pass::Pass, credentials: &Credentials) {
     use secrecy::ExposeSecret;
@@ -54,7 +54,7 @@ pub(crate) fn report(error: Error, pass: &super::pass::Pass, credentials: &Crede
     let password = gateway.password.known();
     let secret = password.as_ref().map_or("", |it| it.expose_secret());
     let error = explain(error, gateway, credentials, secret);
-    tracing::debug!(target: "tower_egress", host = pass.host(), %error, "a spare dial failed");
+    tracing::debug!(target: "tower_egress", host = pass.host(), %error, "one of a request's dials failed");
     // A refused password may have changed since. A request finds that out, by reading its source.
     let can_change = gateway.password.fixed().is_none();
     if let Some(cause) = cause_of(&error, gateway)

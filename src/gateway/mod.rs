@@ -4,7 +4,7 @@ pub(crate) mod account;
 pub(crate) mod address;
 pub(crate) mod answer;
 pub(crate) mod blame;
-pub(crate) mod body_meter;
+
 mod capacity;
 pub(crate) mod cause;
 pub(crate) mod health;
@@ -13,11 +13,10 @@ pub(crate) mod meter;
 pub(crate) mod pass;
 pub(crate) mod password;
 pub(crate) mod plan;
-pub(crate) mod pools;
+
 mod queue;
 pub(crate) mod recent;
 pub(crate) mod spend;
 pub(crate) mod status;
 pub(crate) mod targets;
 pub(crate) mod template;
-pub(crate) mod wait;

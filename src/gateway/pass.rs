@@ -11,27 +11,31 @@ use std::{
 use parking_lot::Mutex;
 
 #[cfg(feature = "hyper")]
-use super::{account::Slot, targets::Needs, wait::PermitWait};
+use super::account::{Reclaim, Seat};
 use super::{
     account::{Account, Permit},
     cause::Cause,
     health::FailureAction,
     meter::Meter,
     password::Secret,
-    targets::Target,
+    targets::{Needs, Target},
 };
-use crate::{Verdict, attempt::Observer};
+use crate::{Attempt, Error, Verdict, attempt::Observer};
 
 /// Holds an attempt's meter, and its permit while the request is with the transport. Clones share it.
 ///
-/// `GatewayClient` moves the slot to the connection that it opens, and reports the reply to CONNECT
-/// as it comes. With any other transport, the slot is held until the response's head arrives.
+/// `GatewayClient` moves the seat to the connection that it opens, and reports the reply to CONNECT
+/// as it comes. With any other transport, the seat is held until the response's head arrives.
 #[derive(Clone)]
 pub(crate) struct Pass(Arc<Inner>);
 
+#[cfg_attr(not(feature = "hyper"), allow(dead_code))]
 struct Inner {
     meter: Meter,
     target: Target,
+    needs: Needs,
+    /// Shared by the requests of one service.
+    keeps_connections: Arc<AtomicBool>,
     credentials_taken: AtomicBool,
     /// `None` once the attempt has ended.
     permit: Mutex<Option<Permit>>,
@@ -44,10 +48,18 @@ impl Observer for Inner {
 }
 
 impl Pass {
-    pub(crate) fn new(meter: Meter, target: Target, permit: Permit) -> Self {
+    pub(crate) fn new(
+        meter: Meter,
+        target: Target,
+        needs: Needs,
+        permit: Permit,
+        keeps_connections: Arc<AtomicBool>,
+    ) -> Self {
         Self(Arc::new(Inner {
             meter,
             target,
+            needs,
+            keeps_connections,
             credentials_taken: AtomicBool::new(false),
             permit: Mutex::new(Some(permit)),
         }))
@@ -61,9 +73,9 @@ impl Pass {
         &self.0.meter
     }
 
-    /// The meter, as an observer of the attempt.
-    pub(crate) fn shared_meter(&self) -> Arc<dyn Observer> {
-        self.0.clone()
+    /// Has the attempt's bytes charged.
+    pub(crate) fn meter_attempt(&self, attempt: &Attempt) {
+        attempt.observe(self.0.clone());
     }
 
     pub(crate) fn host(&self) -> &str {
@@ -84,7 +96,7 @@ impl Pass {
         Some(permit.as_ref()?.dial.as_ref()?.began.elapsed())
     }
 
-    /// Reports that the gateway has opened a tunnel, or passed a response on. The slot is then the
+    /// Reports that the gateway has opened a tunnel, or passed a response on. The seat is then the
     /// connection's alone.
     pub(crate) fn served(&self) {
         let permit = self.take();
@@ -93,7 +105,7 @@ impl Pass {
         }
     }
 
-    /// Reports that the gateway has accepted the request, which keeps its slot.
+    /// Reports that the gateway has accepted the request, which keeps its seat.
     #[cfg(any(feature = "reqwest", feature = "test-util"))]
     pub(crate) fn accepted(&self) {
         let dial = (self.0.permit.lock().as_mut()).and_then(|permit| permit.dial.take());
@@ -111,7 +123,7 @@ impl Pass {
     ) -> FailureAction {
         let permit = self.take();
         let dial = permit.dial.unwrap_or_else(|| self.account().late_dial());
-        // The slot is freed afterwards, so that nobody takes it before the limit has been cut.
+        // The seat is freed afterwards, so that nobody takes it before the limit has been cut.
         dial.failed(&self.0.target, cause, verdict, password)
     }
 
@@ -129,43 +141,59 @@ impl Pass {
 
 #[cfg(feature = "hyper")]
 impl Pass {
-    /// Returns a slot for a new connection, and waits for one if the request has none to spare.
-    /// `attempt` is stalled meanwhile.
-    pub(crate) async fn slot(
-        &self,
-        plain: bool,
-        attempt: Option<crate::Attempt>,
-    ) -> Result<Arc<Slot>, crate::Error> {
+    /// Returns a seat for a new connection, and waits for one if the request has none to spare.
+    /// `attempt` leaves its host's slot meanwhile.
+    pub(crate) async fn seat(&self, attempt: Option<&Attempt>) -> Result<Arc<Seat>, Error> {
         let account = self.account();
         account.spend.check()?;
-        if let Some(slot) = self.unused_slot() {
-            return Ok(slot);
+        if let Some(seat) = self.unused_seat() {
+            return Ok(seat);
         }
-        let needs = Needs {
-            sticky: false,
-            plain,
-            canary: false,
-        };
         self.release();
-        let target = &self.0.target;
-        let mut wait = PermitWait::default();
-        let permit =
-            std::future::poll_fn(|cx| wait.poll(account, target, needs, attempt.as_ref(), cx));
-        let mut permit = permit.await?;
-        let slot = crate::util::required(permit.share_slot())?;
+        let needs = Needs {
+            may_reuse: false,
+            ..self.0.needs
+        };
+        let permit = account.acquire(&self.0.target, needs, attempt).await?;
+        let seat = permit.seat.clone();
         if let Some(ours) = &mut *self.0.permit.lock() {
             *ours = permit;
         }
-        Ok(slot)
+        crate::util::required(seat)
     }
 
-    /// Returns a pass and a slot for a spare dial to the same target, if the account has room.
-    pub(crate) fn for_spare(&self, is_rival: bool) -> Option<(Self, Arc<Slot>)> {
-        let Inner { meter, target, .. } = &*self.0;
-        let mut permit = meter.account.try_admit_spare(target, is_rival)?;
-        let slot = permit.share_slot()?;
-        let pass = Self::new(meter.clone(), target.clone(), permit);
-        Some((pass, slot))
+    /// Returns a pass and a seat for another dial to the same target, if the account has room.
+    pub(crate) fn for_rival(&self) -> Option<(Self, Arc<Seat>)> {
+        let Inner {
+            meter,
+            target,
+            needs,
+            ..
+        } = &*self.0;
+        let permit = meter.account.try_admit_rival(target)?;
+        let seat = permit.seat.clone()?;
+        let pass = Self::new(
+            meter.clone(),
+            target.clone(),
+            *needs,
+            permit,
+            Arc::default(),
+        );
+        Some((pass, seat))
+    }
+
+    pub(crate) fn has_room_for_spare(&self) -> bool {
+        self.account().has_room_for_spare(&self.0.target)
+    }
+
+    /// Notes that the transport keeps connections, and will close them when asked.
+    pub(crate) fn add_keeper(&self, keeper: std::sync::Weak<dyn Reclaim>) {
+        self.account().add_keeper(keeper);
+        self.0.keeps_connections.store(true, Relaxed);
+    }
+
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 
     /// Releases the permit, for a request that cannot use it soon.
@@ -173,20 +201,35 @@ impl Pass {
         drop(self.take());
     }
 
-    fn unused_slot(&self) -> Option<Arc<Slot>> {
-        let slot = self.0.permit.lock().as_mut()?.share_slot()?;
-        // The permit holds one reference, and this is another.
-        (Arc::strong_count(&slot) == 2).then_some(slot)
+    fn unused_seat(&self) -> Option<Arc<Seat>> {
+        let permit = self.0.permit.lock();
+        let seat = permit.as_ref()?.seat.as_ref()?;
+        (Arc::strong_count(seat) == 1).then(|| seat.clone())
     }
 }
 
-#[cfg(feature = "hyper")]
-impl Permit {
-    /// Returns the slot, which the permit keeps too.
-    fn share_slot(&mut self) -> Option<Arc<Slot>> {
-        if let Some(slot) = self.slot.take() {
-            self.shared_slot = Some(Arc::new(slot));
+/// A response extension, with which `ClassifyLayer` charges a body and keeps it within the spending
+/// cap.
+#[derive(Clone)]
+pub(crate) struct BodyMeter {
+    pass: Pass,
+    /// The transport does not count its bytes, and the body's length was not declared.
+    estimates: bool,
+}
+
+impl BodyMeter {
+    pub(crate) fn new(pass: Pass, estimates: bool) -> Self {
+        Self { pass, estimates }
+    }
+
+    /// Notes that `count` more bytes of the body have been read.
+    pub(crate) fn add(&self, count: u64) {
+        if self.estimates {
+            self.pass.meter().on_bytes(count);
         }
-        self.shared_slot.clone()
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        self.pass.account().spend.check_under_way()
     }
 }

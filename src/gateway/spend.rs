@@ -122,11 +122,6 @@ impl Spend {
         counter.start_reporting();
     }
 
-    /// Whether [`sync`](Self::sync) must come before a send.
-    pub(crate) fn needs_sync(&self) -> bool {
-        self.out_of_date().is_some()
-    }
-
     /// Asks what the fleet has spent, unless that was read a moment ago.
     pub(crate) async fn sync(&self) -> Result<(), Error> {
         let Some((counter, shared)) = self.out_of_date() else {

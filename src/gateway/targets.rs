@@ -54,8 +54,8 @@ impl Target {
 /// What a request needs before it goes to the transport.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Needs {
-    /// It may find a connection of its session open.
-    pub(crate) sticky: bool,
+    /// It may find a connection open. If not, the transport asks for a permit when it dials.
+    pub(crate) may_reuse: bool,
     /// It is for an `http://` URL, so the gateway judges it even on an open connection.
     pub(crate) plain: bool,
     /// It is meant to find out the gateway's state, so it does not wait for a probe.

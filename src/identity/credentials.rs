@@ -1,6 +1,6 @@
 //! How credentials get from `GatewayAuthLayer` to a transport.
 
-use std::{fmt, sync::Weak};
+use std::{fmt, sync::Arc, sync::Weak};
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Uri};
@@ -11,14 +11,13 @@ use super::exit_state::ExitState;
 use crate::{
     Error, Lease, SessionId, Verdict,
     gateway::{pass::Pass, password::Secret},
-    util::Handle,
 };
 
 /// The proxy credentials for one request.
 ///
 /// `GatewayClient` handles these for you. A transport of your own calls [`take`](Self::take).
 #[derive(Clone)]
-pub struct Credentials(Handle<Inner>);
+pub struct Credentials(Arc<Inner>);
 
 struct Inner {
     gateway: Uri,
@@ -109,7 +108,7 @@ impl Credentials {
         match sticky.exit_header.as_ref().and_then(|name| reply.get(name)) {
             Some(address) if has_moved(address) => {
                 let why = "the gateway has swapped the session's exit";
-                Err(Error::judged(Verdict::exit_changed(why)))
+                Err(Error::judged(Verdict::to_resend(why)))
             }
             _ => Ok(()),
         }
@@ -137,7 +136,7 @@ impl Credentials {
         STANDARD.encode_string(pair.expose_secret(), &mut text);
         let mut header = HeaderValue::try_from(text).map_err(|e| Error::config(e.to_string()))?;
         header.set_sensitive(true);
-        Ok(Self(Handle::new(Inner {
+        Ok(Self(Arc::new(Inner {
             gateway,
             username,
             password,

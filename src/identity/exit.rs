@@ -14,17 +14,22 @@ use tokio::time::Instant;
 use super::{
     exit_state::ExitState,
     member::Member,
+    pool::Loan,
     session::{Generation, Session},
     strikes::Retirement,
 };
-use crate::{SessionId, Verdict};
+use crate::{Class, Error, SessionId, Verdict};
 
 /// The exit that `GatewayAuthLayer` chose for one attempt.
 ///
 /// Get it from [`Attempt::exit`](crate::Attempt::exit). A sticky or pooled one is in the response's
 /// extensions too.
 #[derive(Clone)]
-pub struct Exit(Kind);
+pub struct Exit {
+    kind: Kind,
+    /// How long the gateway keeps it unused.
+    idle_expiry: Duration,
+}
 
 #[derive(Clone)]
 enum Kind {
@@ -39,13 +44,14 @@ struct Sticky {
     id: SessionId,
     state: Arc<ExitState>,
     retirement: Retirement,
-    reported: AtomicBool,
+    /// A failure has been counted.
+    has_failed: AtomicBool,
 }
 
 impl Exit {
     /// The id of the session's generation. `None` for a rotating exit.
     pub fn session(&self) -> Option<SessionId> {
-        match &self.0 {
+        match &self.kind {
             Kind::Rotating => None,
             Kind::Sticky(sticky) => Some(sticky.id),
             Kind::Pooled(member) => Some(member.id),
@@ -64,11 +70,12 @@ impl Exit {
 
     /// Records a verdict on the exit, and retires its session if it has failed too often.
     ///
-    /// On a sticky lease, only the first report on an attempt counts. A session is retired once, however many of its
-    /// requests were blocked together.
-    pub fn report(&self, verdict: &Verdict) {
-        match &self.0 {
-            Kind::Sticky(sticky) if !sticky.reported.swap(true, Relaxed) => {
+    /// One attempt's failure counts once. A session is retired once, however many of its requests were
+    /// blocked together.
+    pub(crate) fn report(&self, verdict: &Verdict) {
+        let is_failure = verdict.class != Class::Ok;
+        match &self.kind {
+            Kind::Sticky(sticky) if !sticky.has_failed.fetch_or(is_failure, Relaxed) => {
                 let generation = sticky.generation.number;
                 (sticky.session).record(generation, verdict, sticky.retirement);
             }
@@ -77,9 +84,27 @@ impl Exit {
         }
     }
 
+    /// Fails if the session has lost this exit since it was chosen. If it has only expired, that
+    /// matters to a request with cookies alone.
+    pub(crate) fn check_unchanged(&self) -> Result<(), Error> {
+        let (Some(state), Some(expires)) = (self.state(), self.expires()) else {
+            return Ok(());
+        };
+        let now = Instant::now();
+        let has_expired = state.has_jar() && now >= expires;
+        if state.has_ended() || has_expired || state.swap(self.idle_expiry, now).is_some() {
+            let why = "the session lost its exit while the request waited";
+            return Err(Error::judged(Verdict::to_resend(why)));
+        }
+        Ok(())
+    }
+
     /// An exit that is used once.
     pub(crate) fn rotating() -> Self {
-        Self(Kind::Rotating)
+        Self {
+            kind: Kind::Rotating,
+            idle_expiry: Duration::MAX,
+        }
     }
 
     /// The exit that `session` has now.
@@ -89,23 +114,27 @@ impl Exit {
         idle_expiry: Duration,
     ) -> Self {
         let current = session.current(idle_expiry);
-        Self(Kind::Sticky(Arc::new(Sticky {
+        let kind = Kind::Sticky(Arc::new(Sticky {
             session,
             generation: current.generation,
             id: current.id,
             state: current.exit,
             retirement,
-            reported: AtomicBool::new(false),
-        })))
+            has_failed: AtomicBool::new(false),
+        }));
+        Self { kind, idle_expiry }
     }
 
-    pub(crate) fn pooled(member: Arc<Member>) -> Self {
-        Self(Kind::Pooled(member))
+    pub(crate) fn pooled(loan: &Loan) -> Self {
+        Self {
+            kind: Kind::Pooled(loan.member.clone()),
+            idle_expiry: loan.limits.idle_expiry,
+        }
     }
 
     /// The name of its session, if a pool generated it.
     pub(crate) fn pooled_name(&self) -> Option<&str> {
-        match &self.0 {
+        match &self.kind {
             Kind::Pooled(member) => Some(&member.name),
             _ => None,
         }
@@ -114,11 +143,11 @@ impl Exit {
     /// Whether it is a pooled session that has not served a page yet, while others in its pool
     /// have.
     pub(crate) fn is_on_trial(&self) -> bool {
-        matches!(&self.0, Kind::Pooled(member) if member.is_on_trial())
+        matches!(&self.kind, Kind::Pooled(member) if member.is_on_trial())
     }
 
     pub(crate) fn state(&self) -> Option<&Arc<ExitState>> {
-        match &self.0 {
+        match &self.kind {
             Kind::Rotating => None,
             Kind::Sticky(sticky) => Some(&sticky.state),
             Kind::Pooled(member) => Some(&member.exit),
@@ -126,7 +155,7 @@ impl Exit {
     }
 
     pub(crate) fn session_generation(&self) -> Option<Generation> {
-        match &self.0 {
+        match &self.kind {
             Kind::Rotating => None,
             Kind::Sticky(sticky) => Some(sticky.generation),
             Kind::Pooled(member) => Some(Generation {
@@ -137,7 +166,7 @@ impl Exit {
     }
 
     pub(crate) fn retire(&self, why: &str) {
-        match &self.0 {
+        match &self.kind {
             Kind::Rotating => {}
             Kind::Sticky(sticky) => sticky.session.retire(sticky.generation.number, why),
             Kind::Pooled(member) => member.retire(&why),

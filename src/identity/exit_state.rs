@@ -25,6 +25,8 @@ pub(crate) struct ExitState {
     /// Created on first use.
     jar: OnceLock<Arc<Jar>>,
     headers: OnceLock<HeaderMap>,
+    #[cfg(feature = "rustls")]
+    tls_sessions: OnceLock<rustls::client::Resumption>,
     /// The first value that the gateway sent in `exit_header`.
     address: OnceLock<HeaderValue>,
     last_used: Mutex<Option<Instant>>,
@@ -55,6 +57,15 @@ impl ExitState {
     /// The headers of this identity, which are made once.
     pub(crate) fn headers(&self, make: impl FnOnce() -> HeaderMap) -> &HeaderMap {
         self.headers.get_or_init(make)
+    }
+
+    /// The TLS sessions that this exit's connections share, and no other's.
+    #[cfg(feature = "rustls")]
+    pub(crate) fn tls_sessions(
+        &self,
+        new: impl FnOnce() -> rustls::client::Resumption,
+    ) -> rustls::client::Resumption {
+        self.tls_sessions.get_or_init(new).clone()
     }
 
     /// Notes that the gateway has seen the session.

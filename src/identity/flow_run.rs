@@ -50,8 +50,8 @@ impl Flow {
 /// One call of a flow's closure.
 pub(crate) struct FlowRun {
     pub(crate) flow: Arc<Flow>,
-    /// The generation that the first step was sent under.
-    pinned: OnceLock<Generation>,
+    /// The generation of its first step, and how many steps have been, or may yet be, sent under it.
+    pinned: Mutex<Option<(Generation, u32)>>,
     /// The session that a pool has lent it, until the run ends.
     loan: Mutex<Option<Arc<Loan>>>,
     ending: Mutex<Ending>,
@@ -80,7 +80,7 @@ impl FlowRun {
     pub(super) fn new(flow: Arc<Flow>) -> Self {
         Self {
             flow,
-            pinned: OnceLock::new(),
+            pinned: Mutex::default(),
             loan: Mutex::default(),
             ending: Mutex::new(Ending::Undecided),
             shutdown: Mutex::default(),
@@ -92,7 +92,11 @@ impl FlowRun {
         let Some(current) = exit.session_generation() else {
             return Ok(());
         };
-        let pinned = self.pinned.get_or_init(|| current);
+        let mut state = self.pinned.lock();
+        let (pinned, steps) = state.get_or_insert((current, 0));
+        *steps = steps.saturating_add(1);
+        let pinned = *pinned;
+        drop(state);
         let expired = Instant::now() >= pinned.expires;
         let retired = current.number != pinned.number;
         if !expired && !retired {
@@ -107,6 +111,15 @@ impl FlowRun {
             exit.retire(why);
         }
         Err(Error::local(ErrorKind::SessionRetired, why))
+    }
+
+    /// Notes that a step which has passed [`check`](Self::check) was not sent after all. A run that
+    /// has sent nothing is bound to no exit.
+    pub(crate) fn unpin(&self) {
+        self.pinned.lock().take_if(|(_, steps)| {
+            *steps -= 1;
+            *steps == 0
+        });
     }
 
     /// Returns the pooled session of the first step, borrowing it with `lend`. Fails if it has

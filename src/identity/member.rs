@@ -14,11 +14,6 @@ use tokio::time::Instant;
 use super::exit_state::ExitState;
 use crate::{Class, Party, Scope, SessionId, Verdict, util::time::later};
 
-/// Nine in ten exits are set up within this time. One that takes longer has probably stalled.
-const SETUP_TIME: Duration = Duration::from_secs(2);
-/// A session's successor is warmed this long before it is needed.
-const NOTICE: Duration = Duration::from_secs(3);
-
 /// How a pool's sessions are used.
 #[derive(Clone, Copy)]
 pub(crate) struct Limits {
@@ -28,37 +23,14 @@ pub(crate) struct Limits {
     pub(crate) idle_expiry: Duration,
 }
 
-/// A tunnel that a transport opens before the session's first request. Dropping it closes the
-/// tunnel.
-pub(crate) trait Warmup: Send + Sync {
-    fn progress(&self) -> Progress;
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-#[cfg_attr(not(feature = "hyper"), allow(dead_code))]
-pub(crate) enum Progress {
-    Dialling,
-    Ready,
-    /// The dial has failed, or its tunnel has been closed.
-    Lost,
-}
-
 /// How good a choice an idle session is, from worst to best.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Rank {
+pub(super) enum Standing {
+    /// It was blocked, but the cause may have been the host's rate limit.
     Doubted,
-    Dialling,
-    Warm,
-    Proven,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Standing {
     Untried,
     /// The site has served it.
     Proven,
-    /// It was blocked, but the cause may have been the host's rate limit.
-    Doubted,
 }
 
 pub(crate) struct Member {
@@ -67,7 +39,7 @@ pub(crate) struct Member {
     pub(crate) id: SessionId,
     pub(crate) expires: Instant,
     pub(crate) exit: Arc<ExitState>,
-    created: Instant,
+
     record: Mutex<Record>,
     /// How many sessions of its pool are proven.
     proven: Arc<AtomicUsize>,
@@ -76,7 +48,6 @@ pub(crate) struct Member {
 struct Record {
     standing: Standing,
     uses: u32,
-    warmup: Option<Box<dyn Warmup>>,
 }
 
 impl Member {
@@ -88,35 +59,19 @@ impl Member {
             name,
             expires,
             exit: ExitState::until(expires, ttl),
-            created: now,
+
             record: Mutex::new(Record {
                 standing: Standing::Untried,
                 uses: 0,
-                warmup: None,
             }),
             proven,
         })
     }
 
-    #[cfg(feature = "hyper")]
-    pub(crate) fn set_warmup(&self, warmup: impl Warmup + 'static) {
-        self.record.lock().warmup = Some(Box::new(warmup));
-    }
-
-    /// Counts a request. Returns whether it is the first.
-    pub(super) fn count_use(&self) -> bool {
+    /// Counts a request that is sent under it.
+    pub(crate) fn count_use(&self) {
         let mut record = self.record.lock();
         record.uses = record.uses.saturating_add(1);
-        record.uses == 1
-    }
-
-    /// Releases the warm-up, once a request has taken its tunnel.
-    pub(super) fn end_warmup(&self) {
-        let mut record = self.record.lock();
-        let is_used = record.uses > 0;
-        let warmup = record.warmup.take_if(|_| is_used);
-        drop(record);
-        drop(warmup);
     }
 
     /// Whether the session still has the exit that it had.
@@ -126,32 +81,9 @@ impl Member {
     }
 
     /// Returns `None` if it is not to be lent again.
-    pub(super) fn rank(&self, limits: Limits, now: Instant) -> Option<Rank> {
+    pub(super) fn standing(&self, limits: Limits, now: Instant) -> Option<Standing> {
         let record = self.record.lock();
-        if record.uses >= limits.max_uses || !self.is_alive(limits, now) {
-            return None;
-        }
-        let is_young = now < self.created + SETUP_TIME;
-        match record.standing {
-            Standing::Proven => Some(Rank::Proven),
-            Standing::Doubted => Some(Rank::Doubted),
-            Standing::Untried if record.uses > 0 => Some(Rank::Warm),
-            Standing::Untried => match record.warmup.as_ref().map(|it| it.progress()) {
-                Some(Progress::Ready) => Some(Rank::Warm),
-                Some(Progress::Dialling) | None => is_young.then_some(Rank::Dialling),
-                Some(Progress::Lost) => None,
-            },
-        }
-    }
-
-    /// Whether it is about to reach `max_uses` or its ttl, at the rate at which it has been used.
-    pub(super) fn is_leaving(&self, limits: Limits, now: Instant) -> bool {
-        let uses = self.record.lock().uses;
-        let Some(gap) = (now - self.created).checked_div(uses) else {
-            return false;
-        };
-        let uses_left = limits.max_uses.saturating_sub(uses);
-        gap.saturating_mul(uses_left) <= NOTICE || self.exit.closes_by(now + NOTICE)
+        (record.uses < limits.max_uses && self.is_alive(limits, now)).then_some(record.standing)
     }
 
     /// Whether it has yet to serve a page, while others of its pool have.

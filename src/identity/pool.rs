@@ -3,19 +3,20 @@
 use std::{
     collections::VecDeque,
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
 
+use http::Extensions;
 use parking_lot::Mutex;
 use tokio::{
     sync::oneshot,
     time::{Instant, timeout},
 };
 
-use super::member::{Limits, Member, Rank};
+use super::member::{Limits, Member, Standing};
 use crate::{
     store::{Entry, Retention},
     util::time::later,
@@ -25,11 +26,6 @@ use crate::{
 const MAX_IDLE: usize = 256;
 /// The longest that a retry waits for a proven session to be returned. Few pages take longer.
 const RETRY_PATIENCE: Duration = Duration::from_secs(2);
-/// New sessions are counted over about this many seconds...
-const TURNOVER_MEMORY: f64 = 10.0;
-/// ...and the pool keeps enough warm sessions to last this many seconds.
-const RESERVE_TIME: f64 = 4.0;
-
 pub(crate) struct Pool {
     ttl: Duration,
     proven: Arc<AtomicUsize>,
@@ -40,11 +36,6 @@ struct State {
     /// The least recently used first.
     idle: Vec<Arc<Member>>,
     lent: usize,
-    /// How many of those will soon have to be replaced.
-    leaving: usize,
-    /// An exponentially decaying count of sessions that have had their first request.
-    turnover: f64,
-    turnover_at: Instant,
     used: Instant,
     /// Retries that wait for a proven session.
     waiting: VecDeque<oneshot::Sender<Arc<Loan>>>,
@@ -54,8 +45,7 @@ struct State {
 pub(crate) struct Loan {
     pub(crate) member: Arc<Member>,
     pool: Arc<Pool>,
-    limits: Limits,
-    is_leaving: bool,
+    pub(super) limits: Limits,
 }
 
 impl Pool {
@@ -67,9 +57,6 @@ impl Pool {
             state: Mutex::new(State {
                 idle: Vec::new(),
                 lent: 0,
-                leaving: 0,
-                turnover: 0.0,
-                turnover_at: now,
                 used: now,
                 waiting: VecDeque::new(),
             }),
@@ -79,100 +66,66 @@ impl Pool {
     /// Lends the best idle session, or else a new one. It should last for `at_least`.
     pub(crate) fn lend(self: &Arc<Self>, limits: Limits, at_least: Duration) -> Arc<Loan> {
         let now = Instant::now();
-        self.with_ranks(limits, now, |state, ranks| {
-            let lasts = |at: &usize| !state.idle[*at].exit.closes_by(later(now, at_least));
-            let best = (0..ranks.len()).filter(lasts).max_by_key(|at| ranks[*at]);
-            let member = match best {
-                Some(at) => state.idle.remove(at),
-                None => Member::new(self.ttl, self.proven.clone(), now),
-            };
-            self.loan(state, member, limits, now)
-        })
+        let mut state = self.state.lock();
+        let best = state.take_best(limits, later(now, at_least), Standing::Doubted);
+        let member = best.unwrap_or_else(|| Member::new(self.ttl, self.proven.clone(), now));
+        self.loan(&mut state, member, limits)
     }
 
-    /// Whether it has proven sessions, and all of them are lent.
-    pub(crate) fn has_proven_lent(&self, limits: Limits) -> bool {
-        self.with_ranks(limits, Instant::now(), |_, ranks| {
-            !ranks.contains(&Rank::Proven)
-        }) && self.proven.load(Relaxed) > 0
-    }
-
-    /// Waits a little for the next proven session that is returned.
-    pub(crate) async fn await_proven(self: Arc<Self>) -> Option<Arc<Loan>> {
+    /// Lends a proven session, if the pool has any. If all are lent, it calls `on_wait`, and waits a
+    /// little for the next that is returned.
+    pub(crate) async fn lend_proven(
+        self: Arc<Self>,
+        limits: Limits,
+        on_wait: impl FnOnce(),
+    ) -> Option<Arc<Loan>> {
         let (sender, receiver) = oneshot::channel();
         {
             let mut state = self.state.lock();
+            if let Some(member) = state.take_best(limits, Instant::now(), Standing::Proven) {
+                return Some(self.loan(&mut state, member, limits));
+            }
+            if self.proven.load(Relaxed) == 0 {
+                return None;
+            }
             state.waiting.retain(|sender| !sender.is_closed());
             state.waiting.push_back(sender);
         }
         tracing::trace!(target: "tower_egress", "a retry waits for a proven session");
+        on_wait();
         timeout(RETRY_PATIENCE, receiver).await.ok()?.ok()
     }
 
-    /// Adds a session for a transport to warm, if one will soon be needed.
-    pub(crate) fn recruit(&self, limits: Limits) -> Option<Arc<Member>> {
-        let now = Instant::now();
-        self.with_ranks(limits, now, |state, ranks| {
-            let reserve = state.turnover_at(now) * RESERVE_TIME / TURNOVER_MEMORY;
-            let wanted = (reserve.round() as usize + state.leaving).min(state.lent.max(1));
-            let at_hand = ranks.iter().filter(|rank| **rank > Rank::Doubted).count();
-            if at_hand >= wanted || state.idle.len() >= MAX_IDLE {
-                return None;
-            }
-            let member = Member::new(self.ttl, self.proven.clone(), now);
-            // Among equals, the one that has been dialling for longest is lent first.
-            state.idle.insert(0, member.clone());
-            Some(member)
-        })
-    }
-
-    /// Calls `act` with the rank of each idle session, once those that have none are removed.
-    fn with_ranks<R>(
-        &self,
-        limits: Limits,
-        now: Instant,
-        act: impl FnOnce(&mut State, &[Rank]) -> R,
-    ) -> R {
-        let mut state = self.state.lock();
-        let mut ranks = Vec::new();
-        let has_no_rank = |member: &mut Arc<Member>| {
-            let rank = member.rank(limits, now);
-            ranks.extend(rank);
-            rank.is_none()
-        };
-        let removed: Vec<_> = state.idle.extract_if(.., has_no_rank).collect();
-        let result = act(&mut state, &ranks);
-        drop(state);
-        for member in removed {
-            dismiss(&member);
-        }
-        result
-    }
-
-    fn loan(
-        self: &Arc<Self>,
-        state: &mut State,
-        member: Arc<Member>,
-        limits: Limits,
-        now: Instant,
-    ) -> Arc<Loan> {
-        let is_leaving = member.is_leaving(limits, now);
+    fn loan(self: &Arc<Self>, state: &mut State, member: Arc<Member>, limits: Limits) -> Arc<Loan> {
         state.lent += 1;
-        state.leaving += usize::from(is_leaving);
-        state.used = now;
+        state.used = Instant::now();
         Arc::new(Loan {
             member,
             pool: self.clone(),
             limits,
-            is_leaving,
         })
     }
 }
 
 impl State {
-    fn turnover_at(&self, now: Instant) -> f64 {
-        let age = now.saturating_duration_since(self.turnover_at);
-        self.turnover * (-age.as_secs_f64() / TURNOVER_MEMORY).exp()
+    /// Takes the best idle session that lasts `until` then, and is at least as good as `worst`. Among
+    /// equals it is the one that was used last, whose tunnel is the likeliest to be open.
+    fn take_best(
+        &mut self,
+        limits: Limits,
+        until: Instant,
+        worst: Standing,
+    ) -> Option<Arc<Member>> {
+        let now = Instant::now();
+        let is_spent = |member: &mut Arc<Member>| member.standing(limits, now).is_none();
+        for member in self.idle.extract_if(.., is_spent) {
+            dismiss(&member);
+        }
+        let lasting = self.idle.iter().enumerate();
+        let lasting = lasting.filter(|(_, member)| !member.exit.closes_by(until));
+        let ranked = lasting.map(|(at, member)| (member.standing(limits, now), at));
+        let (_, at) = ranked.max().filter(|(best, _)| *best >= Some(worst))?;
+        Some(self.idle.remove(at))
     }
 
     fn next_waiting(&mut self) -> Option<oneshot::Sender<Arc<Loan>>> {
@@ -195,14 +148,9 @@ impl Loan {
         self.member.is_alive(self.limits, Instant::now())
     }
 
-    /// Counts a request that is sent under it.
-    pub(crate) fn count_use(&self) {
-        if self.member.count_use() {
-            let now = Instant::now();
-            let mut state = self.pool.state.lock();
-            state.turnover = state.turnover_at(now) + 1.0;
-            state.turnover_at = now;
-        }
+    /// The session that a response came through, for a body that is to keep it until its end.
+    pub(crate) fn of(extensions: &Extensions) -> Option<Arc<Self>> {
+        extensions.get().and_then(Weak::upgrade)
     }
 }
 
@@ -210,21 +158,19 @@ impl Drop for Loan {
     fn drop(&mut self) {
         let now = Instant::now();
         let member = self.member.clone();
-        member.end_warmup();
-        let rank = member.rank(self.limits, now);
+        let standing = member.standing(self.limits, now);
 
         let mut state = self.pool.state.lock();
         state.lent -= 1;
-        state.leaving -= usize::from(self.is_leaving);
-        if rank == Some(Rank::Proven)
+        if standing == Some(Standing::Proven)
             && let Some(retry) = state.next_waiting()
         {
-            let loan = self.pool.loan(&mut state, member, self.limits, now);
+            let loan = self.pool.loan(&mut state, member, self.limits);
             drop(state);
             retry.send(loan).ok();
             return;
         }
-        let dismissed = if rank.is_some() {
+        let dismissed = if standing.is_some() {
             state.idle.push(member);
             (state.idle.len() > MAX_IDLE).then(|| state.idle.remove(0))
         } else {
@@ -279,7 +225,7 @@ mod tests {
 
     fn send(pool: &Arc<Pool>, verdict: &Verdict) -> Arc<Loan> {
         let loan = pool.lend(LIMITS, Duration::ZERO);
-        loan.count_use();
+        loan.member.count_use();
         loan.member.judge(verdict);
         loan
     }
@@ -315,22 +261,7 @@ mod tests {
         assert_eq!(next(0), proven);
         advance(Duration::from_secs(1)).await;
         assert_ne!(next(0), proven);
-        assert!(!pool.has_proven_lent(LIMITS));
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn the_reserve_follows_the_turnover() {
-        let limits = Limits {
-            max_uses: 50,
-            ..LIMITS
-        };
-        let pool = Pool::new(limits.ttl);
-        let recruits = || std::iter::from_fn(|| pool.recruit(limits)).count();
-        assert_eq!(recruits(), 0);
-        let _lent = [(); 8].map(|()| send(&pool, &answer(200)));
-        assert_eq!(recruits(), 3);
-        advance(Duration::from_secs(30)).await;
-        assert_eq!(recruits(), 0);
+        assert!(pool.clone().lend_proven(LIMITS, || ()).await.is_none());
     }
 
     #[tokio::test(start_paused = true)]

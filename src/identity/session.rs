@@ -12,7 +12,7 @@ use super::{
 use crate::{
     Error, SessionId, Verdict,
     store::{Call, Entry, Fleet, Key, KeyType, Retention, Script, Table},
-    util::{Handle, time::later},
+    util::time::later,
 };
 
 static GENERATION: Script = Script::new(
@@ -169,7 +169,7 @@ impl Entry for State {
 
 /// A handle to one session.
 pub(crate) struct Session {
-    sessions: Handle<Sessions>,
+    sessions: Arc<Sessions>,
     name: SmolStr,
     place: SmolStr,
     ttl: Duration,
@@ -182,12 +182,7 @@ impl Session {
     ///
     /// Gateways identify a session by its id alone, so each place needs its own. The handle moves to
     /// that one if it finds that another place owns the name.
-    pub(crate) fn new(
-        sessions: &Handle<Sessions>,
-        name: &str,
-        place: SmolStr,
-        ttl: Duration,
-    ) -> Self {
+    pub(crate) fn new(sessions: &Arc<Sessions>, name: &str, place: SmolStr, ttl: Duration) -> Self {
         Self {
             sessions: sessions.clone(),
             name: name.into(),

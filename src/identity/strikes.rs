@@ -11,12 +11,14 @@ pub(crate) struct Retirement {
     pub(crate) failures: u32,
 }
 
-impl Retirement {
+impl Default for Retirement {
     /// A blocked exit stays blocked, but any exit drops a connection now and then.
-    pub(crate) const DEFAULT: Self = Self {
-        blocks: 1,
-        failures: 3,
-    };
+    fn default() -> Self {
+        Self {
+            blocks: 1,
+            failures: 3,
+        }
+    }
 }
 
 /// The failures of one exit.

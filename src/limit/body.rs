@@ -5,13 +5,17 @@ use std::{
     time::Duration,
 };
 
+use http::Response;
 use http_body::{Body, Frame, SizeHint};
 use parking_lot::Mutex;
 use pin_project_lite::pin_project;
 use tokio::{runtime::Handle, task::AbortHandle};
 
-use super::slot::Slot;
-use crate::{util::opaque_debug, util::time::FOREVER};
+use super::admission::Admitted;
+use crate::{
+    identity::pool::Loan,
+    util::{opaque_debug, time::FOREVER},
+};
 
 pin_project! {
     /// A response body that holds its host's slot until it ends, fails or is dropped.
@@ -31,24 +35,25 @@ struct Hold {
 }
 
 struct Reading {
-    slot: Option<Slot>,
+    /// A pooled session is busy for as long as the slot.
+    slot: Option<(Admitted, Option<Arc<Loan>>)>,
     polled: bool,
     /// The reader, if it is waiting for the site.
     reader: Option<Waker>,
 }
 
 impl<B> ResponseBody<B> {
-    pub(super) fn new(inner: B, slot: Option<Slot>) -> Self {
-        let hold = slot.map(Hold::new);
-        Self { inner, hold }
+    pub(super) fn wrap(response: Response<B>, admitted: Option<Admitted>) -> Response<Self> {
+        let hold = admitted.map(|it| Hold::new(it, Loan::of(response.extensions())));
+        response.map(|inner| Self { inner, hold })
     }
 }
 
 impl Hold {
-    fn new(slot: Slot) -> Box<Self> {
-        let grace = slot.grace();
+    fn new(admitted: Admitted, loan: Option<Arc<Loan>>) -> Box<Self> {
+        let grace = admitted.grace();
         let reading = Arc::new(Mutex::new(Reading {
-            slot: Some(slot),
+            slot: Some((admitted, loan)),
             polled: false,
             reader: None,
         }));

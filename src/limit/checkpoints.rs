@@ -1,52 +1,58 @@
-//! Enforces a configured rate below the limiter, where requests that were spaced may have bunched
-//! up again.
+//! Enforces a set rate below the limiter, where requests that were spaced may have bunched up again.
 
 use super::settings::LimitValues;
-use crate::attempt::pacer::Checkpoint;
+use crate::attempt::gate::{Checker, Checkpoint};
 
 /// A request may pass this many seconds early. Timers have millisecond resolution, so one that was
 /// admitted on time would otherwise wait again.
 const EARLY: f64 = 0.002;
 
-/// A GCRA schedule for each checkpoint. A host with no set rate has none.
 #[derive(Default)]
-pub(super) struct Checkpoints(Option<Box<[Schedule; Checkpoint::COUNT]>>);
+pub(super) struct Checkpoints {
+    layers: Schedule,
+    transport: Schedule,
+}
 
+/// A GCRA schedule. Times are in seconds.
 #[derive(Default)]
 struct Schedule {
     /// When the next request is due, if there were no burst.
     due: f64,
-    /// The ticket of the latest reservation, and `due` before it.
-    latest: Option<(u64, f64)>,
+    /// The ticket and the attempt that passed last, and `due` before that.
+    latest: Option<(u64, usize, f64)>,
 }
 
 impl Checkpoints {
-    /// Reserves the next send time for the holder of `ticket`. Returns its time, or `None` if that
-    /// is now.
-    pub(super) fn book(
+    /// Lets the holder of `ticket` pass, or returns when it should ask again.
+    pub(super) fn pass(
         &mut self,
-        checkpoint: Checkpoint,
+        Checkpoint { by, sender }: Checkpoint,
         ticket: u64,
         limit: &LimitValues,
         now: f64,
-    ) -> Option<f64> {
-        if limit.rate.is_infinite() {
-            return None;
-        }
-        let schedules = self.0.get_or_insert_default();
-        let schedule = schedules.get_mut(usize::from(checkpoint.index()))?;
+    ) -> Result<(), f64> {
+        let schedule = match by {
+            Checker::Layer => &mut self.layers,
+            Checker::Transport => &mut self.transport,
+        };
+        let due = match schedule.latest {
+            Some((holder, attempt, before)) if (holder, attempt) == (ticket, sender) => before,
+            _ => schedule.due,
+        };
         let interval = limit.rate.recip();
-        let turn = schedule.due - f64::from(limit.burst - 1) * interval;
-        schedule.latest = Some((ticket, schedule.due));
-        schedule.due = schedule.due.max(now) + interval;
-        (turn > now + EARLY).then_some(turn)
+        let turn = due - f64::from(limit.burst - 1) * interval;
+        if turn > now + EARLY {
+            return Err(turn);
+        }
+        schedule.latest = Some((ticket, sender, due));
+        schedule.due = due.max(now) + interval;
+        Ok(())
     }
 
-    /// Cancels the reservations of a request that was not sent, at each checkpoint where it is
-    /// still the latest.
+    /// Gives back the turns of a request that was not sent, where it is still the latest.
     pub(super) fn refund(&mut self, ticket: u64) {
-        for schedule in self.0.iter_mut().flat_map(|all| all.iter_mut()) {
-            if let Some((_, due)) = schedule.latest.take_if(|(holder, _)| *holder == ticket) {
+        for schedule in [&mut self.layers, &mut self.transport] {
+            if let Some((.., due)) = schedule.latest.take_if(|(holder, ..)| *holder == ticket) {
                 schedule.due = due;
             }
         }
@@ -55,24 +61,35 @@ impl Checkpoints {
 
 #[cfg(test)]
 mod tests {
-    use super::Checkpoints;
-    use crate::{Limit, attempt::pacer::Checkpoint, settings::Settings};
+    use super::*;
+    use crate::{Limit, settings::Settings};
+
+    fn pass(checkpoints: &mut Checkpoints, ticket: u64) -> Result<(), f64> {
+        let limit = Limit::new().rate(1.0).burst(2).resolve().unwrap();
+        let by = Checker::Transport;
+        checkpoints.pass(Checkpoint { by, sender: 0 }, ticket, &limit, 10.0)
+    }
 
     #[test]
-    fn a_bunch_is_spaced_after_its_burst_and_only_the_latest_turn_is_refunded() {
-        let limit = Limit::new().rate(1.0).burst(2).resolve().unwrap();
-        let mut checkpoints = Checkpoints::default();
-        let turns = [1, 2, 3, 4].map(|n| checkpoints.book(Checkpoint::FIRST, n, &limit, 10.0));
-        assert_eq!(turns, [None, None, Some(11.0), Some(12.0)]);
-        checkpoints.refund(3);
-        assert_eq!(
-            checkpoints.book(Checkpoint::FIRST, 5, &limit, 10.0),
-            Some(13.0)
-        );
-        checkpoints.refund(5);
-        assert_eq!(
-            checkpoints.book(Checkpoint::FIRST, 6, &limit, 10.0),
-            Some(13.0)
-        );
+    fn a_bunch_is_spaced_after_its_burst() {
+        let checkpoints = &mut Checkpoints::default();
+        let turns = [1, 2, 3].map(|ticket| pass(checkpoints, ticket));
+        assert_eq!(turns, [Ok(()), Ok(()), Err(11.0)]);
+    }
+
+    #[test]
+    fn a_request_that_passes_twice_in_a_row_takes_one_turn() {
+        let checkpoints = &mut Checkpoints::default();
+        assert_eq!([1, 1, 1, 2].map(|it| pass(checkpoints, it)), [Ok(()); 4]);
+    }
+
+    #[test]
+    fn only_the_latest_turn_is_refunded() {
+        let checkpoints = &mut Checkpoints::default();
+        assert_eq!([1, 2].map(|it| pass(checkpoints, it)), [Ok(()); 2]);
+        checkpoints.refund(1);
+        assert_eq!(pass(checkpoints, 3), Err(11.0));
+        checkpoints.refund(2);
+        assert_eq!(pass(checkpoints, 3), Ok(()));
     }
 }

@@ -90,13 +90,8 @@ impl Gate {
         (now + ROUNDING < self.paused_until).then_some(Decision::PausedUntil(self.paused_until))
     }
 
-    /// Whether there has ever been a pause or a refusal.
-    pub(super) fn has_stopped(&self) -> bool {
-        self.paused_until > 0.0 || self.refused_until > 0.0
-    }
-
     /// How many requests may be in flight.
-    pub(super) fn slots(&self, limit: &LimitValues) -> usize {
+    fn slots(&self, limit: &LimitValues) -> usize {
         let allowed = self.allowance.slots.unwrap_or(usize::MAX);
         limit.concurrency.min(allowed)
     }

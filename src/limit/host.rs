@@ -1,26 +1,26 @@
 //! All that the limiter keeps for one host.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use tokio::time::Instant;
 
 use super::{
     checkpoints::Checkpoints,
-    detour::Pick,
     failing_routes::FailingRoutes,
     fleet::Witness,
-    gate::{Decision, Gate},
-    lookahead::{HORIZON, Lookahead},
+    gate::{Decision, Gate, Report},
+    lines::Lines,
     news::{News, Reported},
     pace::{Controller, Effect, Observation, Outcome},
-    queue::{Place, Queue, Room},
     settings::LimitValues,
     ticket::Ticket,
+    waiter::{Arrival, Connection},
+    window::{Lane, Supply, Window},
 };
 use crate::{
     attempt::WeakObservers,
     store::{
-        Census, Entry, Fleet, Retention,
+        Census, Fleet, Retention,
         replica::{Machine, Replica},
     },
     util::time::Clock,
@@ -29,6 +29,11 @@ use crate::{
 /// How long a host's pace and quota are remembered once it is no longer used.
 pub(super) const MEMORY: Duration = Duration::from_secs(600);
 
+/// How many of the sessions that it has answered a host remembers.
+const MAX_SESSIONS: usize = 64;
+/// How many windows a host keeps before it drops those with no requests. Most programs need one.
+const MAX_WINDOWS: usize = 8;
+
 pub(super) struct HostState {
     pub(super) limit: LimitValues,
     /// In a fleet it only mirrors pauses, until Redis is lost.
@@ -36,8 +41,11 @@ pub(super) struct HostState {
     pub(super) checkpoints: Checkpoints,
     pub(super) controller: Replica<Controller>,
     pub(super) failing_routes: FailingRoutes,
-    pub(super) queue: Queue,
-    lookahead: Lookahead,
+    pub(super) lines: Lines,
+    arrivals: u64,
+    windows: BTreeMap<Lane, Window>,
+    /// The hashes of the sessions that it has answered, the most recent last.
+    answered: Vec<u64>,
     /// How many of this process's requests have a slot.
     pub(super) open: usize,
     pub(super) clock: Clock,
@@ -74,8 +82,10 @@ impl HostState {
             checkpoints: Checkpoints::default(),
             controller: Replica::default(),
             failing_routes: FailingRoutes::default(),
-            queue: Queue::default(),
-            lookahead: Lookahead::default(),
+            lines: Lines::default(),
+            arrivals: 0,
+            windows: BTreeMap::new(),
+            answered: Vec::new(),
             open: 0,
             clock: Clock::starting_at(now),
             used: now,
@@ -99,38 +109,81 @@ impl HostState {
         self.member.get_or_insert_default()
     }
 
-    /// Why the request at `place` is the next in turn, if it is.
-    pub(super) fn turn_of(&self, place: Place) -> Option<Pick> {
-        self.queue.turn_of(place, self.room())
+    /// Returns a number for a request that arrives.
+    pub(super) fn count_arrival(&mut self) -> u64 {
+        self.used = Instant::now();
+        self.arrivals += 1;
+        self.arrivals
     }
 
-    pub(super) fn room(&self) -> Room {
-        let absent = self.queue.lanes.absent();
-        if absent > 0 && self.open + absent >= self.slots() {
-            return Room::ToLend {
-                slots: self.slots(),
-            };
+    pub(super) fn window(&mut self, lane: Lane) -> &mut Window {
+        self.windows
+            .entry(lane)
+            .or_insert_with(|| Window::new(lane))
+    }
+
+    pub(super) fn trim_windows(&mut self) {
+        if self.windows.len() > MAX_WINDOWS {
+            self.windows.retain(|_, window| window.fills(1));
         }
-        Room::Any
     }
 
-    /// How many requests this process's own gate, and the site's quota, let be in flight.
-    pub(super) fn slots(&self) -> usize {
-        let share = self.member.as_ref().and_then(|it| it.share.as_ref());
+    /// Whether a request waits for room in its lane's window, and not for a slot.
+    pub(super) fn needs_release(&self, request: Arrival, now: Instant) -> bool {
+        let is_in_use = |window: &Window| window.is_in_use(self.supply(), self.clock.read(now));
+        !self.has_tunnel(request.connection)
+            && self.windows.get(&request.lane).is_some_and(is_in_use)
+    }
+
+    /// Whether a request is likely to need no dial. It then goes on while the gateway is down.
+    pub(super) fn has_tunnel(&self, connection: Connection) -> bool {
+        match connection {
+            Connection::Unknown => false,
+            Connection::Kept => true,
+            Connection::OfSession(hash) => self.answered.contains(&hash),
+        }
+    }
+
+    pub(super) fn remember_tunnel(&mut self, connection: Connection) {
+        self.forget_tunnel(connection);
+        if let Connection::OfSession(hash) = connection {
+            if self.answered.len() == MAX_SESSIONS {
+                self.answered.remove(0);
+            }
+            self.answered.push(hash);
+        }
+    }
+
+    pub(super) fn forget_tunnel(&mut self, connection: Connection) {
+        if let Connection::OfSession(hash) = connection {
+            self.answered.retain(|other| *other != hash);
+        }
+    }
+
+    /// What the settings, the pace and the site's quota allow.
+    pub(super) fn supply(&self) -> Supply {
+        let member = self.member.as_deref();
+        let share = member.and_then(|it| it.share.as_ref());
         let limit = share.map_or(&self.limit, |share| &share.limit);
-        self.gate.slots(limit).min(self.gate.quota_left())
+        let allowance = Some(self.active_controller().allowance()).filter(|_| limit.adaptive);
+        let allowance = allowance.unwrap_or_default();
+        let slots = limit.concurrency.min(allowance.slots.unwrap_or(usize::MAX));
+        // A share is this worker's alone.
+        let workers = member.filter(|_| share.is_none());
+        let workers = workers.and_then(|it| it.census.workers());
+        Supply {
+            slots: slots.min(self.gate.quota_left()),
+            rate: allowance.rate_within(limit.rate),
+            workers: workers.unwrap_or(1).max(1),
+            dial_ahead: limit.dial_ahead,
+        }
     }
 
     /// Decides with this process's own gate.
     pub(super) fn decide_alone(&mut self, now: f64) -> Decision {
-        let taken = match self.room() {
-            // Absent requests keep their share of the quota, unless their slots are lent.
-            Room::Any => self.open + self.queue.lanes.absent(),
-            Room::ToLend { .. } => self.open,
-        };
         let share = self.member.as_ref().and_then(|it| it.share.as_ref());
         let limit = share.map_or(&self.limit, |share| &share.limit);
-        self.gate.decide(limit, taken, now)
+        self.gate.decide(limit, self.open, now)
     }
 
     /// Decides whether Redis is worth asking.
@@ -149,18 +202,12 @@ impl HostState {
         ticket
     }
 
-    /// Counts a request that has got its slot, and whose transport can dial ahead.
-    pub(super) fn count_departure(&mut self, waited: Duration, lead_time: Duration, now: f64) {
-        let slots = self.limit.concurrency;
-        (self.lookahead).depart(waited.as_secs_f64(), lead_time.as_secs_f64(), slots, now);
-    }
-
-    /// How many requests at the front of the queue should have a tunnel dialled ahead.
-    pub(super) fn window(&self, now: f64) -> usize {
-        if self.gate.binds_until() > now + HORIZON {
-            return 0;
+    /// Tells the gate how a request ended. If that starts a pause, returns its seconds.
+    pub(super) fn settle(&mut self, ticket: Ticket, report: Report, now: f64) -> Option<f64> {
+        if report == Report::Unsent {
+            self.checkpoints.refund(ticket.number);
         }
-        self.lookahead.window(now).min(self.limit.dial_ahead)
+        self.gate.settle(&self.limit, ticket.number, report, now)
     }
 
     /// Falls back to this worker's share of the limits. A new host is assumed to have `usual`
@@ -243,28 +290,16 @@ impl HostState {
             Some(share) => (&share.controller, &share.limit),
             None => (self.controller.state(), &self.limit),
         };
-        (self.queue.detour).set_most_retries(controller.most_retries());
+        (self.lines.detour).set_most_retries(controller.most_retries());
         self.reported.update(controller, limit, effect)
-    }
-
-    /// Resets the state if the host has not been used for a long time.
-    pub(super) fn forget_if_idle(&mut self, now: Instant) {
-        let is_old = now >= self.used + MEMORY;
-        if is_old && self.retention(now) == Retention::Expired {
-            *self = Self::new(self.limit.clone(), now);
-        }
     }
 
     fn share(&mut self) -> Option<&mut Share> {
         self.member.as_mut()?.share.as_mut()
     }
-}
-
-impl Entry for HostState {
-    fn retention(&self, now: Instant) -> Retention {
-        let has_requests = self.open > 0 || self.queue.lanes.absent() > 0;
-        let in_use = has_requests || !self.queue.is_empty() || self.controller.is_busy();
-        if in_use || self.clock.read(now) < self.gate.binds_until() {
+    /// Whether a host with no requests is worth keeping.
+    pub(super) fn retention(&self, now: Instant) -> Retention {
+        if self.controller.is_busy() || self.clock.read(now) < self.gate.binds_until() {
             return Retention::Pinned;
         }
         if now.saturating_duration_since(self.used) >= MEMORY {

@@ -1,6 +1,12 @@
 //! The table of hosts.
 
-use std::sync::{Arc, atomic::AtomicUsize};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use http::Request;
 use parking_lot::{Mutex, RwLock};
@@ -11,28 +17,33 @@ use super::{
     settings::{Limit, LimitValues},
 };
 use crate::{
-    Error,
-    attempt::ahead::Survey,
+    Error, ErrorKind,
     settings::{HostSettings, LayerConfig, LayerState, PerHost, Sibling},
-    store::{Fleet, Table},
-    util::{Handle, host::Host},
+    store::{Entry, Fleet, Retention, Table},
+    util::{host::Host, opaque_debug},
 };
 
 pub(crate) struct Hosts {
     /// Locked for the whole of an update, so that updates apply in order.
     settings: Mutex<HostSettings<Limit>>,
     limits: RwLock<PerHost<LimitValues>>,
-    pub(super) table: Table<HostState>,
-    pub(super) fleet: Option<Fleet>,
+    table: Table<HostHandle>,
+    fleet: Option<Fleet>,
     /// How many workers the latest census found, on any host.
-    pub(super) workers: AtomicUsize,
+    workers: Arc<AtomicUsize>,
 }
 
-/// What one service and its clones share.
-pub(super) struct Limiter {
-    pub(super) hosts: Handle<Hosts>,
-    /// Services that share limits may have different transports, so each has its own.
-    pub(super) survey: Arc<Survey>,
+opaque_debug!(Hosts);
+
+/// One host. The table keeps it for as long as anything else has a handle.
+#[derive(Clone)]
+pub(super) struct HostHandle(Arc<Shared>);
+
+struct Shared {
+    name: Host,
+    fleet: Option<Fleet>,
+    workers: Arc<AtomicUsize>,
+    state: Mutex<HostState>,
 }
 
 impl From<&LayerConfig<HostSettings<Limit>>> for Hosts {
@@ -42,7 +53,7 @@ impl From<&LayerConfig<HostSettings<Limit>>> for Hosts {
             settings: Mutex::new(config.settings.clone()),
             table: Table::default(),
             fleet: config.fleet.clone(),
-            workers: AtomicUsize::new(1),
+            workers: Arc::new(AtomicUsize::new(1)),
         }
     }
 }
@@ -51,7 +62,7 @@ impl LayerState<HostSettings<Limit>> for Hosts {
     fn shared_with(
         sibling: Sibling<'_, HostSettings<Limit>, Self>,
         config: &LayerConfig<HostSettings<Limit>>,
-    ) -> Result<Option<Handle<Self>>, &'static str> {
+    ) -> Result<Option<Arc<Self>>, &'static str> {
         let is_same = config.settings.means_the_same_as(&sibling.config.settings)
             || (config.settings).means_the_same_as(&sibling.state.settings.lock());
         if !is_same {
@@ -65,46 +76,25 @@ impl LayerState<HostSettings<Limit>> for Hosts {
     }
 }
 
-/// Only the request whose turn is next has a timer, and any change to a host can move the turn: an
-/// arrival, a departure or a result. So every change goes through these methods, which wake the
-/// request that has gained the turn.
 impl Hosts {
-    /// Acts on a host's state, which is made if it is missing.
-    pub(super) fn with<R>(
-        &self,
-        host: &Host,
-        now: Instant,
-        act: impl FnOnce(&mut HostState) -> R,
-    ) -> Result<R, Error> {
+    /// Returns a host, which starts afresh if it has not been used for a long time.
+    pub(super) fn get(&self, name: &Host) -> Result<HostHandle, Error> {
+        let now = Instant::now();
         let make = || {
-            let limit = LimitValues::clone(self.limits.read().get(host.as_str())?);
-            Ok(HostState::new(limit, now))
+            let limit = LimitValues::clone(self.limits.read().get(name.as_str())?);
+            Ok(HostHandle(Arc::new(Shared {
+                name: name.clone(),
+                fleet: self.fleet.clone(),
+                workers: self.workers.clone(),
+                state: Mutex::new(HostState::new(limit, now)),
+            })))
         };
-        let (result, next) = self.table.try_with(host.key(), now, make, |state| {
-            let result = act(state);
-            (result, state.queue.pass_turn(state.room()))
-        })?;
-        if let Some(next) = next {
-            next.wake();
-        }
-        Ok(result)
-    }
-
-    /// Changes a host's state in a way that may let the next request go, and wakes that request
-    /// even if it had the turn already.
-    pub(super) fn change<R>(
-        &self,
-        host: &Host,
-        act: impl FnOnce(&mut HostState) -> R,
-    ) -> Option<R> {
-        let (result, next) = self.table.get(host.key(), |state| {
-            let result = act(state);
-            (result, state.queue.next_waker(state.room()))
-        })?;
-        if let Some(next) = next {
-            next.wake();
-        }
-        Some(result)
+        self.table.try_with(name.key(), now, make, |host| {
+            if host.retention(now) == Retention::Expired {
+                host.read(|state| *state = HostState::new(state.limit.clone(), now));
+            }
+            host.clone()
+        })
     }
 
     /// The host under which a request is limited.
@@ -123,16 +113,72 @@ impl Hosts {
 
         // Any of them may now have waited too long.
         let mut waiting = Vec::new();
-        self.table.for_each(|host, state| {
-            if let Ok(limit) = self.limits.read().get(host) {
-                state.set_limit(LimitValues::clone(limit));
-                waiting.extend(state.queue.wakers());
+        self.table.for_each(|name, host| {
+            if let Ok(limit) = self.limits.read().get(name) {
+                host.read(|state| {
+                    state.set_limit(LimitValues::clone(limit));
+                    waiting.extend(state.lines.all_wakers());
+                });
             }
         });
         drop(current);
         for waker in waiting {
-            waker.wake();
+            waker.notify_one();
         }
         Ok(())
+    }
+}
+
+impl HostHandle {
+    pub(super) fn name(&self) -> &Host {
+        &self.0.name
+    }
+
+    pub(super) fn fleet(&self) -> Option<&Fleet> {
+        self.0.fleet.as_ref()
+    }
+
+    /// How many workers to assume on a host that has had no census.
+    pub(super) fn usual_workers(&self) -> usize {
+        self.0.workers.load(Relaxed)
+    }
+
+    pub(super) fn set_usual_workers(&self, workers: usize) {
+        self.0.workers.store(workers, Relaxed);
+    }
+
+    /// Acts on the state, and wakes nobody. So `act` must not let a waiting request go sooner, unless
+    /// a [`wake`](Self::wake) follows.
+    pub(super) fn read<R>(&self, act: impl FnOnce(&mut HostState) -> R) -> R {
+        act(&mut self.0.state.lock())
+    }
+
+    pub(super) fn update<R>(&self, act: impl FnOnce(&mut HostState) -> R) -> R {
+        let result = self.read(act);
+        self.wake();
+        result
+    }
+
+    /// Wakes the next request in each queue. Any change can move the turn to another: an arrival, a
+    /// departure or a result.
+    pub(super) fn wake(&self) {
+        for waker in self.read(|state| state.lines.next_wakers()) {
+            waker.notify_one();
+        }
+    }
+
+    /// The error for a host that has asked for a longer pause than `max_pause`.
+    pub(super) fn refusal(&self, wait: Duration) -> Error {
+        let why = format!("{} wants no requests for {} s", self.name(), wait.as_secs());
+        Error::local(ErrorKind::Overloaded, why).come_back_in(wait)
+    }
+}
+
+impl Entry for HostHandle {
+    fn retention(&self, now: Instant) -> Retention {
+        if Arc::strong_count(&self.0) > 1 {
+            return Retention::Pinned;
+        }
+        self.read(|state| state.retention(now))
     }
 }

@@ -1,16 +1,11 @@
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use tower_layer::Layer;
 
-use super::{
-    hosts::{Hosts, Limiter},
-    service::HostLimit,
-    settings::Limit,
-};
+use super::{hosts::Hosts, service::HostLimit, settings::Limit};
 use crate::{
     Error,
     settings::{HostSettings, LazyState},
-    util::Handle,
 };
 
 /// Applies [`HostLimit`]. See the [module docs](crate::limit).
@@ -68,10 +63,11 @@ impl<S> Layer<S> for HostLimitLayer {
     type Service = HostLimit<S>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        let limiter = Handle::new(Limiter {
+        static SERVICES: AtomicU64 = AtomicU64::new(0);
+        HostLimit {
+            inner,
             hosts: self.setup.state().clone(),
-            survey: Arc::default(),
-        });
-        HostLimit { inner, limiter }
+            id: SERVICES.fetch_add(1, Relaxed),
+        }
     }
 }

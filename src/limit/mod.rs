@@ -26,7 +26,10 @@
 //!
 //! A slot is held until the response's body ends, fails or is dropped. A body that nobody reads
 //! stops counting after [`Limit::grace`], so collecting many responses first does not hang.
-//! A request that waits for the gateway leaves its slot to any that can get through meanwhile.
+//!
+//! Above `GatewayClient`, a request takes its slot last: it is passed on shortly before its turn,
+//! dials, and then waits for the slot. Above any other service it gets its slot first, and leaves it
+//! while it waits for the gateway.
 //!
 //! As with any semaphore, a response future that has been polled keeps its place or slot until it
 //! is polled again or dropped. So do not await a request inside a loop over a
@@ -45,31 +48,31 @@
 //! A quota that the site states in `RateLimit` or `X-RateLimit-*` headers is followed before any
 //! refusal comes. A configured [`Limit::rate`] or [`Limit::concurrency`] is never exceeded.
 
-mod absence;
+mod admission;
 mod body;
 mod checkpoints;
 mod detour;
 mod failing_routes;
 mod fleet;
-mod future;
 mod gate;
 mod host;
 mod hosts;
-mod lanes;
 mod layer;
-mod lookahead;
+mod lines;
 mod news;
 mod outcome;
 mod pace;
-mod permit;
 mod queue;
 mod service;
 mod settings;
 mod slot;
 mod ticket;
 mod waiter;
+mod window;
 
 pub use self::{
-    body::ResponseBody, future::ResponseFuture, layer::HostLimitLayer, service::HostLimit,
+    body::ResponseBody,
+    layer::HostLimitLayer,
+    service::{HostLimit, ResponseFuture},
     settings::Limit,
 };

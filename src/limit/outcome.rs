@@ -1,7 +1,5 @@
 //! What a verdict means to a host's controller, and to its gate.
 
-use http::HeaderMap;
-
 use super::{
     gate::{Report, StatedQuota},
     pace::{Effect, Outcome},
@@ -69,11 +67,6 @@ pub(super) fn for_gate(
         return Report::Unsent;
     }
     Report::Nothing
-}
-
-/// Reads the headers, which is best done before the host's lock is taken.
-pub(super) fn quota_of(headers: Option<&HeaderMap>) -> Option<Quota> {
-    Quota::of(headers?)
 }
 
 fn wait_of(verdict: &Verdict) -> f64 {

@@ -1,25 +1,32 @@
-use std::task::{Context, Poll};
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
 
 use http::{Request, Response};
 use http_body::Body;
+use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::{
+    admission::{Admitted, Description, admit},
     body::ResponseBody,
-    future::{ResponseFuture, State, Wait},
-    hosts::Limiter,
+    hosts::Hosts,
 };
 use crate::{
     Attempt, BoxError, Error,
-    attempt::{Stage, ahead::Scout, deferred::DeferredCall, pacer::SendCheck},
-    util::{Handle, inner_accessors},
+    attempt::{Stage, deferred::Deferred},
+    util::{inner_accessors, opaque_debug},
 };
 
 /// Limits requests host by host. See the [module docs](crate::limit).
 #[derive(Clone, Debug)]
 pub struct HostLimit<S> {
     pub(super) inner: S,
-    pub(super) limiter: Handle<Limiter>,
+    pub(super) hosts: Arc<Hosts>,
+    /// Tells this service and its clones from others that share the limits.
+    pub(super) id: u64,
 }
 
 impl<S> HostLimit<S> {
@@ -41,20 +48,61 @@ where
 
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let attempt = Attempt::at(Stage::Limit, &mut request);
-        if !self.limiter.survey.is_done() {
-            attempt.set_scout(Scout::new(self.limiter.survey.clone()));
+        let description = Description::of(&request, &self.hosts, self.id);
+        let wait = admit(self.hosts.clone(), description, attempt.clone());
+        let call = Deferred::new(&mut self.inner, request, wait);
+        ResponseFuture { call, attempt }
+    }
+}
+
+pin_project! {
+    /// The future of [`HostLimit`]. Until its first poll, it has no slot and no place in the queue.
+    pub struct ResponseFuture<S, B, F> {
+        #[pin]
+        call: Deferred<S, B, F, Admitted>,
+        attempt: Attempt,
+    }
+}
+
+opaque_debug!(ResponseFuture<S, B, F>);
+
+impl<S, B, F, ResBody> Future for ResponseFuture<S, B, F>
+where
+    S: Service<Request<B>, Future = F, Error: Into<BoxError>>,
+    F: Future<Output = Result<Response<ResBody>, S::Error>>,
+    ResBody: Body,
+{
+    type Output = Result<Response<ResponseBody<ResBody>>, Error>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        let attempt = &*this.attempt;
+        let (mut result, mut admitted) = ready!(this.call.poll(attempt, cx, |it, _| Ok(it)));
+        let mut verdict = attempt.label(&mut result);
+        let (headers, finished) = match &result {
+            Ok(response) => {
+                let finished = verdict.is_buffered() || response.body().is_end_stream();
+                (Some(response.headers()), finished)
+            }
+            Err(error) => (error.headers(), true),
+        };
+        if let Some(admitted) = &admitted {
+            admitted.settle(attempt, &mut verdict, headers, finished);
         }
-        ResponseFuture {
-            attempt,
-            state: State::Unsent {
-                wait: Wait::New {
-                    limiter: Some(self.limiter.clone()),
-                },
-                call: DeferredCall::new(&self.inner, request, SendCheck::none()),
-            },
-            slot: None,
-            absence: None,
-            forfeits: 0,
-        }
+        admitted.take_if(|_| finished);
+        let mut result = match result {
+            Ok(mut response) => {
+                if let Some(given) = response.extensions_mut().get_mut() {
+                    *given = verdict;
+                }
+                Ok(ResponseBody::wrap(response, admitted))
+            }
+            Err(mut error) => {
+                *error.verdict_mut() = verdict;
+                Err(error)
+            }
+        };
+        attempt.pass_up(Stage::Limit, &mut result);
+        Poll::Ready(result)
     }
 }

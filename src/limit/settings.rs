@@ -30,8 +30,8 @@ settings! {
         max_queue: usize = 10_000,
         /// How long a request may wait. The default, `Duration::MAX`, sets no bound.
         max_wait: Duration = Duration::MAX,
-        /// For how many of the queued requests `GatewayClient` may be dialling, or holding a
-        /// tunnel. Only those whose turn is near get one. The default is 64; 0 turns this off.
+        /// How many requests beyond `concurrency` may be dialling, or holding a tunnel. Only those
+        /// whose turn is near do. The default is 64; with 0, a request dials once it has its slot.
         dial_ahead: usize = 64,
         /// How long a body that nobody reads keeps its slot: at least this, and at most twice
         /// this. The default is 2 s.

@@ -1,173 +1,151 @@
-//! A request's hold on one of its host's slots.
+//! What a request holds of its host: a slot, or a place in its lane's window.
 
-use std::{sync::Arc, time::Duration};
-
-use http::HeaderMap;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep_until};
 
 use super::{
     fleet::Grant,
-    gate::Report,
-    news::announce_pause,
-    outcome,
-    permit::{Applicant, Permit},
+    gate::{Decision, Report},
+    hosts::HostHandle,
+    ticket::Ticket,
+    window::Lane,
 };
-use crate::{
-    Attempt, Verdict,
-    attempt::{Observer, Observers, pacer::Pacer},
-    identity::pool::Loan,
-};
+use crate::{Error, attempt::gate::Checkpoint, store::Mailbox, util::time::seconds};
 
 /// Dropping it frees the slot.
 pub(super) struct Slot {
-    permit: Arc<Permit>,
+    host: HostHandle,
+    pub(super) ticket: Ticket,
+    /// The lane whose window counts it.
+    lane: Option<Lane>,
     /// The same slot on Redis.
-    grant: Option<Box<Grant>>,
-    is_held: bool,
-    grace: Duration,
-    /// A pooled session is busy for as long as the slot.
-    loan: Option<Arc<Loan>>,
+    pub(super) grant: Option<Box<Grant>>,
+    /// When its request last passed a check, and so was about to be sent. `None` if it was not sent.
+    pub(super) in_use_since: Option<Instant>,
 }
 
 impl Slot {
-    pub(super) fn new(permit: Permit, grant: Option<Box<Grant>>) -> Self {
+    /// The host, and the window of `lane`, must already count it as open.
+    pub(super) fn new(
+        host: HostHandle,
+        ticket: Ticket,
+        lane: Option<Lane>,
+        grant: Option<Box<Grant>>,
+    ) -> Self {
         Self {
-            permit: Arc::new(permit),
-            grant,
-            is_held: true,
-            grace: Duration::ZERO,
-            loan: None,
-        }
-    }
-
-    pub(super) fn pacer(&self) -> Arc<dyn Pacer> {
-        self.permit.clone()
-    }
-
-    /// How long a body that nobody reads may keep the slot. It is known once the slot is settled.
-    pub(super) fn grace(&self) -> Duration {
-        self.grace
-    }
-
-    /// Reports the request's result to the host. Returns the slot, unless the request is
-    /// `finished`.
-    pub(super) fn settle(
-        mut self,
-        attempt: &Attempt,
-        verdict: &Verdict,
-        headers: Option<&HeaderMap>,
-        finished: bool,
-    ) -> Option<Self> {
-        let permit = &*self.permit;
-        let Applicant { limiter, host, .. } = &permit.applicant;
-        let observers = attempt.listeners();
-        let quota = outcome::quota_of(headers);
-        let now = Instant::now();
-        let is_shared = self.grant.is_some();
-        let settled = limiter.hosts.table.get(host.key(), |state| {
-            let (effect, urgency) = permit.observe(state, verdict, now);
-            let report = outcome::for_gate(verdict, quota, effect, &state.limit);
-            let number = permit.ticket.number;
-            if report == Report::Unsent {
-                state.checkpoints.refund(number);
-                state.queue.detour.got_through(permit.pick);
-            }
-            let pause = (state.gate).settle(&state.limit, number, report, state.clock.read(now));
-            if is_shared {
-                let weak = observers.as_ref().map(Observers::downgrade);
-                state.member().observers = weak.unwrap_or_default();
-            }
-            state.used = now;
-            state.open = state.open.saturating_sub(usize::from(finished));
-            self.grace = state.limit.grace;
-            let news = state.news(effect);
-            (
-                report,
-                pause,
-                urgency,
-                news,
-                state.queue.next_waker(state.room()),
-            )
-        });
-        let (report, pause, urgency, news, next) = settled?;
-        self.is_held = !finished;
-        if self.is_held {
-            self.loan = attempt.loan();
-        }
-
-        // Redis receives the result before the next request here asks for the slot.
-        permit.share(urgency);
-        if let Some(grant) = &mut self.grant {
-            grant.settle(report, finished);
-        } else if let Some(wait) = pause {
-            announce_pause(host, wait);
-        }
-        if let Some(next) = next {
-            next.wake();
-        }
-        news.announce(host);
-        if let Some(observers) = observers {
-            observers.on_pace(&news.pace);
-        }
-        self.is_held.then_some(self)
-    }
-
-    /// Frees the slot of a request that has not been sent, and will come back for one.
-    pub(super) fn vacate(mut self) -> Vacancy {
-        let Applicant {
-            limiter,
             host,
+            ticket,
             lane,
-            ..
-        } = &self.permit.applicant;
-        tracing::debug!(target: "tower_egress", %host, "a request leaves its slot to wait for the gateway");
+            grant,
+            in_use_since: Some(Instant::now()),
+        }
+    }
+
+    /// Frees the slot of a request that has not been sent, and gives its turn back.
+    pub(super) fn give_back(mut self) {
+        self.in_use_since = None;
         if let Some(grant) = &mut self.grant {
             grant.settle(Report::Unsent, true);
         }
-        self.is_held = false;
-        let loans = limiter.hosts.change(host, |state| {
-            state.open = state.open.saturating_sub(1);
-            state.queue.begin_absence(*lane);
-            state.queue.lanes.loans
+        self.host.read(|state| {
+            let now = state.clock.read(Instant::now());
+            state.settle(self.ticket, Report::Unsent, now);
         });
-        Vacancy {
-            permit: self.permit.clone(),
-            loans: loans.unwrap_or_default(),
-        }
     }
-}
 
-/// A slot that a request has left. Until this is dropped, the host's other requests here can only
-/// borrow it.
-pub(super) struct Vacancy {
-    pub(super) permit: Arc<Permit>,
-    /// How many slots the host had lent by then.
-    pub(super) loans: u64,
-}
-
-impl Drop for Vacancy {
-    fn drop(&mut self) {
-        let Applicant {
-            limiter,
-            host,
-            lane,
-            ..
-        } = &self.permit.applicant;
-        limiter
-            .hosts
-            .change(host, |state| state.queue.lanes.end_absence(*lane));
+    pub(super) fn recheck(&self) -> Recheck {
+        Recheck {
+            host: self.host.clone(),
+            ticket: self.ticket.number,
+            mailbox: self.grant.as_ref().and_then(|grant| grant.mailbox()),
+        }
     }
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.loan = None;
+        // Redis frees the slot before the next request here asks for it.
         self.grant = None;
-        if self.is_held {
-            let Applicant { limiter, host, .. } = &self.permit.applicant;
-            limiter
-                .hosts
-                .change(host, |state| state.open = state.open.saturating_sub(1));
+        let instant = Instant::now();
+        self.host.update(|state| {
+            debug_assert!(state.open > 0, "a slot is counted until it is dropped");
+            state.open -= 1;
+            let now = state.clock.read(instant);
+            if let Some(lane) = self.lane {
+                let window = state.window(lane);
+                window.open -= 1;
+                if let Some(since) = self.in_use_since {
+                    window.on_end((instant - since).as_secs_f64(), now);
+                }
+                state.trim_windows();
+            }
+        });
+    }
+}
+
+/// The last check of a request that has its slot, and may have waited since it got it.
+pub(super) struct Recheck {
+    host: HostHandle,
+    ticket: u64,
+    /// Other workers' pauses arrive in it.
+    mailbox: Option<Mailbox>,
+}
+
+impl Recheck {
+    /// Waits until the host is not paused, and the set rate allows a send at `checkpoint`.
+    pub(super) async fn pass(self, checkpoint: Option<Checkpoint>) -> Result<(), Error> {
+        while let Some(at) = self.next_try(checkpoint)? {
+            sleep_until(at).await;
         }
+        Ok(())
+    }
+
+    /// Returns `None` if the request has passed.
+    fn next_try(&self, checkpoint: Option<Checkpoint>) -> Result<Option<Instant>, Error> {
+        let announced = self.mailbox.as_ref().and_then(Mailbox::take_pause);
+        self.host.read(|state| {
+            let clock = state.clock;
+            let now = clock.read(Instant::now());
+            if let Some(until) = announced {
+                state.gate.pause(&state.limit, clock.read(until) - now, now);
+            }
+            let mut pass = |at| (state.checkpoints).pass(at, self.ticket, &state.limit, now);
+            let next_try = match state.gate.stop(now) {
+                Some(Decision::Refuse { come_back }) => {
+                    return Err(self.host.refusal(seconds(come_back - now)));
+                }
+                Some(Decision::PausedUntil(until)) => Some(until),
+                _ => checkpoint.and_then(|checkpoint| pass(checkpoint).err()),
+            };
+            Ok(next_try.map(|at| clock.instant(at)))
+        })
+    }
+}
+
+/// Counts a request that has been passed on and has no slot, until it is dropped.
+pub(super) struct Pending {
+    host: HostHandle,
+    lane: Lane,
+}
+
+impl Pending {
+    pub(super) fn new(host: HostHandle, lane: Lane) -> Self {
+        host.read(|state| state.window(lane).pending += 1);
+        Self::counted(host, lane)
+    }
+
+    /// For a request that the window of `lane` already counts.
+    pub(super) fn counted(host: HostHandle, lane: Lane) -> Self {
+        Self { host, lane }
+    }
+}
+
+impl Drop for Pending {
+    fn drop(&mut self) {
+        self.host.update(|state| {
+            let window = state.window(self.lane);
+            debug_assert!(window.pending > 0, "a window is kept while it counts any");
+            window.pending -= 1;
+            state.trim_windows();
+        });
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::settings::RetryValues;
-use crate::{Class, Scope, Verdict, util::time::seconds};
+use crate::{Class, Scope, Verdict, util::time::seconds, verdict::Disposition};
 
 /// A wait that was asked for is lengthened by up to this share, so that retries are not
 /// synchronised. It is never shortened: an early retry would be refused again.
@@ -15,7 +15,7 @@ const MAX_DOUBLINGS: u32 = 100;
 
 /// The wait before retry number `retry`, from 0. `random` is uniform between 0 and 1.
 pub(super) fn wait(settings: &RetryValues, verdict: &Verdict, retry: u32, random: f64) -> Duration {
-    if verdict.cured {
+    if verdict.disposition == Disposition::Cured {
         return Duration::ZERO;
     }
     if let Some(asked) = verdict.wait {

@@ -16,7 +16,7 @@ use crate::{
         Call, Entry, Fleet, KeyType, Retention, Script, Table,
         replica::{self, Replica, Shared, Urgency},
     },
-    util::{Handle, host::Host, time::Clock},
+    util::{host::Host, time::Clock},
 };
 
 /// How long an unused budget is remembered.
@@ -30,6 +30,8 @@ pub(crate) struct Budgets {
     clock: Clock,
     fleet: Option<Fleet>,
 }
+
+crate::util::opaque_debug!(Budgets);
 
 struct HostBudget {
     budget: Replica<Budget>,
@@ -66,8 +68,8 @@ impl LayerState<HostSettings<Retries>> for Budgets {
     fn shared_with(
         sibling: Sibling<'_, HostSettings<Retries>, Self>,
         config: &LayerConfig<HostSettings<Retries>>,
-    ) -> Result<Option<Handle<Self>>, &'static str> {
-        Ok(Some(Handle::new(Self {
+    ) -> Result<Option<Arc<Self>>, &'static str> {
+        Ok(Some(Arc::new(Self {
             table: sibling.state.table.clone(),
             clock: sibling.state.clock,
             ..Self::from(config)
@@ -75,9 +77,9 @@ impl LayerState<HostSettings<Retries>> for Budgets {
     }
 }
 
-impl Handle<Budgets> {
+impl Budgets {
     /// Credits the first attempt of a request that arrived at `began`.
-    pub(super) fn earn(&self, host: &Host, settings: &RetryValues, began: Instant) {
+    pub(super) fn earn(self: &Arc<Self>, host: &Host, settings: &RetryValues, began: Instant) {
         let fleet = self.fleet.as_ref();
         self.with_at(host, began, |budget| {
             budget.apply(Event::FirstAttempt, settings, fleet);
@@ -88,7 +90,12 @@ impl Handle<Budgets> {
     }
 
     /// Takes one retry of `class` from the budget, if it has one.
-    pub(super) async fn spend(&self, host: &Host, settings: &RetryValues, class: Class) -> bool {
+    pub(super) async fn spend(
+        self: &Arc<Self>,
+        host: &Host,
+        settings: &RetryValues,
+        class: Class,
+    ) -> bool {
         let fleet = self.fleet.as_ref();
         let shared = self.shared(host);
         // If Redis is unavailable, this worker's copy decides.
@@ -109,12 +116,12 @@ impl Handle<Budgets> {
         allowed
     }
 
-    fn with<R>(&self, host: &Host, act: impl FnOnce(&mut Replica<Budget>) -> R) -> R {
+    fn with<R>(self: &Arc<Self>, host: &Host, act: impl FnOnce(&mut Replica<Budget>) -> R) -> R {
         self.with_at(host, Instant::now(), act)
     }
 
     fn with_at<R>(
-        &self,
+        self: &Arc<Self>,
         host: &Host,
         now: Instant,
         act: impl FnOnce(&mut Replica<Budget>) -> R,
@@ -132,7 +139,7 @@ impl Handle<Budgets> {
         })
     }
 
-    fn shared(&self, host: &Host) -> SharedBudget {
+    fn shared(self: &Arc<Self>, host: &Host) -> SharedBudget {
         SharedBudget {
             budgets: self.clone(),
             host: host.clone(),
@@ -142,7 +149,7 @@ impl Handle<Budgets> {
 
 #[derive(Clone)]
 struct SharedBudget {
-    budgets: Handle<Budgets>,
+    budgets: Arc<Budgets>,
     host: Host,
 }
 

@@ -1,5 +1,6 @@
 use std::{
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
 };
 
@@ -12,9 +13,7 @@ use super::{budgets::Budgets, excerpt::Excerpt, policy::Failure, progress::Progr
 use crate::{
     Attempt, BoxError, CopyBody, Error,
     attempt::repeat::copy_request,
-    util::{
-        BoxFuture, Handle, opaque_debug, poll_ready, polled_after_completion, required, time::Timer,
-    },
+    util::{BoxFuture, opaque_debug, poll_ready, polled_after_completion, required, time::Timer},
 };
 
 pin_project! {
@@ -38,7 +37,7 @@ pin_project! {
     #[project = StateProj]
     enum State<F, ResBody> {
         // The request's time starts at the first poll.
-        New { budgets: Option<Handle<Budgets>> },
+        New { budgets: Option<Arc<Budgets>> },
         // Waiting for the inner service to be ready.
         Readying,
         Called { #[pin] future: F, attempt: Attempt },
@@ -51,7 +50,7 @@ pin_project! {
 }
 
 impl<S, C, B, F, ResBody> ResponseFuture<S, C, B, F, ResBody> {
-    pub(super) fn new(budgets: Handle<Budgets>, copy: C, inner: S, request: Request<B>) -> Self {
+    pub(super) fn new(budgets: Arc<Budgets>, copy: C, inner: S, request: Request<B>) -> Self {
         Self {
             state: State::New {
                 budgets: Some(budgets),
@@ -131,9 +130,8 @@ where
                     }
                     let failure = |error| Failure {
                         error,
-                        exit_can_change: attempt.exit().is_some(),
+                        attempt: attempt.clone(),
                         has_copy: this.request.is_some(),
-                        pacer: attempt.pacer(),
                     };
                     match result {
                         Ok(response) => {

@@ -9,11 +9,10 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{backoff, progress::Progress, settings::RetryValues};
 use crate::{
-    Class, Error, ErrorKind, Reason, Scope, Verdict,
-    attempt::pacer::Pacer,
+    Attempt, Class, Error, ErrorKind, Reason, Scope, Verdict,
     identity::flow_run::{FlowRun, Restart},
     util::time::later,
-    verdict::NoiseOdds,
+    verdict::{Disposition, NoiseOdds},
 };
 
 /// The wait after the gateway could not take a request. It doubles each time, so that a short fault
@@ -24,12 +23,9 @@ const MAX_REQUEUE_WAIT: Duration = Duration::from_secs(1);
 /// A failed attempt.
 pub(super) struct Failure {
     pub(super) error: Error,
-    /// A layer below chooses exits, so another attempt can have another one.
-    pub(super) exit_can_change: bool,
+    pub(super) attempt: Attempt,
     /// There is a copy of the request to send.
     pub(super) has_copy: bool,
-    /// Set if a limiter admitted the attempt.
-    pub(super) pacer: Option<Arc<dyn Pacer>>,
 }
 
 enum Plan {
@@ -52,12 +48,11 @@ impl Progress {
     pub(super) async fn recover(mut self, failure: Failure) -> Result<Self, Error> {
         let settings = self.settings.clone();
         let plan = self.plan(&failure, &settings);
-        let Failure { error, pacer, .. } = failure;
-        let pacer = pacer.as_deref();
+        let Failure { error, attempt, .. } = failure;
         match plan {
             Plan::Retry(wait) => {
                 let verdict = error.verdict();
-                if !self.afford_retry(verdict, pacer, &settings).await {
+                if !self.afford_retry(verdict, &attempt, &settings).await {
                     return Err(self.give_up(error, Some(Reason::Budget)));
                 }
                 self.announce("retry", verdict, wait);
@@ -82,7 +77,7 @@ impl Progress {
             }
             Plan::RestartFlow(run) => {
                 let refused = self
-                    .restart_flow(&run, error.verdict(), pacer, &settings)
+                    .restart_flow(&run, error.verdict(), &attempt, &settings)
                     .await;
                 let error = error.with_kind(ErrorKind::SessionRetired);
                 Err(self.give_up(error, refused.err()))
@@ -99,7 +94,7 @@ impl Progress {
         }
         let verdict = failure.error.verdict();
         // `Attempt` bounds these.
-        if verdict.unprocessed && verdict.refused {
+        if verdict.disposition == Disposition::Resend {
             return match failure.has_copy {
                 true => Plan::Resend,
                 false => Plan::GiveUp(Reason::BodyNotCopied),
@@ -114,17 +109,19 @@ impl Progress {
             (ErrorKind::SessionRetired, Some(run)) => {
                 // A retry that was refused before it was sent is not counted, so that the restart
                 // can use its place.
-                if failure.error.verdict().refused && !self.failures.is_empty() {
+                if !failure.error.verdict().is_attempt() && !self.failures.is_empty() {
                     run.flow.retries.fetch_sub(1, Relaxed);
                 }
                 Plan::RestartFlow(run.clone())
             }
             // `GatewayAuthLayer` bounds these.
-            (ErrorKind::Transport, _) if failure.error.verdict().requeued => {
+            (ErrorKind::Transport, _)
+                if failure.error.verdict().disposition == Disposition::Requeue =>
+            {
                 self.plan_retry(failure, settings)
             }
             // A layer's refusal does not count as an attempt, so nothing would bound its retries.
-            (ErrorKind::Transport, _) if !failure.error.verdict().refused => {
+            (ErrorKind::Transport, _) if failure.error.verdict().is_attempt() => {
                 self.plan_retry(failure, settings)
             }
             _ => Plan::Fail,
@@ -138,7 +135,8 @@ impl Progress {
             return Plan::GiveUp(Reason::Deadline);
         }
         if verdict.class == Class::Identity && verdict.scope != Scope::Pace {
-            if !failure.exit_can_change && !settings.inner_rotates {
+            // With an exit, a layer below can choose another.
+            if failure.attempt.exit().is_none() && !settings.inner_rotates {
                 return Plan::GiveUp(Reason::FixedIdentity);
             }
             if let Some(run) = &self.run {
@@ -151,7 +149,7 @@ impl Progress {
         if verdict.wait > Some(settings.max_retry_after) {
             return Plan::GiveUp(Reason::WaitTooLong);
         }
-        let wait = if verdict.requeued {
+        let wait = if verdict.disposition == Disposition::Requeue {
             verdict.wait.unwrap_or_else(|| self.requeue_wait())
         } else {
             match self.next_backoff(verdict, settings) {
@@ -165,7 +163,7 @@ impl Progress {
         if self.deadline.is_some_and(|end| later(now, wait) >= end) {
             return Plan::GiveUp(Reason::Deadline);
         }
-        if verdict.requeued {
+        if verdict.disposition == Disposition::Requeue {
             return Plan::Requeue(wait);
         }
         Plan::Retry(wait)
@@ -188,23 +186,28 @@ impl Progress {
         Ok(backoff::wait(settings, verdict, made, fastrand::f64()))
     }
 
-    /// Takes a retry from the host's budget, unless this one is free.
+    /// Takes a retry from the host's budget, unless this one is free. One that the budget refuses is
+    /// made anyway if the host is being slowed for it.
     async fn afford_retry(
         &self,
         verdict: &Verdict,
-        pacer: Option<&dyn Pacer>,
+        attempt: &Attempt,
         settings: &RetryValues,
     ) -> bool {
         let is_blameless = matches!(verdict.scope, Scope::Pace | Scope::Gateway)
             && verdict.noise == NoiseOdds::Unlikely;
-        if verdict.class == Class::Rate || is_blameless || verdict.cured || verdict.on_trial {
+        if verdict.class == Class::Rate
+            || is_blameless
+            || verdict.disposition == Disposition::Cured
+            || verdict.on_trial
+        {
             return true;
         }
         let is_paid = self
             .budgets
             .spend(&self.host, settings, verdict.class)
             .await;
-        is_paid || verdict.noise == NoiseOdds::Even || suspects_limit(pacer, verdict).await
+        is_paid || verdict.noise == NoiseOdds::Even || attempt.suspects_limit(verdict).await
     }
 
     /// Restarts the flow, or returns why it must not restart.
@@ -212,7 +215,7 @@ impl Progress {
         &self,
         run: &FlowRun,
         verdict: &Verdict,
-        pacer: Option<&dyn Pacer>,
+        attempt: &Attempt,
         settings: &RetryValues,
     ) -> Result<(), Reason> {
         let reason = match run.restart(|| self.next_backoff(verdict, settings)) {
@@ -220,7 +223,7 @@ impl Progress {
             Restart::Scheduled(wait) => {
                 let budgets = &self.budgets;
                 let is_paid = budgets.spend(&self.host, settings, Class::Identity).await;
-                if is_paid || suspects_limit(pacer, verdict).await {
+                if is_paid || attempt.suspects_limit(verdict).await {
                     self.announce("flow_restart", verdict, wait);
                     return Ok(());
                 }
@@ -244,14 +247,6 @@ impl Progress {
             wait_ms = wait.as_millis() as u64,
             "trying again"
         );
-    }
-}
-
-/// Whether a retry that the budget has refused is made anyway, since the host is being slowed for it.
-async fn suspects_limit(pacer: Option<&dyn Pacer>, verdict: &Verdict) -> bool {
-    match pacer {
-        Some(pacer) => pacer.suspects_limit(verdict).await,
-        None => false,
     }
 }
 

@@ -12,16 +12,16 @@ use super::{budgets::Budgets, settings::RetryValues, unreadable};
 use crate::{
     Attempt, Bill, Class, Credentials, Error, ErrorKind, Lease, Party, Reason, Verdict,
     attempt::{
-        Exit, Facts, Phase,
+        Exit, Facts, Phase, Stage,
         marks::{Applied, CanaryMark, Deadline},
         repeat::{is_idempotent, is_repeatable},
     },
     identity::{chain::Chain, flow_run::FlowRun, strikes::Retirement},
-    util::{Handle, host::Host, time::later},
+    util::{host::Host, time::later},
 };
 
 pub(super) struct Progress {
-    pub(super) budgets: Handle<Budgets>,
+    pub(super) budgets: Arc<Budgets>,
     /// The request keeps the settings that it started with, even after a reload.
     pub(super) settings: Arc<RetryValues>,
     pub(super) host: Host,
@@ -55,10 +55,7 @@ pub(super) struct Progress {
 }
 
 impl Progress {
-    pub(super) fn new<B>(
-        budgets: Handle<Budgets>,
-        request: &mut Request<B>,
-    ) -> Result<Self, Error> {
+    pub(super) fn new<B>(budgets: Arc<Budgets>, request: &mut Request<B>) -> Result<Self, Error> {
         if Credentials::are_on(request) {
             return Err(Error::config(
                 "GatewayAuthLayer must be directly above the transport: below it, \
@@ -119,7 +116,7 @@ impl Progress {
             || self.resends > 0
             || self.route_wait_ends.is_some()
             || self.first_hop.is_some();
-        let bad_certificates = self.failures.iter().filter(|it| it.bad_certificate);
+        let bad_certificates = self.failures.iter().filter(|it| it.has_bad_certificate());
         let mut bad_certificates = bad_certificates.count() as u32;
         if let Some(run) = &self.run {
             bad_certificates = run.flow.bad_certificates.load(Relaxed);
@@ -137,12 +134,13 @@ impl Progress {
             failed_dials: self.requeues,
             resends: self.resends,
             bad_certificates,
-            unfinished: self.failures.iter().rev().find_map(|it| it.unfinished),
+            unfinished: self.failures.iter().rev().find_map(|it| it.unfinished()),
             arrival: Some(arrival),
             resumed,
             cause: self.failures.last().map(Verdict::class).or(restart),
             time_allowed: self.deadline.map(|end| self.began..end),
-            retirement: Some(retirement),
+            can_be_retried: true,
+            retirement,
             bill: Some(self.bill.clone()),
         };
         Attempt::start(request, facts)
@@ -159,15 +157,11 @@ impl Progress {
         {
             self.judge_unreadable(attempt, error);
         }
-        let verdict = attempt.conclude(result);
+        let verdict = attempt.label(result);
         if let Ok(response) = result {
-            if let Some(exit) = attempt.exit_of(response.extensions()) {
-                exit.report(&verdict);
-            }
-            if response.extensions().get::<Verdict>().is_none() {
-                response.extensions_mut().insert(verdict.clone());
-            }
+            response.extensions_mut().insert(verdict.clone());
         }
+        attempt.pass_up(Stage::Retry, result);
         if let Some(run) = &self.run
             && !self.restartable
             && !verdict.may_have_been_applied()
@@ -175,12 +169,12 @@ impl Progress {
             run.flow.unsafe_steps.fetch_sub(1, Relaxed);
         }
         if let Some(run) = &self.run
-            && verdict.bad_certificate
+            && verdict.has_bad_certificate()
         {
             run.flow.bad_certificates.fetch_add(1, Relaxed);
         }
         // A layer's refusal does not count as an attempt, but a failure to open a socket does.
-        if verdict.refused {
+        if !verdict.is_attempt() {
             return verdict;
         }
         if self.failures.is_empty() {
@@ -253,7 +247,7 @@ impl Progress {
             sent,
             attempt: self.failures.len() as u32 + 1,
             session: exit.as_ref().and_then(Exit::session),
-            concluded: true,
+            is_labelled: true,
             ..Verdict::new(Class::Transient, Party::Local, why)
         };
         if sent {

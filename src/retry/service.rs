@@ -1,4 +1,7 @@
-use std::task::{Context, Poll};
+use std::{
+    sync::Arc,
+    task::{Context, Poll},
+};
 
 use http::{Request, Response};
 use http_body::Body;
@@ -7,14 +10,14 @@ use tower_service::Service;
 use super::{ResponseFuture, budgets::Budgets};
 use crate::{
     BoxError, CloneBody, CopyBody, Error,
-    util::{self, Handle, inner_accessors},
+    util::{self, inner_accessors},
 };
 
 /// Retries failed requests. See the [module docs](crate::retry).
 #[derive(Clone, Debug)]
 pub struct IdentityRetry<S, C = CloneBody> {
     pub(super) inner: S,
-    pub(super) budgets: Handle<Budgets>,
+    pub(super) budgets: Arc<Budgets>,
     pub(super) copy: C,
 }
 

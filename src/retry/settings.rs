@@ -35,9 +35,9 @@ settings! {
         /// How many reserve retries are restored each second. The default is 1.
         reserve_refill: f64 = 1.0,
         /// How many blocks, with no Ok between them, retire a session. The default is 1.
-        blocks_to_retire: u32 = Retirement::DEFAULT.blocks,
+        blocks_to_retire: u32 = Retirement::default().blocks,
         /// How many transport failures in a row retire a session. The default is 3.
-        failures_to_retire: u32 = Retirement::DEFAULT.failures,
+        failures_to_retire: u32 = Retirement::default().failures,
         /// Declares that the inner service uses a new exit for each attempt by itself, so that
         /// blocks are retried without `GatewayAuthLayer`. Off by default.
         inner_rotates: bool = false,

@@ -6,16 +6,20 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::{
-    Attempt, Class, Error, ErrorKind, Verdict, identity::flow_run::FlowRun, verdict::Unreadable,
+    Attempt, Class, Error, ErrorKind, Verdict,
+    identity::flow_run::FlowRun,
+    verdict::{Defect, Disposition},
 };
 
 /// Whether this request's own reply could not be read.
 pub(super) fn is_own(verdict: &Verdict, attempt: &Attempt) -> bool {
-    match verdict.unreadable {
-        Some(Unreadable::Reply) => true,
+    match verdict.defect {
+        Some(Defect::UnreadableReply) => true,
         // A rotating request has its connection to itself.
-        Some(Unreadable::Connection) => attempt.exit().is_some_and(|it| it.session().is_none()),
-        None => false,
+        Some(Defect::UnreadableConnection) => {
+            attempt.exit().is_some_and(|it| it.session().is_none())
+        }
+        _ => false,
     }
 }
 
@@ -35,7 +39,7 @@ pub(super) fn blame_site(error: &mut Error) {
 /// Makes the next attempt use another exit, with no backoff or budget.
 pub(super) fn try_another_exit(error: &mut Error, attempt: &Attempt) {
     tracing::debug!(target: "tower_egress", "an unreadable reply is tried on another exit");
-    error.verdict_mut().cured = true;
+    error.verdict_mut().disposition = Disposition::Cured;
     if let Some(exit) = attempt.exit() {
         exit.retire("its reply could not be read");
     }

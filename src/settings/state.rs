@@ -8,7 +8,7 @@ use std::{
 use parking_lot::Mutex;
 
 use super::{HostSettings, PerHost, Settings};
-use crate::{store::Fleet, util::Handle};
+use crate::store::Fleet;
 
 const OTHER_FLEET: &str = "a clone of this layer is in use with another Redis handle, or with \
     none: call `share` before you clone the layer, or make a new layer for a state of its own";
@@ -34,7 +34,7 @@ impl<T> LayerConfig<T> {
 /// A clone of a layer that is in use, and that a setter has made different.
 pub(crate) struct Sibling<'a, T, State> {
     pub(crate) config: &'a LayerConfig<T>,
-    pub(crate) state: &'a Handle<State>,
+    pub(crate) state: &'a Arc<State>,
 }
 
 /// What the services of one layer share.
@@ -44,7 +44,7 @@ pub(crate) trait LayerState<T>: Sized + for<'a> From<&'a LayerConfig<T>> {
     fn shared_with(
         _sibling: Sibling<'_, T, Self>,
         _config: &LayerConfig<T>,
-    ) -> Result<Option<Handle<Self>>, &'static str> {
+    ) -> Result<Option<Arc<Self>>, &'static str> {
         Ok(None)
     }
 }
@@ -55,7 +55,7 @@ pub(crate) trait LayerState<T>: Sized + for<'a> From<&'a LayerConfig<T>> {
 pub(crate) struct LazyState<T, State> {
     config: LayerConfig<T>,
     /// Shared by the clones that have this config.
-    state: Arc<OnceLock<Handle<State>>>,
+    state: Arc<OnceLock<Arc<State>>>,
     /// Shared by all clones: each state that has been built, with its config.
     built: Arc<Mutex<Vec<Built<T, State>>>>,
 }
@@ -99,42 +99,42 @@ impl<T, State> LazyState<T, State> {
 
 impl<T: Clone, State: LayerState<T>> LazyState<T, State> {
     /// The state for this layer's services.
-    pub(crate) fn state(&self) -> &Handle<State> {
+    pub(crate) fn state(&self) -> &Arc<State> {
         self.state.get_or_init(|| self.build())
     }
 
     /// The state that a change at run time applies to. If this layer has made no service, as when
     /// `EgressLayer` has configured a clone of it, that is the clone's.
-    pub(crate) fn running(&self) -> Handle<State> {
-        let of_clone = || (self.built.lock().iter()).find_map(|it| Handle::upgrade(&it.state));
+    pub(crate) fn running(&self) -> Arc<State> {
+        let of_clone = || (self.built.lock().iter()).find_map(|it| Weak::upgrade(&it.state));
         let running = self.state.get().cloned().or_else(of_clone);
         running.unwrap_or_else(|| self.state().clone())
     }
 
-    fn build(&self) -> Handle<State> {
+    fn build(&self) -> Arc<State> {
         let mut built = self.built.lock();
         built.retain(|it| it.state.strong_count() > 0);
         let shared = built.iter().find_map(|it| self.share(it).transpose());
         let state = match shared {
             Some(Ok(state)) => state,
-            None => Handle::new(State::from(&self.config)),
+            None => Arc::new(State::from(&self.config)),
             Some(Err(conflict)) => {
                 let config = LayerConfig {
                     conflict: Some(conflict),
                     ..self.config.clone()
                 };
-                return Handle::new(State::from(&config));
+                return Arc::new(State::from(&config));
             }
         };
         built.push(Built {
             config: self.config.clone(),
-            state: state.downgrade(),
+            state: Arc::downgrade(&state),
         });
         state
     }
 
-    fn share(&self, other: &Built<T, State>) -> Result<Option<Handle<State>>, &'static str> {
-        let Some(state) = &Handle::upgrade(&other.state) else {
+    fn share(&self, other: &Built<T, State>) -> Result<Option<Arc<State>>, &'static str> {
+        let Some(state) = &Weak::upgrade(&other.state) else {
             return Ok(None);
         };
         let config = &other.config;

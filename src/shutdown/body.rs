@@ -8,7 +8,7 @@ use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
 use super::layer::{Stage, Subscription};
-use crate::{BoxError, Error, ErrorKind, Verdict, attempt::body_end::BodyEnd, util::opaque_debug};
+use crate::{BoxError, Error, ErrorKind, Verdict, attempt::marks::BodyEnd, util::opaque_debug};
 
 pin_project! {
     /// A response body that fails if it is still being streamed when the grace period ends.
@@ -33,7 +33,11 @@ impl<B: Body> ResponseBody<B> {
         subscription: Option<Subscription>,
     ) -> Response<Self> {
         let extensions = response.extensions();
-        let is_buffered = || extensions.get().is_some_and(|it: &Verdict| it.buffered);
+        let is_buffered = || {
+            extensions
+                .get()
+                .is_some_and(|it: &Verdict| it.is_buffered())
+        };
         let subscription = subscription.filter(|_| !is_buffered());
         let streaming = subscription.map(|subscription| {
             let end = extensions.get().cloned();

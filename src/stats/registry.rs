@@ -43,6 +43,8 @@ pub(super) struct Registry {
     pub(super) gateway: Arc<LatestStatus>,
 }
 
+crate::util::opaque_debug!(Registry);
+
 struct Routes {
     by_host: HashMap<Box<str>, Vec<Arc<Tally>>, foldhash::fast::RandomState>,
     count: usize,

@@ -18,17 +18,17 @@ use super::{
 use crate::{
     BoxError, Error, Lease,
     attempt::{
-        body_end::BodyEnd,
-        queue_watch::{QueueCounter, QueueGuard, QueueWatch},
+        marks::BodyEnd,
+        marks::{QueueCounter, QueueGuard, QueueWatch},
     },
-    util::{self, Handle, host::Host, inner_accessors, opaque_debug},
+    util::{self, host::Host, inner_accessors, opaque_debug},
 };
 
 /// Applies [`RequestStats`]. [`StatsLayer::requests`](super::StatsLayer::requests) returns it.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct RequestStatsLayer {
-    pub(super) registry: Handle<Registry>,
+    pub(super) registry: Arc<Registry>,
 }
 
 impl<S> Layer<S> for RequestStatsLayer {
@@ -46,7 +46,7 @@ impl<S> Layer<S> for RequestStatsLayer {
 #[derive(Clone, Debug)]
 pub struct RequestStats<S> {
     inner: S,
-    registry: Handle<Registry>,
+    registry: Arc<Registry>,
 }
 
 impl<S> RequestStats<S> {
@@ -69,7 +69,7 @@ where
         let host = Host::of(&request);
         let country = Lease::country_of(&request);
         let tally = self.registry.tally(host.as_str(), country);
-        let watch = QueueWatch(self.registry.clone().into_arc());
+        let watch = QueueWatch(self.registry.clone());
         request.extensions_mut().insert(watch);
         RequestFuture {
             future: self.inner.call(request),

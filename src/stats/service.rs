@@ -16,10 +16,10 @@ use super::{
 };
 use crate::{
     Attempt, BoxError, Class, Error, Lease, Party,
-    attempt::{Stage, ahead::Planner, body_end::BodyEnd},
+    attempt::{Stage, marks::BodyEnd},
     gateway::meter::{EncodedBytes, EncodedLength, head_size, setup_size},
     util::{
-        self, Handle,
+        self,
         host::{Host, is_plain},
         inner_accessors, opaque_debug,
     },
@@ -29,7 +29,7 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Stats<S> {
     pub(super) inner: S,
-    pub(super) registry: Handle<Registry>,
+    pub(super) registry: Arc<Registry>,
 }
 
 impl<S> Stats<S> {
@@ -56,9 +56,6 @@ where
         let tally = self.registry.tally(host.as_str(), country);
         let attempt = Attempt::at(Stage::Stats, &mut request);
         attempt.observe(tally.clone());
-        if let Some(scout) = attempt.scout() {
-            scout.add(SpareCounter(self.registry.clone()));
-        }
         ResponseFuture {
             is_plain: is_plain(&request),
             future: self.inner.call(request),
@@ -66,19 +63,6 @@ where
             attempt,
             started,
         }
-    }
-}
-
-/// Counts the tunnels that are dialled ahead under their route, whether they are used or not.
-struct SpareCounter(Handle<Registry>);
-
-impl Planner for SpareCounter {
-    fn plan(&self, stand_in: &mut Request<()>) -> bool {
-        let host = Host::of(stand_in);
-        let country = Lease::country_of(stand_in);
-        let tally = self.0.tally(host.as_str(), country);
-        Attempt::of(stand_in).observe(tally);
-        true
     }
 }
 
@@ -107,21 +91,22 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
         let mut result = ready!(this.future.poll(cx)).map_err(Error::new);
-        let verdict = this.attempt.conclude(&mut result);
+        let verdict = this.attempt.label(&mut result);
+        let timing = this.attempt.timing(|timing| *timing);
         let now = Instant::now();
-        if !verdict.refused {
+        if verdict.is_attempt() {
             let answered = verdict.status.filter(|_| verdict.party == Party::Site);
-            let sent_at = answered.and_then(|_| this.attempt.sent_at());
+            let sent_at = answered.and(timing.sent_at);
             let sample = Sample {
                 class: verdict.class,
                 page: verdict.class == Class::Ok && verdict.status.is_some_and(|s| s.is_success()),
                 not_modified: verdict.class == Class::Ok
                     && verdict.status == Some(StatusCode::NOT_MODIFIED),
                 retried: this.attempt.facts().cause,
-                latency: now - *this.started,
+                latency: (now - *this.started).saturating_sub(timing.held_back),
                 site_time: sent_at.map(|sent_at| now - sent_at),
             };
-            let may_yet_fail = verdict.class == Class::Ok && !verdict.buffered;
+            let may_yet_fail = verdict.class == Class::Ok && !verdict.is_buffered();
             let streamed = result.as_ref().ok().filter(|_| may_yet_fail);
             match streamed.and_then(|response| response.extensions().get()) {
                 Some(end) => count_at_end(end, this.tally.clone(), sample),
@@ -136,6 +121,7 @@ where
             let size = estimated_size(response).saturating_add(setup);
             this.tally.count_estimate(size, now);
         }
+        this.attempt.pass_up(Stage::Stats, &mut result);
         Poll::Ready(result)
     }
 }

@@ -11,13 +11,9 @@ pub(crate) mod stored_bytes;
 pub(crate) mod text;
 pub(crate) mod time;
 pub(crate) mod url;
-pub(crate) mod wakeup;
 
 use std::{
-    fmt,
-    ops::Deref,
     pin::Pin,
-    sync::{Arc, Weak},
     task::{Context, Poll},
 };
 
@@ -25,7 +21,6 @@ use tower_service::Service;
 
 use crate::{BoxError, Error};
 
-/// A future for paths that wait on I/O anyway, where one allocation is negligible.
 pub(crate) type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
 /// What a future of this crate returns when it is polled after it has ended.
@@ -47,53 +42,6 @@ where
     inner
         .poll_ready(cx)
         .map_err(|error| Error::new(error).unsent())
-}
-
-/// Frees whatever capacity `poll_ready` reserved, for a request that will not use it now.
-pub(crate) fn release_readiness<S: Clone>(ready: &mut S) {
-    *ready = ready.clone();
-}
-
-/// A layer's shared state.
-pub(crate) struct Handle<T>(Arc<T>);
-
-impl<T> Handle<T> {
-    pub(crate) fn new(value: T) -> Self {
-        Self(Arc::new(value))
-    }
-
-    pub(crate) fn downgrade(&self) -> Weak<T> {
-        Arc::downgrade(&self.0)
-    }
-
-    pub(crate) fn upgrade(weak: &Weak<T>) -> Option<Self> {
-        weak.upgrade().map(Self)
-    }
-
-    #[cfg(feature = "stats")]
-    pub(crate) fn into_arc(self) -> Arc<T> {
-        self.0
-    }
-}
-
-impl<T> Clone for Handle<T> {
-    fn clone(&self) -> Self {
-        Self(self.0.clone())
-    }
-}
-
-impl<T> Deref for Handle<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        &self.0
-    }
-}
-
-impl<T> fmt::Debug for Handle<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("..")
-    }
 }
 
 /// Implements `Debug` as the type's name alone.

@@ -1,14 +1,14 @@
 //! Judges an error from an inner service.
 
-use std::{error::Error as StdError, fmt, io};
+use std::{error::Error as StdError, io};
 
 use http::{HeaderMap, StatusCode};
 
 use super::{
     class::{Class, Party, Scope},
-    judgement::Verdict,
+    judgement::{Defect, Disposition, Verdict},
 };
-use crate::{BoxError, util::url::redact_urls};
+use crate::util::url::redact_urls;
 
 type Cause = dyn StdError + 'static;
 
@@ -35,23 +35,6 @@ const REFUSED_HANDSHAKE: [&str; 6] = [
 const HANDSHAKE_EOF: &str = "tls handshake eof";
 const HANDSHAKE_EOF_CAUSES: &str = "the exit has dropped the connection or, if every exit does, \
     the site may offer only old ciphers such as CBC, which rustls lacks; use a client with OpenSSL";
-
-/// A failure to open a connection, so that no request was sent on it.
-#[derive(Debug)]
-#[cfg_attr(not(feature = "rustls"), allow(dead_code))]
-pub(crate) struct NotConnected(pub(crate) BoxError);
-
-impl fmt::Display for NotConnected {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(NOT_CONNECTED)
-    }
-}
-
-impl StdError for NotConnected {
-    fn source(&self) -> Option<&Cause> {
-        Some(&*self.0)
-    }
-}
 
 /// The error and all of its causes, outermost first.
 pub(crate) fn chain(error: &Cause) -> impl Iterator<Item = &Cause> {
@@ -84,7 +67,7 @@ pub(crate) fn judge(error: &Cause) -> Verdict {
         if BAD_CERTIFICATE.iter().any(|words| text.contains(words)) {
             return Verdict {
                 sent: false,
-                bad_certificate: true,
+                defect: Some(Defect::BadCertificate),
                 ..Verdict::new(Class::Terminal, Party::Site, text)
             };
         }
@@ -101,11 +84,11 @@ pub(crate) fn judge(error: &Cause) -> Verdict {
             return judge_tunnel(what, &verdict.rule);
         }
         if text.starts_with("client error (User") || text.starts_with("invalid URL") {
-            return Verdict::new(
-                Class::Terminal,
-                Party::Local,
-                format!("bad request: {text}"),
-            );
+            let why = match text.contains("UnsupportedVersion") {
+                true => "it asks for HTTP/2 or later, which the connection does not speak",
+                false => &text,
+            };
+            return Verdict::new(Class::Terminal, Party::Local, format!("bad request: {why}"));
         }
         // The system can return a dial's errors later too, as when the network changes.
         if is_from_connection(cause) || text == "client error (SendRequest)" {
@@ -140,8 +123,10 @@ pub(crate) fn judge(error: &Cause) -> Verdict {
             };
         }
         let dialing = text == NOT_CONNECTED || (!connected && is_refused(cause));
-        verdict.unprocessed |= is_unprocessed_stream(cause);
-        if dialing || verdict.unprocessed {
+        if is_unprocessed_stream(cause) {
+            verdict.disposition = Disposition::Unprocessed;
+        }
+        if dialing || verdict.disposition == Disposition::Unprocessed {
             verdict.sent = false;
         }
     }
@@ -214,7 +199,7 @@ fn judge_unreadable_head(cause: &Cause) -> Option<Verdict> {
     let why = format!("its HTTP/2 head is too large or malformed ({error})");
     let mut verdict = Verdict::unreadable(&why);
     if error.is_go_away() {
-        verdict.unreadable = Some(super::judgement::Unreadable::Connection);
+        verdict.defect = Some(Defect::UnreadableConnection);
     }
     Some(verdict)
 }

@@ -40,51 +40,67 @@ pub struct Verdict {
     pub(crate) status: Option<StatusCode>,
     pub(crate) wait: Option<Duration>,
     pub(crate) sent: bool,
-    /// A layer rejected the request, so there was no attempt.
-    pub(crate) refused: bool,
-    /// The cause is gone, as when the password has changed. The retry needs no backoff or budget.
-    pub(crate) cured: bool,
-    /// The gateway could not take the request, which may be requeued. `refused` is set too, so it
-    /// does not count as an attempt.
-    pub(crate) requeued: bool,
-    /// The site has said that it did not process the request, as HTTP/2 can.
-    pub(crate) unprocessed: bool,
-    /// The site's certificate could not be verified.
-    pub(crate) bad_certificate: bool,
-    /// The site's reply could not be parsed or decoded.
-    pub(crate) unreadable: Option<Unreadable>,
+    pub(crate) disposition: Disposition,
+    pub(crate) defect: Option<Defect>,
     /// It is a block on a pool's new session, while others of the pool are served. Finding good
     /// exits is the pool's routine work, so it says nothing about the host.
     pub(crate) on_trial: bool,
     /// With `Scope::Pace`: whether it would have come at any pace.
     pub(crate) noise: NoiseOdds,
-    /// The body ended with its connection, and looks cut short.
-    pub(crate) unfinished: Option<Unfinished>,
-    pub(crate) partial: bool,
-    /// The whole body is in memory, so the site is no longer serving it.
-    pub(crate) buffered: bool,
-    /// It has been counted against its scope. See `Attempt::conclude`.
-    pub(crate) concluded: bool,
+    pub(crate) body: BodyRead,
+    /// It has its attempt's number and session. One that a user's layer has made does not, at first.
+    pub(crate) is_labelled: bool,
     pub(crate) attempt: u32,
     pub(crate) session: Option<SessionId>,
 }
 
+/// What a failure costs its request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Disposition {
+    /// It is an attempt, and its retry needs a backoff and the budget.
+    Counted,
+    /// It is an attempt, but its cause is gone, as when the password has changed. The retry needs no
+    /// backoff or budget.
+    Cured,
+    /// The site has said that it did not process the request, as HTTP/2 can. It is an attempt unless
+    /// it becomes `Resend`.
+    Unprocessed,
+    /// It is no attempt, and the request is sent again at once.
+    Resend,
+    /// It is no attempt: the gateway could not take the request, which waits for it again.
+    Requeue,
+    /// It is no attempt: a layer has rejected the request.
+    Refused,
+}
+
+/// Something wrong with a reply that one exit could have caused, so that another is asked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Defect {
+    BadCertificate,
+    /// The reply to this request, or to its TLS handshake, could not be parsed or decoded.
+    UnreadableReply,
+    /// Something on an HTTP/2 connection could not, which may have been another request's reply.
+    #[cfg_attr(not(feature = "hyper"), allow(dead_code))]
+    UnreadableConnection,
+    /// The body ended with its connection, and looks cut short.
+    Unfinished(Unfinished),
+}
+
+/// How much of a body had been read when it was judged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum BodyRead {
+    None,
+    Start,
+    /// It is in memory, so the site is no longer serving it.
+    Whole,
+}
+
 /// Where a body that looks cut short ended. If it ends there again, that is how the site sends it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Unfinished {
     pub(crate) length: u64,
     /// A hash of its last bytes.
     pub(crate) tail: u64,
-}
-
-/// What could not be read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Unreadable {
-    /// The reply to this request, or to its TLS handshake.
-    Reply,
-    /// Something on an HTTP/2 connection, which may have been another request's reply.
-    #[cfg_attr(not(feature = "hyper"), allow(dead_code))]
-    Connection,
 }
 
 /// How likely it is that a refusal, though attributed to the pace, would have come at any pace.
@@ -112,18 +128,12 @@ impl Verdict {
             status: None,
             wait: None,
             sent: party == Party::Site,
-            refused: false,
-            cured: false,
-            requeued: false,
-            unprocessed: false,
-            bad_certificate: false,
-            unreadable: None,
+            disposition: Disposition::Counted,
+            defect: None,
             on_trial: false,
             noise: NoiseOdds::Unlikely,
-            unfinished: None,
-            partial: false,
-            buffered: false,
-            concluded: false,
+            body: BodyRead::None,
+            is_labelled: false,
             attempt: 1,
             session: None,
         }
@@ -187,7 +197,7 @@ impl Verdict {
 
     /// Whether only the start of the body was judged.
     pub fn is_partial(&self) -> bool {
-        self.partial
+        self.body == BodyRead::Start
     }
 
     /// Which attempt this was, from 1. On a response, that is how many attempts it took.
@@ -209,7 +219,7 @@ impl Verdict {
     pub(crate) fn unreadable(why: &str) -> Self {
         let rule = format!("the reply cannot be read: {why}");
         Self {
-            unreadable: Some(Unreadable::Reply),
+            defect: Some(Defect::UnreadableReply),
             ..Self::new(Class::Transient, Party::Site, rule).with_scope(Scope::Request)
         }
     }
@@ -219,16 +229,11 @@ impl Verdict {
         Self::new(Class::Transient, Party::Gateway, rule)
     }
 
-    /// The request was not sent, because its exit changed after it was chosen.
-    pub(crate) fn exit_changed(why: &'static str) -> Self {
-        Self::to_resend(why)
-    }
-
     /// The site has not processed the request, which can be sent again without counting a failure.
     pub(crate) fn to_resend(why: &'static str) -> Self {
         Self {
             scope: Scope::None,
-            unprocessed: true,
+            disposition: Disposition::Unprocessed,
             ..Self::new(Class::Transient, Party::Local, why)
         }
     }
@@ -291,8 +296,36 @@ impl Verdict {
             class: Class::Terminal,
             party: Party::Gateway,
             scope: Scope::Gateway,
-            concluded: false,
+            is_labelled: false,
             ..self
+        }
+    }
+
+    /// Whether it counts as an attempt.
+    pub(crate) fn is_attempt(&self) -> bool {
+        use Disposition::{Counted, Cured, Unprocessed};
+        matches!(self.disposition, Counted | Cured | Unprocessed)
+    }
+
+    pub(crate) fn is_buffered(&self) -> bool {
+        self.body == BodyRead::Whole
+    }
+
+    pub(crate) fn has_bad_certificate(&self) -> bool {
+        self.defect == Some(Defect::BadCertificate)
+    }
+
+    pub(crate) fn is_unreadable(&self) -> bool {
+        matches!(
+            self.defect,
+            Some(Defect::UnreadableReply | Defect::UnreadableConnection)
+        )
+    }
+
+    pub(crate) fn unfinished(&self) -> Option<Unfinished> {
+        match self.defect {
+            Some(Defect::Unfinished(unfinished)) => Some(unfinished),
+            _ => None,
         }
     }
 
@@ -329,8 +362,7 @@ impl Verdict {
         self.class == Class::Transient
             && self.party == Party::Site
             && self.status.is_none()
-            && !self.bad_certificate
-            && self.unreadable.is_none()
+            && self.defect.is_none()
     }
 }
 

@@ -6,7 +6,9 @@ mod judgement;
 pub(crate) mod quota;
 mod wait;
 
-pub(crate) use self::judgement::{BY_STATUS_RULE, NoiseOdds, Unfinished, Unreadable};
+pub(crate) use self::judgement::{
+    BY_STATUS_RULE, BodyRead, Defect, Disposition, NoiseOdds, Unfinished,
+};
 pub use self::{
     class::{Class, Party, Scope},
     judgement::Verdict,

@@ -198,11 +198,12 @@ async fn the_blocks_of_one_generation_count_once() {
     let blocked = |name: usize| {
         fetch(
             &client,
-            leased(&format!("{URL}403"), Lease::sticky(name.to_string())),
+            leased(&format!("{URL}403-1"), Lease::sticky(name.to_string())),
         )
     };
-    for n in 0..90 {
-        blocked(n % 9).await.unwrap();
+    // All are sent before the first answer retires a session.
+    for result in join_all((0..90).map(|n| blocked(n % 9))).await {
+        result.unwrap();
     }
     blocked(9).await.unwrap();
     assert!(blocked(9).await.is_err());

@@ -530,13 +530,11 @@ async fn a_rule_that_fails_ten_identities_in_a_row_warns_once() {
             Reply::ok("x")
         }
     }));
-    let never_right = stack(Mock::always(Reply::ok("x")));
+    let never_right = stack(Mock::always(Reply::ok("x").after(0.01)));
     for _ in 0..30 {
         fetch(&often_wrong, get(URL)).await.unwrap();
-        fetch(&never_right, leased(URL, Lease::sticky("one")))
-            .await
-            .unwrap();
     }
+    join_all((0..30).map(|_| fetch(&never_right, leased(URL, Lease::sticky("one"))))).await;
     assert_eq!(events.named("rule_never_passes").len(), 0);
     join_all((0..30).map(|_| fetch(&never_right, get(URL)))).await;
     assert_eq!(events.named("rule_never_passes").len(), 1);

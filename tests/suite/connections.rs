@@ -85,28 +85,15 @@ async fn a_version_that_cannot_be_spoken_is_terminal_and_reaches_no_site() {
 }
 
 #[tokio::test]
-async fn a_dialling_request_takes_a_connection_that_is_free_sooner_and_its_dial_is_kept() {
+async fn a_session_dials_only_while_all_of_its_connections_are_in_use() {
     let site = Mock::always(Reply::page().after(0.1));
-    let exits = Exits::new(&site, |connect| match connect.number {
-        0 => Exit::after(0.0),
-        _ => Exit::after(1.5),
-    });
+    let exits = Exits::new(&site, |_| Exit::after(0.0));
     let client = through(exits.listen().await);
-    let two_at_once = async || {
+    for _ in 0..3 {
         for page in join_all(["/a", "/b"].map(|path| fetch(&client, sticky(path)))).await {
             assert_eq!(page.unwrap().body(), PAGE);
         }
-    };
-    fetch(&client, sticky("/")).await.unwrap();
-
-    two_at_once().await;
-    assert_eq!(dials_of(&site, &exits), [0, 0, 0]);
-
-    let billed = exits.bytes();
-    eventually("the second dial ends", || exits.bytes() > billed + 500).await;
-    sleep(secs(0.3)).await;
-    two_at_once().await;
-    assert!(dials_of(&site, &exits).contains(&1));
+    }
     assert_eq!(exits.dials(), 2);
 }
 
@@ -114,10 +101,7 @@ async fn a_dialling_request_takes_a_connection_that_is_free_sooner_and_its_dial_
 async fn a_connection_takes_no_request_until_its_body_has_been_read() {
     let streamed = Reply::ok("first").chunk("second").drip(0.3);
     let site = Mock::script([Reply::page(), streamed]);
-    let exits = Exits::new(&site, |connect| match connect.number {
-        0 => Exit::after(0.0),
-        _ => Exit::hanging(),
-    });
+    let exits = Exits::new(&site, |_| Exit::after(0.0));
     let client = through(exits.listen().await);
     fetch(&client, sticky("/")).await.unwrap();
 
@@ -125,7 +109,7 @@ async fn a_connection_takes_no_request_until_its_body_has_been_read() {
     let (slow, next) = tokio::join!(slow.collect(), fetch(&client, sticky("/next")));
     assert_eq!(slow.unwrap().to_bytes(), "firstsecond");
     assert_eq!(next.unwrap().body(), PAGE);
-    assert_eq!(dials_of(&site, &exits), [0, 0, 0]);
+    assert_eq!(dials_of(&site, &exits), [0, 0, 1]);
 }
 
 #[tokio::test]

@@ -220,7 +220,10 @@ async fn a_custom_layers_refusal_is_no_attempt_and_keeps_its_message() {
         service_fn(robots_txt)
     });
     let below_auth = service_fn(robots_txt);
-    for transport in [Boxed::new(below_auth), Boxed::new(inside_the_client)] {
+    for transport in [
+        Boxed::new(below_auth),
+        Boxed::new(inside_the_client.map_response(|it: Response<_>| it.map(|_| String::new()))),
+    ] {
         let layer = EgressLayer::new(gateway());
         let client = layer.layer(transport);
         for result in crowd(&client, 30).await {
@@ -369,24 +372,19 @@ async fn a_custom_verdict_is_acted_on_like_a_built_in_one() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn only_the_first_report_on_an_exit_counts() {
-    let client = auth().layer(Mock::script([]));
-    let exit = async || {
-        let response = fetch(&client, leased(URL, Lease::sticky("s"))).await;
-        response.unwrap().extensions_mut().remove::<Exit>().unwrap()
-    };
-    let reset = Phase::Sent.verdict("reset");
-    let first = exit().await;
-    for _ in 0..5 {
-        first.report(&reset);
+async fn a_failure_counts_against_its_exit_once_however_often_it_is_concluded() {
+    let client = auth().layer(Mock::always(Reply::reset()));
+    let mut generations = Vec::new();
+    for _ in 0..4 {
+        let mut request = leased(URL, Lease::sticky("s"));
+        let attempt = Attempt::of(&mut request);
+        let mut result = client.clone().oneshot(request).await;
+        for _ in 0..5 {
+            attempt.conclude(&mut result);
+        }
+        generations.extend(attempt.exit().unwrap().generation());
     }
-    exit().await.report(&reset);
-    let third = exit().await;
-    third.report(&reset);
-    assert_eq!(
-        [third.generation(), exit().await.generation()],
-        [Some(0), Some(1)]
-    );
+    assert_eq!(generations, [0, 0, 0, 1]);
 }
 
 #[derive(Default)]
@@ -420,7 +418,7 @@ async fn an_observer_hears_what_the_stats_layer_hears() {
     fetch(&layer.layer(transport), request).await.unwrap();
     assert_eq!(
         *heard.0.lock(),
-        ["700 bytes", "healthy", "Some(1.0) a second"]
+        ["700 bytes", "Some(1.0) a second", "healthy"]
     );
     assert_eq!(layer.snapshot().hosts()[0].total().bytes(), 700);
 }

@@ -298,7 +298,8 @@ async fn spares_stay_under_max_connections_and_yield_to_requests() {
         since(start)
     };
     let (_, waited) = tokio::join!(crawl(&client, 200, rotating), others);
-    assert_within(waited, 1.25, 1.6);
+    // Six of them wait for a page of the busy host to end, and get its connection.
+    assert_within(waited, 1.25, 2.1);
     // The gateway sees a close a moment after the next dial.
     assert!(exits.peak() <= 16 + 4, "{}", exits.peak());
 }

@@ -269,7 +269,7 @@ impl AsyncRead for Marked {
 /// A transport that notes the most sockets that it had open at once.
 fn counting_sockets(
     peak: Arc<AtomicUsize>,
-) -> BoxCloneSyncService<Req, Response<hyper::body::Incoming>, Error> {
+) -> BoxCloneSyncService<Req, Response<client::ResponseBody<hyper::body::Incoming>>, Error> {
     use hyper_util::{
         client::legacy::Client,
         rt::{TokioExecutor, TokioIo},
@@ -436,7 +436,8 @@ async fn an_unmarked_bad_gateway_on_plain_http_counts_against_the_session() {
     }
 }
 
-fn with_reqwest() -> BoxCloneSyncService<Req, Response<reqwest::Body>, Error> {
+fn with_reqwest() -> BoxCloneSyncService<Req, Response<client::ResponseBody<reqwest::Body>>, Error>
+{
     BoxCloneSyncService::new(GatewayClient::from_fn(|tunnel| {
         let credentials = tunnel.credentials();
         let proxy = reqwest::Proxy::all(credentials.gateway().to_string()).unwrap();

@@ -269,10 +269,10 @@ async fn what_arrived_before_a_tunnel_closed_is_read_even_after_a_write_fails() 
                 let mut read = Vec::new();
                 let end = stream.read_to_end(&mut read).await.unwrap_err();
                 assert_eq!(end.kind(), std::io::ErrorKind::BrokenPipe);
-                Ok::<_, std::io::Error>(Response::new(read))
+                Ok::<_, std::io::Error>(Response::new(Full::new(Bytes::from(read))))
             }
         })
     });
-    let response = auth().layer(transport).oneshot(get(URL)).await.unwrap();
-    assert_eq!(response.body(), b"last words");
+    let response = fetch(&auth().layer(transport), get(URL)).await.unwrap();
+    assert_eq!(response.body(), "last words");
 }

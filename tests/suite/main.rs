@@ -4,6 +4,7 @@
 mod support;
 
 mod abuse;
+mod at_the_write;
 mod auth;
 mod breaker;
 mod canary;
@@ -11,6 +12,7 @@ mod certificates;
 mod charsets;
 mod classify;
 mod client;
+mod company;
 mod config;
 mod connections;
 mod contract;

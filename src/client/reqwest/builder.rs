@@ -1,9 +1,6 @@
 //! What is set on reqwest's builder before the user's closure, and after it.
 
-use std::{
-    any::{Any, TypeId},
-    time::Duration,
-};
+use std::any::{Any, TypeId};
 
 use reqwest::{Client, ClientBuilder, Proxy, redirect, retry};
 
@@ -64,7 +61,7 @@ fn default_header_names(settings: &str) -> impl Iterator<Item = &str> {
 pub(super) fn finish(
     builder: ClientBuilder,
     credentials: &Credentials,
-    connect_timeout: Duration,
+    dials: DialLayer,
 ) -> Result<Client, String> {
     // `Proxy::all` fails on a bad URL, where `Proxy::custom` would go direct.
     let proxy = Proxy::all(credentials.gateway().to_string()).map_err(rejected)?;
@@ -78,7 +75,7 @@ pub(super) fn finish(
         .no_deflate()
         .no_brotli()
         .no_zstd()
-        .connector_layer(DialLayer::new(connect_timeout))
+        .connector_layer(dials)
         .build()
         .map_err(rejected)
 }

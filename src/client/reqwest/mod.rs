@@ -7,7 +7,7 @@ mod refusal;
 use std::{
     future::poll_fn,
     pin::pin,
-    sync::{Arc, Weak},
+    sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
@@ -18,10 +18,11 @@ use http_body::Body;
 use reqwest::ClientBuilder;
 use tower_service::Service;
 
+use self::connector::DialLayer;
 use super::{
-    connections::Connections,
-    dial::{self, Errand},
-    service::{ClientKind, GatewayClient, ResponseFuture},
+    caller::{self, Caller},
+    service::{GatewayClient, ResponseFuture},
+    transport::Recipe,
 };
 use crate::{
     BoxError, Credentials, Error,
@@ -29,7 +30,7 @@ use crate::{
     util::{framing, host::is_plain, opaque_debug},
 };
 
-/// The client that [`GatewayClient::reqwest`] builds for each identity.
+/// The client that [`GatewayClient::reqwest`] builds for each connection.
 #[derive(Clone)]
 pub struct ReqwestClient(Arc<Inner>);
 
@@ -40,13 +41,12 @@ struct Inner {
     client: Result<reqwest::Client, String>,
     credentials: Credentials,
     connect_timeout: Duration,
-    connections: Weak<Connections>,
 }
 
 impl GatewayClient<ReqwestClient> {
     /// Sends requests with reqwest, as `configure` sets it up.
     ///
-    /// Each identity gets a client of its own, so `configure` runs for every rotating request.
+    /// Each connection has a client of its own, so `configure` runs for every rotating request.
     /// reqwest takes milliseconds to load the system's root certificates each time, which
     /// `reqwest_with_tls` or `tls_certs_only` avoids.
     ///
@@ -76,19 +76,23 @@ impl GatewayClient<ReqwestClient> {
         configure: impl Fn(ClientBuilder) -> ClientBuilder + Send + Sync + 'static,
     ) -> Result<Self, Error> {
         builder::check(configure(builder::start())).map_err(Error::config)?;
-        Ok(Self::of_kind(ClientKind::Reqwest, move |tunnel| {
+        let build = move |tunnel: super::Tunnel| {
             let credentials = tunnel.credentials().clone();
-            let connect_timeout = tunnel.owner.timeout;
+            let connect_timeout = tunnel.dialer.timeout;
+            let dials = DialLayer::new(connect_timeout, Arc::downgrade(&tunnel.dialer.client));
             let mut configured = configure(builder::start());
             if tunnel.requires_http1() {
                 configured = configured.http1_only();
             }
             ReqwestClient(Arc::new(Inner {
-                client: builder::finish(configured, &credentials, connect_timeout),
+                client: builder::finish(configured, &credentials, dials),
                 credentials,
                 connect_timeout,
-                connections: Arc::downgrade(&tunnel.owner.connections),
             }))
+        };
+        Ok(Self::from_recipe(Recipe {
+            build: Box::new(build),
+            adds_headers: true,
         }))
     }
 
@@ -150,7 +154,7 @@ impl Inner {
         };
         if refusal::is_unexplained(&error) {
             let asking = refusal::ask_again(&self.credentials, &target, self.connect_timeout);
-            if let Some(refusal) = dial::in_phase(Phase::Tunneling, asking).await {
+            if let Some(refusal) = caller::in_phase(Phase::Tunneling, asking).await {
                 return Err(refusal.caused_by(error));
             }
         }
@@ -169,9 +173,9 @@ impl Inner {
             let polled = response.as_mut().poll(cx);
             if polled.is_pending() {
                 // A dial that is under way has reported an earlier phase.
-                let phase = Errand::with(|errand| errand.attempt.phase());
+                let phase = Caller::with(|caller| caller.attempt.phase());
                 if phase == Some(Phase::Sent) && phase != last_phase {
-                    self.on_connected(is_tunnelled);
+                    Self::on_connected(is_tunnelled);
                 }
                 last_phase = phase;
             }
@@ -182,7 +186,7 @@ impl Inner {
         if let Some(phase) = last_phase
             && result.as_ref().is_err_and(reqwest::Error::is_timeout)
         {
-            dial::report(phase);
+            caller::report(phase);
         }
         result
     }
@@ -203,14 +207,11 @@ impl Inner {
     }
 
     /// Releases the requests that were waiting for this one's connection.
-    fn on_connected(&self, is_tunnelled: bool) {
-        if let Some(connections) = self.connections.upgrade() {
-            connections.mark_tunnel_bypassed();
-        }
-        Errand::with(|errand| {
-            errand.lead(None);
+    fn on_connected(is_tunnelled: bool) {
+        Caller::with(|caller| {
+            caller.lead(None);
             if is_tunnelled {
-                errand.pass.accepted();
+                caller.pass.accepted();
             }
         });
     }

@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::{
     Credentials, Error,
-    client::{connect::connect, reach::reach},
+    client::connect::{connect, reach},
     util::time::later,
     verdict::failure,
 };

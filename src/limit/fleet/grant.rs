@@ -3,21 +3,21 @@
 //! Only the next request in a worker's queue asks for one. If it must wait, it joins a queue of
 //! workers on Redis (the line), and is woken when its turn may have come.
 
-use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::{
-    SharedPace, scripts,
+    scripts,
     witness::{Witness, report_eviction},
 };
 use crate::{
     limit::{
-        gate::Report, host::HostState, hosts::Hosts, news::announce_pause, settings::LimitValues,
+        gate::Report, hosts::HostHandle, news::announce_pause, settings::LimitValues,
         ticket::Ticket,
     },
     store::{Epoch, Fleet, Held, Mailbox, Reply, replica},
-    util::{Handle, host::Host},
+    util::host::Host,
 };
 
 /// How often a worker that uses a host is counted, and told how many others there are.
@@ -40,6 +40,15 @@ pub(in crate::limit) enum Answer {
     Unavailable,
 }
 
+impl Answer {
+    pub(in crate::limit) fn into_grant(self) -> Option<Box<Grant>> {
+        match self {
+            Self::Granted(grant) => Some(grant),
+            _ => None,
+        }
+    }
+}
+
 /// A slot, or a place in the line for one. Dropping it releases either.
 pub(in crate::limit) struct Grant {
     fleet: Fleet,
@@ -53,45 +62,44 @@ pub(in crate::limit) struct Grant {
 }
 
 /// Waits until Redis admits a request, or says why it will not.
-pub(in crate::limit) async fn ask(hosts: Handle<Hosts>, host: Host) -> Answer {
-    share_warnings(&hosts, &host).await;
-    let answer = try_ask(&hosts, &host).await;
-    answer.unwrap_or(Answer::Unavailable)
+pub(in crate::limit) async fn ask(host: HostHandle) -> Answer {
+    share_warnings(&host).await;
+    try_ask(&host).await.unwrap_or(Answer::Unavailable)
 }
 
 /// Waits until the fleet has this worker's refusals.
 ///
 /// The controller takes a request that it has not heard of for a success. If workers kept sending
 /// while they competed to write, their refusals would outrun it.
-async fn share_warnings(hosts: &Handle<Hosts>, host: &Host) {
-    let has_warning = |state: &mut HostState| state.has_unshared_warning();
+async fn share_warnings(host: &HostHandle) {
     let began = Instant::now();
-    while hosts.table.get(host.key(), has_warning) == Some(true) {
-        let is_connected = replica::refresh(&SharedPace::new(hosts, host)).await;
+    while host.read(|state| state.has_unshared_warning()) {
+        let is_connected = replica::refresh(host).await;
         if !is_connected || began.elapsed() >= LONGEST_HOLD {
             return;
         }
     }
 }
 
-async fn try_ask(hosts: &Hosts, host: &Host) -> Option<Answer> {
-    let fleet = hosts.fleet.as_ref()?;
+async fn try_ask(handle: &HostHandle) -> Option<Answer> {
+    let fleet = handle.fleet()?;
+    let host = handle.name();
     let mut grant = Box::new(Grant {
         fleet: fleet.clone(),
         host: host.clone(),
-        limit: hosts.table.get(host.key(), |state| state.limit.clone())?,
+        limit: handle.read(|state| state.limit.clone()),
         held: Some(fleet.hold(&scripts::ADMIT.call(host.as_str()))),
         ticket: Ticket::default(),
         counts_answers: false,
     });
     loop {
         let held = grant.held.as_ref()?;
-        let (census_is_due, witness) = hosts.table.get(host.key(), |state| {
+        let (census_is_due, witness) = handle.read(|state| {
             grant.limit.clone_from(&state.limit);
             let member = state.member();
             let is_due = (member.counted_at).is_none_or(|at| at.elapsed() >= CENSUS_INTERVAL);
             (is_due, member.witness.clone())
-        })?;
+        });
         let mut call = scripts::admit(host, held.id(), &grant.limit)
             .optional("census", census_is_due.then_some(PRESENCE.as_secs()));
         if let Some(witness) = &witness {
@@ -103,12 +111,12 @@ async fn try_ask(hosts: &Hosts, host: &Host) -> Option<Answer> {
             report_eviction(fleet, host, &reply);
             return None;
         }
-        note_census(hosts, host, &reply, epoch);
+        note_census(handle, &reply, epoch);
         let wait = reply.number("wait");
         let answer = match reply.text("status") {
             "go" => {
                 let witness = Some(Witness::new(held.id(), &reply, epoch));
-                (hosts.table).get(host.key(), |state| state.member().witness = witness);
+                handle.read(|state| state.member().witness = witness);
                 return Some(Answer::Granted(grant.wait_for_turn(&reply).await));
             }
             "wait" => {
@@ -127,15 +135,15 @@ async fn try_ask(hosts: &Hosts, host: &Host) -> Option<Answer> {
     }
 }
 
-fn note_census(hosts: &Hosts, host: &Host, reply: &Reply, epoch: Epoch) {
+fn note_census(host: &HostHandle, reply: &Reply, epoch: Epoch) {
     let Some(count) = reply.optional_number("workers") else {
         return;
     };
-    hosts.table.get(host.key(), |state| {
+    host.read(|state| {
         let member = state.member();
         member.counted_at = Some(Instant::now());
         let workers = member.census.note(count as usize, PRESENCE, epoch);
-        hosts.workers.store(workers, Relaxed);
+        host.set_usual_workers(workers);
     });
 }
 

@@ -9,6 +9,5 @@ mod witness;
 
 pub(super) use self::{
     grant::{Answer, Grant, ask},
-    pace::SharedPace,
     witness::Witness,
 };

@@ -4,7 +4,7 @@ use super::scripts;
 use crate::{
     attempt::Observer,
     limit::{
-        hosts::Hosts,
+        hosts::HostHandle,
         pace::{Controller, Effect},
         settings::LimitValues,
     },
@@ -12,51 +12,32 @@ use crate::{
         Call, Fleet,
         replica::{Replica, Shared},
     },
-    util::{Handle, host::Host},
 };
 
-#[derive(Clone)]
-pub(in crate::limit) struct SharedPace {
-    hosts: Handle<Hosts>,
-    host: Host,
-}
-
-impl SharedPace {
-    pub(in crate::limit) fn new(hosts: &Handle<Hosts>, host: &Host) -> Self {
-        Self {
-            hosts: hosts.clone(),
-            host: host.clone(),
-        }
-    }
-}
-
-impl Shared for SharedPace {
+impl Shared for HostHandle {
     type Machine = Controller;
 
     fn fleet(&self) -> Option<&Fleet> {
-        self.hosts.fleet.as_ref()
+        HostHandle::fleet(self)
     }
 
     fn with_replica<R>(
         &self,
         act: impl FnOnce(&mut Replica<Controller>, &LimitValues) -> R,
     ) -> Option<R> {
-        self.hosts
-            .change(&self.host, |state| act(&mut state.controller, &state.limit))
+        Some(self.update(|state| act(&mut state.controller, &state.limit)))
     }
 
     fn offer(&self, controller: &Controller, _: &Fleet) -> Call {
-        scripts::publish(&self.host, controller.allowance())
+        scripts::publish(self.name(), controller.allowance())
     }
 
     fn synced(&self) {
-        let told = self.hosts.change(&self.host, |state| {
+        let (news, observers) = self.update(|state| {
             let observers = state.member().observers.upgrade();
             (state.news(Effect::default()), observers)
         });
-        if let Some((news, observers)) = told {
-            news.announce(&self.host);
-            observers.on_pace(&news.pace);
-        }
+        news.announce(self.name());
+        observers.on_pace(&news.pace);
     }
 }

@@ -1,11 +1,15 @@
-//! Decides when a dial is slow enough to be raced, and how early to dial ahead.
+//! Decides when a dial is slow enough to be raced.
 
-use std::time::Duration;
+mod budget;
+mod times;
+
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
-use super::{budget::Budget, times::Times};
+use self::{budget::Budget, times::Times};
+use crate::util::opaque_debug;
 
 /// No dial is raced sooner. Where nearly all dials are faster, a rival would save too little.
 const MIN_PATIENCE: Duration = Duration::from_millis(500);
@@ -22,9 +26,6 @@ const MAX_MEDIANS: f64 = 3.0;
 const PLANNED_SHARE: f64 = 0.65;
 /// A dial has stalled once it has taken this many times as long as a slow one.
 const STALL_FACTOR: u32 = 2;
-/// The lead time, as a multiple of the median dial time. The mean is about 1.5 times the median.
-const LEAD_MEDIANS: u32 = 2;
-const DEFAULT_LEAD_TIME: Duration = Duration::from_secs(1);
 /// How long an estimate is used for, and how often a dial that may be slow is checked.
 const REFRESH: Duration = Duration::from_millis(100);
 
@@ -33,61 +34,96 @@ pub(super) struct Racing {
     state: Mutex<State>,
 }
 
+opaque_debug!(Racing);
+
 struct State {
     times: Times,
     budget: Budget,
     estimate: Option<Estimate>,
+    /// The latest dial that has ended has opened its tunnel.
+    last_worked: bool,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Estimate {
+struct Estimate {
     /// A dial that takes longer is slow.
-    pub(super) patience: Duration,
-    /// The same for a rival. It is shorter, since the request that waits for it is late already.
+    patience: Duration,
     rival_patience: Duration,
-    pub(super) lead_time: Duration,
     made: Instant,
 }
 
-/// A dial that is under way.
+/// How much a slow dial matters.
+#[derive(Clone, Copy)]
+pub(super) enum Urgency {
+    /// No slot waits for it, so it is raced only once it has stalled.
+    Low,
+    Usual,
+    /// It is a rival, so its request is late already.
+    High,
+}
+
+/// A dial that is under way. Dropping it counts the dial as abandoned.
 pub(super) struct Timing {
+    racing: Arc<Racing>,
+    began: Instant,
     is_timed: bool,
     earns: bool,
+    has_opened: bool,
+}
+
+impl Timing {
+    pub(super) fn end(mut self, has_opened: bool) {
+        self.has_opened = has_opened;
+        self.racing.state.lock().last_worked = has_opened;
+    }
+}
+
+impl Drop for Timing {
+    fn drop(&mut self) {
+        let mut state = self.racing.state.lock();
+        if self.earns {
+            state.budget.on_dial_ended();
+        }
+        if self.is_timed {
+            state.times.end(self.began, self.has_opened, Instant::now());
+        }
+    }
 }
 
 impl Racing {
     /// `share` is the most rivals for each dial. Nothing is raced unless it is above zero.
-    pub(super) fn new(share: f64) -> Self {
+    pub(super) fn new(share: f64) -> Arc<Self> {
         let share = if share > 0.0 { share.min(1.0) } else { 0.0 };
         let state = Mutex::new(State {
             times: Times::default(),
             budget: Budget::new(share),
             estimate: None,
+            last_worked: false,
         });
-        Self { share, state }
+        Arc::new(Self { share, state })
     }
 
     /// `earns` says whether the dial adds to the budget.
-    pub(super) fn begin(&self, earns: bool, now: Instant) -> Timing {
+    pub(super) fn begin(self: &Arc<Self>, earns: bool) -> Timing {
+        let began = Instant::now();
         let mut state = self.state.lock();
         if earns {
             state.budget.on_dial();
         }
-        let is_timed = state.times.begin(now);
-        Timing { is_timed, earns }
-    }
-
-    pub(super) fn end(&self, timing: Timing, began: Instant, has_finished: bool) {
-        let mut state = self.state.lock();
-        if timing.earns {
-            state.budget.on_dial_ended();
-        }
-        if timing.is_timed {
-            state.times.end(began, has_finished, Instant::now());
+        Timing {
+            racing: self.clone(),
+            began,
+            is_timed: state.times.begin(began),
+            earns,
+            has_opened: false,
         }
     }
 
-    pub(super) fn estimate(&self, now: Instant) -> Estimate {
+    pub(super) fn last_worked(&self) -> bool {
+        self.state.lock().last_worked
+    }
+
+    fn estimate(&self, now: Instant) -> Estimate {
         let mut state = self.state.lock();
         if let Some(estimate) = state.estimate.filter(|it| now < it.made + REFRESH) {
             return estimate;
@@ -102,19 +138,19 @@ impl Racing {
         *state.estimate.insert(Estimate {
             patience: patience.unwrap_or(DEFAULT_PATIENCE).max(MIN_PATIENCE),
             rival_patience: least.unwrap_or(DEFAULT_PATIENCE).max(MIN_PATIENCE),
-            lead_time: median.map_or(DEFAULT_LEAD_TIME, |median| median * LEAD_MEDIANS),
+
             made: now,
         })
     }
 
     /// Waits until the dial that started at `began` is slow, the budget allows a rival, and
-    /// `start_rival` says that it has started one.
-    pub(super) async fn race(
+    /// `admit` returns a permit for one.
+    pub(super) async fn race<T>(
         &self,
         began: Instant,
-        is_rival: bool,
-        mut start_rival: impl FnMut() -> bool,
-    ) {
+        urgency: Urgency,
+        mut admit: impl FnMut() -> Option<T>,
+    ) -> T {
         if self.share == 0.0 {
             return std::future::pending().await;
         }
@@ -123,9 +159,10 @@ impl Racing {
             sleep_until(next_look).await;
             let now = Instant::now();
             let estimate = self.estimate(now);
-            let patience = match is_rival {
-                true => estimate.rival_patience,
-                false => estimate.patience,
+            let patience = match urgency {
+                Urgency::Low => estimate.patience * STALL_FACTOR,
+                Urgency::Usual => estimate.patience,
+                Urgency::High => estimate.rival_patience,
             };
             next_look = now + REFRESH;
             let age = now - began;
@@ -137,9 +174,9 @@ impl Racing {
             if !self.state.lock().budget.try_spend(has_stalled) {
                 continue;
             }
-            if start_rival() {
+            if let Some(permit) = admit() {
                 tracing::debug!(target: "tower_egress", ?age, "a slow dial gets a rival");
-                return;
+                return permit;
             }
             self.state.lock().budget.refund();
         }

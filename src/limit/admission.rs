@@ -1,0 +1,435 @@
+//! One request's way through the limiter: it is passed on, takes its slot, and reports its result.
+
+use std::{sync::Arc, time::Duration};
+
+use http::{HeaderMap, Request};
+use parking_lot::Mutex;
+use smol_str::SmolStr;
+use tokio::time::Instant;
+
+use super::{
+    detour::Pick,
+    gate::Report,
+    host::HostState,
+    hosts::{HostHandle, Hosts},
+    lines::Line,
+    news::announce_pause,
+    outcome,
+    pace::{Effect, Observation, Outcome},
+    queue::Place,
+    slot::{Pending, Slot},
+    ticket::Ticket,
+    waiter::{Arrival, Connection, Passage, Waiter},
+    window::{Lane, LaneKind},
+};
+use crate::{
+    Attempt, Error, ErrorKind, Lease, Party, Scope, Verdict,
+    attempt::{
+        Observer, Phase,
+        gate::{Checker, Checkpoint, Gate},
+        marks::QueueWatch,
+    },
+    identity::chain::Chain,
+    store::{
+        Key,
+        replica::{self, Urgency},
+    },
+    util::{
+        BoxFuture,
+        host::{Host, is_plain},
+    },
+    verdict::quota::Quota,
+};
+
+/// What a request tells the limiter.
+pub(super) struct Description {
+    host: Host,
+    /// The host as its URL names it, for statistics.
+    named_host: Host,
+    country: SmolStr,
+    lane: Lane,
+    connection: Connection,
+    watch: Option<QueueWatch>,
+}
+
+impl Description {
+    pub(super) fn of<B>(request: &Request<B>, hosts: &Hosts, service: u64) -> Self {
+        let lease = request.extensions().get::<Lease>();
+        let kind = match lease.and_then(Lease::get_pool) {
+            _ if is_plain(request) => LaneKind::Plain,
+            Some(_) => LaneKind::Pooled,
+            None => LaneKind::Other,
+        };
+        let has_tunnel = |chain: &Chain| chain.has_tunnel_to(request.uri());
+        let connection = match lease.and_then(Lease::get_session) {
+            Some(name) => Connection::OfSession(Key::new(name).hash),
+            None if Chain::of(request).is_some_and(has_tunnel) => Connection::Kept,
+            None => Connection::Unknown,
+        };
+        Self {
+            host: hosts.host_of(request),
+            named_host: Host::of(request),
+            country: Lease::country_of(request).into(),
+            lane: Lane { service, kind },
+            connection,
+            watch: request.extensions().get().cloned(),
+        }
+    }
+}
+
+/// Waits until a request may be passed on, and gives its attempt the gate for the rest of its way.
+pub(super) async fn admit(
+    hosts: Arc<Hosts>,
+    request: Description,
+    attempt: Attempt,
+) -> Result<Admitted, Error> {
+    attempt.set_phase(Phase::Queued);
+    let host = hosts.get(&request.host)?;
+    let facts = attempt.facts();
+    let place = Place {
+        arrival: facts.arrival.unwrap_or_else(Instant::now),
+        is_new: !facts.resumed,
+        number: host.read(HostState::count_arrival),
+        retries: facts.retries,
+    };
+    let arrival = Arrival {
+        place,
+        lane: request.lane,
+        connection: request.connection,
+    };
+
+    let mut counted = None;
+    let mut count = || {
+        let join = |QueueWatch(it): &_| it.join(request.named_host.as_str(), &request.country);
+        counted = request.watch.as_ref().map(join);
+    };
+    let (passage, pick) = Waiter::arrive(&host, arrival, &mut count).wait().await?;
+    let admission = Arc::new(Admission {
+        host,
+        arrival,
+        country: request.country.clone(),
+        pick,
+        state: Mutex::default(),
+        taking_slot: tokio::sync::Mutex::default(),
+    });
+    let admitted = Admitted(admission.clone());
+    if !admission.begin(passage)? {
+        admission.take_slot().await?;
+    }
+    drop(counted);
+    attempt.set_gate(admission);
+    Ok(admitted)
+}
+
+/// The limiter's own hold on an admission. Dropping it frees all that the request has, even if a
+/// layer still has the attempt.
+pub(super) struct Admitted(Arc<Admission>);
+
+struct Admission {
+    host: HostHandle,
+    arrival: Arrival,
+    country: SmolStr,
+    /// Why it was next when it left the queue.
+    pick: Pick,
+    state: Mutex<State>,
+    /// Copies of a request share one slot, so one of them asks for it at a time.
+    taking_slot: tokio::sync::Mutex<()>,
+}
+
+/// No host is locked while this is, so nothing that it holds is dropped under its lock.
+#[derive(Default)]
+struct State {
+    holds: Holds,
+    /// When it was released, if the transport is to ask for the slot and has not yet.
+    early_since: Option<Instant>,
+    is_ahead: bool,
+    has_requeued: bool,
+    /// The ticket of its latest slot.
+    ticket: Option<Ticket>,
+}
+
+#[derive(Default)]
+enum Holds {
+    #[default]
+    Nothing,
+    Pending(#[expect(dead_code, reason = "it is only held")] Pending),
+    Slot(Slot),
+    /// The limiter's future has ended, or has been dropped.
+    Ended,
+}
+
+impl Admission {
+    /// Takes what a wait has given. Returns whether the request may now be passed on.
+    fn begin(&self, passage: Passage) -> Result<bool, Error> {
+        let mut state = self.state.lock();
+        let (holds, may_go) = match passage {
+            Passage::WithSlot(slot) => {
+                state.ticket = Some(slot.ticket);
+                (Holds::Slot(slot), true)
+            }
+            Passage::Released(release) => {
+                state.early_since = release.is_early.then(Instant::now);
+                state.is_ahead = release.is_ahead;
+                (Holds::Pending(release.pending), release.is_early)
+            }
+        };
+        drop(state);
+        self.hold(holds).map(|_| may_go)
+    }
+
+    /// Returns what the request held before.
+    fn hold(&self, holds: Holds) -> Result<Holds, Error> {
+        let mut state = self.state.lock();
+        if matches!(state.holds, Holds::Ended) {
+            drop(state);
+            return Err(cancelled());
+        }
+        Ok(std::mem::replace(&mut state.holds, holds))
+    }
+
+    fn with_slot<R>(&self, act: impl FnOnce(&mut Slot) -> R) -> Option<R> {
+        match &mut self.state.lock().holds {
+            Holds::Slot(slot) => Some(act(slot)),
+            _ => None,
+        }
+    }
+
+    async fn take_slot(&self) -> Result<(), Error> {
+        let _one_at_a_time = self.taking_slot.lock().await;
+        if self.with_slot(|_| ()).is_some() {
+            return Ok(());
+        }
+        let early_since = self.state.lock().early_since.take();
+        if let Some(since) = early_since {
+            let lead = since.elapsed().as_secs_f64();
+            (self.host).read(|state| state.window(self.arrival.lane).on_ready(lead));
+        }
+        let waiter = Waiter::join(&self.host, self.arrival, Line::Ready);
+        let (passage, _) = waiter.wait().await?;
+        self.begin(passage).map(drop)
+    }
+
+    async fn pass(&self, checkpoint: Option<Checkpoint>) -> Result<(), Error> {
+        let is_layer = checkpoint.is_some_and(|it| it.by == Checker::Layer);
+        if is_layer && self.state.lock().early_since.is_some() {
+            return Ok(());
+        }
+        self.take_slot().await?;
+        let recheck = self.with_slot(|slot| slot.recheck());
+        recheck.ok_or_else(cancelled)?.pass(checkpoint).await?;
+        self.with_slot(|slot| slot.in_use_since = Some(Instant::now()));
+        Ok(())
+    }
+
+    async fn wait_for_release(&self) -> Result<bool, Error> {
+        let lane = self.arrival.lane;
+        let has_slot = self.with_slot(|_| ()).is_some();
+        // A request that could go back any number of times might never be sent.
+        if has_slot || std::mem::replace(&mut self.state.lock().has_requeued, true) {
+            return Ok(false);
+        }
+        self.host.read(|state| state.window(lane).on_stall());
+        let waiter = Waiter::join(&self.host, self.arrival, Line::Release(lane));
+        self.hold(Holds::Nothing)?;
+        let (passage, _) = waiter.wait().await?;
+        self.begin(passage)
+    }
+}
+
+impl Gate for Admission {
+    fn enter(self: Arc<Self>, checkpoint: Option<Checkpoint>) -> BoxFuture<Result<(), Error>> {
+        Box::pin(async move { self.pass(checkpoint).await })
+    }
+
+    fn requeue(self: Arc<Self>) -> BoxFuture<Result<bool, Error>> {
+        Box::pin(async move { self.wait_for_release().await })
+    }
+
+    fn leave_slot(&self) {
+        if self.with_slot(|_| ()).is_none() {
+            return;
+        }
+        let host = &self.host;
+        tracing::debug!(target: "tower_egress", host = %host.name(), "a request leaves its slot");
+        // The window counts the request throughout, so that no other is released in its place.
+        let pending = Pending::new(host.clone(), self.arrival.lane);
+        host.read(|state| state.forget_tunnel(self.arrival.connection));
+        if let Ok(Holds::Slot(slot)) = self.hold(Holds::Pending(pending)) {
+            slot.give_back();
+        }
+    }
+
+    fn is_paused(&self) -> bool {
+        let stop = |state: &mut HostState| state.gate.stop(state.clock.read(Instant::now()));
+        self.host.read(stop).is_some()
+    }
+
+    fn is_ahead(&self) -> bool {
+        self.state.lock().is_ahead
+    }
+
+    fn defer_slots(&self, has_room: bool) {
+        (self.host).update(|state| state.window(self.arrival.lane).defer(has_room));
+    }
+
+    fn suspects_limit(self: Arc<Self>, verdict: &Verdict) -> BoxFuture<bool> {
+        let outcome = outcome::for_controller(verdict);
+        let ticket = self.state.lock().ticket;
+        Box::pin(async move {
+            let (Some(Outcome::Refused(refusal)), Some(ticket)) = (outcome, ticket) else {
+                return false;
+            };
+            // If Redis is unavailable, this worker's own controller decides.
+            replica::refresh(&self.host).await;
+            (self.host).read(|state| state.active_controller().suspects_limit(refusal, ticket))
+        })
+    }
+}
+
+impl Admitted {
+    /// How long a body that nobody reads may keep the slot.
+    pub(super) fn grace(&self) -> Duration {
+        self.0.host.read(|state| state.limit.grace)
+    }
+
+    /// Reports the request's result to its host. If the host's pace may explain a failure, the
+    /// verdict's scope becomes `Scope::Pace`. Redis frees the slot if the request is `finished`.
+    pub(super) fn settle(
+        &self,
+        attempt: &Attempt,
+        verdict: &mut Verdict,
+        headers: Option<&HeaderMap>,
+        finished: bool,
+    ) {
+        let Self(admission) = self;
+        let host = &admission.host;
+        let quota = headers.and_then(Quota::of);
+        let observers = attempt.observers();
+        let held = admission.with_slot(|slot| (slot.ticket, slot.grant.is_some()));
+        let (ticket, is_shared) = held.unwrap_or_default();
+        let instant = Instant::now();
+
+        let (effect, urgency, report, pause, news) = host.read(|state| {
+            let now = state.clock.read(instant);
+            let (effect, urgency) = match held {
+                Some(_) => admission.observe(state, verdict, ticket, is_shared),
+                None => Default::default(),
+            };
+            let report = outcome::for_gate(verdict, quota, effect, &state.limit);
+            if report == Report::Unsent {
+                state.lines.detour.got_through(admission.pick);
+            }
+            if held.is_none() && verdict.party == Party::Site && verdict.status.is_some() {
+                state.window(admission.arrival.lane).on_broken_promise(now);
+            }
+            let has_turn = held.is_some() || report != Report::Unsent;
+            let pause = has_turn.then(|| state.settle(ticket, report, now));
+            if is_shared {
+                state.member().observers = observers.downgrade();
+            }
+            state.used = instant;
+            (effect, urgency, report, pause.flatten(), state.news(effect))
+        });
+
+        // Redis receives the result before the next request here asks for the slot.
+        if let Some(urgency) = urgency {
+            replica::share(host, urgency);
+        }
+        admission.with_slot(|slot| {
+            if let Some(grant) = &mut slot.grant {
+                grant.settle(report, finished);
+            }
+            slot.in_use_since.take_if(|_| !verdict.sent);
+        });
+        host.wake();
+        if let Some(wait) = pause.filter(|_| !is_shared) {
+            announce_pause(host.name(), wait);
+        }
+        news.announce(host.name());
+        observers.on_pace(&news.pace);
+
+        let is_refusal = matches!(outcome::for_controller(verdict), Some(Outcome::Refused(_)));
+        if is_refusal && effect.blames_pace {
+            tracing::debug!(target: "tower_egress", host = %host.name(), %verdict, "put down to the pace");
+            verdict.scope = Scope::Pace;
+            verdict.noise = effect.noise;
+        }
+    }
+}
+
+impl Drop for Admitted {
+    fn drop(&mut self) {
+        self.0.hold(Holds::Ended).ok();
+    }
+}
+
+impl Admission {
+    /// Gives a result to the host's controller. Returns how soon the fleet needs it, if it is shared.
+    fn observe(
+        &self,
+        state: &mut HostState,
+        verdict: &Verdict,
+        ticket: Ticket,
+        is_shared: bool,
+    ) -> (Effect, Option<Urgency>) {
+        let Some(outcome) = outcome::for_controller(verdict) else {
+            return Default::default();
+        };
+        let others_fail = state.failing_routes.are_others(&self.country);
+        if !self.concerns_host(state, outcome) {
+            return Default::default();
+        }
+        let fleet = self.host.fleet().filter(|_| is_shared);
+        let seen = Observation {
+            ticket,
+            now: fleet.map_or_else(|| state.clock.read(Instant::now()), |fleet| fleet.now()),
+            outcome,
+            under_way: state.open - 1,
+            retries: self.arrival.place.retries,
+            others_fail,
+            session: verdict.session.map(|session| session.to_u64()),
+        };
+        match fleet {
+            Some(fleet) => {
+                let urgency = urgency(state, &seen);
+                (state.observe_in_fleet(seen, fleet), Some(urgency))
+            }
+            None => (state.observe_alone(seen), None),
+        }
+    }
+
+    /// Keeps the detour and the failing routes up to date. Returns false for a failure of one
+    /// route, or of one section of the site.
+    fn concerns_host(&self, state: &mut HostState, outcome: Outcome) -> bool {
+        if outcome == Outcome::Answered {
+            state.lines.detour.answer(self.pick);
+            state.failing_routes.answer(&self.country);
+            state.remember_tunnel(self.arrival.connection);
+            return true;
+        }
+        // A Rate verdict on a first attempt does not suggest that its part of the queue is broken.
+        let is_refusal = matches!(outcome, Outcome::Refused(_));
+        let is_retry = self.arrival.place.retries > 0;
+        let is_counted = state.limit.adaptive && (is_refusal || is_retry);
+        let is_sections = is_counted && state.lines.detour.failure(self.pick);
+        let is_own = is_refusal && (state.failing_routes.failure(&self.country) || is_sections);
+        !is_own
+    }
+}
+
+/// How soon the fleet needs a result. An answer from a host that is not slowed changes little.
+fn urgency(state: &HostState, seen: &Observation) -> Urgency {
+    if seen.outcome != Outcome::Answered {
+        return Urgency::Now;
+    }
+    let controller = state.controller.state();
+    if controller.has_answered() && seen.ticket.allowance.is_unlimited() {
+        return Urgency::Later;
+    }
+    Urgency::Soon
+}
+
+/// A layer has moved the request to a task of its own, which has outlived the limiter's future.
+fn cancelled() -> Error {
+    Error::local(ErrorKind::Transport, "the request was cancelled")
+}

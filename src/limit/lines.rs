@@ -1,0 +1,102 @@
+//! The queues of one host, and whose turn it is.
+//!
+//! ```text
+//!            ┌ Line::Slot ──────────────────────────────────┐
+//! arrival ───┤                                              ├── slot
+//!            └ Line::Release ── dials ── Line::Ready ───────┘
+//! ```
+//!
+//! A request takes the upper way, and has its slot before it goes down the stack, unless its lane's
+//! [`Window`](super::window::Window) is in use.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use tokio::sync::Notify;
+
+use super::{
+    detour::{Detour, Pick},
+    queue::{Place, Queue},
+    window::Lane,
+};
+
+/// What a request waits for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Line {
+    /// A slot, before it is passed on.
+    Slot,
+    /// Room in its lane's window, to be passed on with no slot.
+    Release(Lane),
+    /// A slot, after it has been released.
+    Ready,
+}
+
+#[derive(Default)]
+pub(super) struct Lines {
+    slot: Queue,
+    /// A lane has an entry only while its queue has requests.
+    release: BTreeMap<Lane, Queue>,
+    ready: Queue,
+    /// The one request that is asking the fleet for a slot. Nothing may overtake it.
+    asking: Option<(Place, Pick)>,
+    pub(super) detour: Detour,
+}
+
+impl Lines {
+    /// How many requests have not been passed on yet.
+    pub(super) fn queued(&self) -> usize {
+        self.slot.len() + self.release.values().map(Queue::len).sum::<usize>()
+    }
+
+    pub(super) fn join(&mut self, line: Line, place: Place, wake: Arc<Notify>) {
+        self.queue(line).join(place, wake);
+    }
+
+    pub(super) fn leave(&mut self, line: Line, place: Place) {
+        self.asking.take_if(|(asking, _)| *asking == place);
+        self.queue(line).leave(place);
+        self.release.retain(|_, queue| !queue.is_empty());
+    }
+
+    /// Keeps the turn for the request at `place`, until it leaves.
+    pub(super) fn keep_turn(&mut self, place: Place, pick: Pick) {
+        self.asking = Some((place, pick));
+    }
+
+    /// The request that gets the next slot.
+    pub(super) fn next_for_slot(&self) -> Option<(Place, Pick)> {
+        let ready = self.ready.front().map(|place| (place, Pick::Front));
+        let candidates = ready.into_iter().chain(self.slot.next(&self.detour));
+        self.asking
+            .or_else(|| candidates.min_by_key(|(place, _)| *place))
+    }
+
+    /// The request of `lane` that is released next. None is while an older one waits for a slot,
+    /// since its tunnel would wait for all of those.
+    pub(super) fn next_for_release(&self, lane: Lane) -> Option<(Place, Pick)> {
+        let queue = self.release.get(&lane)?;
+        let is_behind = (self.slot.front()).is_some_and(|other| Some(other) < queue.front());
+        queue.next(&self.detour).filter(|_| !is_behind)
+    }
+
+    /// The request that is next in each queue. No other can have anything to do.
+    pub(super) fn next_wakers(&self) -> Vec<Arc<Notify>> {
+        let of_next = |queue: &Queue| queue.waker_of(queue.next(&self.detour)?.0);
+        let of_place = |place| (self.ready.waker_of(place)).or_else(|| self.slot.waker_of(place));
+        let for_slot = self.next_for_slot().and_then(|(place, _)| of_place(place));
+        let unreleased = self.release.values().chain([&self.slot]);
+        unreleased.filter_map(of_next).chain(for_slot).collect()
+    }
+
+    pub(super) fn all_wakers(&self) -> Vec<Arc<Notify>> {
+        let queues = self.release.values().chain([&self.slot, &self.ready]);
+        queues.flat_map(Queue::wakers).collect()
+    }
+
+    fn queue(&mut self, line: Line) -> &mut Queue {
+        match line {
+            Line::Slot => &mut self.slot,
+            Line::Release(lane) => self.release.entry(lane).or_default(),
+            Line::Ready => &mut self.ready,
+        }
+    }
+}

@@ -39,18 +39,15 @@ mod observer;
 mod phase;
 mod record;
 pub(crate) mod repeat;
-mod report;
 mod sending;
 
 pub use self::{
-    observer::Observer,
+    observer::{DialOutcome, DialReport, LearnedLimit, Observer, Pace, RouteState},
     phase::Phase,
     record::Attempt,
-    report::{DialOutcome, DialReport, LearnedLimit, Pace, RouteState},
 };
 pub(crate) use self::{
-    observer::{Observers, WeakObservers},
+    observer::{Observers, Refusal, WeakObservers},
     record::{Facts, Stage},
-    report::Refusal,
 };
 pub use crate::identity::exit::Exit;

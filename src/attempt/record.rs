@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     Class, Verdict,
-    identity::{chain::Chain, exit::Exit, strikes::Retirement},
+    identity::{chain::Chain, exit::Exit, session::Retirement},
     verdict::Unfinished,
 };
 

@@ -4,19 +4,17 @@ use std::sync::Arc;
 
 use http::Request;
 
-use super::authorizer::{Authorizer, check_url};
+use super::authorizer::{Admitted, Authorizer, check_url};
 use crate::{
     Attempt, Error,
     attempt::{Phase, marks::CanaryMark},
     gateway::{
-        account::{FIRST_PATIENCE, Permit},
-        password::Secret,
+        account::FIRST_PATIENCE,
         targets::{Needs, Target},
     },
     identity::{
         chain::Chain,
-        member::Limits,
-        pool::{Loan, Pool},
+        pool::{Limits, Pool},
         session::Session,
     },
     util::host::{Host, is_plain},
@@ -29,15 +27,6 @@ pub(super) struct Admission {
     session: Option<Session>,
     /// The pool, if the request is a retry that should get one of its proven sessions.
     pool: Option<(Arc<Pool>, Limits)>,
-}
-
-/// A request that may now be given its exit.
-pub(super) struct Admitted {
-    pub(super) target: Target,
-    pub(super) needs: Needs,
-    pub(super) permit: Permit,
-    pub(super) password: Secret,
-    pub(super) proven: Option<Arc<Loan>>,
 }
 
 impl Admission {

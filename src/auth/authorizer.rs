@@ -9,7 +9,6 @@ use http::{Method, Request, header::PROXY_AUTHORIZATION, uri::Scheme};
 use secrecy::ExposeSecret;
 
 use super::{
-    admission::Admitted,
     certificates::Certificates,
     chooser::{Choice, Chooser},
     exchange::Exchange,
@@ -20,7 +19,13 @@ use crate::{
     Attempt, Credentials, Error, ErrorKind, Gateway, Lease, Verdict,
     attempt::marks::Omitted,
     gateway::{
-        account::Account, address::Format, login::Login, meter::Meter, pass::Pass, password::Secret,
+        account::{Account, Permit},
+        address::Format,
+        login::Login,
+        meter::Meter,
+        pass::Pass,
+        password::Secret,
+        targets::{Needs, Target},
     },
     identity::{
         chain::Chain,
@@ -302,4 +307,13 @@ pub(super) fn check_url<B>(request: &Request<B>, host: &Host) -> Result<(), Erro
     }
     let why = "bad URL: it must be absolute, and start with http:// or https://";
     Err(Error::local(ErrorKind::Terminal, why))
+}
+
+/// A request that may now be given its exit.
+pub(super) struct Admitted {
+    pub(super) target: Target,
+    pub(super) needs: Needs,
+    pub(super) permit: Permit,
+    pub(super) password: Secret,
+    pub(super) proven: Option<Arc<Loan>>,
 }

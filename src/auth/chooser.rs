@@ -11,10 +11,8 @@ use crate::{
         chain::Chain,
         exit::Exit,
         exit_state::ExitState,
-        lease::DEFAULT_TTL,
-        member::Limits,
-        place::place_of,
-        pool::{Loan, Pool},
+        lease::{DEFAULT_TTL, place_of},
+        pool::{Limits, Loan, Pool},
         session::{Session, Sessions},
     },
     store::{Fleet, Table},
@@ -125,11 +123,13 @@ impl Chooser {
         let name = lease.get_pool()?;
         let ttl = lease.get_ttl()?;
         // A session keeps the username that it was made with.
-        let terms = format!("{}/{ttl:?}/{}/{name}", place_of(lease), lease.is_strict());
-
-        let key = host.key().qualified(&terms);
+        let key = format!(
+            "{host}/{}/{ttl:?}/{}/{name}",
+            place_of(lease),
+            lease.is_strict()
+        );
         let make = || Pool::new(ttl);
-        Some(self.pools.with(key, Instant::now(), make, |it| it.clone()))
+        Some(self.pools.with(&key, Instant::now(), make, |it| it.clone()))
     }
 
     pub(super) fn limits(&self, lease: &Lease) -> Limits {

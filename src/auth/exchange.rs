@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use http::{Response, StatusCode, header::CONTENT_ENCODING};
 use secrecy::ExposeSecret;
 
-use super::{authorizer::Authorizer, certificates::Certificates, visit::Visit};
+use super::{certificates::Certificates, visit::Visit};
 use crate::{
     Attempt, Class, Credentials, Error, ErrorKind, Gateway, Party, Scope, Verdict,
     attempt::{Exit, Observer, Phase},
@@ -80,11 +80,10 @@ impl Exchange {
     }
 
     /// Counts a response from the site as a success of the gateway.
-    pub(super) fn served<B>(&mut self, response: &mut Response<B>, authorizer: &Authorizer) {
-        authorizer.touch(&self.exit);
+    pub(super) fn served<B>(&mut self, response: &mut Response<B>, certificates: &Certificates) {
         self.pass.served();
         if !self.plain {
-            authorizer.certificates.mark_good(self.pass.host());
+            certificates.mark_good(self.pass.host());
         }
         // With no tunnel, a swap shows only once the request has been sent.
         let is_swapped = self.plain && self.credentials.check_exit(response.headers()).is_err();
@@ -108,11 +107,16 @@ impl Exchange {
 
     /// Returns the error that a failure ends in. If the password was refused and can change, its
     /// source is read again first.
-    pub(super) async fn fail(self, mut error: Error, authorizer: Arc<Authorizer>) -> Error {
+    pub(super) async fn fail(
+        self,
+        mut error: Error,
+        gateway: Gateway,
+        certificates: Arc<Certificates>,
+    ) -> Error {
         if let Some(run) = self.run.as_ref().filter(|_| !error.verdict().sent) {
             run.unpin();
         }
-        let gateway = &authorizer.options.gateway;
+
         if gateway.password.fixed().is_none() && is_refused_login(&error) {
             // The gateway forwarded nothing, so a timeout from here on is the password source's fault.
             self.attempt.set_phase(Phase::Authorizing);
@@ -120,13 +124,13 @@ impl Exchange {
                 Ok(password) if same(&password, self.password()) => {}
                 Ok(password) => {
                     tracing::debug!(target: "tower_egress", "the refused password has changed");
-                    authorizer.account.use_password(&password);
+                    self.pass.account().use_password(&password);
                     return cured(error);
                 }
                 Err(unreadable) => error = error.caused_by(unreadable),
             }
         }
-        let mut error = self.blame(error, gateway, &authorizer.certificates);
+        let mut error = self.blame(error, &gateway, &certificates);
         error.set_bill(self.pass.meter().bill.clone());
         error
     }

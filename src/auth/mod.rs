@@ -64,15 +64,13 @@ mod authorizer;
 mod certificates;
 mod chooser;
 mod exchange;
-mod layer;
 mod profile;
 mod service;
 mod visit;
 
 pub use self::{
-    layer::GatewayAuthLayer,
     profile::Profile,
-    service::{GatewayAuth, ResponseFuture},
+    service::{GatewayAuth, GatewayAuthLayer, ResponseFuture},
 };
 pub use crate::gateway::{
     address::Gateway,

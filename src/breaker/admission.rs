@@ -7,15 +7,9 @@ use super::{
     evidence::Path,
     health::Status,
     permit::{Permit, Probe},
-    routes::Route,
-    scripts,
+    routes::{self, Route},
 };
-use crate::{
-    Attempt, Error,
-    attempt::Phase,
-    store::{Fleet, replica},
-    util::time::seconds,
-};
+use crate::{Attempt, Error, attempt::Phase, store::replica, util::time::seconds};
 
 /// Timers have millisecond resolution, so a shorter wait might return immediately.
 const SHORTEST_WAIT: Duration = Duration::from_millis(1);
@@ -23,7 +17,7 @@ const SHORTEST_WAIT: Duration = Duration::from_millis(1);
 /// Waits until a request may use its route.
 pub(super) async fn admit(route: Route, url: Path, attempt: &Attempt) -> Result<Permit, Error> {
     let is_up_to_date = match &route.routes.fleet {
-        Some(fleet) if fleet.is_connected() => is_up_to_date(&route, fleet)?,
+        Some(fleet) if fleet.is_connected() => is_up_to_date(&route)?,
         Some(fleet) => fleet.allow_fallback().map(|()| true)?,
         None => true,
     };
@@ -56,14 +50,10 @@ fn check_not_open(route: &Route) -> Result<(), Error> {
 }
 
 /// Whether this worker knows enough of a route to decide without asking Redis.
-fn is_up_to_date(route: &Route, fleet: &Fleet) -> Result<bool, Error> {
-    let heard_open = fleet.heard_open(&route.host, &route.country);
+fn is_up_to_date(route: &Route) -> Result<bool, Error> {
     route.with(None, |entry, moment| {
         let status = entry.health.state().status(moment.now);
-        match heard_open {
-            Some(open) => open == (status != Status::Closed),
-            None => entry.health.is_fresh() || matches!(status, Status::CoolingDown { .. }),
-        }
+        entry.health.is_fresh() || matches!(status, Status::CoolingDown { .. })
     })
 }
 
@@ -110,7 +100,7 @@ async fn ask_for_probe(route: &Route, url: Path) -> Result<Option<Permit>, Error
         return Ok(None);
     };
     let rules = route.rules()?;
-    let call = scripts::probe(&route.host, &route.country);
+    let call = routes::probe_call(&route.host, &route.country);
     let lease = fleet.hold(&call);
     let call = call
         .arg("id", lease.id())

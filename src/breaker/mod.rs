@@ -39,16 +39,13 @@ mod admission;
 mod entry;
 mod evidence;
 mod health;
-mod layer;
 mod permit;
 mod routes;
-mod scripts;
 mod service;
 mod settings;
 mod window;
 
 pub use self::{
-    layer::CircuitBreakerLayer,
-    service::{CircuitBreaker, ResponseFuture},
+    service::{CircuitBreaker, CircuitBreakerLayer, ResponseFuture},
     settings::Breaker,
 };

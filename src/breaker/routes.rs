@@ -9,7 +9,6 @@ use tokio::{sync::Semaphore, time::Instant};
 use super::{
     entry::{MEMORY, Moment, RouteEntry},
     health::Health,
-    scripts,
     settings::{Breaker, BreakerValues},
 };
 use crate::{
@@ -17,7 +16,9 @@ use crate::{
     attempt::{Observer, Observers},
     settings::{HostSettings, LayerConfig, LayerState, PerHost, Sibling},
     store::{
-        Call, Fleet, Key, Table,
+        Call, Fleet,
+        KeyType::{SortedSet, State},
+        Script, Table,
         replica::{self, Replica, Shared, Urgency},
     },
     util::{
@@ -70,7 +71,7 @@ pub(super) struct Route {
 
 /// What must be done once an entry's lock is released.
 #[derive(Default)]
-struct Aftermath {
+struct FollowUp {
     state: RouteState,
     /// The state before, if it has changed, and why the route is open.
     change: Option<(RouteState, Option<String>)>,
@@ -111,24 +112,24 @@ impl Route {
             now: fleet.map_or_else(|| self.routes.clock.read(instant), Fleet::now),
         };
         let make = || RouteEntry::new(instant);
-        let (result, aftermath) = self.routes.table.with(self.key(), instant, make, |entry| {
+        let (result, follow_up) = self.routes.table.with(&self.key(), instant, make, |entry| {
             if instant.saturating_duration_since(entry.needed_until) >= MEMORY {
                 entry.health.reset();
             }
             let opened_before = entry.open_if_heard(moment);
             let result = act(entry, moment);
             let opened = entry.open_if_heard(moment) || opened_before;
-            let mut aftermath = conclude(entry, observers, moment.now, instant);
-            aftermath.opened = opened;
-            (result, aftermath)
+            let mut follow_up = refresh_entry(entry, observers, moment.now, instant);
+            follow_up.opened = opened;
+            (result, follow_up)
         });
-        self.follow_up(aftermath);
+        self.follow_up(follow_up);
         Ok(result)
     }
 
     /// The error for a request that may retry in `wait` seconds.
     pub(super) fn refusal(&self, wait: f64) -> Error {
-        let found = self.routes.table.get(self.key(), |entry| {
+        let found = self.routes.table.get(&self.key(), |entry| {
             let cause = entry.health.state().cause()?.to_owned();
             let turns = (entry.turns).get_or_insert_with(|| Arc::new(Semaphore::new(1)));
             Some((cause, turns.clone()))
@@ -148,28 +149,28 @@ impl Route {
         }
     }
 
-    fn key(&self) -> Key<'_> {
-        self.host.key().qualified(&self.country)
+    fn key(&self) -> String {
+        format!("{}/{}", self.host, self.country)
     }
 
-    fn follow_up(&self, aftermath: Aftermath) {
-        for semaphore in aftermath.to_close.into_iter().flatten() {
+    fn follow_up(&self, follow_up: FollowUp) {
+        for semaphore in follow_up.to_close.into_iter().flatten() {
             semaphore.close();
         }
-        if aftermath.opened {
+        if follow_up.opened {
             replica::share(self, Urgency::Now);
         }
-        if let Some((before, cause)) = aftermath.change {
-            self.announce(before, aftermath.state, cause.as_deref());
+        if let Some((before, cause)) = follow_up.change {
+            self.announce(before, follow_up.state, cause.as_deref());
         }
-        self.tell(&aftermath.observers, aftermath.state);
+        self.tell(&follow_up.observers, follow_up.state);
     }
 
     fn tell(&self, observers: &Observers, mut state: RouteState) {
         // Another thread may have reported a newer state first, so check again after each report.
         loop {
             observers.on_route_state(state);
-            match self.routes.table.get(self.key(), |entry| entry.announced) {
+            match self.routes.table.get(&self.key(), |entry| entry.announced) {
                 Some(current) if current != state => state = current,
                 _ => return,
             }
@@ -189,29 +190,29 @@ impl Route {
 }
 
 /// Brings an entry up to date with its health, and says what is left to do.
-fn conclude(
+fn refresh_entry(
     entry: &mut RouteEntry,
     observers: Option<Observers>,
     now: f64,
     instant: Instant,
-) -> Aftermath {
+) -> FollowUp {
     let health = entry.health.state();
     let state = health.state();
     entry.needed_until = match health.open_until() {
         Some(until) => later(instant, seconds(until - now)),
         None => instant,
     };
-    let mut aftermath = Aftermath {
+    let mut follow_up = FollowUp {
         state,
-        ..Aftermath::default()
+        ..FollowUp::default()
     };
     let before = std::mem::replace(&mut entry.announced, state);
     if state != before {
-        aftermath.change = Some((before, health.cause().map(str::to_owned)));
+        follow_up.change = Some((before, health.cause().map(str::to_owned)));
     }
     // The state of a failing or shared route can change when none of its requests is running.
     let may_change_unseen = health.has_failures() || entry.health.is_shared();
-    aftermath.observers = match observers {
+    follow_up.observers = match observers {
         Some(observers) if may_change_unseen => {
             entry.observers = observers.downgrade();
             observers
@@ -221,8 +222,8 @@ fn conclude(
         None => Observers::default(),
     };
     let turns = entry.turns.take_if(|_| state != before);
-    aftermath.to_close = [turns, entry.end_hearing(now)];
-    aftermath
+    follow_up.to_close = [turns, entry.end_hearing(now)];
+    follow_up
 }
 
 impl Shared for Route {
@@ -238,14 +239,36 @@ impl Shared for Route {
     ) -> Option<R> {
         let rules = self.rules().ok()?;
         let table = &self.routes.table;
-        table.get(self.key(), |entry| act(&mut entry.health, rules))
+        table.get(&self.key(), |entry| act(&mut entry.health, rules))
     }
 
     fn offer(&self, health: &Health, fleet: &Fleet) -> Call {
-        scripts::offer(&self.host, &self.country, health, fleet.now())
+        offer_call(&self.host, &self.country, health, fleet.now())
     }
 
     fn synced(&self) {
         self.with(None, |_, _| {}).ok();
     }
+}
+
+static HEALTH: Script = Script::new(&[("health:", State)], include_str!("health.lua"));
+static PROBE: Script = Script::new(
+    &[("probe:", SortedSet), ("health:", State)],
+    include_str!("probe.lua"),
+);
+
+fn offer_call(host: &Host, country: &str, health: &Health, now: f64) -> Call {
+    let cooldown = health.open_until().map_or(0.0, |until| until - now);
+    HEALTH
+        .call(host.as_str())
+        .qualified(country)
+        .arg("lifetime", cooldown.max(0.0) + MEMORY.as_secs_f64())
+}
+
+/// Asks to send a route's one probe. The caller adds its lease's `id`, and the `timeout`.
+pub(super) fn probe_call(host: &Host, country: &str) -> Call {
+    PROBE
+        .call(host.as_str())
+        .qualified(country)
+        .arg("lifetime", MEMORY.as_secs())
 }

@@ -6,18 +6,57 @@ use std::{
 
 use http::{Request, Response};
 use pin_project_lite::pin_project;
+use tower_layer::Layer;
 use tower_service::Service;
 
 use super::{
     admission::admit,
     permit::Permit,
     routes::{Route, Routes},
+    settings::Breaker,
 };
 use crate::{
     Attempt, BoxError, Error,
     attempt::{Stage, deferred::Deferred, marks::CanaryMark},
+    settings::{HostSettings, LazyState},
     util::{self, inner_accessors, opaque_debug},
 };
+
+/// Applies [`CircuitBreaker`]. See the [module docs](crate::breaker).
+///
+/// All services made by a layer, or by its clones, share one view of each route.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct CircuitBreakerLayer {
+    pub(crate) setup: LazyState<HostSettings<Breaker>, Routes>,
+}
+
+impl CircuitBreakerLayer {
+    /// Creates a layer with the default [`Breaker`] settings.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    crate::settings::per_host_methods!(Breaker);
+
+    /// Shares route health, and each route's one probe, with the fleet.
+    #[cfg(feature = "redis")]
+    pub fn share(mut self, redis: &crate::Redis) -> Self {
+        self.setup.edit().fleet = Some(redis.clone());
+        self
+    }
+}
+
+impl<S> Layer<S> for CircuitBreakerLayer {
+    type Service = CircuitBreaker<S>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        CircuitBreaker {
+            inner,
+            routes: self.setup.state().clone(),
+        }
+    }
+}
 
 /// Refuses requests on routes that are open. See the [module docs](crate::breaker).
 #[derive(Clone, Debug)]

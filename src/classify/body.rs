@@ -30,9 +30,6 @@ use crate::{
 /// task's timeout.
 const FRAMES_PER_POLL: usize = 256;
 
-/// The most memory reserved ahead for a declared length, which may be false.
-const MAX_RESERVE: u64 = 256 << 10;
-
 /// The body of a judged response: what was read to judge it, and then the rest.
 pub struct ResponseBody<B> {
     read: Bytes,
@@ -67,25 +64,16 @@ pub(super) struct Checks {
 
 /// A body while it is read to be judged.
 pub(super) struct Reader<B> {
-    read: Buffer,
+    read: BytesMut,
     trailers: Option<Box<HeaderMap>>,
     /// Dropped as soon as it ends, which frees its connection.
     rest: Option<Pin<Box<B>>>,
     pub(super) allowance: Allowance,
 }
 
-/// Contiguous bytes. A body that comes in one chunk is not copied.
-enum Buffer {
-    One(Bytes),
-    Joined(BytesMut),
-}
-
 impl<B> Reader<B> {
     pub(super) fn buffered(&self) -> &[u8] {
-        match &self.read {
-            Buffer::One(bytes) => bytes,
-            Buffer::Joined(bytes) => bytes,
-        }
+        &self.read
     }
 
     pub(super) fn is_whole(&self) -> bool {
@@ -98,10 +86,7 @@ impl<B> Reader<B> {
         rules: &RuleValues,
         checks: Checks,
     ) -> ResponseBody<B> {
-        let read = match mem::replace(&mut self.read, Buffer::One(Bytes::new())) {
-            Buffer::One(bytes) => bytes,
-            Buffer::Joined(bytes) => bytes.freeze(),
-        };
+        let read = mem::take(&mut self.read).freeze();
         let unread = (self.rest.is_some() || self.trailers.is_some()).then(|| {
             let end = BodyEnd::default();
             head.extensions.insert(end.clone());
@@ -122,25 +107,12 @@ impl<B> Reader<B> {
         });
         ResponseBody { read, unread }
     }
-
-    fn push(&mut self, chunk: Bytes, expected: usize) {
-        match &mut self.read {
-            Buffer::One(first) if first.is_empty() => *first = chunk,
-            Buffer::One(first) => {
-                let mut joined = BytesMut::with_capacity(first.len() + chunk.len() + expected);
-                joined.extend_from_slice(first);
-                joined.extend_from_slice(&chunk);
-                self.read = Buffer::Joined(joined);
-            }
-            Buffer::Joined(joined) => joined.extend_from_slice(&chunk),
-        }
-    }
 }
 
 impl<B: Body<Error: Into<BoxError>>> Reader<B> {
     pub(super) fn new(body: B, allowance: Allowance) -> Self {
         Self {
-            read: Buffer::One(Bytes::new()),
+            read: BytesMut::new(),
             trailers: None,
             // One that is empty is read all the same, if its head says that it should not be.
             rest: (!body.is_end_stream() || allowance.check_complete().is_err())
@@ -163,13 +135,7 @@ impl<B: Body<Error: Into<BoxError>>> Reader<B> {
                 continue;
             };
             match frame.into_data() {
-                Ok(chunk) => {
-                    let declared = self
-                        .rest
-                        .as_ref()
-                        .map_or(0, |rest| rest.size_hint().lower());
-                    self.push(chunk, declared.min(MAX_RESERVE) as usize);
-                }
+                Ok(chunk) => self.read.extend_from_slice(&chunk),
                 Err(frame) => self.trailers = frame.into_trailers().ok().map(Box::new),
             }
         }

@@ -126,17 +126,9 @@ where
                         }
                     };
                     match result {
-                        Ok(response) => {
-                            this.state.set(State::Failed { error: None });
-                            let mut answer = Answer::new(response, judge, rules);
-                            let polled = answer.poll_judge_body(judge, rules, this.timeout, cx);
-                            if let Poll::Ready(judged) = polled {
-                                return Poll::Ready(answer.finish(judged, judge, rules));
-                            }
-                            let answer = Some(Box::new(answer));
-                            this.state.set(State::Reading { answer });
-                            return Poll::Pending;
-                        }
+                        Ok(response) => State::Reading {
+                            answer: Some(Box::new(Answer::new(response, judge, rules))),
+                        },
                         Err(mut error) => {
                             judge.attempt.label_error(&mut error);
                             State::Failed { error: Some(error) }

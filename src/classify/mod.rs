@@ -56,7 +56,6 @@ mod future;
 mod history;
 mod html;
 mod judge;
-mod layer;
 mod matching;
 mod page;
 mod rulebook;
@@ -70,8 +69,7 @@ pub(crate) use self::rules::stored::StoredRules;
 pub use self::{
     body::ResponseBody,
     future::ResponseFuture,
-    layer::ClassifyLayer,
     rules::{Rejection, Rules},
-    service::Classify,
+    service::{Classify, ClassifyLayer},
     signature::Signature,
 };

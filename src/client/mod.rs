@@ -49,14 +49,12 @@
 //! When a rotating dial is among the slowest eighth, a second one is started, and whichever
 //! is ready first is used. The request is still sent once. See [`GatewayClient::race_budget`].
 
-mod body;
 mod cache;
 mod caller;
 mod connect;
 mod dial;
 mod heads;
 mod kept;
-mod liveness;
 mod open;
 mod racing;
 #[cfg(feature = "reqwest")]
@@ -74,9 +72,9 @@ pub use self::reqwest::ReqwestClient;
 #[cfg(feature = "rustls")]
 pub use self::rustls::RustlsClient;
 pub use self::{
-    body::ResponseBody,
     connect::ConnectReply,
     service::{GatewayClient, ResponseFuture},
     stream::TunnelStream,
+    transport::ResponseBody,
     tunnel::{Connecting, Tunnel},
 };

@@ -10,8 +10,7 @@ use tower_service::Service;
 use super::{
     caller,
     connect::{self, ConnectReply, reach},
-    liveness::Liveness,
-    stream::{Link, Payer, TunnelStream},
+    stream::{Link, Liveness, Payer, TunnelStream},
 };
 use crate::{
     BoxError, Class, Credentials, Error, Party, Verdict,

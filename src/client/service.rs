@@ -10,8 +10,7 @@ use http_body::Body;
 use tower_service::Service;
 
 use super::{
-    body::ResponseBody,
-    transport::{Recipe, Transport},
+    transport::{Recipe, ResponseBody, Transport},
     tunnel::Tunnel,
 };
 use crate::{

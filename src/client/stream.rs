@@ -1,26 +1,40 @@
 //! A connection to the gateway, with its bytes counted.
+//!
+//! A gateway that is down, an exit and a site can all close a connection without sending anything.
+//! So the gateway is then sent a request that it answers itself, on a new connection.
 
 use std::{
     io::{self, IoSlice},
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, Waker, ready},
+    time::Duration,
 };
 
 use bytes::Bytes;
+use http::Uri;
 use hyper::rt::{Read, ReadBufCursor, Write};
 use hyper_util::{
     client::legacy::connect::{Connected, Connection},
     rt::TokioIo,
 };
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf},
+    time::timeout,
+};
+use tower_service::Service;
 
-use super::{connect::ConnectReply, liveness::Liveness, state::ClientState};
+use super::{
+    connect::{ConnectReply, reach},
+    state::ClientState,
+};
 use crate::{
+    BoxError, Error, Verdict,
     attempt::{Observer, Observers},
     gateway::account::Seat,
-    util::opaque_debug,
+    util::{BoxFuture, opaque_debug},
+    verdict::failure,
 };
 
 /// The most that is read from an idle connection to see whether it has ended. Session tickets and
@@ -277,4 +291,66 @@ impl<T: Write + Unpin> Write for TunnelStream<T> {
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.io).poll_shutdown(cx)
     }
+}
+
+/// No exit is involved, so a gateway that is up answers well within this.
+const TIMEOUT: Duration = Duration::from_secs(3);
+
+pub(super) enum Liveness {
+    /// The check does not start until it is polled. The lock is there only to make this `Sync`.
+    Unknown(Mutex<BoxFuture<bool>>),
+    Up,
+    Down,
+}
+
+impl Liveness {
+    pub(super) fn new<C>(mut dialer: C, gateway: Uri) -> Self
+    where
+        C: Service<Uri, Error: Into<BoxError>, Future: Send> + Send + 'static,
+        C::Response: Read + Write + Unpin + Send,
+    {
+        let check = async move {
+            let is_up = match timeout(TIMEOUT, ask(&mut dialer, gateway)).await {
+                Ok(Ok(())) => true,
+                // That says nothing about the gateway.
+                Ok(Err(error)) => failure::chain(&*error).any(failure::is_out_of_sockets),
+                Err(_elapsed) => false,
+            };
+            tracing::debug!(target: "tower_egress", is_up, "checked on a silent gateway");
+            is_up
+        };
+        Self::Unknown(Mutex::new(Box::pin(check)))
+    }
+
+    /// Fails if the gateway is down. `sent` says whether it may have passed a request on first.
+    pub(super) fn poll_check(&mut self, sent: bool, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if let Self::Unknown(check) = self {
+            let is_up = ready!(check.get_mut().as_mut().poll(cx));
+            *self = if is_up { Self::Up } else { Self::Down };
+        }
+        if matches!(self, Self::Up) {
+            return Poll::Ready(Ok(()));
+        }
+        let why = "the gateway accepts connections, but does not answer on them";
+        let verdict = Verdict {
+            sent,
+            ..Verdict::unreachable(why.to_owned())
+        };
+        Poll::Ready(Err(io::Error::other(Error::judged(verdict))))
+    }
+}
+
+/// Sends a request with no login and no target, and waits for the first byte of any answer.
+async fn ask<C>(dialer: &mut C, gateway: Uri) -> Result<(), BoxError>
+where
+    C: Service<Uri, Error: Into<BoxError>>,
+    C::Response: Read + Write + Unpin,
+{
+    let host = gateway.authority().map_or("", |it| it.as_str());
+    let request = format!("OPTIONS * HTTP/1.1\r\nHost: {host}\r\nConnection: close\r\n\r\n");
+    let mut io = TokioIo::new(reach(dialer, gateway).await?);
+    io.write_all(request.as_bytes()).await?;
+    io.flush().await?;
+    io.read_u8().await?;
+    Ok(())
 }

@@ -7,19 +7,19 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    task::Poll,
+    task::{Context, Poll},
     time::Duration,
 };
 
 use http::{Extensions, Request, Response, header::PROXY_AUTHORIZATION};
-use http_body::Body;
+use http_body::{Body, Frame, SizeHint};
 use hyper_util::client::legacy::connect::{CaptureConnection, capture_connection};
 use parking_lot::Mutex;
+use pin_project_lite::pin_project;
 use tokio::time::Instant;
 use tower_service::Service;
 
 use super::{
-    body::ResponseBody,
     cache::{Cache, Key, Standing},
     caller::Caller,
     dial::Dialer,
@@ -39,7 +39,7 @@ use crate::{
     },
     identity::chain::Chain,
     settings::TransportSettings,
-    util::{self, host::is_plain},
+    util::{self, host::is_plain, opaque_debug},
     verdict::failure,
 };
 
@@ -396,5 +396,49 @@ impl Drop for TimeoutWatch<'_> {
         if has_timed_out && attempt.phase() == Phase::Sent {
             client.on_timeout();
         }
+    }
+}
+
+pin_project! {
+    /// The body of a response from [`GatewayClient`](super::GatewayClient). An HTTP/1 connection gets
+    /// its next request once this has ended, failed or been dropped.
+    pub struct ResponseBody<B> {
+        #[pin]
+        inner: B,
+        in_use: Option<InUse>,
+    }
+}
+
+opaque_debug!(ResponseBody<B>);
+
+impl<B: Body> ResponseBody<B> {
+    pub(super) fn new(inner: B, in_use: InUse) -> Self {
+        let in_use = (!inner.is_end_stream()).then_some(in_use);
+        Self { inner, in_use }
+    }
+}
+
+impl<B: Body> Body for ResponseBody<B> {
+    type Data = B::Data;
+    type Error = B::Error;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
+        let mut this = self.project();
+        let frame = this.inner.as_mut().poll_frame(cx);
+        if matches!(frame, Poll::Ready(None | Some(Err(_)))) || this.inner.is_end_stream() {
+            *this.in_use = None;
+        }
+        frame
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.inner.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.inner.size_hint()
     }
 }

@@ -8,9 +8,8 @@ use super::table::{Table, Value, header_name};
 use crate::{
     Error, Gateway, Password,
     gateway::{
-        address::{Given, parse_account, parse_url},
+        address::{Given, Plan, parse_account, parse_url},
         cause::Meaning,
-        plan::Plan,
         template::Template,
     },
 };

@@ -48,17 +48,17 @@
 
 mod file;
 mod journal;
-mod layer;
 mod ledger;
 mod letter;
 mod queue;
 #[cfg(feature = "redis")]
 mod redis;
 mod service;
+mod settings;
 
 pub use self::{
-    layer::{DeadLetterLayer, Parking},
     letter::Letter,
     queue::{DeadLetterQueue, Replay},
-    service::{DeadLetter, ResponseFuture},
+    service::{DeadLetter, DeadLetterLayer, ResponseFuture},
+    settings::Parking,
 };

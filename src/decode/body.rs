@@ -8,7 +8,10 @@ use bytes::{Buf, Bytes};
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
-use super::decoder::{Coding, Output, Pipeline, invalid};
+use super::{
+    coding::{Coding, invalid},
+    decoder::{Output, Pipeline},
+};
 use crate::{
     BoxError, gateway::meter::EncodedBytes, util::opaque_debug,
     verdict::failure::lacks_close_notify,

@@ -26,6 +26,7 @@
 //! A body is decoded only as fast as it is read, 32 KiB at a time, however far it inflates.
 
 mod body;
+mod coding;
 mod decoder;
 mod service;
 mod stream;

@@ -11,7 +11,7 @@ use pin_project_lite::pin_project;
 use tower_layer::Layer;
 use tower_service::Service;
 
-use super::{body::ResponseBody, decoder};
+use super::{body::ResponseBody, coding};
 use crate::{
     adapters::encoding::normalize_encoding,
     gateway::meter::{EncodedBytes, EncodedLength, content_length},
@@ -110,11 +110,11 @@ where
 }
 
 fn decode<B>(response: Response<B>, accepted: Option<&HeaderValue>) -> Response<ResponseBody<B>> {
-    if accepted.is_some_and(|it| decoder::is_left_to_caller(response.headers(), it)) {
+    if accepted.is_some_and(|it| coding::is_left_to_caller(response.headers(), it)) {
         return response.map(ResponseBody::plain);
     }
     let (mut head, body) = response.into_parts();
-    let body = match decoder::to_undo(&head.headers) {
+    let body = match coding::to_undo(&head.headers) {
         Ok(codings) if codings.is_empty() => ResponseBody::plain(body),
         Ok(codings) => {
             let ends_with_connection = framing::ends_with_connection(&head);

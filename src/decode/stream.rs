@@ -11,7 +11,7 @@ use flate2::{Crc, Decompress, FlushDecompress, Status};
 use memchr::memchr;
 use zstd::stream::raw::{DParameter, Decoder as ZstdDecoder, Operation};
 
-use super::decoder::{Coding, invalid};
+use super::coding::{Coding, invalid};
 
 /// The magic number of gzip, and its one method (RFC 1952).
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];

@@ -82,7 +82,7 @@ pub(crate) struct Permit {
 pub(crate) struct Seat {
     account: Arc<Account>,
     /// The host that the queue counts it for.
-    counted_for: Option<SmolStr>,
+    host: SmolStr,
 }
 
 /// A dial whose outcome has yet to be reported.
@@ -348,32 +348,23 @@ impl Account {
             state.queue.release(&waiter.host);
             return Step::Answer(waiter, Err(self.stop_error(&state).not_attempted()));
         }
-        let permit = self.grant(&mut state, Some(waiter.host.clone()), now);
+        let permit = self.grant(&mut state, waiter.host.clone(), now);
         Step::Answer(waiter, Ok(permit))
     }
 
     fn grant_at_once(self: &Arc<Self>, state: &mut State, target: &Target, now: Instant) -> Permit {
-        // Until there is a limit to share, connections need not be counted by host.
-        let limit = state.health.capacity().reported();
-        let host = limit.map(|_| SmolStr::new(target.host.as_str()));
-        if let Some(host) = &host {
-            state.queue.hold(host);
-        }
+        let host = SmolStr::new(target.host.as_str());
+        state.queue.hold(&host);
         self.grant(state, host, now)
     }
 
     /// The permit must not be dropped before the lock is released.
-    fn grant(
-        self: &Arc<Self>,
-        state: &mut State,
-        counted_for: Option<SmolStr>,
-        now: Instant,
-    ) -> Permit {
+    fn grant(self: &Arc<Self>, state: &mut State, host: SmolStr, now: Instant) -> Permit {
         state.held += 1;
         let dial = Some(self.begin_dial(state, state.held, now));
         let seat = Some(Arc::new(Seat {
             account: self.clone(),
-            counted_for,
+            host,
         }));
         Permit { dial, seat }
     }
@@ -424,13 +415,8 @@ impl Dial {
         let Some(ticket) = self.ticket.take() else {
             return;
         };
-        let mut state = self.account.state.lock();
-        // Only a learned limit depends on the time.
-        let mut now = self.began;
-        if state.health.capacity().is_limited() {
-            now = Instant::now();
-            state.health.advance(now);
-        }
+        let now = Instant::now();
+        let mut state = self.account.lock_at(now);
         let demand = state.held + state.queue.len();
         state.health.on_accepted(ticket, target, demand, now);
         self.account.unlock(state);
@@ -505,12 +491,8 @@ impl Drop for Seat {
     fn drop(&mut self) {
         let mut state = self.account.state.lock();
         state.held -= 1;
-        if let Some(host) = &self.counted_for {
-            state.queue.release(host);
-        }
-        if state.health.capacity().is_limited() {
-            state.health.on_close(Instant::now());
-        }
+        state.queue.release(&self.host);
+        state.health.on_close(Instant::now());
         self.account.unlock(state);
     }
 }

@@ -9,10 +9,9 @@ use super::{
     cause::Meaning,
     login::Login,
     password::Password,
-    plan::Plan,
     template::{Template, Templates},
 };
-use crate::{BoxError, Error};
+use crate::{BoxError, Error, settings::ensure};
 
 /// Builds the proxy username and password for a lease.
 type Grammar = dyn Fn(&Login<'_>) -> Result<(String, String), BoxError> + Send + Sync;
@@ -397,4 +396,33 @@ fn parse_login(login: &str) -> Result<UrlLogin, Utf8Error> {
             password: None,
         },
     })
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Plan {
+    pub(crate) max_connections: usize,
+    pub(crate) wait_for_gateway: Duration,
+    pub(crate) max_bytes: Option<u64>,
+    pub(crate) price_per_gigabyte: Option<f64>,
+}
+
+impl Plan {
+    pub(crate) const DEFAULT: Self = Self {
+        max_connections: usize::MAX,
+        wait_for_gateway: Duration::from_secs(60),
+        max_bytes: None,
+        price_per_gigabyte: None,
+    };
+
+    pub(crate) fn check(&self) -> Result<(), String> {
+        ensure(
+            self.max_connections > 0,
+            "`max_connections` must be at least 1",
+        )?;
+        let price = self.price_per_gigabyte.unwrap_or_default();
+        ensure(
+            price.is_finite() && price >= 0.0,
+            "`price_per_gigabyte` must be a number, 0 or more",
+        )
+    }
 }

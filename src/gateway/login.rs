@@ -1,10 +1,8 @@
 //! A validated lease, from which a username and password are built.
 
-use std::{fmt, ops::RangeInclusive};
+use std::fmt;
 
-use unicode_normalization::{UnicodeNormalization, char::is_combining_mark};
-
-use crate::{Lease, SessionId};
+use crate::{Lease, SessionId, util::text::slug};
 
 /// ISO 3166-1 alpha-2, and `xk`, which gateways use for Kosovo.
 const COUNTRIES: &str = "\
@@ -17,10 +15,6 @@ const COUNTRIES: &str = "\
     qa re ro rs ru rw sa sb sc sd se sg sh si sj sk sl sm sn so sr ss st sv sx sy sz tc td tf tg \
     th tj tk tl tm tn to tr tt tv tw tz ua ug um us uy uz va vc ve vg vi vn vu wf ws xk ye yt za \
     zm zw";
-
-/// Unicode's spacing modifier letters, such as the ʻokina. They count as alphabetic, but are
-/// written as apostrophes.
-const MODIFIER_LETTERS: RangeInclusive<char> = '\u{2b0}'..='\u{2ff}';
 
 /// The input from which a [grammar](crate::Gateway::grammar) builds a username and password.
 ///
@@ -113,23 +107,4 @@ impl fmt::Debug for Login<'_> {
 
 fn is_country(code: &str) -> bool {
     code.len() == 2 && !code.contains(' ') && COUNTRIES.contains(code)
-}
-
-/// Converts a place name to lower-case ASCII words joined by `_`.
-///
-/// A letter with no ASCII form is an error: dropping it would ask for some other place.
-pub(crate) fn slug(field: &str, name: &str) -> Result<String, String> {
-    let is_letter = |c: char| c.is_alphanumeric() && !MODIFIER_LETTERS.contains(&c);
-    let unaccented: String = name.nfd().filter(|c| !is_combining_mark(*c)).collect();
-    let words: Vec<_> = unaccented
-        .split(|c| !is_letter(c))
-        .filter(|word| !word.is_empty())
-        .collect();
-    let slug = words.join("_").to_ascii_lowercase();
-    if slug.is_empty() || !slug.is_ascii() {
-        return Err(format!(
-            "{field} {name:?} has no ASCII form: write it as the gateway lists it"
-        ));
-    }
-    Ok(slug)
 }

@@ -12,7 +12,6 @@ pub(crate) mod login;
 pub(crate) mod meter;
 pub(crate) mod pass;
 pub(crate) mod password;
-pub(crate) mod plan;
 
 mod queue;
 pub(crate) mod recent;

@@ -1,8 +1,7 @@
 //! A bounded set that forgets what has been used least recently.
 
-use std::hash::{BuildHasher, Hash};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
-use foldhash::fast::FixedState;
 use hashlink::LinkedHashSet;
 
 /// Enough for the hosts that a crawl works on at one time.
@@ -17,7 +16,7 @@ pub(crate) struct Key(u64);
 
 impl Key {
     pub(crate) fn of(value: impl Hash) -> Self {
-        Self(FixedState::default().hash_one(value))
+        Self(BuildHasherDefault::<DefaultHasher>::default().hash_one(value))
     }
 }
 

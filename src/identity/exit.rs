@@ -13,10 +13,8 @@ use tokio::time::Instant;
 
 use super::{
     exit_state::ExitState,
-    member::Member,
-    pool::Loan,
-    session::{Generation, Session},
-    strikes::Retirement,
+    pool::{Loan, Member},
+    session::{Generation, Retirement, Session},
 };
 use crate::{Class, Error, SessionId, Verdict};
 

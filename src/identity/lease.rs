@@ -6,7 +6,10 @@ use std::{
     time::Duration,
 };
 
+use smol_str::{SmolStr, format_smolstr};
+
 use super::flow_run::FlowRun;
+use crate::util::text::slug;
 
 /// How long the gateway is asked to keep a sticky exit, unless the lease says otherwise.
 pub(crate) const DEFAULT_TTL: Duration = Duration::from_secs(600);
@@ -287,5 +290,26 @@ impl Eq for Lease {}
 impl Hash for Lease {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.options.hash(state);
+    }
+}
+
+const ANYWHERE: SmolStr = SmolStr::new_inline("///");
+
+/// The same for all leases that ask the gateway for the same place, in every process.
+pub(crate) fn place_of(lease: &Lease) -> SmolStr {
+    if !lease.names_a_place() {
+        return ANYWHERE;
+    }
+    let spell = |name: Option<&str>| {
+        // A name that has no slug fails its request later.
+        name.and_then(|name| slug("place", name).ok())
+            .unwrap_or_default()
+    };
+    let country = lease.get_country().unwrap_or_default();
+    let region = spell(lease.get_region());
+    let city = spell(lease.get_city());
+    match lease.get_asn() {
+        Some(asn) => format_smolstr!("{country}/{region}/{city}/{asn}"),
+        None => format_smolstr!("{country}/{region}/{city}/"),
     }
 }

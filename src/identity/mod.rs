@@ -11,10 +11,7 @@ pub(crate) mod flow_run;
 #[cfg_attr(not(feature = "cookies"), path = "no_jar.rs")]
 pub(crate) mod jar;
 pub(crate) mod lease;
-pub(crate) mod member;
 
-pub(crate) mod place;
 pub(crate) mod pool;
 pub(crate) mod session;
 pub(crate) mod session_id;
-pub(crate) mod strikes;

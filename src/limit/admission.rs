@@ -9,17 +9,15 @@ use tokio::time::Instant;
 
 use super::{
     detour::Pick,
-    gate::Report,
+    gate::{Report, Ticket},
     host::HostState,
     hosts::{HostHandle, Hosts},
-    lines::Line,
+    lines::{Arrival, Connection, Line, Place},
     news::announce_pause,
     outcome,
     pace::{Effect, Observation, Outcome},
-    queue::Place,
     slot::{Pending, Slot},
-    ticket::Ticket,
-    waiter::{Arrival, Connection, Passage, Waiter},
+    waiter::{Passage, Waiter},
     window::{Lane, LaneKind},
 };
 use crate::{
@@ -29,11 +27,9 @@ use crate::{
         gate::{Checker, Checkpoint, Gate},
         marks::QueueWatch,
     },
+    gateway::recent::Key,
     identity::chain::Chain,
-    store::{
-        Key,
-        replica::{self, Urgency},
-    },
+    store::replica::{self, Urgency},
     util::{
         BoxFuture,
         host::{Host, is_plain},
@@ -62,7 +58,7 @@ impl Description {
         };
         let has_tunnel = |chain: &Chain| chain.has_tunnel_to(request.uri());
         let connection = match lease.and_then(Lease::get_session) {
-            Some(name) => Connection::OfSession(Key::new(name).hash),
+            Some(name) => Connection::OfSession(Key::of(name)),
             None if Chain::of(request).is_some_and(has_tunnel) => Connection::Kept,
             None => Connection::Unknown,
         };

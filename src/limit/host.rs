@@ -1,6 +1,6 @@
 //! All that the limiter keeps for one host.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
 
 use tokio::time::Instant;
 
@@ -8,26 +8,22 @@ use super::{
     checkpoints::Checkpoints,
     failing_routes::FailingRoutes,
     fleet::Witness,
-    gate::{Decision, Gate, Report},
-    lines::Lines,
+    gate::{Decision, Gate, Report, Ticket},
+    lines::{Arrival, Connection, Lines},
     news::{News, Reported},
     pace::{Controller, Effect, Observation, Outcome},
-    settings::LimitValues,
-    ticket::Ticket,
-    waiter::{Arrival, Connection},
+    settings::{LimitValues, MEMORY},
     window::{Lane, Supply, Window},
 };
 use crate::{
     attempt::WeakObservers,
+    gateway::recent::Key,
     store::{
         Census, Fleet, Retention,
         replica::{Machine, Replica},
     },
     util::time::Clock,
 };
-
-/// How long a host's pace and quota are remembered once it is no longer used.
-pub(super) const MEMORY: Duration = Duration::from_secs(600);
 
 /// How many of the sessions that it has answered a host remembers.
 const MAX_SESSIONS: usize = 64;
@@ -45,7 +41,7 @@ pub(super) struct HostState {
     arrivals: u64,
     windows: BTreeMap<Lane, Window>,
     /// The hashes of the sessions that it has answered, the most recent last.
-    answered: Vec<u64>,
+    answered: Vec<Key>,
     /// How many of this process's requests have a slot.
     pub(super) open: usize,
     pub(super) clock: Clock,

@@ -89,7 +89,7 @@ impl Hosts {
                 state: Mutex::new(HostState::new(limit, now)),
             })))
         };
-        self.table.try_with(name.key(), now, make, |host| {
+        self.table.try_with(name.as_str(), now, make, |host| {
             if host.retention(now) == Retention::Expired {
                 host.read(|state| *state = HostState::new(state.limit.clone(), now));
             }

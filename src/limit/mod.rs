@@ -57,22 +57,18 @@ mod fleet;
 mod gate;
 mod host;
 mod hosts;
-mod layer;
 mod lines;
 mod news;
 mod outcome;
 mod pace;
-mod queue;
 mod service;
 mod settings;
 mod slot;
-mod ticket;
 mod waiter;
 mod window;
 
 pub use self::{
     body::ResponseBody,
-    layer::HostLimitLayer,
-    service::{HostLimit, ResponseFuture},
+    service::{HostLimit, HostLimitLayer, ResponseFuture},
     settings::Limit,
 };

@@ -58,3 +58,6 @@ impl LimitValues {
         ensure(!self.grace.is_zero(), "`grace` must be above zero")
     }
 }
+
+/// How long a host's pace and quota are remembered once it is no longer used.
+pub(super) const MEMORY: Duration = Duration::from_secs(600);

@@ -4,9 +4,8 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{
     fleet::Grant,
-    gate::{Decision, Report},
+    gate::{Decision, Report, Ticket},
     hosts::HostHandle,
-    ticket::Ticket,
     window::Lane,
 };
 use crate::{Error, attempt::gate::Checkpoint, store::Mailbox, util::time::seconds};

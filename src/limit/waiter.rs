@@ -10,13 +10,11 @@ use tokio::{
 use super::{
     detour::Pick,
     fleet::{self, Answer},
-    gate::Decision,
+    gate::{Decision, Ticket},
     host::HostState,
     hosts::HostHandle,
-    lines::Line,
-    queue::Place,
+    lines::{Arrival, Line},
     slot::{Pending, Slot},
-    ticket::Ticket,
     window::Lane,
 };
 use crate::{
@@ -26,24 +24,6 @@ use crate::{
         time::{later, seconds},
     },
 };
-
-/// What the limiter knows of a request from its arrival.
-#[derive(Clone, Copy)]
-pub(super) struct Arrival {
-    pub(super) place: Place,
-    pub(super) lane: Lane,
-    pub(super) connection: Connection,
-}
-
-/// Whether a request is likely to find a tunnel open.
-#[derive(Clone, Copy)]
-pub(super) enum Connection {
-    Unknown,
-    /// The redirect that led to it has left one.
-    Kept,
-    /// If the host has lately answered the session whose name has this hash.
-    OfSession(u64),
-}
 
 /// A request in a queue. Dropping it leaves the queue.
 pub(super) struct Waiter<'a> {

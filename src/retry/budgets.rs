@@ -130,7 +130,7 @@ impl Budgets {
             budget: Replica::default(),
             used: now,
         };
-        self.table.with(host.key(), now, fresh, |entry| {
+        self.table.with(host.as_str(), now, fresh, |entry| {
             if now >= entry.used + MEMORY {
                 entry.budget.reset();
             }

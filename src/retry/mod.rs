@@ -45,18 +45,16 @@
 //! A block is retried only if the identity can change: `GatewayAuthLayer` is below this layer, or
 //! [`Retries::inner_rotates`] is set.
 
-mod backoff;
 mod budget;
 mod budgets;
-mod excerpt;
 mod future;
-mod layer;
 mod policy;
 mod progress;
 mod service;
 mod settings;
-mod unreadable;
 
 pub use self::{
-    future::ResponseFuture, layer::IdentityRetryLayer, service::IdentityRetry, settings::Retries,
+    future::ResponseFuture,
+    service::{IdentityRetry, IdentityRetryLayer},
+    settings::Retries,
 };

@@ -7,11 +7,11 @@ use std::{
 
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::{backoff, progress::Progress, settings::RetryValues};
+use super::{progress::Progress, settings::RetryValues};
 use crate::{
     Attempt, Class, Error, ErrorKind, Reason, Scope, Verdict,
     identity::flow_run::{FlowRun, Restart},
-    util::time::later,
+    util::time::{later, seconds},
     verdict::{Disposition, NoiseOdds},
 };
 
@@ -183,7 +183,7 @@ impl Progress {
         if made >= settings.max_attempts - 1 {
             return Err(Reason::Attempts);
         }
-        Ok(backoff::wait(settings, verdict, made, fastrand::f64()))
+        Ok(backoff(settings, verdict, made, fastrand::f64()))
     }
 
     /// Takes a retry from the host's budget, unless this one is free. One that the budget refuses is
@@ -257,4 +257,60 @@ async fn wait_for_route(refusal: &Error, until: Instant) -> bool {
     }
     tracing::trace!(target: "tower_egress", "waiting for an open route");
     timeout_at(until, refusal.next_turn()).await.is_ok()
+}
+
+/// A wait that was asked for is lengthened by up to this share, so that retries are not
+/// synchronised. It is never shortened: an early retry would be refused again.
+const JITTER_SHARE: f64 = 0.1;
+/// The most seconds that this adds.
+const MAX_JITTER: f64 = 1.0;
+/// The backoff has reached any `max_backoff` long before this many doublings.
+const MAX_DOUBLINGS: u32 = 100;
+
+/// The wait before retry number `retry`, from 0. `random` is uniform between 0 and 1.
+fn backoff(settings: &RetryValues, verdict: &Verdict, retry: u32, random: f64) -> Duration {
+    if verdict.disposition == Disposition::Cured {
+        return Duration::ZERO;
+    }
+    if let Some(asked) = verdict.wait {
+        let asked = asked.as_secs_f64();
+        let jitter = (asked * JITTER_SHARE).min(MAX_JITTER);
+        return seconds(asked + random * jitter);
+    }
+    let mut doublings = retry.min(MAX_DOUBLINGS);
+    if verdict.class == Class::Rate || verdict.scope == Scope::Pace {
+        doublings += 1;
+    }
+    let ceiling = settings.backoff.as_secs_f64() * 2_f64.powf(doublings.into());
+    seconds(random * ceiling.min(settings.max_backoff.as_secs_f64()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use crate::{Class, Party, Retries, Verdict, settings::Settings};
+
+    fn longest_wait(verdict: &Verdict, retry: u32) -> f64 {
+        let settings = Retries::new().resolve().unwrap();
+        super::backoff(&settings, verdict, retry, 1.0).as_secs_f64()
+    }
+
+    #[test]
+    fn the_backoff_doubles_up_to_its_bound_and_starts_higher_for_rate() {
+        let transient = Verdict::new(Class::Transient, Party::Site, "test");
+        let waits = [0, 1, 2, u32::MAX].map(|retry| longest_wait(&transient, retry));
+        assert_eq!(waits, [1.0, 2.0, 4.0, 60.0]);
+        let rate = Verdict::new(Class::Rate, Party::Site, "test");
+        assert_eq!(longest_wait(&rate, 0), 2.0);
+    }
+
+    #[test]
+    fn a_wait_that_was_asked_for_gains_a_tenth_and_at_most_a_second() {
+        let asking = |seconds| {
+            Verdict::new(Class::Rate, Party::Site, "test").with_wait(Duration::from_secs(seconds))
+        };
+        assert_eq!(longest_wait(&asking(5), 3), 5.5);
+        assert_eq!(longest_wait(&asking(100), 3), 101.0);
+    }
 }

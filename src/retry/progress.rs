@@ -8,7 +8,7 @@ use std::{
 use http::{Request, Response};
 use tokio::time::Instant;
 
-use super::{budgets::Budgets, settings::RetryValues, unreadable};
+use super::{budgets::Budgets, settings::RetryValues};
 use crate::{
     Attempt, Bill, Class, Credentials, Error, ErrorKind, Lease, Party, Reason, Verdict,
     attempt::{
@@ -16,8 +16,9 @@ use crate::{
         marks::{Applied, CanaryMark, Deadline},
         repeat::{is_idempotent, is_repeatable},
     },
-    identity::{chain::Chain, flow_run::FlowRun, strikes::Retirement},
+    identity::{chain::Chain, flow_run::FlowRun, session::Retirement},
     util::{host::Host, time::later},
+    verdict::{Defect, Disposition},
 };
 
 pub(super) struct Progress {
@@ -153,7 +154,7 @@ impl Progress {
         result: &mut Result<Response<B>, Error>,
     ) -> Verdict {
         if let Err(error) = result
-            && unreadable::is_own(error.verdict(), attempt)
+            && own_reply_is_unreadable(error.verdict(), attempt)
         {
             self.judge_unreadable(attempt, error);
         }
@@ -194,14 +195,14 @@ impl Progress {
     }
 
     fn judge_unreadable(&mut self, attempt: &Attempt, error: &mut Error) {
-        if unreadable::is_second(&mut self.met_unreadable, self.run.as_deref()) {
-            unreadable::blame_site(error);
+        if note_unreadable(&mut self.met_unreadable, self.run.as_deref()) {
+            blame_site(error);
             return;
         }
         // An exit is retired only if another attempt will follow.
         let is_safe = self.repeatable || !error.verdict().may_have_been_applied();
         if is_safe && !self.canary && attempt.number() < self.settings.max_attempts {
-            unreadable::try_another_exit(error, attempt);
+            try_another_exit(error, attempt);
         }
     }
 
@@ -254,5 +255,40 @@ impl Progress {
             self.add_failure(&verdict);
         }
         self.give_up(Error::judged(verdict), Some(Reason::Deadline))
+    }
+}
+
+/// Whether this request's own reply could not be read.
+fn own_reply_is_unreadable(verdict: &Verdict, attempt: &Attempt) -> bool {
+    match verdict.defect {
+        Some(Defect::UnreadableReply) => true,
+        // A rotating request has its connection to itself.
+        Some(Defect::UnreadableConnection) => {
+            attempt.exit().is_some_and(|it| it.session().is_none())
+        }
+        _ => false,
+    }
+}
+
+/// Counts an unreadable reply, and returns whether the request, or its flow, has had one before.
+fn note_unreadable(seen: &mut bool, run: Option<&FlowRun>) -> bool {
+    let in_flow = run.is_some_and(|run| run.flow.met_unreadable.swap(true, Relaxed));
+    std::mem::replace(seen, true) || in_flow
+}
+
+/// Makes the error Terminal. An exit can garble a reply, but if a second exit's is unreadable too,
+/// the site is the cause.
+fn blame_site(error: &mut Error) {
+    tracing::debug!(target: "tower_egress", "a reply was unreadable twice");
+    error.verdict_mut().class = Class::Terminal;
+    error.set_kind(ErrorKind::Terminal);
+}
+
+/// Makes the next attempt use another exit, with no backoff or budget.
+fn try_another_exit(error: &mut Error, attempt: &Attempt) {
+    tracing::debug!(target: "tower_egress", "an unreadable reply is tried on another exit");
+    error.verdict_mut().disposition = Disposition::Cured;
+    if let Some(exit) = attempt.exit() {
+        exit.retire("its reply could not be read");
     }
 }

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use crate::{
-    identity::strikes::Retirement,
+    identity::session::Retirement,
     settings::{ensure, settings},
 };
 

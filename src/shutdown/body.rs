@@ -7,7 +7,7 @@ use http::Response;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
-use super::layer::{Stage, Subscription};
+use super::signal::{Stage, Subscription};
 use crate::{BoxError, Error, ErrorKind, Verdict, attempt::marks::BodyEnd, util::opaque_debug};
 
 pin_project! {

@@ -32,11 +32,10 @@
 //! their letters are durable, and the process can exit.
 
 mod body;
-mod layer;
 mod service;
+mod signal;
 
 pub use self::{
     body::ResponseBody,
-    layer::ShutdownLayer,
-    service::{ResponseFuture, Shutdown},
+    service::{ResponseFuture, Shutdown, ShutdownLayer},
 };

@@ -34,7 +34,6 @@
 //! before the first request.
 
 mod figures;
-mod layer;
 #[cfg_attr(not(feature = "metrics"), path = "no_metrics.rs")]
 mod metrics;
 mod registry;
@@ -46,8 +45,7 @@ mod snapshot;
 
 pub use self::{
     figures::Figures,
-    layer::StatsLayer,
     requests::{RequestFuture, RequestStats, RequestStatsLayer},
-    service::{ResponseFuture, Stats},
+    service::{ResponseFuture, Stats, StatsLayer},
     snapshot::{Row, Snapshot},
 };

@@ -46,7 +46,7 @@ pub(super) struct Registry {
 crate::util::opaque_debug!(Registry);
 
 struct Routes {
-    by_host: HashMap<Box<str>, Vec<Arc<Tally>>, foldhash::fast::RandomState>,
+    by_host: HashMap<Box<str>, Vec<Arc<Tally>>>,
     count: usize,
     next_sweep: Instant,
 }

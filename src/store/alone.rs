@@ -7,7 +7,7 @@ use std::{convert::Infallible, time::Duration};
 use tokio::{sync::Notify, time::Instant};
 
 use super::{Call, Epoch, Reply};
-use crate::{Error, util::host::Host};
+use crate::Error;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Fleet(Infallible);
@@ -54,14 +54,6 @@ impl Fleet {
     }
 
     pub(crate) fn hold(&self, _: &Call) -> Held {
-        match self.0 {}
-    }
-
-    pub(crate) fn note_open_routes(&self, _: &Host, _: &Reply) {
-        match self.0 {}
-    }
-
-    pub(crate) fn heard_open(&self, _: &Host, _: &str) -> Option<bool> {
         match self.0 {}
     }
 }

@@ -17,7 +17,7 @@ pub(crate) use self::redis::{Held, Mailbox, Redis as Fleet, Stored};
 pub(crate) use self::{
     census::Census,
     script::{Call, KeyType, Reply, Script},
-    table::{Entry, Key, Retention, Table},
+    table::{Entry, Retention, Table},
 };
 
 /// A span in which this worker has neither lost Redis nor reset a key. What it stored in an earlier

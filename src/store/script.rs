@@ -20,7 +20,6 @@ pub(crate) enum KeyType {
     /// A string that scripts store and compare, but never unpack. So its content cannot fail one.
     Opaque,
     SortedSet,
-    Set,
     /// Data that cannot be learned again, so it is never reset.
     #[cfg_attr(not(feature = "dead-letter"), allow(dead_code))]
     Durable,
@@ -33,7 +32,6 @@ impl KeyType {
             Self::State => Some("string"),
             Self::Opaque => Some("opaque"),
             Self::SortedSet => Some("zset"),
-            Self::Set => Some("set"),
             Self::Durable => None,
         }
     }

@@ -1,9 +1,7 @@
 //! A hash table that evicts entries to bound its size.
 
-use std::{convert::Infallible, hash::BuildHasher, sync::LazyLock};
+use std::{collections::HashMap, convert::Infallible};
 
-use foldhash::fast::RandomState;
-use hashbrown::HashTable;
 use parking_lot::Mutex;
 use smol_str::SmolStr;
 use tokio::time::Instant;
@@ -30,63 +28,20 @@ pub(crate) trait Entry {
     fn retention(&self, now: Instant) -> Retention;
 }
 
-/// A name, and a qualifier that is often empty. Its hash is the same in every table.
-#[derive(Clone, Copy)]
-pub(crate) struct Key<'a> {
-    pub(crate) hash: u64,
-    pub(crate) name: &'a str,
-    pub(crate) qualifier: &'a str,
-}
-
-impl<'a> Key<'a> {
-    pub(crate) fn new(name: &'a str) -> Self {
-        static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
-        Self {
-            hash: HASHER.hash_one(name),
-            name,
-            qualifier: "",
-        }
-    }
-
-    pub(crate) fn qualified(self, qualifier: &'a str) -> Self {
-        if qualifier.is_empty() {
-            return self;
-        }
-        Self {
-            hash: self.hash ^ Self::new(qualifier).hash.rotate_left(1),
-            qualifier,
-            ..self
-        }
-    }
-}
-
 /// Entries are reached under the table's one lock, so a closure must not use the table again, or
 /// call out of the crate.
 pub(crate) struct Table<V>(Mutex<Rows<V>>);
 
 struct Rows<V> {
-    rows: HashTable<Box<Row<V>>>,
+    rows: HashMap<SmolStr, Box<V>>,
     /// The length at which the next insertion sweeps first.
     sweep_at: usize,
-}
-
-struct Row<V> {
-    hash: u64,
-    name: SmolStr,
-    qualifier: SmolStr,
-    value: V,
-}
-
-impl<V> Row<V> {
-    fn matches(&self, key: Key<'_>) -> bool {
-        self.name == key.name && self.qualifier.bytes().eq(key.qualifier.bytes())
-    }
 }
 
 impl<V> Default for Table<V> {
     fn default() -> Self {
         Self(Mutex::new(Rows {
-            rows: HashTable::new(),
+            rows: HashMap::new(),
             sweep_at: MIN_SWEEP_AT,
         }))
     }
@@ -96,7 +51,7 @@ impl<V: Entry> Table<V> {
     /// Calls `act` on an entry, creating it if it is missing.
     pub(crate) fn with<R>(
         &self,
-        key: Key<'_>,
+        key: &str,
         now: Instant,
         make: impl FnOnce() -> V,
         act: impl FnOnce(&mut V) -> R,
@@ -108,19 +63,19 @@ impl<V: Entry> Table<V> {
     /// Like [`with`](Self::with), where creating the entry can fail.
     pub(crate) fn try_with<R, E>(
         &self,
-        key: Key<'_>,
+        key: &str,
         now: Instant,
         make: impl FnOnce() -> Result<V, E>,
         act: impl FnOnce(&mut V) -> R,
     ) -> Result<R, E> {
         let mut rows = self.0.lock();
-        if let Some(value) = rows.find(key) {
+        if let Some(value) = rows.rows.get_mut(key) {
             return Ok(act(value));
         }
 
         let value = make()?;
         let evicted = rows.sweep_if_due(now);
-        let result = act(rows.insert(key, value));
+        let result = act(rows.rows.entry(key.into()).or_insert(Box::new(value)));
         // A subscriber is user code, so it must not run under the lock.
         drop(rows);
         if evicted > 0 {
@@ -130,34 +85,18 @@ impl<V: Entry> Table<V> {
     }
 
     /// Calls `act` on an entry, if it exists.
-    pub(crate) fn get<R>(&self, key: Key<'_>, act: impl FnOnce(&mut V) -> R) -> Option<R> {
-        self.0.lock().find(key).map(act)
+    pub(crate) fn get<R>(&self, key: &str, act: impl FnOnce(&mut V) -> R) -> Option<R> {
+        self.0.lock().rows.get_mut(key).map(|value| act(value))
     }
 
     pub(crate) fn for_each(&self, mut act: impl FnMut(&str, &mut V)) {
-        for row in self.0.lock().rows.iter_mut() {
-            act(&row.name, &mut row.value);
+        for (key, value) in &mut self.0.lock().rows {
+            act(key, value);
         }
     }
 }
 
 impl<V: Entry> Rows<V> {
-    fn find(&mut self, key: Key<'_>) -> Option<&mut V> {
-        let row = self.rows.find_mut(key.hash, |row| row.matches(key))?;
-        Some(&mut row.value)
-    }
-
-    fn insert(&mut self, key: Key<'_>, value: V) -> &mut V {
-        let row = Box::new(Row {
-            hash: key.hash,
-            name: key.name.into(),
-            qualifier: key.qualifier.into(),
-            value,
-        });
-        let row = self.rows.insert_unique(key.hash, row, |row| row.hash);
-        &mut row.into_mut().value
-    }
-
     /// Sweeps each time the table has doubled, for a constant amortized cost per insertion.
     ///
     /// Returns how many entries were removed.
@@ -173,8 +112,8 @@ impl<V: Entry> Rows<V> {
     fn sweep(&mut self, now: Instant) {
         let mut evictable: Vec<_> = self
             .rows
-            .iter()
-            .map(|row| row.value.retention(now))
+            .values()
+            .map(|value| value.retention(now))
             .filter(|retention| matches!(retention, Retention::Evictable { .. }))
             .collect();
         let surplus = evictable.len().saturating_sub(KEPT);
@@ -189,7 +128,7 @@ impl<V: Entry> Rows<V> {
             .filter(|retention| **retention < cutoff)
             .count();
         let mut ties_to_evict = surplus - below_cutoff;
-        self.rows.retain(|row| match row.value.retention(now) {
+        self.rows.retain(|_, value| match value.retention(now) {
             Retention::Expired => false,
             retention if retention == cutoff && ties_to_evict > 0 => {
                 ties_to_evict -= 1;
@@ -200,7 +139,7 @@ impl<V: Entry> Rows<V> {
 
         self.sweep_at = (2 * self.rows.len()).max(MIN_SWEEP_AT);
         if self.rows.capacity() > SHRINK_FACTOR * self.sweep_at {
-            self.rows.shrink_to(self.sweep_at, |row| row.hash);
+            self.rows.shrink_to(self.sweep_at);
         }
     }
 }
@@ -221,10 +160,10 @@ mod tests {
     fn sweep(entries: impl IntoIterator<Item = Retention>) -> Vec<Retention> {
         let mut rows = Table::default().0.into_inner();
         for (number, entry) in entries.into_iter().enumerate() {
-            rows.insert(Key::new(&number.to_string()), entry);
+            rows.rows.insert(number.to_string().into(), Box::new(entry));
         }
         rows.sweep(Instant::now());
-        let mut kept: Vec<_> = rows.rows.iter().map(|row| row.value).collect();
+        let mut kept: Vec<_> = rows.rows.values().map(|value| **value).collect();
         kept.sort();
         kept
     }
@@ -261,12 +200,7 @@ mod tests {
         let table = Table::default();
         let now = Instant::now();
         for number in 0..4 * KEPT {
-            table.with(
-                Key::new(&number.to_string()),
-                now,
-                || evictable(false, now),
-                |_| {},
-            );
+            table.with(&number.to_string(), now, || evictable(false, now), |_| {});
         }
         let mut length = 0;
         table.for_each(|_, _| length += 1);

@@ -1,14 +1,9 @@
 //! Host names in the one form that every layer compares.
 
-use std::{
-    fmt,
-    hash::{Hash, Hasher},
-};
+use std::fmt;
 
 use http::{Request, header::HOST, uri::Authority};
 use smol_str::SmolStr;
-
-use crate::store::Key;
 
 const HTTP_PORT: u16 = 80;
 const HTTPS_PORT: u16 = 443;
@@ -16,19 +11,13 @@ const HTTPS_PORT: u16 = 443;
 /// A request's host: lower case, with no user, trailing dot or default port.
 ///
 /// Requests that name no host share the empty one.
-#[derive(Clone, Debug)]
-pub(crate) struct Host {
-    name: SmolStr,
-    hash: u64,
-}
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Host(SmolStr);
 
 impl Host {
     /// `name` must be normalized already.
     pub(crate) fn new(name: &str) -> Self {
-        Self {
-            name: name.into(),
-            hash: Key::new(name).hash,
-        }
+        Self(name.into())
     }
 
     pub(crate) fn of<B>(request: &Request<B>) -> Self {
@@ -49,7 +38,7 @@ impl Host {
             return None;
         }
         let host = Self::normalize(&authority, &[HTTP_PORT, HTTPS_PORT]);
-        (!host.name.is_empty()).then_some(host)
+        (!host.0.is_empty()).then_some(host)
     }
 
     fn normalize(authority: &Authority, default_ports: &[u16]) -> Self {
@@ -63,29 +52,7 @@ impl Host {
     }
 
     pub(crate) fn as_str(&self) -> &str {
-        &self.name
-    }
-
-    pub(crate) fn key(&self) -> Key<'_> {
-        Key {
-            hash: self.hash,
-            name: self.as_str(),
-            qualifier: "",
-        }
-    }
-}
-
-impl PartialEq for Host {
-    fn eq(&self, other: &Self) -> bool {
-        self.as_str() == other.as_str()
-    }
-}
-
-impl Eq for Host {}
-
-impl Hash for Host {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        state.write_u64(self.hash);
+        &self.0
     }
 }
 

@@ -6,8 +6,7 @@ use http::{HeaderMap, StatusCode, header::RETRY_AFTER};
 
 use super::{
     class::{Class, Party, Scope},
-    quota::Quota,
-    wait,
+    quota::{Quota, retry_after},
 };
 use crate::SessionId;
 
@@ -263,10 +262,8 @@ impl Verdict {
         self.rule = rule.into();
         self.scope = usual_scope(class, self.party);
         self.wait = match class {
-            Class::Transient => wait::retry_after(headers),
-            Class::Rate => {
-                wait::retry_after(headers).or_else(|| Quota::wait_after_refusal(headers))
-            }
+            Class::Transient => retry_after(headers),
+            Class::Rate => retry_after(headers).or_else(|| Quota::wait_after_refusal(headers)),
             Class::Ok | Class::Identity | Class::Terminal => None,
         };
     }
@@ -282,7 +279,7 @@ impl Verdict {
         };
         Self {
             status: Some(status),
-            wait: wait::retry_after(headers),
+            wait: retry_after(headers),
             // A gateway that fails while forwarding may have passed the request on first.
             sent: forward && scope == Scope::Exit,
             scope,

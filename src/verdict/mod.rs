@@ -4,7 +4,6 @@ mod class;
 pub(crate) mod failure;
 mod judgement;
 pub(crate) mod quota;
-mod wait;
 
 pub(crate) use self::judgement::{
     BY_STATUS_RULE, BodyRead, Defect, Disposition, NoiseOdds, Unfinished,

@@ -73,7 +73,6 @@ async fn every_key_has_the_prefix_a_version_a_tag_and_an_expiry() {
         "health:",
         "pace",
         "workers",
-        "open-routes",
         "budget",
         "generation",
         "stream",

@@ -1,6 +1,6 @@
 -- Grants a request a slot and a send time, or returns what it must wait for.
 
-local OPEN_ROUTES, WORKERS = KEYS[5], KEYS[6]
+local WORKERS = KEYS[5]
 -- A waiter asks again this often even if nobody wakes it, and loses its place if it does not.
 local POLL, PATIENCE = 0.5, 1.5
 -- Timers fire a little late. A send this soon after its time keeps the schedule.
@@ -106,9 +106,6 @@ local function reply_with_ticket(gate, at, open)
   end
   if gate.quota then
     reply('has_quota', 'true')
-  end
-  for _, country in ipairs(redis.call('SMEMBERS', OPEN_ROUTES)) do
-    reply('open_route', country)
   end
 end
 

@@ -13,8 +13,10 @@ use super::{
 };
 use crate::{
     limit::{
-        gate::Report, hosts::HostHandle, news::announce_pause, settings::LimitValues,
-        ticket::Ticket,
+        gate::{Report, Ticket},
+        hosts::HostHandle,
+        news::announce_pause,
+        settings::LimitValues,
     },
     store::{Epoch, Fleet, Held, Mailbox, Reply, replica},
     util::host::Host,
@@ -178,7 +180,7 @@ impl Grant {
     async fn wait_for_turn(mut self: Box<Self>, reply: &Reply) -> Box<Self> {
         self.ticket = scripts::ticket(reply);
         self.counts_answers = reply.bytes("has_quota").is_some();
-        self.fleet.note_open_routes(&self.host, reply);
+
         let wait = reply.span("wait");
         if !wait.is_zero() {
             let rate = self.ticket.allowance.rate_within(self.limit.rate);

@@ -12,9 +12,8 @@ use super::scripts::{self, HORIZON};
 use crate::{
     Limit, Redis,
     limit::{
-        gate::{Decision, Gate, Report, StatedQuota},
+        gate::{Allowance, Decision, Gate, Report, StatedQuota, Ticket},
         settings::LimitValues,
-        ticket::{Allowance, Ticket},
     },
     settings::Settings,
     store::{Call, Reply},

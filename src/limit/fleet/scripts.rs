@@ -2,14 +2,12 @@
 
 use crate::{
     limit::{
-        gate::Report,
-        host::MEMORY,
-        settings::LimitValues,
-        ticket::{Allowance, Ticket},
+        gate::{Allowance, Report, Ticket},
+        settings::{LimitValues, MEMORY},
     },
     store::{
         Call,
-        KeyType::{Opaque, Set, SortedSet, State},
+        KeyType::{Opaque, SortedSet, State},
         Reply, Script,
     },
     util::host::Host,
@@ -34,8 +32,7 @@ macro_rules! script {
     };
 }
 
-pub(super) static ADMIT: Script =
-    script!("admit.lua", ("open-routes", Set), ("workers", SortedSet));
+pub(super) static ADMIT: Script = script!("admit.lua", ("workers", SortedSet));
 static SETTLE: Script = script!("settle.lua");
 static PUBLISH: Script = script!("publish.lua", ("pace", Opaque));
 

@@ -10,8 +10,8 @@ use super::{
 use crate::{
     attempt::{LearnedLimit, Refusal},
     limit::{
+        gate::{Allowance, Ticket},
         settings::LimitValues,
-        ticket::{Allowance, Ticket},
     },
     store::replica::Machine,
     verdict::NoiseOdds,

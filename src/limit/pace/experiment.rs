@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     attempt::Refusal,
-    limit::ticket::{Allowance, Ticket},
+    limit::gate::{Allowance, Ticket},
     verdict::NoiseOdds,
 };
 

@@ -1,6 +1,6 @@
 //! The controller's input for one request.
 
-use crate::{attempt::Refusal, limit::ticket::Ticket};
+use crate::{attempt::Refusal, limit::gate::Ticket};
 
 #[derive(Clone, Copy, Debug)]
 pub(in crate::limit) struct Observation {

@@ -11,7 +11,7 @@ use super::{
     observation::Signal,
     traffic::{Mark, Traffic},
 };
-use crate::limit::ticket::Ticket;
+use crate::limit::gate::Ticket;
 
 /// The pace after a step, as a share of the measured tolerance.
 const MARGIN: f64 = 0.95;

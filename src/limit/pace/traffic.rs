@@ -1,6 +1,6 @@
 //! How fast a host's requests are being sent, read from the tickets of their results.
 
-use crate::limit::ticket::Ticket;
+use crate::limit::gate::Ticket;
 
 /// A pace is in use if at least this share of it is being sent.
 const IN_USE: f64 = 0.5;

@@ -7,7 +7,7 @@ use super::{
     rate::{Confidence, Measure, RateSearch, SHORTEST_MEASURE},
     traffic::Traffic,
 };
-use crate::limit::ticket::Ticket;
+use crate::limit::gate::Ticket;
 
 /// The threshold for an alarm.
 struct Bar {

@@ -8,11 +8,12 @@ use tokio::{runtime::Handle, sync::watch};
 
 use super::{
     FORMAT, Inner, Redis,
-    calls::ServerClock,
-    connection::{Target, is_outage},
-    lease::Worker,
+    clock::ServerClock,
+    connection::Target,
+    failure::is_outage,
     link::Link,
     supervisor::{establish, supervise},
+    worker::Worker,
 };
 use crate::{Error, settings::ensure, util::time::FOREVER};
 
@@ -118,7 +119,6 @@ impl RedisBuilder {
             clock: ServerClock::new(),
             link: Link::new(&self.prefix, self.fallback),
             orphans: Default::default(),
-            open_routes: Default::default(),
             flushes: watch::Sender::new(0),
             posted: watch::Sender::new(()),
         });

@@ -1,20 +1,14 @@
-//! Runs and times scripts, for a request or in the background.
+//! Runs scripts, for a request or in the background.
 
 use std::{
-    pin::pin,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
     task::{Context, Waker},
-    time::{Duration, UNIX_EPOCH},
+    time::Duration,
 };
 
-use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 use tracing::Instrument;
 
-use super::{
-    Held, Redis,
-    connection::{Connection, Failure},
-};
+use super::{Held, Redis, connection::Connection, failure::Failure};
 use crate::store::{Call, KeyType, Reply, Script};
 
 /// It names a key that it does not use, since ElastiCache Serverless refuses a script with none.
@@ -181,115 +175,5 @@ impl Redis {
             format!("{}:{{{}}}:{name}{qualifier}", self.0.prefix, call.tag)
         };
         call.script.keys.iter().map(key).collect()
-    }
-}
-
-/// A timeout is split into this many slices. While this process is too busy to read its socket,
-/// only one of them elapses.
-const SLICES: u32 = 5;
-
-/// Times calls, without counting the time that they spend in this process's own queue. It counts
-/// the calls on one connection, which Redis answers in order.
-#[derive(Default)]
-pub(super) struct Backlog {
-    waiting: AtomicU64,
-    answered: AtomicU64,
-}
-
-struct Waiting<'a>(&'a Backlog);
-
-impl Drop for Waiting<'_> {
-    fn drop(&mut self) {
-        self.0.waiting.fetch_sub(1, Relaxed);
-    }
-}
-
-impl Backlog {
-    /// Returns `None` if `limit` passes with no answer to this call, or to one that was ahead of it.
-    pub(super) async fn timeout<T>(
-        &self,
-        limit: Duration,
-        call: impl Future<Output = T>,
-    ) -> Option<T> {
-        let mut ahead = self.waiting.fetch_add(1, Relaxed);
-        let _waiting = Waiting(self);
-        let mut answered = self.answered.load(Relaxed);
-        let mut call = pin!(call);
-        let mut silent_slices = 0;
-        while silent_slices < SLICES {
-            if let Ok(answer) = tokio::time::timeout(limit / SLICES, call.as_mut()).await {
-                self.answered.fetch_add(1, Relaxed);
-                return Some(answer);
-            }
-            let before = std::mem::replace(&mut answered, self.answered.load(Relaxed));
-            let progress = answered - before;
-            // In a cluster, replies from other nodes must not extend a dead node's timeout forever.
-            if progress > 0 && ahead > 0 {
-                ahead = ahead.saturating_sub(progress);
-                silent_slices = 0;
-            } else {
-                silent_slices += 1;
-            }
-        }
-        None
-    }
-}
-
-/// This worker's reading of Redis's clock, which times everything that a fleet shares.
-///
-/// It holds an instant here, and the seconds on Redis's clock at that instant.
-pub(super) struct ServerClock(Mutex<(Instant, f64)>);
-
-impl ServerClock {
-    /// Until Redis has answered, this machine's clock is the best guess.
-    pub(super) fn new() -> Self {
-        let wall = UNIX_EPOCH.elapsed().unwrap_or_default();
-        Self(Mutex::new((Instant::now(), wall.as_secs_f64())))
-    }
-
-    pub(super) fn now(&self) -> f64 {
-        let (instant, seconds) = *self.0.lock();
-        seconds + instant.elapsed().as_secs_f64()
-    }
-
-    /// Updates the clock from the reply, just received, to a call that was made at `asked`.
-    pub(super) fn set(&self, seconds: f64, asked: Instant) {
-        let round_trip = asked.elapsed().as_secs_f64();
-        let estimate = seconds + round_trip / 2.0;
-        // A smaller difference is within the error of the reading.
-        if (estimate - self.now()).abs() > round_trip / 2.0 {
-            *self.0.lock() = (Instant::now(), estimate);
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::time::Duration;
-
-    use futures_util::future::join_all;
-    use tokio::time::sleep;
-
-    use super::Backlog;
-
-    const LIMIT: Duration = Duration::from_millis(250);
-
-    #[tokio::test(start_paused = true)]
-    async fn a_queue_that_moves_is_no_timeout() {
-        let backlog = Backlog::default();
-        let calls = (1..=50).map(|place| backlog.timeout(LIMIT, sleep(LIMIT / 2 * place)));
-        assert!(join_all(calls).await.iter().all(Option::is_some));
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn answers_to_later_calls_excuse_nothing() {
-        let backlog = Backlog::default();
-        let others = async {
-            for _ in 0..100 {
-                backlog.timeout(LIMIT, sleep(LIMIT / 10)).await;
-            }
-        };
-        let (dead, ()) = tokio::join!(backlog.timeout(LIMIT, sleep(2 * LIMIT)), others);
-        assert_eq!(dead, None);
     }
 }

@@ -1,13 +1,17 @@
 //! One Redis for a fleet of workers.
 
+mod backlog;
 mod builder;
 mod calls;
+mod claim;
+mod clock;
 mod connection;
-mod lease;
+mod failure;
+mod held;
 mod link;
-mod open_routes;
 mod stored;
 mod supervisor;
+mod worker;
 
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -16,18 +20,12 @@ use tokio::{runtime::Handle, sync::watch};
 
 pub use self::builder::RedisBuilder;
 use self::{
-    calls::{Backlog, ServerClock},
-    connection::Connection,
-    lease::{Claim, Worker},
-    link::Link,
-    open_routes::OpenRoutes,
+    backlog::Backlog, claim::Claim, clock::ServerClock, connection::Connection, link::Link,
+    worker::Worker,
 };
-pub(crate) use self::{
-    lease::{Held, Mailbox},
-    stored::Stored,
-};
-use super::{Epoch, Reply};
-use crate::{Error, ErrorKind, util::host::Host};
+pub(crate) use self::{claim::Mailbox, held::Held, stored::Stored};
+use super::Epoch;
+use crate::{Error, ErrorKind};
 
 /// The version of every key's name and content.
 const FORMAT: &str = "v1";
@@ -74,7 +72,6 @@ struct Inner {
     posted: watch::Sender<()>,
     /// How many calls of `flush` are waiting.
     flushes: watch::Sender<usize>,
-    open_routes: OpenRoutes,
 }
 
 /// Counts one call of `flush` for as long as it lives.
@@ -130,16 +127,6 @@ impl Redis {
         if self.0.link.begin_hold_off() {
             self.0.worker.wake_all();
         }
-    }
-
-    /// Keeps the list of a host's open routes that came with a reply.
-    pub(crate) fn note_open_routes(&self, host: &Host, reply: &Reply) {
-        self.0.open_routes.note(host, reply);
-    }
-
-    /// Whether a route is open, if Redis reported its state a moment ago.
-    pub(crate) fn heard_open(&self, host: &Host, country: &str) -> Option<bool> {
-        self.0.open_routes.heard_open(host, country)
     }
 
     /// Whether a layer may decide alone, now that Redis cannot.

@@ -365,31 +365,19 @@ where
         request.extensions_mut().insert(self.transport);
         let future = self.inner.call(request);
         ResponseFuture {
-            future: Box::pin(MapBody { future }),
+            future: Box::pin(box_body(future)),
         }
     }
 }
 
-pin_project_lite::pin_project! {
-    struct MapBody<F> {
-        #[pin]
-        future: F,
-    }
-}
-
-impl<F, B> Future for MapBody<F>
+async fn box_body<B>(
+    future: impl Future<Output = Result<Response<B>, Error>>,
+) -> Result<Response<ResponseBody>, Error>
 where
-    F: Future<Output = Result<Response<B>, Error>>,
     B: Body<Data = Bytes, Error = Error> + Send + 'static,
 {
-    type Output = Result<Response<ResponseBody>, Error>;
-
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        self.project()
-            .future
-            .poll(cx)
-            .map_ok(|response| response.map(|body| ResponseBody(Mutex::new(Box::pin(body)))))
-    }
+    let boxed = |body| ResponseBody(Mutex::new(Box::pin(body)));
+    Ok(future.await?.map(boxed))
 }
 
 /// The future of [`Egress`].

@@ -22,8 +22,8 @@ use std::sync::{
 /// ```
 ///
 /// Requests that overlap on one HTTP/2 connection have the right total, but each byte is charged to
-/// the latest of them. A tunnel that was dialled ahead is charged to the request that uses it, if
-/// any does. With a transport that does not count its bytes, they are estimated.
+/// the latest of them. A dial that loses a race is charged to its request. With a transport that does
+/// not count its bytes, they are estimated.
 #[derive(Clone, Debug)]
 pub struct Bill(Arc<AtomicU64>);
 

@@ -251,7 +251,7 @@ impl Shared for Route {
     }
 }
 
-static HEALTH: Script = Script::new(&[("health:", State)], include_str!("health.lua"));
+static HEALTH: Script = Script::new(&[("health:", State)], replica::OFFER);
 static PROBE: Script = Script::new(
     &[("probe:", SortedSet), ("health:", State)],
     include_str!("probe.lua"),

@@ -1,6 +1,8 @@
 //! Which hosts and leases the gateway serves, and which it does not.
 
-use std::{collections::HashMap, time::Duration};
+use std::time::Duration;
+
+use hashlink::LinkedHashMap;
 
 use tokio::time::Instant;
 
@@ -81,10 +83,9 @@ struct Faulty {
 #[derive(Default)]
 pub(super) struct Targets {
     served: Recent,
-    suspects: HashMap<Key, Suspect>,
-    faulty: HashMap<Key, Faulty>,
-    /// How many of `faulty` have a refusal.
-    barred: usize,
+    /// In both maps, the target that failed longest ago is first.
+    suspects: LinkedHashMap<Key, Suspect>,
+    faulty: LinkedHashMap<Key, Faulty>,
     next_sweep: Option<Instant>,
 }
 
@@ -92,12 +93,8 @@ impl Targets {
     pub(super) fn mark_served(&mut self, target: &Target) {
         for key in [target.route, target.place] {
             self.served.insert(key);
-            if !self.suspects.is_empty() {
-                self.suspects.remove(&key);
-            }
-            if !self.faulty.is_empty() {
-                self.remove_faulty(key);
-            }
+            self.suspects.remove(&key);
+            self.faulty.remove(&key);
         }
     }
 
@@ -107,8 +104,8 @@ impl Targets {
 
     /// Counts a failure against a target.
     pub(super) fn strike(&mut self, key: Key, since: u64, now: Instant) -> &Suspect {
-        if let Some(oldest) = oldest_if_full(&self.suspects, |suspect| suspect.last) {
-            self.suspects.remove(&oldest);
+        if self.suspects.len() >= MAX_FAILING {
+            self.suspects.pop_front();
         }
         let suspect = self.suspects.entry(key).or_insert(Suspect {
             strikes: 0,
@@ -128,12 +125,10 @@ impl Targets {
 
     pub(super) fn mark_faulty(&mut self, key: Key, refusal: Option<Verdict>, now: Instant) {
         self.suspects.remove(&key);
-        self.remove_faulty(key);
-        if let Some(oldest) = oldest_if_full(&self.faulty, |faulty| faulty.last) {
-            self.remove_faulty(oldest);
-        }
-        self.barred += usize::from(refusal.is_some());
         self.faulty.insert(key, Faulty { refusal, last: now });
+        if self.faulty.len() > MAX_FAILING {
+            self.faulty.pop_front();
+        }
     }
 
     pub(super) fn is_faulty(&self, key: Key) -> bool {
@@ -142,9 +137,6 @@ impl Targets {
 
     /// The refusal that another dial would get, if the target was barred a moment ago.
     pub(super) fn fresh_refusal(&self, target: &Target, now: Instant) -> Option<&Verdict> {
-        if self.barred == 0 {
-            return None;
-        }
         [target.route, target.place]
             .iter()
             .filter_map(|key| self.faulty.get(key))
@@ -153,7 +145,8 @@ impl Targets {
     }
 
     pub(super) fn barred(&self) -> usize {
-        self.barred
+        let refused = self.faulty.values().filter(|it| it.refusal.is_some());
+        refused.count()
     }
 
     /// Forgets old failures.
@@ -164,23 +157,7 @@ impl Targets {
         self.next_sweep = Some(now + SWEEP_INTERVAL);
         self.suspects.retain(|_, it| now - it.last < REMEMBER_FOR);
         self.faulty.retain(|_, it| now - it.last < REMEMBER_FOR);
-        let refused = self.faulty.values().filter(|it| it.refusal.is_some());
-        self.barred = refused.count();
     }
-
-    fn remove_faulty(&mut self, key: Key) {
-        if let Some(faulty) = self.faulty.remove(&key) {
-            self.barred -= usize::from(faulty.refusal.is_some());
-        }
-    }
-}
-
-fn oldest_if_full<T>(map: &HashMap<Key, T>, last: impl Fn(&T) -> Instant) -> Option<Key> {
-    if map.len() < MAX_FAILING {
-        return None;
-    }
-    let (key, _) = map.iter().min_by_key(|(_, value)| last(value))?;
-    Some(*key)
 }
 
 #[cfg(test)]

@@ -14,6 +14,9 @@ const EXTRA: f64 = 2.0;
 const LONGEST_WAIT: f64 = MAX_IDLE.as_secs_f64() / 2.0;
 /// The usual set-up time of a residential exit.
 const USUAL_LEAD: f64 = 1.0;
+/// A pool dials for few of its requests, and its sessions tend to end together. So its mean lead is
+/// taken to be at least this.
+const LEAST_POOLED_LEAD: f64 = 0.1;
 /// About how many samples a mean remembers. Slow dials are rare, so it takes many.
 const SAMPLES: f64 = 64.0;
 /// For how long requests get their slots first, after one was answered without a slot.
@@ -60,6 +63,7 @@ pub(super) struct Window {
     is_stalled: bool,
     /// From a request's release until it is ready to be sent.
     lead: Mean,
+    least_lead: f64,
     /// From then until it frees its slot.
     hold: Mean,
     /// Between two requests that free their slots.
@@ -89,9 +93,9 @@ impl Window {
     pub(super) fn new(lane: Lane) -> Self {
         // Each request that is released takes a session. A pool that is assumed to be warm does not
         // start more sessions than it will need.
-        let (value, samples) = match lane.kind {
-            LaneKind::Pooled => (0.0, SAMPLES),
-            LaneKind::Plain | LaneKind::Other => (USUAL_LEAD, 1.0),
+        let (value, samples, least_lead) = match lane.kind {
+            LaneKind::Pooled => (0.0, SAMPLES, LEAST_POOLED_LEAD),
+            LaneKind::Plain | LaneKind::Other => (USUAL_LEAD, 1.0, 0.0),
         };
         Self {
             pending: 0,
@@ -100,6 +104,7 @@ impl Window {
             distrusted_until: 0.0,
             is_stalled: false,
             lead: Mean { value, samples },
+            least_lead,
             hold: Mean::default(),
             gap: Mean::default(),
             last_end: None,
@@ -175,7 +180,7 @@ impl Window {
 
     /// How many requests should be dialling.
     fn needed(&self, supply: Supply) -> f64 {
-        MARGIN * self.throughput(supply) * self.lead.value + EXTRA
+        MARGIN * self.throughput(supply) * self.lead.value.max(self.least_lead) + EXTRA
     }
 
     /// The requests per second that this worker can expect to send: its share of what the host
@@ -223,7 +228,7 @@ mod tests {
 
     #[test]
     fn a_pool_starts_with_few_ahead() {
-        assert_eq!(released(after_one(LaneKind::Pooled, 0.5), SUPPLY), 8 + 2);
+        assert_eq!(released(after_one(LaneKind::Pooled, 0.5), SUPPLY), 8 + 4);
     }
 
     #[test]

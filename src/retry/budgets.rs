@@ -22,7 +22,7 @@ use crate::{
 /// How long an unused budget is remembered.
 const MEMORY: Duration = Duration::from_secs(600);
 
-static BUDGET: Script = Script::new(&[("budget", KeyType::State)], include_str!("budget.lua"));
+static BUDGET: Script = Script::new(&[("budget", KeyType::State)], replica::OFFER);
 
 pub(crate) struct Budgets {
     pub(crate) settings: RwLock<PerHost<RetryValues>>,

@@ -27,6 +27,9 @@ const MAX_BACKOFF: Duration = Duration::from_secs(1);
 /// How many rounds [`flush`] waits for.
 const MAX_FLUSH_ROUNDS: u32 = 20;
 
+/// The script of an offer that writes one key, and does nothing else.
+pub(crate) const OFFER: &str = "compare_and_set(KEYS[1]) return REPLY";
+
 /// A pure function of events, so that applying them again produces the same result.
 pub(crate) trait Machine: Default + Stored {
     type Event;

@@ -223,7 +223,7 @@ async fn without_fallback_an_outage_refuses_requests_and_parks_nothing() {
 
 #[tokio::test]
 #[ignore = "needs redis-server, which .ci/test installs"]
-async fn a_success_costs_two_round_trips_and_a_queue_does_not_poll() {
+async fn a_success_costs_two_round_trips_on_a_busy_route_and_a_queue_does_not_poll() {
     let server = RedisServer::start();
     let (redis, site) = (
         handle(&server.url()).await,
@@ -236,17 +236,16 @@ async fn a_success_costs_two_round_trips_and_a_queue_does_not_poll() {
         seen.store(watched.scripts(), std::sync::atomic::Ordering::SeqCst);
         Reply::page()
     });
-    let before = server.scripts();
-    fetch(
-        &worker(&redis, "", &watching),
-        leased(URL, Lease::sticky("s").country("de")),
-    )
-    .await
-    .unwrap();
-    assert_eq!(
-        scripts_before_the_site.load(std::sync::atomic::Ordering::SeqCst) - before,
-        2
-    );
+    let client = worker(&redis, "", &watching);
+    // The first request also reads the route's health.
+    for round_trips in [3, 2] {
+        redis.flush().await;
+        let before = server.scripts();
+        let request = leased(URL, Lease::sticky("s").country("de"));
+        fetch(&client, request).await.unwrap();
+        let seen = scripts_before_the_site.load(std::sync::atomic::Ordering::SeqCst);
+        assert_eq!(seen - before, round_trips);
+    }
 
     let holder = worker(
         &handle(&server.url()).await,

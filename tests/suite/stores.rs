@@ -22,6 +22,9 @@ pub async fn handle(url: &str) -> Redis {
         .unwrap()
 }
 
+/// For how many seconds a worker trusts its copy of a route's health.
+const ROUTE_LAG: f64 = 0.25;
+
 struct Pair {
     workers: [Egress<Mock>; 2],
     layers: [EgressLayer; 2],
@@ -267,6 +270,9 @@ async fn routes_open_by_a_run_or_by_share(store: Store) {
             .chain(paths.iter().cycle().take(passing + 1))
             .enumerate()
         {
+            if n + 1 >= warm + passing {
+                sleep(secs(ROUTE_LAG)).await;
+            }
             let error = pair
                 .send(n, get(&format!("https://{host}.test/{path}?{n}")))
                 .await
@@ -304,6 +310,7 @@ async fn routes_have_one_probe_and_close_together(store: Store) {
             .count()
     };
     assert!(!pair.is_open(0, "503").await && !pair.is_open(1, "503").await);
+    sleep(secs(ROUTE_LAG)).await;
     assert_eq!(crowd("200").await, 0);
     sleep(secs(1.0)).await;
     timeout(secs(0.2), pair.is_open(0, "200-slow"))

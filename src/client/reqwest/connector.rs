@@ -1,7 +1,4 @@
-//! Reports reqwest's dials to the attempt that waits for them.
-//!
-//! A request whose dial hangs then counts as never sent, and the host's rate and pause are checked
-//! once its connection is ready.
+//! Reports reqwest's dials to the attempt that waits for them, and why a CONNECT was refused.
 
 use std::{
     sync::Weak,
@@ -9,20 +6,22 @@ use std::{
     time::Duration,
 };
 
-use hyper_util::client::legacy::connect::Connection;
+use http::{StatusCode, Uri};
+use hyper_util::client::legacy::connect::{Connection, HttpConnector};
 use tokio::time::{Instant, timeout_at};
 use tower_layer::Layer;
 use tower_service::Service;
 
 use crate::{
-    BoxError, Error,
+    BoxError, Credentials, Error,
     attempt::Phase,
     client::{
         caller::{self, Caller},
-        connect,
+        connect::{self, connect, reach},
         state::ClientState,
     },
     util::{BoxFuture, time::later},
+    verdict::failure,
 };
 
 #[derive(Clone)]
@@ -97,4 +96,32 @@ async fn wait_for_turn() -> Result<(), Error> {
     caller::while_needed(turn).await?;
     Caller::with(Caller::on_tunnel);
     Ok(())
+}
+
+/// Whether the gateway refused a CONNECT with a status that reqwest has dropped.
+pub(super) fn is_unexplained(error: &reqwest::Error) -> bool {
+    failure::chain(error).any(|cause| cause.to_string() == "tunnel error: unsuccessful")
+}
+
+/// Sends the same CONNECT again, and returns the refusal if there is one. A tunnel that opens is
+/// closed unused. An `https://` gateway is not asked, since its TLS settings are reqwest's.
+pub(super) async fn repeat_connect(
+    credentials: &Credentials,
+    target: &Uri,
+    timeout: Duration,
+) -> Option<Error> {
+    let asking = async {
+        let gateway = credentials.gateway().clone();
+        let mut stream = reach(&mut HttpConnector::new(), gateway).await.ok()?;
+        let authorization = credentials.proxy_authorization();
+        connect(stream.inner_mut(), target, authorization)
+            .await
+            .err()
+    };
+    let deadline = later(Instant::now(), timeout);
+    let refusal = timeout_at(deadline, asking).await.ok()??;
+    let status = refusal.status()?;
+    tracing::debug!(target: "tower_egress", status = status.as_u16(), "a refused CONNECT was repeated");
+    // reqwest would have reported a 407, so this is not the answer that it got.
+    (status != StatusCode::PROXY_AUTHENTICATION_REQUIRED).then_some(refusal)
 }

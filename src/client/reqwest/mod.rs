@@ -2,7 +2,6 @@
 
 mod builder;
 mod connector;
-mod refusal;
 
 use std::{
     future::poll_fn,
@@ -152,8 +151,9 @@ impl Inner {
             // The URL may have a secret in its query.
             Err(error) => error.without_url(),
         };
-        if refusal::is_unexplained(&error) {
-            let asking = refusal::ask_again(&self.credentials, &target, self.connect_timeout);
+        if connector::is_unexplained(&error) {
+            let asking =
+                connector::repeat_connect(&self.credentials, &target, self.connect_timeout);
             if let Some(refusal) = caller::in_phase(Phase::Tunneling, asking).await {
                 return Err(refusal.caused_by(error));
             }

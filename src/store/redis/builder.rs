@@ -9,8 +9,7 @@ use tokio::{runtime::Handle, sync::watch};
 use super::{
     FORMAT, Inner, Redis,
     clock::ServerClock,
-    connection::Target,
-    failure::is_outage,
+    connection::{Target, is_outage},
     link::Link,
     supervisor::{establish, supervise},
     worker::Worker,

@@ -8,7 +8,10 @@ use std::{
 use tokio::{sync::Notify, time::Instant};
 use tracing::Instrument;
 
-use super::{Held, Redis, connection::Connection, failure::Failure};
+use super::{
+    Held, Redis,
+    connection::{Connection, Failure},
+};
 use crate::store::{Call, KeyType, Reply, Script};
 
 /// It names a key that it does not use, since ElastiCache Serverless refuses a script with none.

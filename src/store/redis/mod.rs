@@ -6,7 +6,6 @@ mod calls;
 mod claim;
 mod clock;
 mod connection;
-mod failure;
 mod held;
 mod link;
 mod stored;

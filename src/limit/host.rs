@@ -127,8 +127,10 @@ impl HostState {
     /// Whether a request waits for room in its lane's window, and not for a slot.
     pub(super) fn needs_release(&self, request: Arrival, now: Instant) -> bool {
         let is_in_use = |window: &Window| window.is_in_use(self.supply(), self.clock.read(now));
+        // It must not overtake those that still wait to be released.
+        let is_behind = self.lines.awaits_release(request.lane);
         !self.has_tunnel(request.connection)
-            && self.windows.get(&request.lane).is_some_and(is_in_use)
+            && (is_behind || self.windows.get(&request.lane).is_some_and(is_in_use))
     }
 
     /// Whether a request is likely to need no dial. It then goes on while the gateway is down.

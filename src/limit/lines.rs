@@ -110,6 +110,10 @@ impl Lines {
         self.slot.len() + self.release.values().map(Queue::len).sum::<usize>()
     }
 
+    pub(super) fn awaits_release(&self, lane: Lane) -> bool {
+        self.release.contains_key(&lane)
+    }
+
     pub(super) fn join(&mut self, line: Line, place: Place, wake: Arc<Notify>) {
         self.queue(line).join(place, wake);
     }

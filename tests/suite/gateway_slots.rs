@@ -65,7 +65,7 @@ async fn full_for(seconds: f64) -> GatewayAuthLayer {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_service_that_needs_no_gateway_borrows_the_slots_and_the_limit_holds() {
+async fn a_service_that_needs_no_gateway_gets_the_slots_and_the_limit_holds() {
     let (load, limits, start) = (Load::default(), limits(), Instant::now());
     let auth = full_for(10.0).await;
     let proxied = limits.layer(auth.layer(load.transport(1.0)));
@@ -113,25 +113,46 @@ async fn requests_that_would_wait_too_stay_in_the_hosts_queue() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_request_whose_slot_is_lent_does_not_keep_the_connection_from_other_hosts() {
+async fn those_that_queued_meanwhile_are_not_overtaken_afterwards() {
+    const CALLERS: usize = 100;
+    // Until the login has worked, the gateway gets fewer dials than this.
+    let limits = HostLimitLayer::new().defaults(Limit::new().concurrency(20));
+    let auth = GatewayAuthLayer::new(gateway());
+    let client = limits.layer(auth.layer(Load::default().transport(0.1)));
+    let mut callers = tokio::task::JoinSet::new();
+    for _ in 0..CALLERS {
+        let client = client.clone();
+        callers.spawn(async move {
+            for _ in 0..20 {
+                let start = Instant::now();
+                fetch(&client, get(URL)).await.unwrap();
+                assert_within(since(start), 0.0, 0.8);
+            }
+        });
+    }
+    callers.join_all().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_waits_for_a_slot_does_not_keep_the_connection_from_other_hosts() {
     let (load, limits, start) = (Load::default(), limits(), Instant::now());
     let auth = full_for(2.0).await;
     let proxied = limits.layer(auth.layer(load.transport(0.1)));
     let direct = limits.layer(load.transport(20.0));
-    let lender = tokio::spawn(fetch(&proxied, get("https://h0.test/")));
+    let waiting = tokio::spawn(fetch(&proxied, get("https://h0.test/")));
     sleep(secs(0.1)).await;
-    let borrowers = tokio::spawn(async move { crawl(&direct, 1, SLOTS).await });
+    let others = tokio::spawn(async move { crawl(&direct, 1, SLOTS).await });
     sleep(secs(2.4)).await;
 
     fetch(&proxied, get(URL)).await.unwrap();
     assert_within(since(start), 3.0, 3.2);
-    lender.await.unwrap().unwrap();
+    waiting.await.unwrap().unwrap();
     assert_within(since(start), 20.1, 20.3);
-    assert_eq!(pages(&borrowers.await.unwrap()), SLOTS);
+    assert_eq!(pages(&others.await.unwrap()), SLOTS);
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_full_queue_does_not_refuse_a_request_that_can_borrow() {
+async fn a_full_queue_does_not_refuse_a_request_that_can_get_through() {
     let load = Load::default();
     let limits = HostLimitLayer::new().defaults(Limit::new().concurrency(1).max_queue(1));
     let proxied = limits.layer(full_for(5.0).await.layer(load.transport(0.1)));
@@ -144,7 +165,7 @@ async fn a_full_queue_does_not_refuse_a_request_that_can_borrow() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn slots_are_lent_under_a_quota_and_those_who_return_keep_to_what_is_left() {
+async fn slots_are_left_under_a_quota_and_those_who_return_keep_to_what_is_left() {
     let start = Instant::now();
     let limits = limits();
     // Three requests are allowed until second 30.
@@ -195,13 +216,13 @@ async fn a_request_that_a_layer_has_moved_to_another_task_keeps_its_slot() {
     let proxied = limits.layer(spawning);
     let direct = limits.layer(load.transport(5.0));
     // Joined futures are polled whenever one of them is woken.
-    let borrowers = async {
+    let others = async {
         sleep(secs(0.5)).await;
         crawl(&direct, 1, SLOTS).await
     };
-    let (lender, borrowers) = tokio::join!(fetch(&proxied, get("https://h0.test/")), borrowers);
-    lender.unwrap();
-    assert_eq!((pages(&borrowers), load.peak()), (SLOTS, SLOTS));
+    let (waiting, others) = tokio::join!(fetch(&proxied, get("https://h0.test/")), others);
+    waiting.unwrap();
+    assert_eq!((pages(&others), load.peak()), (SLOTS, SLOTS));
 }
 
 #[tokio::test(start_paused = true)]

@@ -178,8 +178,8 @@ async fn requests_that_follow_a_sessions_first_dial_leave_their_slots_with_it() 
     sleep(secs(0.2)).await;
 
     let direct = Mock::always(Reply::page().after(0.1));
-    let borrower = limits.layer(direct.clone());
-    join_all((0..3).map(|_| fetch(&borrower, get(URL)))).await;
+    let other_service = limits.layer(direct.clone());
+    join_all((0..3).map(|_| fetch(&other_service, get(URL)))).await;
     assert_eq!(direct.peak(), 3);
     assert!(!blocker.is_finished());
     for task in session.into_iter().chain([blocker]) {

@@ -9,7 +9,7 @@ use crate::{Error, Verdict, util::BoxFuture};
 pub(crate) const MAX_IDLE: Duration = Duration::from_secs(10);
 
 /// One request's way to its host's slot. `Attempt` has a method for each of these.
-pub(crate) trait Gate: Send + Sync {
+pub(crate) trait SendGate: Send + Sync {
     /// Waits until the request has a slot, and its host is not paused. If there is a `checkpoint`,
     /// it also waits for the set rate.
     fn enter(self: Arc<Self>, checkpoint: Option<Checkpoint>) -> BoxFuture<Result<(), Error>>;

@@ -23,7 +23,7 @@
 //!     attempt.set_phase(Phase::Connecting);
 //!     let connection = dial(credentials.gateway()).await.map_err(Error::gateway_unreachable)?;
 //!
-//!     // Dialling took time, so check the host's rate and pause again.
+//!     // Waits for the host's slot, rate and pause.
 //!     attempt.ready_to_send().await?;
 //!     attempt.set_phase(Phase::Sent);
 //!     exchange(connection, request).await.map_err(Error::new)

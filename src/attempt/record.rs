@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::{
     bill::Bill,
-    gate::{Gate, SendCheck},
+    gate::{SendCheck, SendGate},
     observer::{Observer, Observers},
     phase::Phase,
 };
@@ -36,17 +36,19 @@ struct Record {
     state: Mutex<State>,
 }
 
+type OnConclusion = Box<dyn FnOnce(&Verdict) + Send>;
+
 /// A parent's lock may be held while a fork's is taken, and never the reverse.
 pub(super) struct State {
     phase: Phase,
     /// The stages that have seen the request, the outermost first. That one concludes it.
     pub(super) stages: Vec<Stage>,
     pub(super) exit: Option<Exit>,
-    pub(super) gate: Option<Arc<dyn Gate>>,
+    pub(super) gate: Option<Arc<dyn SendGate>>,
     /// The gate was set for a parent, so its slot is not this attempt's alone.
     pub(super) has_parents_gate: bool,
     pub(super) checks: Vec<SendCheck>,
-    pub(super) on_conclusion: Vec<Box<dyn FnOnce(&Verdict) + Send>>,
+    pub(super) on_conclusion: Vec<OnConclusion>,
     observers: Observers,
     is_metered: bool,
     pub(super) timing: Timing,

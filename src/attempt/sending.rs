@@ -5,7 +5,7 @@ use std::{future::poll_fn, pin::pin, sync::Arc};
 use tokio::time::Instant;
 
 use super::{
-    gate::{Checker, Checkpoint, Gate},
+    gate::{Checker, Checkpoint, SendGate},
     phase::Phase,
     record::Attempt,
 };
@@ -16,7 +16,8 @@ impl Attempt {
     ///
     /// A layer calls it after any wait of its own, just before it passes the request on. A transport
     /// reports [`Phase::Connecting`] or a later phase, and calls it just before it writes. With no
-    /// `HostLimitLayer` above, it does not wait.
+    /// `HostLimitLayer` above, it does not wait. Nor does a layer's call, if the transport has
+    /// [deferred](Self::defer_slots) the slot.
     ///
     /// # Errors
     ///
@@ -105,7 +106,7 @@ impl Attempt {
         gate.is_some_and(|gate| gate.is_paused())
     }
 
-    /// See [`Gate::suspects_limit`].
+    /// See [`SendGate::suspects_limit`].
     pub(crate) async fn suspects_limit(&self, verdict: &Verdict) -> bool {
         let gate = self.state().gate.clone();
         match gate {
@@ -114,14 +115,14 @@ impl Attempt {
         }
     }
 
-    pub(crate) fn set_gate(&self, gate: Arc<dyn Gate>) {
+    pub(crate) fn set_gate(&self, gate: Arc<dyn SendGate>) {
         let mut state = self.state();
         state.gate = Some(gate);
         state.has_parents_gate = false;
     }
 
     /// The gate, if no other attempt shares its slot.
-    fn own_gate(&self) -> Option<Arc<dyn Gate>> {
+    fn own_gate(&self) -> Option<Arc<dyn SendGate>> {
         let state = self.state();
         let is_alone = !state.has_parents_gate && state.forks.is_empty();
         state.gate.clone().filter(|_| is_alone)

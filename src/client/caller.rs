@@ -50,6 +50,10 @@ impl Caller {
         CALLER.try_with(act).ok()
     }
 
+    pub(super) fn exists() -> bool {
+        Self::with(|_| ()).is_some()
+    }
+
     pub(super) fn is_leading(&self) -> bool {
         self.lead.borrow().is_some()
     }
@@ -70,11 +74,10 @@ impl Caller {
 pub(super) async fn while_needed<T, E: From<Error>>(
     step: impl Future<Output = Result<T, E>>,
 ) -> Result<T, E> {
-    let has_caller = || Caller::with(|_| ()).is_some();
-    let had_caller = has_caller();
+    let had_caller = Caller::exists();
     let mut step = pin!(step);
     let output = poll_fn(|cx| {
-        if had_caller && !has_caller() {
+        if had_caller && !Caller::exists() {
             let why = "the connection is no longer needed";
             return Poll::Ready(Err(Error::local(ErrorKind::Transport, why).into()));
         }

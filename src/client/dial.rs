@@ -28,6 +28,9 @@ use crate::{
 /// happens a moment after its last response has ended. This is how long that may take.
 const HANDOVER_TIME: Duration = Duration::from_millis(250);
 
+/// A tunnel that closes sooner than this has failed, and has not just been idle for too long.
+const SHORTEST_IDLE: Duration = Duration::from_millis(50);
+
 /// Dials for one client.
 #[derive(Clone, Debug)]
 pub(super) struct Dialer {
@@ -122,18 +125,21 @@ impl Dialer {
             return self.race(target, open, &attempt, &pass).await;
         };
         let mut patience = FIRST_PATIENCE;
+        let mut has_redialled = false;
         loop {
             let (mut stream, record) = self.race(target, open, &attempt, &pass).await?;
             let ready_at = Instant::now();
             attempt.set_phase(Phase::Tunneling);
             let is_idle = timeout(MAX_IDLE, pass.account().is_wanted(patience));
             let is_in_time = attempt.ready_to_send_before(is_idle).await?;
-            if is_in_time && (Instant::now() == ready_at || !stream.is_closed()) {
+            let may_redial = ready_at.elapsed() >= SHORTEST_IDLE && !has_redialled;
+            if is_in_time && !(may_redial && stream.is_closed()) {
                 return Ok((stream, record));
             }
             tracing::debug!(target: "tower_egress", "a tunnel has waited too long for its turn");
             drop((stream, record));
-            pass.release();
+            has_redialled |= is_in_time;
+            pass.return_permit();
             patience = patience.saturating_mul(2);
             attempt.ready_to_dial().await?;
         }
@@ -167,8 +173,9 @@ impl Dialer {
                 record,
             }
         };
-        let has_caller = Caller::with(|_| ()).is_some();
-        let seat = pass.seat(has_caller.then_some(attempt));
+        // A request that shares its client may be written on another's connection at any moment.
+        let may_leave_slot = Caller::exists() && !self.client.is_shared();
+        let seat = pass.seat(may_leave_slot.then_some(attempt));
         let seat = caller::in_phase(Phase::Queued, seat).await?;
         let mut dials = vec![start((pass.clone(), seat), false)];
         // No slot waits for a request that is ahead, so one bad exit need not cost it an attempt.
@@ -195,7 +202,7 @@ impl Dialer {
             let error = match result {
                 Ok(stream) => {
                     if !ended.pass.is_same(pass) {
-                        pass.release();
+                        pass.return_permit();
                     }
                     return Ok((stream, ended.record));
                 }

@@ -31,7 +31,7 @@ struct State {
     /// The requests whose responses have not ended.
     requests: usize,
     used: Instant,
-    route: Route,
+    reach: Reach,
     /// Its connection speaks HTTP/2.
     is_http2: bool,
     /// It must be given no more requests.
@@ -55,7 +55,7 @@ pub(super) struct InCache {
 
 /// How the client reaches the gateway, as far as is known.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Route {
+enum Reach {
     Unknown,
     /// It has read its tunnel's credentials.
     Credentials,
@@ -100,7 +100,7 @@ impl ClientState {
         let state = Mutex::new(State {
             requests: 0,
             used: Instant::now(),
-            route: Route::Unknown,
+            reach: Reach::Unknown,
             is_http2: false,
             is_stale: false,
             is_kept: false,
@@ -125,7 +125,7 @@ impl ClientState {
     }
 
     pub(super) fn is_connected(&self) -> bool {
-        self.open() > 0 || self.state.lock().route == Route::OwnConnection
+        self.open() > 0 || self.state.lock().reach == Reach::OwnConnection
     }
 
     /// Returns `None` if it cannot take another request now.
@@ -139,6 +139,10 @@ impl ClientState {
             (true, false) => Some(Fitness::Connected),
             (false, _) => Some(Fitness::MustDial),
         }
+    }
+
+    pub(super) fn is_shared(&self) -> bool {
+        self.state.lock().requests > 1
     }
 
     /// When its last request ended, if it has none now.
@@ -167,7 +171,7 @@ impl ClientState {
     /// ended, and the request takes the lead in opening the next.
     pub(super) fn on_connect(&self) -> Option<Lead> {
         let mut state = self.state.lock();
-        state.route = Route::Tunnel;
+        state.reach = Reach::Tunnel;
         let was_http2 = std::mem::take(&mut state.is_http2);
         drop(state);
         was_http2.then(|| self.lead())
@@ -175,8 +179,8 @@ impl ClientState {
 
     pub(super) fn on_credentials_read(&self) {
         let mut state = self.state.lock();
-        if state.route == Route::Unknown {
-            state.route = Route::Credentials;
+        if state.reach == Reach::Unknown {
+            state.reach = Reach::Credentials;
         }
     }
 
@@ -184,18 +188,18 @@ impl ClientState {
     pub(super) fn on_connected(&self, is_http2: bool) {
         let mut state = self.state.lock();
         state.is_http2 = is_http2;
-        if state.route != Route::Tunnel {
-            state.route = Route::OwnConnection;
+        if state.reach != Reach::Tunnel {
+            state.reach = Reach::OwnConnection;
         }
     }
 
     /// Whether the client that was just built has read its tunnel's credentials.
     pub(super) fn has_read_credentials(&self) -> bool {
-        self.state.lock().route == Route::Credentials
+        self.state.lock().reach == Reach::Credentials
     }
 
     pub(super) fn uses_tunnel(&self) -> bool {
-        self.state.lock().route == Route::Tunnel
+        self.state.lock().reach == Reach::Tunnel
     }
 
     pub(super) fn set_request(&self, attempt: Attempt, pass: Pass) {

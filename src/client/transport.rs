@@ -75,7 +75,7 @@ pub(super) struct Transport<C> {
     http1_hosts: Mutex<Recent>,
     /// Its clients have been seen to be hyper-util's, and to dial through their tunnels. Such a client
     /// writes only after its tunnel has waited for the slot, and only while it is polled.
-    is_hypers: AtomicBool,
+    uses_hyper_util: AtomicBool,
     /// Each request that is ahead, and has no connection yet, holds a clone.
     ahead: Arc<()>,
 }
@@ -105,7 +105,7 @@ impl<C> Transport<C> {
             cache: Cache::new(max_cached, idle_timeout),
             racing: Racing::new(settings.race_budget.unwrap_or(DEFAULT_RACE_BUDGET)),
             http1_hosts: Mutex::default(),
-            is_hypers: AtomicBool::new(false),
+            uses_hyper_util: AtomicBool::new(false),
             ahead: Arc::default(),
         }
     }
@@ -124,9 +124,9 @@ impl<C: Clone + Send + 'static> Transport<C> {
         attempt.set_phase(Phase::Connecting);
         let count_if_ahead = || attempt.is_ahead().then(|| self.ahead.clone());
         let mut ahead = count_if_ahead();
-        // The limiter has only the last answer to go by, so this is what enforces the bounds.
+        // The limiter released this request on an older answer. If there is no room now, it queues again.
         if !self.defer_slots(&sending) && ahead.take().is_some() {
-            pass.release();
+            pass.return_permit();
             attempt.ready_to_dial().await?;
             ahead = count_if_ahead();
         }
@@ -197,7 +197,7 @@ impl<C: Clone + Send + 'static> Transport<C> {
 
     /// Tells the limiter whether requests may dial before they have their slots, and returns that.
     fn defer_slots(&self, sending: &Sending) -> bool {
-        if sending.is_plain || !self.is_hypers.load(Relaxed) {
+        if sending.is_plain || !self.uses_hyper_util.load(Relaxed) {
             return false;
         }
         let max_spare = self.settings.max_spare.unwrap_or(DEFAULT_MAX_SPARE);
@@ -266,7 +266,7 @@ impl<C: Clone + Send + 'static> Transport<C> {
                     has_slot = true;
                 }
                 // If the gateway is full, a connection may be free before there is room for another.
-                Standing::Busy(freed) if self.is_hypers.load(Relaxed) => {
+                Standing::Busy(freed) if self.uses_hyper_util.load(Relaxed) => {
                     attempt.set_phase(Phase::Queued);
                     tokio::select! {
                         biased;
@@ -297,7 +297,7 @@ impl<C: Clone + Send + 'static> Transport<C> {
         if !has_kept_tunnel && !has_read_credentials {
             return Err(Error::config(IGNORED));
         }
-        let dials_by_tunnel = self.is_hypers.load(Relaxed) || !has_read_credentials;
+        let dials_by_tunnel = self.uses_hyper_util.load(Relaxed) || !has_read_credentials;
         if credentials.sticky().is_some() && dials_by_tunnel {
             pass.add_keeper(Arc::downgrade(&self.cache) as _);
         }
@@ -324,7 +324,7 @@ impl<C: Clone + Send + 'static> Transport<C> {
                 // hyper marks the connection as captured within this future, so no wake-up is missed.
                 if let Some(capture) = capture.take_if(|it| it.connection_metadata().is_some()) {
                     take_over(&capture, attempt, state);
-                    self.is_hypers.fetch_or(has_tunnel(), Relaxed);
+                    self.uses_hyper_util.fetch_or(has_tunnel(), Relaxed);
                     drop(ahead.take());
                 }
                 Poll::Ready(polled)
@@ -339,7 +339,7 @@ impl<C: Clone + Send + 'static> Transport<C> {
             }
             next_wake().await;
             // A pause can begin during a handshake that the client makes over its tunnel.
-            if has_tunnel() && capture.is_some() && self.is_hypers.load(Relaxed) {
+            if has_tunnel() && capture.is_some() && self.uses_hyper_util.load(Relaxed) {
                 attempt.take_slot().await?;
             }
         }

@@ -16,7 +16,7 @@ use tokio::{
 use super::{
     address::Gateway,
     cause::Cause,
-    health::{Failure, FailureAction, Gate, Health, Ticket},
+    health::{Access, Failure, FailureAction, Health, Ticket},
     password::{Secret, same},
     queue::Queue,
     spend::Spend,
@@ -176,10 +176,10 @@ impl Account {
         {
             return Err(Error::barred(refusal.clone()).not_attempted());
         }
-        match state.health.gate(state.held, now) {
-            Gate::Open | Gate::Probe if state.queue.is_empty() => {}
-            Gate::Probe | Gate::Closed(_) | Gate::Stopped if needs.canary => {}
-            Gate::Stopped => return Err(self.stop_error(&state).not_attempted()),
+        match state.health.access(state.held, now) {
+            Access::Open | Access::Probe if state.queue.is_empty() => {}
+            Access::Probe | Access::Closed(_) | Access::Stopped if needs.canary => {}
+            Access::Stopped => return Err(self.stop_error(&state).not_attempted()),
             _ => return Ok(None),
         }
         Ok(Some(self.grant_at_once(&mut state, target, now)))
@@ -328,12 +328,12 @@ impl Account {
             state.server = None;
             return Step::End;
         };
-        let gate = state.health.gate(state.held, now);
-        let waiter = match gate {
-            Gate::Open | Gate::Stopped => state.queue.pop(),
-            Gate::Probe => state.queue.pop_in_rotation(),
-            Gate::Closed(until) => return Step::Sleep(until),
-            Gate::NoRoom(until) => {
+        let access = state.health.access(state.held, now);
+        let waiter = match access {
+            Access::Open | Access::Stopped => state.queue.pop(),
+            Access::Probe => state.queue.pop_in_rotation(),
+            Access::Closed(until) => return Step::Sleep(until),
+            Access::NoRoom(until) => {
                 let count = (state.queue.len()).saturating_sub(state.health.capacity().lingering());
                 if count == 0 || state.keepers.is_empty() {
                     return Step::Sleep(until.unwrap_or(now + FOREVER));
@@ -344,7 +344,7 @@ impl Account {
         let Some(waiter) = waiter else {
             return Step::Sleep(now);
         };
-        if gate == Gate::Stopped {
+        if access == Access::Stopped {
             state.queue.release(&waiter.host);
             return Step::Answer(waiter, Err(self.stop_error(&state).not_attempted()));
         }

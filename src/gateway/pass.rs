@@ -149,7 +149,7 @@ impl Pass {
         if let Some(seat) = self.unused_seat() {
             return Ok(seat);
         }
-        self.release();
+        self.return_permit();
         let needs = Needs {
             may_reuse: false,
             ..self.0.needs
@@ -196,8 +196,8 @@ impl Pass {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    /// Releases the permit, for a request that cannot use it soon.
-    pub(crate) fn release(&self) {
+    /// Returns the permit to the account, for a request that cannot use it soon.
+    pub(crate) fn return_permit(&self) {
         drop(self.take());
     }
 

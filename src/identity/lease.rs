@@ -200,7 +200,6 @@ impl Lease {
     }
 
     /// The country that a request names, or the empty string.
-    #[cfg(feature = "stats")]
     pub(crate) fn country_of<B>(request: &http::Request<B>) -> &str {
         request
             .extensions()

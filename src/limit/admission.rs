@@ -1,11 +1,11 @@
 //! One request's way through the limiter: it is passed on, takes its slot, and reports its result.
 
-use std::{sync::Arc, time::Duration};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use http::{HeaderMap, Request};
 use parking_lot::Mutex;
 use smol_str::SmolStr;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::{
     detour::Pick,
@@ -24,7 +24,7 @@ use crate::{
     Attempt, Error, ErrorKind, Lease, Party, Scope, Verdict,
     attempt::{
         Observer, Phase,
-        gate::{Checker, Checkpoint, Gate},
+        gate::{Checker, Checkpoint, MAX_IDLE, SendGate},
         marks::QueueWatch,
     },
     gateway::recent::Key,
@@ -109,9 +109,7 @@ pub(super) async fn admit(
         taking_slot: tokio::sync::Mutex::default(),
     });
     let admitted = Admitted(admission.clone());
-    if !admission.begin(passage)? {
-        admission.take_slot().await?;
-    }
+    admission.begin(passage)?;
     drop(counted);
     attempt.set_gate(admission);
     Ok(admitted)
@@ -155,22 +153,22 @@ enum Holds {
 }
 
 impl Admission {
-    /// Takes what a wait has given. Returns whether the request may now be passed on.
-    fn begin(&self, passage: Passage) -> Result<bool, Error> {
+    /// Takes what a wait has given.
+    fn begin(&self, passage: Passage) -> Result<(), Error> {
         let mut state = self.state.lock();
-        let (holds, may_go) = match passage {
+        let holds = match passage {
             Passage::WithSlot(slot) => {
                 state.ticket = Some(slot.ticket);
-                (Holds::Slot(slot), true)
+                Holds::Slot(slot)
             }
-            Passage::Released(release) => {
-                state.early_since = release.is_early.then(Instant::now);
-                state.is_ahead = release.is_ahead;
-                (Holds::Pending(release.pending), release.is_early)
+            Passage::Early { pending, is_ahead } => {
+                state.early_since = Some(Instant::now());
+                state.is_ahead = is_ahead;
+                Holds::Pending(pending)
             }
         };
         drop(state);
-        self.hold(holds).map(|_| may_go)
+        self.hold(holds).map(drop)
     }
 
     /// Returns what the request held before.
@@ -197,12 +195,12 @@ impl Admission {
         }
         let early_since = self.state.lock().early_since.take();
         if let Some(since) = early_since {
-            let lead = since.elapsed().as_secs_f64();
-            (self.host).read(|state| state.window(self.arrival.lane).on_ready(lead));
+            let setup = since.elapsed().as_secs_f64();
+            (self.host).read(|state| state.window(self.arrival.lane).on_ready(setup));
         }
         let waiter = Waiter::join(&self.host, self.arrival, Line::Ready);
         let (passage, _) = waiter.wait().await?;
-        self.begin(passage).map(drop)
+        self.begin(passage)
     }
 
     async fn pass(&self, checkpoint: Option<Checkpoint>) -> Result<(), Error> {
@@ -227,12 +225,19 @@ impl Admission {
         self.host.read(|state| state.window(lane).on_stall());
         let waiter = Waiter::join(&self.host, self.arrival, Line::Release(lane));
         self.hold(Holds::Nothing)?;
-        let (passage, _) = waiter.wait().await?;
-        self.begin(passage)
+        // The requests that fill the window may be waiting for this one, so its wait is bounded.
+        let mut wait = pin!(waiter.wait());
+        loop {
+            match timeout(MAX_IDLE, &mut wait).await {
+                Ok(ended) => return self.begin(ended?.0).map(|()| true),
+                Err(_) if self.is_paused() => {}
+                Err(_) => return Ok(false),
+            }
+        }
     }
 }
 
-impl Gate for Admission {
+impl SendGate for Admission {
     fn enter(self: Arc<Self>, checkpoint: Option<Checkpoint>) -> BoxFuture<Result<(), Error>> {
         Box::pin(async move { self.pass(checkpoint).await })
     }

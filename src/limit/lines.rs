@@ -35,7 +35,7 @@ pub(super) struct Place {
 
 /// Only the request that is next may leave, so only it has a timer.
 #[derive(Default)]
-pub(super) struct Queue(BTreeMap<Place, Arc<Notify>>);
+struct Queue(BTreeMap<Place, Arc<Notify>>);
 
 impl Queue {
     pub(super) fn len(&self) -> usize {

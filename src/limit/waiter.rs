@@ -38,18 +38,14 @@ pub(super) struct Waiter<'a> {
     on_wait: Option<&'a mut (dyn FnMut() + Send)>,
 }
 
-/// How a wait in `Line::Slot` or `Line::Release` ends.
+/// How a wait ends.
 pub(super) enum Passage {
     WithSlot(Slot),
-    Released(Release),
-}
-
-pub(super) struct Release {
-    pub(super) pending: Pending,
     /// The transport will ask for the slot.
-    pub(super) is_early: bool,
-    /// As many requests as there are slots had been released before it.
-    pub(super) is_ahead: bool,
+    Early {
+        pending: Pending,
+        is_ahead: bool,
+    },
 }
 
 /// Which gate decides.
@@ -112,6 +108,8 @@ impl<'a> Waiter<'a> {
         let host = self.host;
         let mut asking: Option<BoxFuture<Answer>> = None;
         let mut answer = None;
+        // A request that is released, but not early, keeps these while it waits for its slot.
+        let mut released = None;
         loop {
             let authority = self.authority(asking.is_some(), answer.as_ref())?;
             let step = host.read(|state| self.step(state, authority, answer.as_ref()));
@@ -120,6 +118,7 @@ impl<'a> Waiter<'a> {
             let until = match step {
                 Step::TakeSlot(ticket, pick, lane) => {
                     let slot = Slot::new(host.clone(), ticket, lane, grant);
+                    let pick = released.map_or(pick, |(_, pick)| pick);
                     return Ok((Passage::WithSlot(slot), pick));
                 }
                 Step::Release {
@@ -127,16 +126,17 @@ impl<'a> Waiter<'a> {
                     is_early,
                     is_ahead,
                 } => {
-                    let release = Release {
-                        pending: Pending::counted(host.clone(), self.request.lane),
-                        is_early,
-                        is_ahead,
-                    };
-                    return Ok((Passage::Released(release), pick));
+                    let pending = Pending::counted(host.clone(), self.request.lane);
+                    if is_early {
+                        return Ok((Passage::Early { pending, is_ahead }, pick));
+                    }
+                    released = Some((pending, pick));
+                    self.change_line(Line::Ready);
+                    continue;
                 }
                 Step::Refused(wait) => return Err(host.refusal(wait)),
                 Step::ChangeLine => {
-                    self.change_line();
+                    self.change_line(Line::Release(self.request.lane));
                     continue;
                 }
                 Step::AskFleet => {
@@ -266,9 +266,9 @@ impl<'a> Waiter<'a> {
         Step::TakeSlot(ticket, pick, lane)
     }
 
-    fn change_line(&mut self) {
-        let Arrival { place, lane, .. } = self.request;
-        let old = std::mem::replace(&mut self.line, Line::Release(lane));
+    fn change_line(&mut self, line: Line) {
+        let place = self.request.place;
+        let old = std::mem::replace(&mut self.line, line);
         self.host.update(|state| {
             state.lines.leave(old, place);
             state.lines.join(self.line, place, self.wake.clone());

@@ -2,6 +2,9 @@
 //!
 //! By Little's law, the slots stay busy if as many requests are dialling as take a slot in the time
 //! of one dial. That is a pure function of the times that are measured here, in seconds.
+//!
+//! A request is *early* if it dials before it has a slot, and *ahead* if as many as there are slots
+//! were released before it. The tunnel of one that is ahead is a *spare*.
 
 use crate::attempt::gate::MAX_IDLE;
 
@@ -13,10 +16,10 @@ const EXTRA: f64 = 2.0;
 /// unused too often.
 const LONGEST_WAIT: f64 = MAX_IDLE.as_secs_f64() / 2.0;
 /// The usual set-up time of a residential exit.
-const USUAL_LEAD: f64 = 1.0;
-/// A pool dials for few of its requests, and its sessions tend to end together. So its mean lead is
+const USUAL_SETUP: f64 = 1.0;
+/// A pool dials for few of its requests, and its sessions tend to end together. So its mean set-up time is
 /// taken to be at least this.
-const LEAST_POOLED_LEAD: f64 = 0.1;
+const LEAST_POOLED_SETUP: f64 = 0.1;
 /// About how many samples a mean remembers. Slow dials are rare, so it takes many.
 const SAMPLES: f64 = 64.0;
 /// For how long requests get their slots first, after one was answered without a slot.
@@ -62,8 +65,8 @@ pub(super) struct Window {
     /// A tunnel has waited in vain, and no request has ended since.
     is_stalled: bool,
     /// From a request's release until it is ready to be sent.
-    lead: Mean,
-    least_lead: f64,
+    setup: Mean,
+    least_setup: f64,
     /// From then until it frees its slot.
     hold: Mean,
     /// Between two requests that free their slots.
@@ -93,9 +96,9 @@ impl Window {
     pub(super) fn new(lane: Lane) -> Self {
         // Each request that is released takes a session. A pool that is assumed to be warm does not
         // start more sessions than it will need.
-        let (value, samples, least_lead) = match lane.kind {
-            LaneKind::Pooled => (0.0, SAMPLES, LEAST_POOLED_LEAD),
-            LaneKind::Plain | LaneKind::Other => (USUAL_LEAD, 1.0, 0.0),
+        let (value, samples, least_setup) = match lane.kind {
+            LaneKind::Pooled => (0.0, SAMPLES, LEAST_POOLED_SETUP),
+            LaneKind::Plain | LaneKind::Other => (USUAL_SETUP, 1.0, 0.0),
         };
         Self {
             pending: 0,
@@ -103,8 +106,8 @@ impl Window {
             is_deferred: false,
             distrusted_until: 0.0,
             is_stalled: false,
-            lead: Mean { value, samples },
-            least_lead,
+            setup: Mean { value, samples },
+            least_setup,
             hold: Mean::default(),
             gap: Mean::default(),
             last_end: None,
@@ -122,7 +125,7 @@ impl Window {
         let Some(hold) = self.hold.get() else {
             return false;
         };
-        let wait = self.needed(supply) / self.throughput(supply) - self.lead.value;
+        let wait = self.needed(supply) / self.throughput(supply) - self.setup.value;
         self.is_deferred
             && now >= self.distrusted_until
             && supply.dial_ahead > 0
@@ -161,9 +164,9 @@ impl Window {
         self.distrusted_until = now + DISTRUST;
     }
 
-    pub(super) fn on_ready(&mut self, lead: f64) {
+    pub(super) fn on_ready(&mut self, setup: f64) {
         // A longer one has waited for the gateway, which releasing more requests cannot help.
-        self.lead.add(lead.min(MAX_IDLE.as_secs_f64()));
+        self.setup.add(setup.min(MAX_IDLE.as_secs_f64()));
     }
 
     pub(super) fn on_stall(&mut self) {
@@ -180,7 +183,7 @@ impl Window {
 
     /// How many requests should be dialling.
     fn needed(&self, supply: Supply) -> f64 {
-        MARGIN * self.throughput(supply) * self.lead.value.max(self.least_lead) + EXTRA
+        MARGIN * self.throughput(supply) * self.setup.value.max(self.least_setup) + EXTRA
     }
 
     /// The requests per second that this worker can expect to send: its share of what the host

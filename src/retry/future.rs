@@ -1,4 +1,4 @@
-//! Keeps the start of a refused response's body, for its error.
+//! Runs a request's attempts, one after another.
 
 use std::{
     pin::Pin,
@@ -196,7 +196,7 @@ const MAX_LENGTH: usize = 2048;
 /// The excerpt is only an aid, so it must not hold up the retry for long.
 const MAX_WAIT: Duration = Duration::from_millis(250);
 
-pub(super) struct Excerpt<B> {
+struct Excerpt<B> {
     body: Pin<Box<B>>,
     until: Instant,
     timer: Timer,

@@ -364,3 +364,30 @@ async fn with_rustls_the_handshake_is_done_ahead_and_is_on_the_requests_bill() {
         assert_eq!(exits.dials(), 3);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_session_whose_first_tunnel_a_pause_outlasts_goes_on_afterwards() {
+    let site = Mock::new(|hit| match &*hit.path {
+        "/limited" if hit.number < 2 => Reply::rate("15").after(0.25),
+        _ => Reply::page().after(0.25),
+    });
+    let exits = Exits::new(&site, |_| Exit::after(1.0));
+    let (_, client) = stack(gateway(), &exits, "");
+    crawl(&client, 1, rotating).await;
+    let limited = tokio::spawn(fetch(&client, get(&format!("{URL}limited"))));
+    sleep(secs(0.5)).await;
+
+    let session = crawl(&client, 30, |_| Lease::sticky("new"));
+    timeout(secs(600.0), session).await.unwrap();
+    limited.await.unwrap().unwrap();
+}
+
+#[tokio::test]
+async fn an_exit_that_closes_at_once_is_not_dialled_in_a_loop() {
+    let site = Mock::always(Reply::page());
+    let exits = Exits::new(&site, |_| Exit::after(0.0).closes_after(0.0));
+    let (_, client) = stack(gateway(), &exits, "max_attempts = 1\ntimeout = \"2s\"");
+    let request = leased(URL, Lease::sticky("one"));
+    fetch(&client, request).await.unwrap_err();
+    assert_within(exits.dials() as f64, 1.0, 2.0);
+}

@@ -113,6 +113,15 @@ async fn requests_that_would_wait_too_stay_in_the_hosts_queue() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn max_wait_holds_for_all_but_those_that_were_passed_on() {
+    let limit = Limit::new().concurrency(SLOTS).rate(0.1);
+    let limits = HostLimitLayer::new().defaults(limit.max_wait(secs(15.0)));
+    let auth = full_for(1.0).await;
+    let client = limits.layer(auth.layer(Load::default().transport(0.1)));
+    assert_eq!(pages(&crawl(&client, 1, 20).await), SLOTS);
+}
+
+#[tokio::test(start_paused = true)]
 async fn those_that_queued_meanwhile_are_not_overtaken_afterwards() {
     const CALLERS: usize = 100;
     // Until the login has worked, the gateway gets fewer dials than this.

@@ -137,7 +137,6 @@ impl Racing {
         *state.estimate.insert(Estimate {
             patience: patience.unwrap_or(DEFAULT_PATIENCE).max(MIN_PATIENCE),
             rival_patience: least.unwrap_or(DEFAULT_PATIENCE).max(MIN_PATIENCE),
-
             made: now,
         })
     }

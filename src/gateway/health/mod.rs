@@ -82,7 +82,7 @@ pub(crate) enum FailureAction {
 
 /// Whether a dial may begin.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Gate {
+pub(super) enum Access {
     Open,
     /// One dial may begin, as a probe of the gateway's state.
     Probe,
@@ -177,28 +177,28 @@ impl Health {
     }
 
     /// Whether a dial may begin, with `held` connections open or being opened.
-    pub(super) fn gate(&self, held: usize, now: Instant) -> Gate {
+    pub(super) fn access(&self, held: usize, now: Instant) -> Access {
         let has_room = self.capacity.has_room(held, now);
-        let no_room = || Gate::NoRoom(self.capacity.next_change(now));
+        let no_room = || Access::NoRoom(self.capacity.next_change(now));
         let Some(prober) = &self.prober else {
             if !self.worked && self.pending >= STARTING_DIALS {
                 let start_ends = self.first_dial.unwrap_or(now) + STARTING_TIME;
                 if now < start_ends {
-                    return Gate::Closed(start_ends);
+                    return Access::Closed(start_ends);
                 }
             }
-            return if has_room { Gate::Open } else { no_room() };
+            return if has_room { Access::Open } else { no_room() };
         };
         // A light probe does not wait for a limit that may have been cut by mistake.
         let has_room = has_room || (held < self.proven && self.capacity.is_under_stated(held));
         if has_room && now >= prober.next_probe() {
-            return Gate::Probe;
+            return Access::Probe;
         }
         match prober.stops_at(self.wait_for_gateway) {
-            Some(stop) if now >= stop => Gate::Stopped,
+            Some(stop) if now >= stop => Access::Stopped,
             _ if !has_room => no_room(),
-            Some(stop) => Gate::Closed(stop.min(prober.next_probe())),
-            None => Gate::Closed(prober.next_probe()),
+            Some(stop) => Access::Closed(stop.min(prober.next_probe())),
+            None => Access::Closed(prober.next_probe()),
         }
     }
 
@@ -220,7 +220,7 @@ impl Health {
         let headroom = if is_rival { 0 } else { held / 3 + 1 };
         let is_within_reach = self.worked && held < 2 * self.proven + STARTING_DIALS;
         (is_within_reach || is_rival)
-            && self.gate(held + headroom, now) == Gate::Open
+            && self.access(held + headroom, now) == Access::Open
             && !self.is_short_of_exits()
             && self.targets.fresh_refusal(target, now).is_none()
     }

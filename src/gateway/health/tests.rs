@@ -3,7 +3,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{
-    Failure, FailureAction, Gate, Health, SHORTAGE, STARTING_DIALS, STARTING_TIME, Ticket,
+    Access, Failure, FailureAction, Health, SHORTAGE, STARTING_DIALS, STARTING_TIME, Ticket,
 };
 use crate::{
     Lease, Verdict,
@@ -63,10 +63,10 @@ impl Bench {
         self.health.on_failure(ticket, &failure, self.now)
     }
 
-    /// Waits until the gate lets a dial through, which then fails.
+    /// Waits until the access lets a dial through, which then fails.
     fn dial_and_fail(&mut self, host: &str, load: usize, cause: Cause) -> FailureAction {
         self.now += Duration::from_millis(200);
-        if let Gate::Closed(until) = self.health.gate(load - 1, self.now) {
+        if let Access::Closed(until) = self.health.access(load - 1, self.now) {
             self.now = until;
         }
         let ticket = self.health.begin(load, self.now);
@@ -78,13 +78,13 @@ impl Bench {
 fn few_dials_begin_until_the_login_has_worked() {
     let mut bench = Bench::new();
     for load in 1..=STARTING_DIALS {
-        assert_eq!(bench.health.gate(load - 1, bench.now), Gate::Open);
+        assert_eq!(bench.health.access(load - 1, bench.now), Access::Open);
         bench.health.begin(load, bench.now);
     }
-    let closed = Gate::Closed(bench.now + STARTING_TIME);
-    assert_eq!(bench.health.gate(STARTING_DIALS, bench.now), closed);
+    let closed = Access::Closed(bench.now + STARTING_TIME);
+    assert_eq!(bench.health.access(STARTING_DIALS, bench.now), closed);
     bench.accept("a", 1);
-    assert_eq!(bench.health.gate(STARTING_DIALS, bench.now), Gate::Open);
+    assert_eq!(bench.health.access(STARTING_DIALS, bench.now), Access::Open);
 }
 
 #[test]
@@ -93,9 +93,9 @@ fn a_first_407_waits_for_the_dials_beside_it() {
     let tickets = [1, 2].map(|load| bench.health.begin(load, bench.now));
     let actions = tickets.map(|ticket| bench.fail(ticket, "a", Cause::Login));
     assert_eq!(actions, [FailureAction::Wait, FailureAction::Stop]);
-    assert_eq!(bench.health.gate(0, bench.now), Gate::Stopped);
+    assert_eq!(bench.health.access(0, bench.now), Access::Stopped);
     bench.health.on_new_password();
-    assert_eq!(bench.health.gate(0, bench.now), Gate::Open);
+    assert_eq!(bench.health.access(0, bench.now), Access::Open);
 }
 
 #[test]
@@ -151,7 +151,7 @@ fn an_outage_stops_requests_after_the_wait_and_leaves_no_limit_behind() {
     assert_eq!(bench.health.state(), GatewayState::Down);
     bench.accept("a", 1);
     assert_eq!(bench.health.state(), GatewayState::Up);
-    assert_eq!(bench.health.gate(1000, bench.now), Gate::Open);
+    assert_eq!(bench.health.access(1000, bench.now), Access::Open);
 }
 
 #[test]
@@ -197,7 +197,7 @@ fn a_503_for_a_new_host_is_a_missing_exit_and_many_are_a_shortage() {
         );
     }
     assert_eq!(bench.health.state(), GatewayState::NoExits);
-    assert_eq!(bench.health.gate(1000, bench.now), Gate::Open);
+    assert_eq!(bench.health.access(1000, bench.now), Access::Open);
     bench.accept("a", 1);
     assert_eq!(bench.health.state(), GatewayState::Up);
 }
@@ -223,7 +223,7 @@ fn probes_of_a_refused_account_grow_further_apart() {
     bench.dial_and_fail("a", 1, Cause::Account);
     let seconds_to_probe = [(); 5].map(|()| {
         let start = bench.now;
-        while bench.health.gate(0, bench.now) != Gate::Probe {
+        while bench.health.access(0, bench.now) != Access::Probe {
             bench.now += Duration::from_secs(1);
         }
         let ticket = bench.health.begin(1, bench.now);
@@ -249,8 +249,8 @@ fn a_light_probe_passes_a_limit_that_the_outage_has_cut() {
         bench.dial_and_fail("a", 1, Cause::Unreachable);
     }
     let later = bench.now + Duration::from_secs(2);
-    assert_eq!(bench.health.gate(9, later), Gate::Probe);
-    assert!(matches!(bench.health.gate(10, later), Gate::NoRoom(_)));
+    assert_eq!(bench.health.access(9, later), Access::Probe);
+    assert!(matches!(bench.health.access(10, later), Access::NoRoom(_)));
 }
 
 #[cfg(feature = "hyper")]

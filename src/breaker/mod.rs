@@ -39,7 +39,6 @@ mod admission;
 mod entry;
 mod evidence;
 mod health;
-mod permit;
 mod routes;
 mod service;
 mod settings;

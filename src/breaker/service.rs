@@ -10,8 +10,7 @@ use tower_layer::Layer;
 use tower_service::Service;
 
 use super::{
-    admission::admit,
-    permit::Permit,
+    admission::{Permit, admit},
     routes::{Route, Routes},
     settings::Breaker,
 };

@@ -35,14 +35,6 @@ pub(super) enum Place {
     Text,
 }
 
-/// What a walk does at a style sheet, which may hide some of the page's text.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Styles {
-    Read,
-    /// It stops, and reports that the page may be small. Real pages have large style sheets.
-    Stop,
-}
-
 /// Returns the body from its first tag, if it starts with one.
 pub(super) fn document(body: &[u8]) -> Option<&[u8]> {
     let body = body.strip_prefix(UTF8_BOM).unwrap_or(body);
@@ -52,11 +44,7 @@ pub(super) fn document(body: &[u8]) -> Option<&[u8]> {
 /// Calls `visit` with each piece of a page, except comments, styles and JSON data blocks.
 ///
 /// Returns `false` as soon as the page turns out too large to be a challenge.
-pub(super) fn walk_small_page<'a>(
-    page: &'a [u8],
-    styles: Styles,
-    mut visit: impl FnMut(Place, &'a [u8]),
-) -> bool {
+pub(super) fn walk_small_page<'a>(page: &'a [u8], mut visit: impl FnMut(Place, &'a [u8])) -> bool {
     let mut hidden = Hidden::default();
     let mut pieces = 0;
     let mut hidden_pieces = 0;
@@ -103,9 +91,6 @@ pub(super) fn walk_small_page<'a>(
                 } else if tag.is("script") && memmem::find(tag.source, b"json").is_none() {
                     visit(Place::Markup, tag.content);
                 } else if tag.is("style") {
-                    if styles == Styles::Stop {
-                        return true;
-                    }
                     hidden.read_styles(tag.content);
                 }
             }
@@ -277,7 +262,7 @@ mod tests {
 
     fn pieces(page: &str) -> Option<Vec<(Place, &str)>> {
         let mut pieces = Vec::new();
-        let small = walk_small_page(page.as_bytes(), Styles::Read, |place, piece| {
+        let small = walk_small_page(page.as_bytes(), |place, piece| {
             if !piece.is_empty() {
                 pieces.push((place, str::from_utf8(piece).unwrap_or_default()));
             }

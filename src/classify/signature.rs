@@ -10,16 +10,11 @@ use http::{
 use memchr::memmem;
 
 use super::{
-    html::{Place, Styles, document, is_blank, walk_small_page},
+    html::{Place, document, is_blank, walk_small_page},
     matching::Needles,
     page::Page,
 };
 use crate::Class;
-
-/// Above this size a page is parsed before it is searched. Either step can rule out a real page,
-/// but parsing stops early, while the search reads every byte. They cost the same at about 5 KB for
-/// an article, and at 20 to 30 KB for a page that starts with a long menu.
-const WALK_FIRST_ABOVE: usize = 16 << 10;
 
 /// A named pattern for a challenge page. A match is [`Class::Identity`](crate::Class::Identity),
 /// unless the response is a rate limit, and the verdict's rule is the signature's name.
@@ -191,13 +186,9 @@ impl Signature {
     }
 }
 
-/// A set of signatures, indexed so that most responses are ruled out cheaply.
+/// A set of signatures. A page is parsed only if it contains one of their marks.
 pub(super) struct Signatures {
     all: Vec<Signature>,
-    /// The headers that marks name.
-    headers: Vec<HeaderName>,
-    /// The statuses that are marks by themselves.
-    statuses: Vec<u16>,
     marks: Needles,
     marks_are_ascii: bool,
 }
@@ -212,13 +203,8 @@ impl Signatures {
         let texts = all.iter().flat_map(|s| &s.marks).map(|(_, text)| text);
         let marks_are_ascii = texts.clone().all(|text| text.is_ascii());
         let marks = Needles::new(texts.map(String::as_bytes));
-        let names = all.iter().flat_map(|signature| &signature.headers);
-        let headers = names.filter_map(|(name, _)| name.parse().ok()).collect();
-        let status_only = all.iter().filter(|signature| signature.is_status_only());
         Ok(Self {
-            statuses: status_only.flat_map(|s| &s.statuses).copied().collect(),
             all,
-            headers,
             marks,
             marks_are_ascii,
         })
@@ -226,16 +212,11 @@ impl Signatures {
 
     /// Returns the first signature that matches the status and headers.
     pub(super) fn in_head(&self, head: &Parts) -> Option<&Signature> {
-        let has_known_header = head.headers.keys().any(|name| self.headers.contains(name));
         let location = if head.status.is_redirection() {
             head.headers.get(LOCATION)
         } else {
             None
         };
-        if !has_known_header && location.is_none() && !self.statuses.contains(&head.status.as_u16())
-        {
-            return None;
-        }
         self.find(head.status, |signature| {
             signature.matches_head(head, location)
         })
@@ -248,9 +229,6 @@ impl Signatures {
 
     fn in_html(&self, head: &Parts, body: &[u8]) -> Option<&Signature> {
         let body = document(body)?;
-        if body.len() > WALK_FIRST_ABOVE && !walk_small_page(body, Styles::Stop, |_, _| {}) {
-            return None;
-        }
         self.marks.first_in(body)?;
         if let Some(content_type) = head.headers.get(CONTENT_TYPE)
             && !holds(&content_type.as_bytes().to_ascii_lowercase(), "html")
@@ -259,9 +237,7 @@ impl Signatures {
             return None;
         }
         let mut pieces = Vec::new();
-        if !walk_small_page(body, Styles::Read, |place, piece| {
-            pieces.push((place, piece))
-        }) {
+        if !walk_small_page(body, |place, piece| pieces.push((place, piece))) {
             tracing::trace!(target: "tower_egress", "ignoring a challenge mark in a large page");
             return None;
         }

@@ -3,7 +3,7 @@
 mod gateway;
 mod keys;
 mod reload;
-mod requests;
+
 mod table;
 
 use std::{collections::HashSet, fmt, fs::File, io::Read as _, path::Path};
@@ -15,8 +15,7 @@ use serde::{
 
 use self::{
     gateway::GatewayTable,
-    keys::Section,
-    requests::{LeaseTable, RedirectTable, TraceTable},
+    keys::{LeaseTable, RedirectTable, Section, TraceTable},
     table::{FixedKeys, Read},
 };
 #[cfg(feature = "hyper")]

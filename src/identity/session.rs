@@ -189,7 +189,6 @@ impl Session {
         }
     }
 
-    #[cold]
     fn move_elsewhere(&mut self) {
         self.name = format_smolstr!("{}\0{}", self.name, self.place);
         self.has_moved = true;

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::{
     Redis,
-    claim::{Claim, Mailbox},
+    worker::{Claim, Mailbox},
 };
 use crate::store::Call;
 

@@ -3,7 +3,6 @@
 mod backlog;
 mod builder;
 mod calls;
-mod claim;
 mod clock;
 mod connection;
 mod held;
@@ -19,10 +18,13 @@ use tokio::{runtime::Handle, sync::watch};
 
 pub use self::builder::RedisBuilder;
 use self::{
-    backlog::Backlog, claim::Claim, clock::ServerClock, connection::Connection, link::Link,
-    worker::Worker,
+    backlog::Backlog,
+    clock::ServerClock,
+    connection::Connection,
+    link::Link,
+    worker::{Claim, Worker},
 };
-pub(crate) use self::{claim::Mailbox, held::Held, stored::Stored};
+pub(crate) use self::{held::Held, stored::Stored, worker::Mailbox};
 use super::Epoch;
 use crate::{Error, ErrorKind};
 

@@ -7,8 +7,8 @@ use tokio::time::Instant;
 
 use super::{
     Inner, Redis,
-    claim::LEASE,
     connection::{Connection, Target},
+    worker::LEASE,
 };
 
 /// How long one attempt to connect may take. No request waits for it.

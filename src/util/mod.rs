@@ -24,7 +24,6 @@ use crate::{BoxError, Error};
 pub(crate) type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
 /// What a future of this crate returns when it is polled after it has ended.
-
 pub(crate) fn polled_after_completion() -> Error {
     Error::config("a response future was polled after it ended")
 }

@@ -6,7 +6,9 @@ use std::{
     io::{self, Cursor},
 };
 
+use bytes::Bytes;
 use http::{Request, Response, StatusCode};
+use http_body_util::{BodyExt, Full};
 use hyper_util::rt::TokioIo;
 use tokio::io::AsyncReadExt;
 use tower::{Layer, ServiceExt, service_fn};
@@ -27,15 +29,16 @@ async fn open(first: &[u8], second: &[u8]) -> Result<Vec<u8>, Option<StatusCode>
             async move {
                 let mut rest = Vec::new();
                 let read: io::Result<_> = TokioIo::new(opening.await?).read_to_end(&mut rest).await;
-                read.map(|_| Response::new(rest)).map_err(BoxError::from)
+                read.map(|_| Response::new(Full::new(Bytes::from(rest))))
+                    .map_err(BoxError::from)
             }
         })
     });
     let gateway = Gateway::new("http://127.0.0.1:1", "acme", "secret").unwrap();
     let request = Request::get("https://shop.test/").body(()).unwrap();
     let client = GatewayAuthLayer::new(gateway).layer(transport);
-    let result = client.oneshot(request).await;
-    result.map(Response::into_body).map_err(|e| e.status())
+    let response = client.oneshot(request).await.map_err(|e| e.status())?;
+    Ok(response.collect().await.unwrap().to_bytes().into())
 }
 
 libfuzzer_sys::fuzz_target!(|reply: &[u8]| {

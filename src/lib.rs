@@ -137,6 +137,7 @@ pub use self::store::redis::{Redis, RedisBuilder};
 pub use self::{
     adapters::encoding::normalize_encoding,
     attempt::bill::Bill,
+    attempt::priority::Priority,
     attempt::repeat::{CloneBody, CopyBody, CopyFn, Repeatable},
     attempt::{Attempt, RouteState},
     auth::{Gateway, GatewayAuthLayer, Password, Profile},

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http::{Request, Uri};
 use serde::{Deserialize, Serialize};
 use siphasher::sip::SipHasher13;
-use tower_egress::{BoxError, Lease, dead_letter::Letter};
+use tower_egress::{BoxError, Lease, Priority, dead_letter::Letter};
 use url::Url;
 
 pub struct Job {
@@ -78,6 +78,7 @@ struct Fields {
     #[serde(default)]
     headers: BTreeMap<String, String>,
     body: Option<String>,
+    priority: Option<i32>,
 }
 
 fn parse(line: &str) -> Result<Request<Bytes>, BoxError> {
@@ -99,6 +100,9 @@ fn parse(line: &str) -> Result<Request<Bytes>, BoxError> {
     let mut request = Request::builder().method(method.as_str()).uri(url);
     for (name, value) in &job.headers {
         request = request.header(name.trim(), value.trim());
+    }
+    if let Some(priority) = job.priority {
+        request = request.extension(Priority(priority));
     }
     let body = job.body.unwrap_or_default().into();
     Ok(request.extension(lease).body(body)?)

@@ -71,7 +71,8 @@ const MAX_RESPONSE: u64 = 64 << 20;
 /// EGRESS_PASSWORD_FILE. A [gateway] table in the config can take the place of each.
 #[derive(Parser)]
 struct Args {
-    /// One job a line: a URL, or JSON with url, country, city, session or pool, method, headers and body
+    /// One job a line: a URL, or JSON with url, country, city, session or pool, method, headers, body
+    /// and priority
     #[arg(
         long,
         value_name = "FILE",

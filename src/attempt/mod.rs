@@ -37,6 +37,7 @@ pub(crate) mod gate;
 pub(crate) mod marks;
 mod observer;
 mod phase;
+pub(crate) mod priority;
 mod record;
 pub(crate) mod repeat;
 mod sending;

@@ -6,7 +6,7 @@ use http::Request;
 
 use super::authorizer::{Admitted, Authorizer, check_url};
 use crate::{
-    Attempt, Error,
+    Attempt, Error, Priority,
     attempt::{Phase, marks::CanaryMark},
     gateway::{
         account::FIRST_PATIENCE,
@@ -57,6 +57,7 @@ impl Admission {
                 may_reuse: keeps_connections && (lease.get_ttl().is_some() || has_tunnel),
                 plain: is_plain(request),
                 canary: CanaryMark::is_on(request),
+                priority: Priority::of(request),
             },
             session: chooser.shared_session(lease),
             pool: pool.map(|pool| (pool, chooser.limits(lease))),

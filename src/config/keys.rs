@@ -26,7 +26,7 @@ pub(crate) struct Section {
 macro_rules! keys {
     ($($(#[$gate:meta])* $part:ident { $($key:ident)* })*) => {
         impl Table for Section {
-            const KEYS: &[&str] = &["require", "reject", "block_redirect", "status", "path", "except_path", "content_type", "headers", $($(stringify!($key),)*)*];
+            const KEYS: &[&str] = &["require", "reject", "block_redirect", "status", "path", "except_path", "content_type", "headers", "group", $($(stringify!($key),)*)*];
 
             fn is_reloadable(key: &str) -> bool {
                 $(if [$(stringify!($key)),*].contains(&key) {
@@ -50,6 +50,7 @@ macro_rules! keys {
                         self.$part.clone().resolve().map(drop)
                     })*
                     "headers" => self.set_headers(value),
+                    "group" => self.set_group(value),
                     _ => self.set_list(key, value),
                 }
             }
@@ -81,6 +82,14 @@ impl Section {
             self.profile = take(&mut self.profile).header(name, value);
         }
         self.profile.clone().resolve().map(drop)
+    }
+
+    fn set_group(&mut self, value: Value) -> Result<(), String> {
+        let Value::Text(name) = value else {
+            return Err("expected a name in quotes".to_owned());
+        };
+        self.limit = take(&mut self.limit).group(name);
+        self.limit.clone().resolve().map(drop)
     }
 
     fn set_list(&mut self, key: &str, value: Value) -> Result<(), String> {

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use siphasher::sip128::{Hasher128, SipHasher24};
 
 use crate::{
-    Error, ErrorKind, Lease, Repeatable, Rules,
+    Error, ErrorKind, Lease, Priority, Repeatable, Rules,
     attempt::marks::Omitted,
     classify::StoredRules,
     util::{secret::is_credential, stored_bytes::StoredBytes, time::FOREVER},
@@ -139,6 +139,9 @@ pub(crate) struct Record {
     pub(super) key: String,
     #[serde(flatten)]
     request: StoredRequest,
+    /// It is no part of the key: the same request is one letter, however urgent.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    priority: Option<i32>,
     pub(super) kind: String,
     pub(super) error: String,
     pub(super) attempts: u32,
@@ -311,6 +314,7 @@ impl Record {
             v: VERSION,
             key,
             request,
+            priority: head.extensions.get().map(|Priority(priority)| *priority),
             kind: error.kind().to_string(),
             error: error.to_string(),
             attempts: error.attempts().len() as u32,
@@ -362,6 +366,9 @@ impl Record {
         }
         if let Some(lease) = lease {
             request = request.extension(Lease::from(lease));
+        }
+        if let Some(priority) = self.priority {
+            request = request.extension(Priority(priority));
         }
         if *repeatable {
             request = request.extension(Repeatable);

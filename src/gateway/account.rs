@@ -18,12 +18,12 @@ use super::{
     cause::Cause,
     health::{Access, Failure, FailureAction, Health, Ticket},
     password::{Secret, same},
-    queue::Queue,
+    queue::{Queue, WaiterId},
     spend::Spend,
     status::{GatewayState, GatewayStatus},
     targets::{Needs, Target},
 };
-use crate::{Attempt, Error, Verdict, store::Fleet, util::time::FOREVER};
+use crate::{Attempt, Error, Priority, Verdict, store::Fleet, util::time::FOREVER};
 
 /// How long a request that waits for its host's slot may at first keep a permit that others want.
 pub(crate) const FIRST_PATIENCE: Duration = Duration::from_secs(1);
@@ -97,7 +97,7 @@ pub(super) struct Dial {
 struct Waiting<'a> {
     account: &'a Account,
     host: SmolStr,
-    id: u64,
+    id: WaiterId,
 }
 
 impl Account {
@@ -136,7 +136,7 @@ impl Account {
             attempt.leave_slot();
         }
         let (sender, receiver) = oneshot::channel();
-        let _waiting = self.join_queue(target, sender);
+        let _waiting = self.join_queue(target, needs.priority, sender);
         // The sender is dropped unanswered only if the runtime is shutting down.
         let permit = receiver
             .await
@@ -211,6 +211,7 @@ impl Account {
     fn join_queue(
         self: &Arc<Self>,
         target: &Target,
+        priority: Priority,
         sender: oneshot::Sender<Result<Permit, Error>>,
     ) -> Waiting<'_> {
         let host = SmolStr::new(target.host.as_str());
@@ -221,7 +222,7 @@ impl Account {
             sender,
         };
         let mut state = self.state.lock();
-        let id = state.queue.push(&host, waiter);
+        let id = state.queue.push(&host, priority, waiter);
         if state.server.as_ref().is_none_or(JoinHandle::is_finished) {
             state.server = Some(tokio::spawn(self.clone().serve_queue()));
         }

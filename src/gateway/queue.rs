@@ -1,10 +1,16 @@
 //! A queue that shares connections fairly between hosts.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, HashMap},
+};
 
 use smol_str::SmolStr;
 
-/// Serves the host that holds the fewest connections, and each host's waiters in order of arrival.
+use crate::Priority;
+
+/// Serves the highest priority first. Among equals, it serves the host that holds the fewest
+/// connections, and each host's waiters in order of arrival.
 ///
 /// Round-robin would not be fair: a host whose pages are slow would end up with most of the
 /// connections.
@@ -19,15 +25,20 @@ pub(super) struct Queue<T> {
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
+    /// That of its first waiter.
+    priority: Reverse<Priority>,
     /// The connections that the host has.
     held: usize,
     /// When it was last served, or joined the queue.
     turn: u64,
 }
 
+/// A waiter's place among its host's.
+pub(super) type WaiterId = (Reverse<Priority>, u64);
+
 struct Line<T> {
     rank: Rank,
-    waiters: BTreeMap<u64, T>,
+    waiters: BTreeMap<WaiterId, T>,
 }
 
 impl<T> Default for Queue<T> {
@@ -51,14 +62,15 @@ impl<T> Queue<T> {
     }
 
     /// Adds a waiter, and returns its id.
-    pub(super) fn push(&mut self, host: &SmolStr, waiter: T) -> u64 {
-        self.edit(host, |line, id| {
+    pub(super) fn push(&mut self, host: &SmolStr, priority: Priority, waiter: T) -> WaiterId {
+        self.edit(host, |line, number| {
+            let id = (Reverse(priority), number);
             line.waiters.insert(id, waiter);
             id
         })
     }
 
-    pub(super) fn remove(&mut self, host: &SmolStr, id: u64) -> Option<T> {
+    pub(super) fn remove(&mut self, host: &SmolStr, id: WaiterId) -> Option<T> {
         self.edit(host, |line, _| line.waiters.remove(&id))
     }
 
@@ -106,14 +118,19 @@ impl<T> Queue<T> {
         self.clock += 1;
         let turn = self.clock;
         let line = self.lines.entry(host.clone()).or_insert_with(|| Line {
-            rank: Rank { held: 0, turn },
+            rank: Rank {
+                priority: Reverse::default(),
+                held: 0,
+                turn,
+            },
             waiters: BTreeMap::new(),
         });
         self.order.remove(&line.rank);
         self.len -= line.waiters.len();
         let result = change(line, turn);
         self.len += line.waiters.len();
-        if !line.waiters.is_empty() {
+        if let Some((priority, _)) = line.waiters.keys().next() {
+            line.rank.priority = *priority;
             self.order.insert(line.rank, host.clone());
         } else if line.rank.held == 0 {
             self.lines.remove(host);
@@ -124,12 +141,12 @@ impl<T> Queue<T> {
 
 #[cfg(test)]
 mod tests {
-    use super::Queue;
+    use super::{Priority, Queue};
 
     fn queue_of(waiters: &[&'static str]) -> Queue<&'static str> {
         let mut queue = Queue::default();
         for waiter in waiters {
-            queue.push(&waiter[..1].into(), *waiter);
+            queue.push(&waiter[..1].into(), Priority(0), *waiter);
         }
         queue
     }
@@ -155,7 +172,7 @@ mod tests {
     #[test]
     fn a_host_with_no_waiter_and_no_connection_is_forgotten() {
         let mut queue = queue_of(&["a1"]);
-        let id = queue.push(&"b".into(), "b1");
+        let id = queue.push(&"b".into(), Priority(0), "b1");
         assert_eq!(queue.remove(&"b".into(), id), Some("b1"));
         queue.pop();
         queue.release(&"a".into());

@@ -10,7 +10,7 @@ use super::{
     cause::Cause,
     recent::{Key, Recent},
 };
-use crate::{Lease, Verdict, util::host::Host};
+use crate::{Lease, Priority, Verdict, util::host::Host};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a target's failures are remembered after the last of them.
@@ -62,6 +62,7 @@ pub(crate) struct Needs {
     pub(crate) plain: bool,
     /// It is meant to find out the gateway's state, so it does not wait for a probe.
     pub(crate) canary: bool,
+    pub(crate) priority: Priority,
 }
 
 /// A target that has failed, and has not been served since.

@@ -1,6 +1,7 @@
 //! Lends the sessions of one pool, to one request at a time.
 
 use std::{
+    cmp::Reverse,
     collections::VecDeque,
     sync::{
         Arc, Weak,
@@ -27,6 +28,9 @@ use crate::{
 const MAX_IDLE: usize = 256;
 /// The longest that a retry waits for a proven session to be returned. Few pages take longer.
 const RETRY_PATIENCE: Duration = Duration::from_secs(2);
+/// A session that was used this recently probably has its tunnel open.
+const WARM_FOR: Duration = Duration::from_secs(15);
+
 pub(crate) struct Pool {
     ttl: Duration,
     proven: Arc<AtomicUsize>,
@@ -109,8 +113,9 @@ impl Pool {
 }
 
 impl State {
-    /// Takes the best idle session that lasts `until` then, and is at least as good as `worst`. Among
-    /// equals it is the one that was used last, whose tunnel is the likeliest to be open.
+    /// Takes the best idle session that lasts `until` then, and is at least as good as `worst`. Equals
+    /// that are warm take turns, which spreads the load over their addresses. If none is warm, it is
+    /// the one that was used last, so a pool with little work keeps few tunnels.
     fn take_best(
         &mut self,
         limits: Limits,
@@ -124,8 +129,11 @@ impl State {
         }
         let lasting = self.idle.iter().enumerate();
         let lasting = lasting.filter(|(_, member)| !member.exit.closes_by(until));
-        let ranked = lasting.map(|(at, member)| (member.standing(limits, now), at));
-        let (_, at) = ranked.max().filter(|(best, _)| *best >= Some(worst))?;
+        let ranked = lasting.map(|(at, member)| {
+            let turn = member.is_warm(now).then_some(Reverse(at));
+            (member.standing(limits, now), turn, at)
+        });
+        let (_, _, at) = ranked.max().filter(|(best, ..)| *best >= Some(worst))?;
         Some(self.idle.remove(at))
     }
 
@@ -240,6 +248,7 @@ pub(crate) struct Member {
 struct Record {
     standing: Standing,
     uses: u32,
+    used: Instant,
 }
 
 impl Member {
@@ -255,6 +264,7 @@ impl Member {
             record: Mutex::new(Record {
                 standing: Standing::Untried,
                 uses: 0,
+                used: now,
             }),
             proven,
         })
@@ -264,6 +274,11 @@ impl Member {
     pub(crate) fn count_use(&self) {
         let mut record = self.record.lock();
         record.uses = record.uses.saturating_add(1);
+        record.used = Instant::now();
+    }
+
+    fn is_warm(&self, now: Instant) -> bool {
+        now.saturating_duration_since(self.record.lock().used) < WARM_FOR
     }
 
     /// Whether the session still has the exit that it had.
@@ -380,6 +395,21 @@ mod tests {
         advance(Duration::from_secs(1)).await;
         assert_ne!(next(0), proven);
         assert!(pool.clone().lend_proven(LIMITS, || ()).await.is_none());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn warm_sessions_take_turns_and_a_pool_with_little_work_keeps_to_one() {
+        for (gap, expected) in [(0, 3), (20, 1)] {
+            let pool = Pool::new(LIMITS.ttl);
+            drop([(); 3].map(|()| send(&pool, &answer(200))));
+            let mut ids = Vec::new();
+            for _ in 0..3 {
+                advance(Duration::from_secs(gap)).await;
+                ids.push(pool.lend(LIMITS, Duration::ZERO).member.id);
+            }
+            ids.dedup();
+            assert_eq!(ids.len(), expected);
+        }
     }
 
     #[tokio::test(start_paused = true)]

@@ -1,10 +1,10 @@
 //! One request's way through the limiter: it is passed on, takes its slot, and reports its result.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{cmp::Reverse, pin::pin, sync::Arc, time::Duration};
 
 use http::{HeaderMap, Request};
 use parking_lot::Mutex;
-use smol_str::SmolStr;
+use smol_str::{SmolStr, format_smolstr};
 use tokio::time::{Instant, timeout};
 
 use super::{
@@ -21,7 +21,7 @@ use super::{
     window::{Lane, LaneKind},
 };
 use crate::{
-    Attempt, Error, ErrorKind, Lease, Party, Scope, Verdict,
+    Attempt, Error, ErrorKind, Lease, Party, Priority, Scope, Verdict,
     attempt::{
         Observer, Phase,
         gate::{Checker, Checkpoint, MAX_IDLE, SendGate},
@@ -39,10 +39,13 @@ use crate::{
 
 /// What a request tells the limiter.
 pub(super) struct Description {
+    /// The host under which it is limited, and that host's group if it has one.
     host: Host,
+    group: Option<Host>,
     /// The host as its URL names it, for statistics.
     named_host: Host,
     country: SmolStr,
+    priority: Priority,
     lane: Lane,
     connection: Connection,
     watch: Option<QueueWatch>,
@@ -56,16 +59,20 @@ impl Description {
             Some(_) => LaneKind::Pooled,
             None => LaneKind::Other,
         };
+        let named_host = Host::of(request);
         let has_tunnel = |chain: &Chain| chain.has_tunnel_to(request.uri());
         let connection = match lease.and_then(Lease::get_session) {
-            Some(name) => Connection::OfSession(Key::of(name)),
+            Some(name) => Connection::OfSession(Key::of((name, &named_host))),
             None if Chain::of(request).is_some_and(has_tunnel) => Connection::Kept,
             None => Connection::Unknown,
         };
+        let (host, group) = hosts.host_and_group(request);
         Self {
-            host: hosts.host_of(request),
-            named_host: Host::of(request),
+            host,
+            group,
+            named_host,
             country: Lease::country_of(request).into(),
+            priority: Priority::of(request),
             lane: Lane { service, kind },
             connection,
             watch: request.extensions().get().cloned(),
@@ -80,9 +87,10 @@ pub(super) async fn admit(
     attempt: Attempt,
 ) -> Result<Admitted, Error> {
     attempt.set_phase(Phase::Queued);
-    let host = hosts.get(&request.host)?;
+    let host = hosts.get(request.group.as_ref().unwrap_or(&request.host))?;
     let facts = attempt.facts();
     let place = Place {
+        priority: Reverse(request.priority),
         arrival: facts.arrival.unwrap_or_else(Instant::now),
         is_new: !facts.resumed,
         number: host.read(HostState::count_arrival),
@@ -103,7 +111,7 @@ pub(super) async fn admit(
     let admission = Arc::new(Admission {
         host,
         arrival,
-        country: request.country.clone(),
+        route: format_smolstr!("{}/{}", request.host, request.country),
         pick,
         state: Mutex::default(),
         taking_slot: tokio::sync::Mutex::default(),
@@ -122,7 +130,8 @@ pub(super) struct Admitted(Arc<Admission>);
 struct Admission {
     host: HostHandle,
     arrival: Arrival,
-    country: SmolStr,
+    /// Its host and country, since one host of a group can fail alone.
+    route: SmolStr,
     /// Why it was next when it left the queue.
     pick: Pick,
     state: Mutex<State>,
@@ -376,7 +385,7 @@ impl Admission {
         let Some(outcome) = outcome::for_controller(verdict) else {
             return Default::default();
         };
-        let others_fail = state.failing_routes.are_others(&self.country);
+        let others_fail = state.failing_routes.are_others(&self.route);
         if !self.concerns_host(state, outcome) {
             return Default::default();
         }
@@ -404,7 +413,7 @@ impl Admission {
     fn concerns_host(&self, state: &mut HostState, outcome: Outcome) -> bool {
         if outcome == Outcome::Answered {
             state.lines.detour.answer(self.pick);
-            state.failing_routes.answer(&self.country);
+            state.failing_routes.answer(&self.route);
             state.remember_tunnel(self.arrival.connection);
             return true;
         }
@@ -413,7 +422,7 @@ impl Admission {
         let is_retry = self.arrival.place.retries > 0;
         let is_counted = state.limit.adaptive && (is_refusal || is_retry);
         let is_sections = is_counted && state.lines.detour.failure(self.pick);
-        let is_own = is_refusal && (state.failing_routes.failure(&self.country) || is_sections);
+        let is_own = is_refusal && (state.failing_routes.failure(&self.route) || is_sections);
         !is_own
     }
 }

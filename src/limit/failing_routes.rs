@@ -11,13 +11,13 @@ const ANSWERS_PER_FAILURE: u32 = 3;
 /// How many failing routes are tracked for one host.
 const MAX_ROUTES: usize = 64;
 
-/// The routes whose latest result was a failure, by country.
+/// The routes whose latest result was a failure.
 #[derive(Debug, Default)]
 pub(super) struct FailingRoutes(Vec<Run>);
 
 #[derive(Debug, Default)]
 struct Run {
-    country: SmolStr,
+    route: SmolStr,
     failures: u32,
     /// The results of the other routes since this run began.
     other_answers: u32,
@@ -26,22 +26,22 @@ struct Run {
 
 impl FailingRoutes {
     /// Whether some routes are failing, and this is not one of them.
-    pub(super) fn are_others(&self, country: &str) -> bool {
-        !self.0.is_empty() && self.0.iter().all(|run| run.country != country)
+    pub(super) fn are_others(&self, route: &str) -> bool {
+        !self.0.is_empty() && self.0.iter().all(|run| run.route != route)
     }
 
-    pub(super) fn answer(&mut self, country: &str) {
-        self.0.retain(|run| run.country != country);
+    pub(super) fn answer(&mut self, route: &str) {
+        self.0.retain(|run| run.route != route);
         for run in &mut self.0 {
             run.other_answers = run.other_answers.saturating_add(1);
         }
     }
 
     /// Counts a failure. Returns whether it is specific to the route.
-    pub(super) fn failure(&mut self, country: &str) -> bool {
-        let known = self.0.iter().position(|run| run.country == country);
+    pub(super) fn failure(&mut self, route: &str) -> bool {
+        let known = self.0.iter().position(|run| run.route == route);
         let mut run = known.map_or_else(Run::default, |index| self.0.remove(index));
-        run.country = country.into();
+        run.route = route.into();
         run.failures = run.failures.saturating_add(1);
         // A second route that is down must not hide the first.
         if run.failures < RUN {

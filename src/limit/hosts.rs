@@ -14,7 +14,7 @@ use tokio::time::Instant;
 
 use super::{
     host::HostState,
-    settings::{Limit, LimitValues},
+    settings::{GROUP_PREFIX, Limit, LimitValues},
 };
 use crate::{
     Error, ErrorKind,
@@ -49,7 +49,11 @@ struct Shared {
 impl From<&LayerConfig<HostSettings<Limit>>> for Hosts {
     fn from(config: &LayerConfig<HostSettings<Limit>>) -> Self {
         Self {
-            limits: RwLock::new(config.resolve(&config.settings)),
+            limits: RwLock::new(
+                config
+                    .resolve(&config.settings)
+                    .with_groups(LimitValues::group_key),
+            ),
             settings: Mutex::new(config.settings.clone()),
             table: Table::default(),
             fleet: config.fleet.clone(),
@@ -97,16 +101,19 @@ impl Hosts {
         })
     }
 
-    /// The host under which a request is limited.
-    pub(super) fn host_of<B>(&self, request: &Request<B>) -> Host {
-        self.limits.read().host_of(request)
+    /// The host under which a request is limited, and the key of its group.
+    pub(super) fn host_and_group<B>(&self, request: &Request<B>) -> (Host, Option<Host>) {
+        let limits = self.limits.read();
+        let host = limits.host_of(request);
+        let group = limits.get(host.as_str()).ok().and_then(|it| it.group_key());
+        (host, group.as_deref().map(Host::new))
     }
 
     pub(crate) fn update(&self, edit: impl FnOnce(&mut HostSettings<Limit>)) -> Result<(), Error> {
         let mut current = self.settings.lock();
         let mut settings = current.clone();
         edit(&mut settings);
-        let limits = settings.resolve();
+        let limits = settings.resolve().with_groups(LimitValues::group_key);
         limits.get("")?;
         *self.limits.write() = limits;
         *current = settings;
@@ -114,7 +121,12 @@ impl Hosts {
         // Any of them may now have waited too long.
         let mut waiting = Vec::new();
         self.table.for_each(|name, host| {
-            if let Ok(limit) = self.limits.read().get(name) {
+            let limits = self.limits.read();
+            // A group that no longer exists keeps its limits, for the requests that are in its queue.
+            let is_current = |limit: &&Arc<LimitValues>| {
+                !name.starts_with(GROUP_PREFIX) || limit.group_key().as_deref() == Some(name)
+            };
+            if let Some(limit) = limits.get(name).ok().filter(is_current) {
                 host.read(|state| {
                     state.set_limit(LimitValues::clone(limit));
                     waiting.extend(state.lines.all_wakers());

@@ -9,7 +9,7 @@
 //! A request takes the upper way, and has its slot before it goes down the stack, unless its lane's
 //! [`Window`](super::window::Window) is in use.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
 use tokio::{sync::Notify, time::Instant};
 
@@ -17,7 +17,7 @@ use super::{
     detour::{Detour, Pick},
     window::Lane,
 };
-use crate::gateway::recent::Key;
+use crate::{Priority, gateway::recent::Key};
 
 /// How many retries at the front can be skipped.
 const MAX_SKIPPED: usize = 256;
@@ -25,6 +25,7 @@ const MAX_SKIPPED: usize = 256;
 /// A request's rank among its host's. It is the same in every queue that the request joins.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Place {
+    pub(super) priority: Reverse<Priority>,
     pub(super) arrival: Instant,
     /// Among equal arrivals, work that was accepted before goes first.
     pub(super) is_new: bool,

@@ -20,9 +20,9 @@
 //!
 //! The host is unknown in `poll_ready`, so the service is always ready and requests wait in their
 //! futures, holding none of the inner service's capacity. Each host has its own queue, first come
-//! first served. A retry, or a flow's next step, keeps its first place. After five failures in a
-//! row, requests are taken from the back until the front works again, since one section of a site
-//! can be broken.
+//! first served within each [`Priority`](crate::Priority). A retry, or a flow's next step, keeps
+//! its first place. After five failures in a row, requests are taken from the back until the front
+//! works again, since one section of a site can be broken.
 //!
 //! A slot is held until the response's body ends, fails or is dropped. A body that nobody reads
 //! stops counting after [`Limit::grace`], so collecting many responses first does not hang.

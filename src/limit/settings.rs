@@ -1,5 +1,7 @@
 use std::time::Duration;
 
+use smol_str::SmolStr;
+
 use crate::settings::{ensure, settings};
 
 settings! {
@@ -37,6 +39,24 @@ settings! {
         /// this. The default is 2 s.
         grace: Duration = Duration::from_secs(2),
     }
+    manual {
+        group: SmolStr,
+    }
+}
+
+/// A group's key starts with this, which no host's name can.
+pub(super) const GROUP_PREFIX: &str = "group:";
+
+impl Limit {
+    /// Hosts with the same group share one queue, limit, pace and pause, as if they were one host.
+    /// Their other `Limit` settings must be the same.
+    ///
+    /// A name has ASCII letters, digits, `-` and `_`, and starts with a letter. The default, `""`, is
+    /// no group.
+    pub fn group(mut self, name: impl AsRef<str>) -> Self {
+        self.group = Some(name.as_ref().into());
+        self
+    }
 }
 
 impl LimitValues {
@@ -50,7 +70,19 @@ impl LimitValues {
         }
     }
 
+    /// The key under which its group is limited.
+    pub(super) fn group_key(&self) -> Option<String> {
+        (!self.group.is_empty()).then(|| format!("{GROUP_PREFIX}{}", self.group))
+    }
+
     fn check(&self) -> Result<(), String> {
+        let is_allowed = |(at, c): (usize, char)| {
+            c.is_ascii_alphabetic() || (at > 0 && (c.is_ascii_digit() || "-_".contains(c)))
+        };
+        ensure(
+            self.group.char_indices().all(is_allowed),
+            "`group` must start with a letter, and have only letters, digits, - and _",
+        )?;
         ensure(self.concurrency > 0, "`concurrency` must be at least 1")?;
         ensure(self.rate >= 1e-9, "`rate` must be above zero")?;
         ensure(self.burst > 0, "`burst` must be at least 1")?;

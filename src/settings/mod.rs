@@ -278,6 +278,26 @@ impl<V> PerHost<V> {
         Ok(own.unwrap_or(&resolved.defaults))
     }
 
+    /// Makes [`get`](Self::get) find values by the key that `group_of` gives them too. All values with
+    /// one such key must be the same.
+    pub(crate) fn with_groups(self, group_of: impl Fn(&V) -> Option<String>) -> Self
+    where
+        V: PartialEq,
+    {
+        Self(self.0.and_then(|mut resolved| {
+            let all = resolved.hosts.values().chain([&resolved.defaults]);
+            let grouped = all.filter_map(|values| Some((group_of(values)?, values.clone())));
+            for (key, values) in grouped.collect::<Vec<_>>() {
+                if resolved.hosts.entry(key.clone()).or_insert(values.clone()) != &values {
+                    return Err(format!(
+                        "the hosts of {key} have different limits: give them all the same"
+                    ));
+                }
+            }
+            Ok(resolved)
+        }))
+    }
+
     /// The values for a request, for a layer that keeps no state for its host.
     pub(crate) fn of<B>(&self, request: &Request<B>) -> Result<&Arc<V>, Error> {
         self.get(self.host_of(request).as_str())

@@ -169,8 +169,10 @@ async fn a_session_is_not_lent_while_its_body_streams() {
     let streaming = client.clone().oneshot(leased(URL, pooled())).await.unwrap();
     fetch(&client, leased(URL, pooled())).await.unwrap();
     streaming.collect().await.unwrap();
-    fetch(&client, leased(URL, pooled())).await.unwrap();
-    assert_eq!(exits(&site.hits()), [0, 1, 0]);
+    for _ in 0..2 {
+        fetch(&client, leased(URL, pooled())).await.unwrap();
+    }
+    assert_eq!(exits(&site.hits()), [0, 1, 1, 0]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -254,4 +256,27 @@ fn a_config_names_a_pool_or_a_session() {
         let error = read(keys).unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_limit_for_each_address_is_spread_over_the_pool() {
+    const PAGES: usize = 500;
+    let mut buckets = std::collections::HashMap::new();
+    let site = Mock::new(move |hit| {
+        let address = hit.headers[crate::support::exits::EXIT_HEADER].clone();
+        let (tokens, last) = buckets.entry(address).or_insert((5.0, hit.at));
+        *tokens = f64::min(5.0, *tokens + (hit.at - *last).as_secs_f64());
+        *last = hit.at;
+        if *tokens < 1.0 {
+            return Reply::status(429).after(SITE_TIME);
+        }
+        *tokens -= 1.0;
+        Reply::page().after(SITE_TIME)
+    });
+    let exits = Exits::new(&site, |_| Exit::after(0.5));
+    let (_, client) = stack(gateway(), &exits, "");
+    let start = Instant::now();
+    assert_eq!(crawl(&client, PAGES, pooled()).await, PAGES);
+    assert_within(PAGES as f64 / since(start), 4.0, 20.0);
+    assert_within(exits.dials() as f64, 10.0, 30.0);
 }

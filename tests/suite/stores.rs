@@ -125,7 +125,7 @@ on_both! {
     a_letter_holds_all_that_a_replay_needs a_letter_leaves_only_when_acknowledged
     workers_never_take_the_same_letter letters_wait_until_due_and_safe
     limits_change_while_a_request_waits a_quota_that_is_no_longer_followed_holds_nothing_back
-    a_long_wait_that_has_ended_does_not_lengthen_the_next
+    a_long_wait_that_has_ended_does_not_lengthen_the_next a_groups_slots_are_shared
 }
 
 async fn slots_are_shared_and_no_worker_starves(store: Store) {
@@ -527,4 +527,12 @@ async fn a_long_wait_that_has_ended_does_not_lengthen_the_next(store: Store) {
     pair.send(0, get(URL)).await.unwrap_err();
     let error = pair.send(1, get(URL)).await.unwrap_err();
     assert_within(error.retry_after().unwrap().as_secs_f64(), 299.0, 301.0);
+}
+
+async fn a_groups_slots_are_shared(store: Store) {
+    let site = Mock::always(Reply::page().after(0.05));
+    let pair = store.pair("group = \"all\"\nconcurrency = 3", &site).await;
+    let send = |n: usize| fetch(&pair.workers[n % 2], get(&format!("https://h{n}.test/")));
+    assert!(join_all((0..30).map(send)).await.iter().all(Result::is_ok));
+    assert_eq!(site.peak(), 3);
 }

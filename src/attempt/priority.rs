@@ -1,0 +1,24 @@
+//! Which of two waiting requests goes first.
+
+use http::Request;
+
+/// A request extension that puts a request ahead of those with a lower priority, in its host's queue
+/// and in the gateway's. The default is 0, and equals keep their order.
+///
+/// It never takes a request past a limit, a pause or a full queue. A steady stream of higher
+/// priorities keeps lower ones waiting.
+///
+/// ```
+/// let urgent = http::Request::get("https://shop.example/p/1")
+///     .extension(tower_egress::Priority(1))
+///     .body(())?;
+/// # Ok::<(), http::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Priority(pub i32);
+
+impl Priority {
+    pub(crate) fn of<B>(request: &Request<B>) -> Self {
+        request.extensions().get().copied().unwrap_or_default()
+    }
+}

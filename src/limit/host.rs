@@ -39,7 +39,8 @@ pub(super) struct HostState {
     pub(super) failing_routes: FailingRoutes,
     pub(super) lines: Lines,
     arrivals: u64,
-    windows: BTreeMap<Lane, Window>,
+    /// Boxed, since a map allocates room for eleven values, and most hosts have one.
+    windows: BTreeMap<Lane, Box<Window>>,
     /// The hashes of the sessions that it has answered, the most recent last.
     answered: Vec<Key>,
     /// How many of this process's requests have a slot.
@@ -115,7 +116,7 @@ impl HostState {
     pub(super) fn window(&mut self, lane: Lane) -> &mut Window {
         self.windows
             .entry(lane)
-            .or_insert_with(|| Window::new(lane))
+            .or_insert_with(|| Box::new(Window::new(lane)))
     }
 
     pub(super) fn trim_windows(&mut self) {
@@ -130,7 +131,11 @@ impl HostState {
         // It must not overtake those that still wait to be released.
         let is_behind = self.lines.awaits_release(request.lane);
         !self.has_tunnel(request.connection)
-            && (is_behind || self.windows.get(&request.lane).is_some_and(is_in_use))
+            && (is_behind
+                || self
+                    .windows
+                    .get(&request.lane)
+                    .is_some_and(|it| is_in_use(it)))
     }
 
     /// Whether a request is likely to need no dial. It then goes on while the gateway is down.

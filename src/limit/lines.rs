@@ -123,6 +123,12 @@ impl Lines {
         self.asking.take_if(|(asking, _)| *asking == place);
         self.queue(line).leave(place);
         self.release.retain(|_, queue| !queue.is_empty());
+        // A map that has been emptied keeps its allocation, and most hosts are idle.
+        if self.slot.is_empty() && self.ready.is_empty() && self.release.is_empty() {
+            self.slot = Queue::default();
+            self.ready = Queue::default();
+            self.release = BTreeMap::new();
+        }
     }
 
     /// Keeps the turn for the request at `place`, until it leaves.

@@ -114,8 +114,7 @@ where
             let mut config = config.clone();
             let sticky = tunnel.dialer.credentials.sticky();
             if let Some(exit) = sticky.and_then(|sticky| sticky.exit.upgrade()) {
-                let new = || Resumption::in_memory_sessions(SESSIONS_PER_IDENTITY);
-                config.resumption = exit.tls_sessions(new);
+                config.resumption = Resumption::store(exit.tls_sessions(SESSIONS_PER_IDENTITY));
             }
             if tunnel.requires_http1() {
                 config.alpn_protocols = vec![b"http/1.1".to_vec()];

@@ -10,6 +10,8 @@ use std::{
 
 use http::{HeaderMap, HeaderValue};
 use parking_lot::Mutex;
+#[cfg(feature = "rustls")]
+use rustls::client::ClientSessionMemoryCache;
 use tokio::time::Instant;
 
 use super::jar::Jar;
@@ -26,7 +28,7 @@ pub(crate) struct ExitState {
     jar: OnceLock<Arc<Jar>>,
     headers: OnceLock<HeaderMap>,
     #[cfg(feature = "rustls")]
-    tls_sessions: OnceLock<rustls::client::Resumption>,
+    tls_sessions: Mutex<std::sync::Weak<ClientSessionMemoryCache>>,
     /// The first value that the gateway sent in `exit_header`.
     address: OnceLock<HeaderValue>,
     last_used: Mutex<Option<Instant>>,
@@ -59,13 +61,15 @@ impl ExitState {
         self.headers.get_or_init(make)
     }
 
-    /// The TLS sessions that this exit's connections share, and no other's.
+    /// The TLS sessions that this exit's clients share, and no other's. They go with the last of those
+    /// clients, since far more exits are remembered than clients are.
     #[cfg(feature = "rustls")]
-    pub(crate) fn tls_sessions(
-        &self,
-        new: impl FnOnce() -> rustls::client::Resumption,
-    ) -> rustls::client::Resumption {
-        self.tls_sessions.get_or_init(new).clone()
+    pub(crate) fn tls_sessions(&self, capacity: usize) -> Arc<ClientSessionMemoryCache> {
+        let mut kept = self.tls_sessions.lock();
+        let new = || Arc::new(ClientSessionMemoryCache::new(capacity));
+        let sessions = kept.upgrade().unwrap_or_else(new);
+        *kept = Arc::downgrade(&sessions);
+        sessions
     }
 
     /// Notes that the gateway has seen the session.

@@ -49,6 +49,6 @@ pub use self::{
 };
 pub(crate) use self::{
     observer::{Observers, Refusal, WeakObservers},
-    record::{Facts, Stage},
+    record::{Facts, Stage, Timing},
 };
 pub use crate::identity::exit::Exit;

@@ -260,6 +260,8 @@ pub(crate) enum Refusal {
     Block(u16),
     /// The connection broke after the request was sent.
     Reset,
+    /// Answers came too late, or nearly.
+    Timeout,
 }
 
 impl fmt::Display for Refusal {
@@ -268,6 +270,7 @@ impl fmt::Display for Refusal {
             Self::Block(..400) => f.write_str("a block page"),
             Self::Rate(status) | Self::ServerError(status) | Self::Block(status) => status.fmt(f),
             Self::Reset => f.write_str("a reset"),
+            Self::Timeout => f.write_str("a timeout"),
         }
     }
 }

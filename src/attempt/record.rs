@@ -59,12 +59,13 @@ pub(super) struct State {
 }
 
 #[derive(Clone, Copy, Default)]
-#[cfg_attr(not(all(feature = "hyper", feature = "stats")), allow(dead_code))]
 pub(crate) struct Timing {
     /// How long it has waited for its host's slot, rate and pause, below the limiter.
     pub(crate) held_back: Duration,
     /// When the request was handed to a connection, if the transport says so.
     pub(crate) sent_at: Option<Instant>,
+    /// How long it may take, once it has had to wait.
+    pub(crate) timeout: Option<Duration>,
     pub(crate) has_timed_out: bool,
 }
 
@@ -85,13 +86,17 @@ pub(crate) struct Facts {
     pub(crate) arrival: Option<Instant>,
     /// Whether this is a retry or a later step of a flow, and so was already admitted once.
     pub(crate) resumed: bool,
-    /// The class of the failure that this attempt retries.
+    /// The verdict on the attempt before this one.
+    pub(crate) previous: Option<Verdict>,
+    /// The class of the failure that this attempt retries, or for which its flow has restarted.
     #[cfg_attr(not(feature = "stats"), allow(dead_code))]
     pub(crate) cause: Option<Class>,
     /// From the request's start to its deadline, if it has one.
     pub(crate) time_allowed: Option<Range<Instant>>,
     /// Whether another attempt can follow this one.
     pub(crate) can_be_retried: bool,
+    /// Whether it can do so even if the site has answered this one.
+    pub(crate) can_be_repeated: bool,
     pub(crate) retirement: Retirement,
     /// The bill that the request's attempts share.
     pub(crate) bill: Option<Bill>,

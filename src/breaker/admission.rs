@@ -28,12 +28,16 @@ pub(super) async fn admit(route: Route, url: Path, attempt: &Attempt) -> Result<
         Some(fleet) => fleet.allow_fallback().map(|()| true)?,
         None => true,
     };
-    let permit = match is_up_to_date.then(|| decide(&route)).transpose()? {
+    let is_retry = attempt.number() > 1;
+    let permit = match is_up_to_date
+        .then(|| decide(&route, is_retry))
+        .transpose()?
+    {
         Some((Decision::Go { probe }, now)) => permit(route.clone(), url, now, probe),
         Some((Decision::Refuse { wait }, _)) => return Err(route.refusal(wait)),
         Some((Decision::Wait { .. } | Decision::AskForProbe, _)) | None => {
             attempt.set_phase(Phase::Queued);
-            let permit = wait_for_decision(route.clone(), url).await?;
+            let permit = wait_for_decision(route.clone(), url, is_retry).await?;
             attempt.ready_to_send().await?;
             permit
         }
@@ -65,8 +69,10 @@ fn is_up_to_date(route: &Route) -> Result<bool, Error> {
 }
 
 /// The decision, and its time.
-fn decide(route: &Route) -> Result<(Decision, f64), Error> {
-    route.with(None, |entry, moment| (entry.decide(moment), moment.now))
+fn decide(route: &Route, is_retry: bool) -> Result<(Decision, f64), Error> {
+    route.with(None, |entry, moment| {
+        (entry.decide(moment, is_retry), moment.now)
+    })
 }
 
 fn permit(route: Route, url: Path, now: f64, probe: Option<String>) -> Permit {
@@ -77,14 +83,14 @@ fn permit(route: Route, url: Path, now: f64, probe: Option<String>) -> Permit {
     Permit::new(route, url, now, probe)
 }
 
-async fn wait_for_decision(route: Route, url: Path) -> Result<Permit, Error> {
+async fn wait_for_decision(route: Route, url: Path, is_retry: bool) -> Result<Permit, Error> {
     loop {
         if let Some(fleet) = &route.routes.fleet
             && !replica::refresh(&route).await
         {
             fleet.allow_fallback()?;
         }
-        match decide(&route)? {
+        match decide(&route, is_retry)? {
             (Decision::Go { probe }, now) => return Ok(permit(route, url, now, probe)),
             (Decision::Refuse { wait }, _) => return Err(route.refusal(wait)),
             (Decision::Wait { ended, at_most }, _) => {

@@ -22,6 +22,10 @@ const LONGEST_HEARING: f64 = 5.0;
 /// the cooldown if that is shorter.
 const PROBE_WAIT: f64 = 1.0;
 
+/// A retry may be for a broken URL, and has fewer attempts left. So it is a probe only if no first
+/// attempt has come within this many seconds of the cooldown's end.
+const FIRST_ATTEMPTS_LEAD: f64 = 1.0;
+
 pub(super) struct RouteEntry {
     pub(super) health: Replica<Health>,
     /// How many of this process's requests have a permit.
@@ -83,12 +87,18 @@ impl RouteEntry {
     }
 
     /// Decides whether to admit a request. An admitted one counts as in flight.
-    pub(super) fn decide(&mut self, moment: Moment<'_>) -> Decision {
+    pub(super) fn decide(&mut self, moment: Moment<'_>, is_retry: bool) -> Decision {
         let now = moment.now;
-        let decision = match self.health.state().status(now) {
+        let health = self.health.state();
+        let lead = moment.rules.cooldown.as_secs_f64().min(FIRST_ATTEMPTS_LEAD);
+        let retries_from = health.open_until().unwrap_or_default() + lead;
+        let decision = match health.status(now) {
             Status::Closed => Decision::Go { probe: None },
             Status::Failing { since } => self.join_hearing(now - since, moment),
             Status::CoolingDown { until } => Decision::Refuse { wait: until - now },
+            Status::AwaitingProbe if is_retry && now < retries_from => {
+                Decision::Refuse { wait: 0.0 }
+            }
             // Only Redis knows whether the worker that has the probe is alive.
             Status::Probing | Status::AwaitingProbe if moment.fleet.is_some() => {
                 Decision::AskForProbe
@@ -209,7 +219,7 @@ mod tests {
     /// A route that began to fail at second 10, with one request still in flight.
     fn failing(rules: &BreakerValues, is_pace: bool) -> RouteEntry {
         let mut entry = RouteEntry::new(Instant::now());
-        entry.decide(at(rules, 9.0));
+        entry.decide(at(rules, 9.0), false);
         for url in 0..rules.failures_in_a_row {
             let failure = Failure {
                 url,
@@ -239,7 +249,7 @@ mod tests {
     fn a_failing_route_waits_five_seconds_for_a_request_in_flight() {
         let rules = &Breaker::new().resolve().unwrap();
         let mut entry = failing(rules, false);
-        let decision = entry.decide(at(rules, 12.0));
+        let decision = entry.decide(at(rules, 12.0), false);
         assert!(matches!(decision, Decision::Wait { at_most: 3.0, .. }));
         let opens = [14.9, 15.0].map(|now| entry.open_if_heard(at(rules, now)));
         assert_eq!(opens, [false, true]);
@@ -249,7 +259,7 @@ mod tests {
     fn a_route_that_may_only_be_limited_gets_one_more_request() {
         let rules = &Breaker::new().resolve().unwrap();
         let mut entry = failing(rules, true);
-        let decisions = [(); 2].map(|()| entry.decide(at(rules, 10.0)));
+        let decisions = [(); 2].map(|()| entry.decide(at(rules, 10.0), false));
         assert!(matches!(
             decisions,
             [Decision::Go { .. }, Decision::Wait { .. }]

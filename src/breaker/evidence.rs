@@ -101,7 +101,7 @@ impl Failure {
     /// uses on that host, so each such failure counts.
     pub(super) fn repeats(&self, earlier: &Self, admitted: f64, succeeded_since: bool) -> bool {
         let same_exit = self.exit.is_some() && self.exit == earlier.exit;
-        let same_url = self.url == earlier.url && (self.is_retry || succeeded_since);
+        let same_url = self.url == earlier.url && succeeded_since;
         let same_connection = match (earlier.broke_at, self.broke_at) {
             (Some(first), Some(second)) => admitted < first && (second - first).abs() < AT_ONCE,
             _ => false,

@@ -15,6 +15,9 @@ use crate::{RouteState, store::replica::Machine};
 const ROUNDING: f64 = 1e-6;
 /// A limit is recognised within about this many seconds of its first refusals, even by a fleet.
 pub(super) const RECOGNITION: f64 = 1.0;
+/// Seconds until the first probe of a route that has opened.
+const FIRST_COOLDOWN: f64 = 2.0;
+
 const ONLY_RATE: &str = "nothing but rate limits";
 
 #[derive(Debug, Default)]
@@ -35,6 +38,8 @@ pub(super) struct Health {
     only_rate_since: f64,
     open: bool,
     open_until: f64,
+    /// When it opened, or when a probe last succeeded.
+    down_since: Option<f64>,
     cause: String,
     /// How many probes have succeeded.
     successes: u32,
@@ -111,6 +116,11 @@ impl Health {
         self.open.then_some(self.open_until)
     }
 
+    /// Since when nothing has passed, if it is open.
+    pub(super) fn down_since(&self) -> Option<f64> {
+        self.open.then(|| self.down_since.unwrap_or(self.changed))
+    }
+
     /// Why it is open, if it is.
     pub(super) fn cause(&self) -> Option<&str> {
         self.open.then_some(&self.cause)
@@ -174,6 +184,7 @@ impl Health {
 
     fn count_good_probe(&mut self, rules: &BreakerValues, now: f64) {
         self.successes = self.successes.saturating_add(1);
+        self.down_since = Some(now);
         if self.successes >= rules.probes {
             *self = Self {
                 changed: now,
@@ -218,7 +229,7 @@ impl Health {
         let mut latest_first = self.failures.iter().rev().zip(0..);
         let is_repeat = latest_first
             .any(|(earlier, age)| failure.repeats(earlier, outcome.admitted, age >= self.streak));
-        if is_repeat {
+        if is_repeat || failure.is_retry {
             return;
         }
         let mut failure = failure.clone();
@@ -273,8 +284,12 @@ impl Health {
     }
 
     fn trip(&mut self, cause: String, rules: &BreakerValues, now: f64) {
+        let down_since = self.down_since().unwrap_or(now);
+        // Each wait is as long as all those before it and the first, so the waits double.
+        let cooldown = FIRST_COOLDOWN + (now - down_since);
         self.open = true;
-        self.open_until = now + rules.cooldown.as_secs_f64();
+        self.down_since = Some(down_since);
+        self.open_until = now + cooldown.min(rules.cooldown.as_secs_f64());
         self.cause = cause;
         self.failing_since = None;
         self.successes = 0;
@@ -353,10 +368,7 @@ mod tests {
         let changes: [fn(&mut Failure); 3] = [
             |failure| failure.exit = Some(7),
             |failure| failure.broke_at = Some(2.0),
-            |failure| {
-                failure.url = 7;
-                failure.is_retry = true;
-            },
+            |failure| failure.is_retry = failure.url > 0,
         ];
         for change in changes {
             let mut health = Health::default();
@@ -450,10 +462,36 @@ mod tests {
         assert_eq!(answer(500.0, Evidence::Rate), Status::Closed);
         assert_eq!(
             answer(501.0, Evidence::Rate),
-            Status::CoolingDown { until: 531.0 }
+            Status::CoolingDown { until: 503.0 }
         );
-        assert_eq!(health.open_until(), Some(531.0));
+        assert_eq!(health.open_until(), Some(503.0));
         assert!(health.has_failures());
+    }
+
+    #[test]
+    fn the_cooldown_doubles_up_to_its_bound_until_a_probe_succeeds() {
+        let mut health = Health::default();
+        record(&mut health, failures(10, |_| {}));
+        apply(&mut health, Event::Open { at: 2.0 });
+        let mut probe = |evidence| {
+            let at = health.open_until;
+            let id = "probe".to_owned();
+            let outcome = Outcome {
+                evidence,
+                admitted: at,
+                at,
+                probe: Some(id.clone()),
+            };
+            apply(&mut health, Event::Probe { id, at });
+            apply(&mut health, Event::Result(outcome));
+            health.open_until - at
+        };
+        let failure = || Evidence::Failure(Box::default());
+        assert_eq!(
+            [(); 5].map(|()| probe(failure())),
+            [4.0, 8.0, 16.0, 30.0, 30.0]
+        );
+        assert_eq!([Evidence::Success, failure()].map(probe), [0.0, 2.0]);
     }
 
     #[test]
@@ -464,8 +502,8 @@ mod tests {
         for at in [2.0, 9.0] {
             apply(&mut health, Event::Open { at });
         }
-        assert_eq!(health.open_until(), Some(32.0));
-        for (id, at) in [("early", 31.0), ("first", 32.0), ("second", 33.0)] {
+        assert_eq!(health.open_until(), Some(4.0));
+        for (id, at) in [("early", 3.0), ("first", 4.0), ("second", 5.0)] {
             let id = id.to_owned();
             apply(&mut health, Event::Probe { id, at });
         }

@@ -26,8 +26,10 @@
 //! | state | when | requests |
 //! | --- | --- | --- |
 //! | degraded | under 70% successes, of at least 10 | pass |
-//! | open | 10 failures in a row, under 50% of at least 20, or only Rate for 5 minutes | fail at once |
-//! | probing | 30 s after opening | one at a time; 2 successes close the route, a failure reopens it |
+//! | open | 10 failures in a row, under 30% of at least 20, or only Rate for 5 minutes | are refused |
+//! | probing | 2 s after opening, then twice as long each time, up to 30 s | one at a time; 2 successes close the route, a failure reopens it |
+//!
+//! `IdentityRetryLayer` makes a refused request [wait](crate::Retries::wait_when_open) for its route.
 //!
 //! Refusals come back sooner than pages. So before a route opens, new requests wait for up to 5 s
 //! for the results of those in flight. A success among them makes a run of failures count once.

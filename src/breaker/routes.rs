@@ -14,6 +14,7 @@ use super::{
 use crate::{
     Error, ErrorKind, Lease, RouteState,
     attempt::{Observer, Observers},
+    error::Outage,
     settings::{HostSettings, LayerConfig, LayerState, PerHost, Sibling},
     store::{
         Call, Fleet,
@@ -36,6 +37,14 @@ pub(crate) struct Routes {
 }
 
 opaque_debug!(Routes);
+
+impl Routes {
+    /// The time in seconds, on the fleet's clock if there is one.
+    fn now(&self, instant: Instant) -> f64 {
+        let fleet = self.fleet.as_ref();
+        fleet.map_or_else(|| self.clock.read(instant), Fleet::now)
+    }
+}
 
 impl From<&LayerConfig<HostSettings<Breaker>>> for Routes {
     fn from(config: &LayerConfig<HostSettings<Breaker>>) -> Self {
@@ -109,7 +118,7 @@ impl Route {
         let moment = Moment {
             rules: self.rules()?,
             fleet: fleet.filter(|fleet| fleet.is_connected()),
-            now: fleet.map_or_else(|| self.routes.clock.read(instant), Fleet::now),
+            now: self.routes.now(instant),
         };
         let make = || RouteEntry::new(instant);
         let (result, follow_up) = self.routes.table.with(&self.key(), instant, make, |entry| {
@@ -129,12 +138,19 @@ impl Route {
 
     /// The error for a request that may retry in `wait` seconds.
     pub(super) fn refusal(&self, wait: f64) -> Error {
+        let instant = Instant::now();
+        let now = self.routes.now(instant);
         let found = self.routes.table.get(&self.key(), |entry| {
-            let cause = entry.health.state().cause()?.to_owned();
+            let health = entry.health.state();
+            let cause = health.cause()?.to_owned();
             let turns = (entry.turns).get_or_insert_with(|| Arc::new(Semaphore::new(1)));
-            Some((cause, turns.clone()))
+            let outage = Outage {
+                turns: turns.clone(),
+                lasted: seconds(now - health.down_since()?),
+            };
+            Some((cause, outage))
         });
-        let (cause, turns) = found.flatten().unzip();
+        let (cause, outage) = found.flatten().unzip();
         let Self { host, country, .. } = self;
         let from = if country.is_empty() { "" } else { " from " };
         let why = format!(
@@ -143,8 +159,8 @@ impl Route {
         );
         tracing::trace!(target: "tower_egress", wait, "{why}");
         let error = Error::local(ErrorKind::RouteUnavailable, why).come_back_in(seconds(wait));
-        match turns {
-            Some(turns) => error.with_turns(turns),
+        match outage {
+            Some(outage) => error.with_outage(outage),
             None => error,
         }
     }

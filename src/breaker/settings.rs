@@ -13,8 +13,9 @@ settings! {
         degraded_below: f64 = 0.7,
         /// How many results a route needs before it can be degraded. The default is 10.
         degraded_min_results: u32 = 10,
-        /// The share of successes under which a route opens. The default is 0.5.
-        open_below: f64 = 0.5,
+        /// The share of successes under which a route opens. The default is 0.3, which chance
+        /// seldom reaches on a site where two URLs in five always fail.
+        open_below: f64 = 0.3,
         /// How many results a route needs before `open_below` applies. The default is 20.
         open_min_results: u32 = 20,
         /// How many failures in a row open a route. The default is 10.
@@ -24,7 +25,8 @@ settings! {
         open_when_degraded: bool = false,
         /// How long a route may answer nothing but Rate before it opens. The default is 300 s.
         rate_patience: Duration = Duration::from_secs(300),
-        /// How long a route stays open before a probe. The default is 30 s.
+        /// The longest wait between two probes of an open route. The first wait is 2 s, and each
+        /// failed probe doubles it. The default is 30 s.
         cooldown: Duration = Duration::from_secs(30),
         /// How many successful probes close a route. The default is 2.
         probes: u32 = 2,

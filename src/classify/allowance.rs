@@ -51,8 +51,7 @@ impl Allowance {
 
     /// Fails if the head declares a body that is too long.
     pub(super) fn check_declared(&self, head: &Parts) -> Result<(), Error> {
-        let encoded = head.extensions.get().map(|EncodedLength(length)| *length);
-        match encoded.or_else(|| content_length(&head.headers)) {
+        match declared_length(head) {
             Some(length) if length > self.max_response => Err(self.too_long(length)),
             _ => Ok(()),
         }
@@ -72,6 +71,11 @@ impl Allowance {
         Ok(())
     }
 
+    /// The bytes that have come over the wire.
+    pub(super) fn received(&self) -> u64 {
+        self.charged
+    }
+
     /// Fails if the spending cap has been reached.
     pub(super) fn check_spend(&self) -> Result<(), Error> {
         self.meter.as_ref().map_or(Ok(()), BodyMeter::check)
@@ -86,4 +90,10 @@ impl Allowance {
         }
         Error::judged(Verdict::new(Class::Terminal, Party::Site, why))
     }
+}
+
+/// The length on the wire that a head declares.
+pub(super) fn declared_length(head: &Parts) -> Option<u64> {
+    let encoded = head.extensions.get().map(|EncodedLength(length)| *length);
+    encoded.or_else(|| content_length(&head.headers))
 }

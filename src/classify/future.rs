@@ -16,6 +16,7 @@ use super::{
     ending::Ending,
     judge::{Judge, is_redirect},
     rules::{RuleValues, StreamedRules},
+    slow_body::{SlowBody, count_body},
     timeout::Timeout,
 };
 use crate::{
@@ -23,7 +24,7 @@ use crate::{
     attempt::Stage,
     util::{framing::check_transfer_coding, opaque_debug, polled_after_completion, required},
     verdict::{
-        BodyRead,
+        BodyRead, Defect,
         failure::{is_undecodable, root_cause},
     },
 };
@@ -65,6 +66,7 @@ struct Answer<B> {
     /// The rules that go on matching, if the body is streamed.
     streamed: Option<StreamedRules>,
     redirect_wait: Option<Pin<Box<Sleep>>>,
+    slow_body: SlowBody,
     /// A layer of the user's has given the verdict, so no rule applies.
     is_overruled: bool,
 }
@@ -169,6 +171,7 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
             streamed: None,
             reader: Reader::new(body, allowance),
             redirect_wait: None,
+            slow_body: SlowBody::new(),
         }
     }
 
@@ -198,7 +201,7 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
             Poll::Ready(read) => read,
             // The host's pause must not wait for a body.
             Poll::Pending if self.verdict.class == Class::Rate => Ok(()),
-            Poll::Pending => Err(ready!(timeout.poll(&judge.attempt, rules.timeout, cx))),
+            Poll::Pending => Err(ready!(self.poll_give_up(judge, timeout, cx))),
         };
         if let Err(error) = read.or_else(|error| self.check_ending(error, judge)) {
             return Poll::Ready(Err(self.cut_short(error)));
@@ -207,6 +210,9 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
             true => BodyRead::Whole,
             false => BodyRead::Start,
         };
+        if self.verdict.class == Class::Ok && self.reader.is_whole() {
+            count_body(judge, &self.head, self.reader.allowance.received());
+        }
         if self.is_overruled {
             return Poll::Ready(Ok(()));
         }
@@ -214,6 +220,21 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
         let ending = self.ending(judge);
         self.streamed = judge.body(&self.head, body, ending.as_ref(), &mut self.verdict)?;
         Poll::Ready(Ok(()))
+    }
+
+    /// Returns an error once the body is no longer worth waiting for.
+    fn poll_give_up(
+        &mut self,
+        judge: &Judge,
+        timeout: &mut Timeout,
+        cx: &mut Context<'_>,
+    ) -> Poll<Error> {
+        let timed_out = timeout.poll(&judge.attempt, judge.rules().timeout, cx);
+        if timed_out.is_ready() || self.verdict.class != Class::Ok {
+            return timed_out;
+        }
+        let bytes = self.reader.allowance.received();
+        self.slow_body.poll(judge, &self.head, bytes, cx)
     }
 
     fn ending(&self, judge: &Judge) -> Option<Ending> {
@@ -279,7 +300,10 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
         } else if judged.scope == Scope::Request {
             judged.clone()
         } else {
-            Verdict::transport(format!("the body failed: {}", judged.rule()))
+            Verdict {
+                defect: judged.defect.filter(|it| *it == Defect::TimedOut),
+                ..Verdict::transport(format!("the body failed: {}", judged.rule()))
+            }
         };
         error.rejudged(verdict.with_status(self.head.status))
     }

@@ -7,10 +7,12 @@ use http::{
     header::{CONTENT_ENCODING, CONTENT_TYPE, LOCATION},
     response::Parts,
 };
+use tokio::time::Instant;
 
 use super::{
     ending::{Ending, LOOKS_CUT_SHORT, end_in_the_same_place},
     history::Origin,
+    hosts::Learned,
     page::Page,
     rulebook::{ChosenRules, Rulebook},
     rules::{RuleValues, StreamedRules},
@@ -18,6 +20,7 @@ use super::{
 };
 use crate::{
     Attempt, Class, Error, Scope, Verdict,
+    attempt::Exit,
     text::charset,
     util::framing::{is_whole_range, names_no_coding},
     verdict::{BY_STATUS_RULE, Defect, Disposition},
@@ -33,11 +36,22 @@ pub(super) struct Judge {
     pub(super) method: Method,
     pub(super) has_range: bool,
     pub(super) is_plain: bool,
+    pub(super) called_at: Instant,
 }
 
 impl Judge {
     pub(super) fn rules(&self) -> &RuleValues {
         &self.chosen.settings
+    }
+
+    pub(super) fn with_host<R>(&self, act: impl FnOnce(&mut Learned) -> R) -> R {
+        self.rulebook.hosts.with(&self.chosen.host, act)
+    }
+
+    /// The exit of a response, if the request could be sent again from another.
+    pub(super) fn replaceable_exit(&self, head: &Parts) -> Option<Exit> {
+        let exit = self.attempt.exit_of(&head.extensions)?;
+        (exit.is_replaceable() && self.attempt.facts().can_be_repeated).then_some(exit)
     }
 
     fn signatures(&self, rules: &RuleValues) -> Option<&Signatures> {

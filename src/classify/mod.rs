@@ -43,6 +43,10 @@
 //! such body ends like that, HTML or JSON that is visibly unfinished is Transient, unless the attempt
 //! before ended in the same place. The body of a redirect is never judged, and cannot fail it.
 //!
+//! A body that arrives at under a quarter of its host's usual speed is fetched again from another
+//! exit, if the request is safe to repeat and its lease is rotating or pooled. That happens once for a
+//! request, and to at most a tenth of a host's.
+//!
 //! # The timeout
 //!
 //! An attempt that has no verdict after [`Rules::timeout`] is Transient. The clock starts when
@@ -54,6 +58,7 @@ mod body;
 mod ending;
 mod future;
 mod history;
+mod hosts;
 mod html;
 mod judge;
 mod matching;
@@ -62,6 +67,8 @@ mod rulebook;
 mod rules;
 mod service;
 mod signature;
+mod slow_body;
+mod speeds;
 mod timeout;
 
 #[cfg(feature = "dead-letter")]

@@ -6,6 +6,7 @@ use http::Request;
 use parking_lot::RwLock;
 
 use super::{
+    hosts::Hosts,
     rules::{RuleValues, Rules},
     signature::{Signature, Signatures, built_in},
 };
@@ -38,6 +39,7 @@ pub(crate) struct Rulebook {
     pub(crate) rules: RwLock<PerHost<RuleValues>>,
     pub(super) signatures: Result<Signatures, String>,
     pub(super) warned_of_encoding: AtomicBool,
+    pub(super) hosts: Hosts,
 }
 
 crate::util::opaque_debug!(Rulebook);
@@ -58,6 +60,7 @@ impl From<&LayerConfig<Options>> for Rulebook {
                 None => Signatures::new(signatures),
             },
             warned_of_encoding: AtomicBool::new(false),
+            hosts: Hosts::default(),
         }
     }
 }

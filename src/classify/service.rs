@@ -5,6 +5,7 @@ use std::{
 
 use http::{Request, Response};
 use http_body::Body;
+use tokio::time::Instant;
 use tower_layer::Layer;
 use tower_service::Service;
 
@@ -94,6 +95,7 @@ where
             chosen,
             has_range,
             is_plain: is_plain(&request),
+            called_at: Instant::now(),
             attempt: Attempt::at(Stage::Classify, &mut request),
             method: request.method().clone(),
         };

@@ -11,6 +11,7 @@ use crate::{
     Attempt, Error,
     attempt::Phase,
     util::time::{Timer, later},
+    verdict::Defect,
 };
 
 /// It starts when the attempt first has to wait, and is paused while the request is queued.
@@ -51,7 +52,8 @@ impl Timeout {
         attempt.timing(|timing| timing.has_timed_out = true);
         let allowed = Duration::from_millis((term.ends - term.starts).as_millis() as u64);
         tracing::debug!(target: "tower_egress", ?phase, ?allowed, "the attempt timed out");
-        let verdict = phase.verdict(&format!("timed out after {allowed:?}"));
+        let mut verdict = phase.verdict(&format!("timed out after {allowed:?}"));
+        verdict.defect = (phase == Phase::Sent).then_some(Defect::TimedOut);
         Poll::Ready(Error::judged(verdict))
     }
 
@@ -63,6 +65,7 @@ impl Timeout {
             starts += now - queued_at;
         }
         self.queued_at = is_queued.then_some(now);
+        attempt.timing(|timing| timing.timeout = Some(timeout));
         let ends = later(starts, time_allowed(attempt, timeout, starts));
         *self.term.insert(Term { starts, ends })
     }

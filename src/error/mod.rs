@@ -37,11 +37,19 @@ struct Inner {
     body: Bytes,
     bill: Option<Bill>,
     retry_at: Option<Instant>,
-    /// Where refused requests take turns to try again. It closes when all of them may go.
-    turns: Option<Arc<Semaphore>>,
+    outage: Option<Outage>,
     /// Whether the request is in a dead-letter queue, or why it is not.
     parked: Option<Result<(), String>>,
     source: Option<BoxError>,
+}
+
+/// The state of the open route that has refused a request.
+#[derive(Clone)]
+pub(crate) struct Outage {
+    /// Where refused requests take turns to try again. It closes when all of them may go.
+    pub(crate) turns: Arc<Semaphore>,
+    /// For how long nothing had passed.
+    pub(crate) lasted: Duration,
 }
 
 impl Error {
@@ -62,7 +70,7 @@ impl Error {
                 phrase: inner.phrase.clone(),
                 body: inner.body.clone(),
                 bill: inner.bill.clone(),
-                turns: inner.turns.clone(),
+                outage: inner.outage.clone(),
                 parked: inner.parked.clone(),
                 source: None,
                 ..**inner
@@ -217,7 +225,7 @@ impl Error {
             phrase: None,
             body: Bytes::new(),
             bill: None,
-            turns: None,
+            outage: None,
             parked: None,
             source: None,
         }))
@@ -305,10 +313,15 @@ impl Error {
         self
     }
 
-    /// Makes those who wait on [`Self::next_turn`] take turns, until `turns` is closed.
-    pub(crate) fn with_turns(mut self, turns: Arc<Semaphore>) -> Self {
-        self.0.turns = Some(turns);
+    pub(crate) fn with_outage(mut self, outage: Outage) -> Self {
+        self.0.outage = Some(outage);
         self
+    }
+
+    /// For how long nothing had passed on the route that refused the request.
+    pub(crate) fn outage_length(&self) -> Duration {
+        let outage = self.0.outage.as_ref();
+        outage.map_or(Duration::ZERO, |outage| outage.lasted)
     }
 
     /// When the request is worth sending again, if the site or a layer said.
@@ -318,8 +331,8 @@ impl Error {
 
     /// Waits until a request that was refused may try again.
     pub(crate) async fn next_turn(&self) {
-        let _turn = match &self.0.turns {
-            Some(turns) => match turns.acquire().await {
+        let _turn = match &self.0.outage {
+            Some(outage) => match outage.turns.acquire().await {
                 Ok(turn) => Some(turn),
                 Err(_closed) => return,
             },

@@ -144,6 +144,21 @@ impl Exit {
         matches!(&self.kind, Kind::Pooled(member) if member.is_on_trial())
     }
 
+    /// Whether another attempt can have another exit, at no cost to the caller's identity.
+    pub(crate) fn is_replaceable(&self) -> bool {
+        !matches!(self.kind, Kind::Sticky(_))
+    }
+
+    /// Whether this attempt is certainly its first. A sticky session's name may have been used by
+    /// another process.
+    pub(crate) fn is_new(&self) -> bool {
+        match &self.kind {
+            Kind::Rotating => true,
+            Kind::Sticky(_) => false,
+            Kind::Pooled(member) => member.uses() <= 1,
+        }
+    }
+
     pub(crate) fn state(&self) -> Option<&Arc<ExitState>> {
         match &self.kind {
             Kind::Rotating => None,

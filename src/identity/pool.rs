@@ -277,6 +277,10 @@ impl Member {
         record.used = Instant::now();
     }
 
+    pub(super) fn uses(&self) -> u32 {
+        self.record.lock().uses
+    }
+
     fn is_warm(&self, now: Instant) -> bool {
         now.saturating_duration_since(self.record.lock().used) < WARM_FOR
     }

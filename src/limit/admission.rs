@@ -21,9 +21,9 @@ use super::{
     window::{Lane, LaneKind},
 };
 use crate::{
-    Attempt, Error, ErrorKind, Lease, Party, Priority, Scope, Verdict,
+    Attempt, Class, Error, ErrorKind, Lease, Party, Priority, Scope, Verdict,
     attempt::{
-        Observer, Phase,
+        Exit, Observer, Phase, Refusal, Timing,
         gate::{Checker, Checkpoint, MAX_IDLE, SendGate},
         marks::QueueWatch,
     },
@@ -33,8 +33,9 @@ use crate::{
     util::{
         BoxFuture,
         host::{Host, is_plain},
+        time::seconds,
     },
-    verdict::quota::Quota,
+    verdict::{Disposition, quota::Quota},
 };
 
 /// What a request tells the limiter.
@@ -107,7 +108,11 @@ pub(super) async fn admit(
         let join = |QueueWatch(it): &_| it.join(request.named_host.as_str(), &request.country);
         counted = request.watch.as_ref().map(join);
     };
-    let (passage, pick) = Waiter::arrive(&host, arrival, &mut count).wait().await?;
+    let waited = Waiter::arrive(&host, arrival, &mut count).wait().await;
+    let (passage, pick) = waited.map_err(|mut error| {
+        host.advise(error.verdict_mut());
+        error
+    })?;
     let admission = Arc::new(Admission {
         host,
         arrival,
@@ -283,10 +288,10 @@ impl SendGate for Admission {
     }
 
     fn suspects_limit(self: Arc<Self>, verdict: &Verdict) -> BoxFuture<bool> {
-        let outcome = outcome::for_controller(verdict);
+        let refusal = outcome::refusal_of(verdict);
         let ticket = self.state.lock().ticket;
         Box::pin(async move {
-            let (Some(Outcome::Refused(refusal)), Some(ticket)) = (outcome, ticket) else {
+            let (Some(refusal), Some(ticket)) = (refusal, ticket) else {
                 return false;
             };
             // If Redis is unavailable, this worker's own controller decides.
@@ -318,13 +323,21 @@ impl Admitted {
         let held = admission.with_slot(|slot| (slot.ticket, slot.grant.is_some()));
         let (ticket, is_shared) = held.unwrap_or_default();
         let instant = Instant::now();
-
+        let exit = attempt.exit();
+        let sent = Sent {
+            ticket,
+            is_shared,
+            is_new_exit: exit.as_ref().is_some_and(Exit::is_new),
+            retried: (attempt.facts().previous.as_ref()).and_then(outcome::refusal_of),
+            timing: attempt.timing(|timing| *timing),
+        };
         let (effect, urgency, report, pause, news) = host.read(|state| {
             let now = state.clock.read(instant);
             let (effect, urgency) = match held {
-                Some(_) => admission.observe(state, verdict, ticket, is_shared),
+                Some(_) => admission.observe(state, verdict, &sent),
                 None => Default::default(),
             };
+            verdict.wait = effect.shorter_wait.map(seconds).or(verdict.wait);
             let report = outcome::for_gate(verdict, quota, effect, &state.limit);
             if report == Report::Unsent {
                 state.lines.detour.got_through(admission.pick);
@@ -358,8 +371,15 @@ impl Admitted {
         news.announce(host.name());
         observers.on_pace(&news.pace);
 
-        let is_refusal = matches!(outcome::for_controller(verdict), Some(Outcome::Refused(_)));
-        if is_refusal && effect.blames_pace {
+        if let Some(exit) = exit.filter(|_| effect.shorter_wait.is_some()) {
+            exit.retire("its address had been told to wait before its first request");
+        }
+        if effect.is_excused {
+            verdict.disposition = Disposition::Excused;
+        }
+        if verdict.disposition == Disposition::Refused {
+            host.advise(verdict);
+        } else if effect.blames_pace && verdict.class != Class::Rate {
             tracing::debug!(target: "tower_egress", host = %host.name(), %verdict, "put down to the pace");
             verdict.scope = Scope::Pace;
             verdict.noise = effect.noise;
@@ -373,14 +393,37 @@ impl Drop for Admitted {
     }
 }
 
+/// How a request that had a slot was sent.
+struct Sent {
+    ticket: Ticket,
+    /// Redis granted the slot.
+    is_shared: bool,
+    is_new_exit: bool,
+    retried: Option<Refusal>,
+    timing: Timing,
+}
+
+impl Sent {
+    /// The share of its timeout that it has waited for the site. That leaves out the dial, if the
+    /// transport says when it wrote.
+    fn delay(&self, now: f64) -> f64 {
+        let Timing {
+            sent_at, timeout, ..
+        } = self.timing;
+        let waited = sent_at.map_or(now - self.ticket.at, |at| at.elapsed().as_secs_f64());
+        timeout.map_or(0.0, |timeout| {
+            (waited / timeout.as_secs_f64()).clamp(0.0, 1.0)
+        })
+    }
+}
+
 impl Admission {
     /// Gives a result to the host's controller. Returns how soon the fleet needs it, if it is shared.
     fn observe(
         &self,
         state: &mut HostState,
         verdict: &Verdict,
-        ticket: Ticket,
-        is_shared: bool,
+        sent: &Sent,
     ) -> (Effect, Option<Urgency>) {
         let Some(outcome) = outcome::for_controller(verdict) else {
             return Default::default();
@@ -389,15 +432,19 @@ impl Admission {
         if !self.concerns_host(state, outcome) {
             return Default::default();
         }
-        let fleet = self.host.fleet().filter(|_| is_shared);
+        let fleet = self.host.fleet().filter(|_| sent.is_shared);
+        let now = fleet.map_or_else(|| state.clock.read(Instant::now()), |fleet| fleet.now());
         let seen = Observation {
-            ticket,
-            now: fleet.map_or_else(|| state.clock.read(Instant::now()), |fleet| fleet.now()),
+            ticket: sent.ticket,
+            now,
             outcome,
             under_way: state.open - 1,
             retries: self.arrival.place.retries,
             others_fail,
             session: verdict.session.map(|session| session.to_u64()),
+            is_new_exit: sent.is_new_exit,
+            retried: sent.retried,
+            delay: sent.delay(now),
         };
         match fleet {
             Some(fleet) => {
@@ -420,7 +467,8 @@ impl Admission {
         // A Rate verdict on a first attempt does not suggest that its part of the queue is broken.
         let is_refusal = matches!(outcome, Outcome::Refused(_));
         let is_retry = self.arrival.place.retries > 0;
-        let is_counted = state.limit.adaptive && (is_refusal || is_retry);
+        let is_counted =
+            state.limit.adaptive && outcome != Outcome::TimedOut && (is_refusal || is_retry);
         let is_sections = is_counted && state.lines.detour.failure(self.pick);
         let is_own = is_refusal && (state.failing_routes.failure(&self.route) || is_sections);
         !is_own

@@ -17,7 +17,7 @@ use super::{
     settings::{GROUP_PREFIX, Limit, LimitValues},
 };
 use crate::{
-    Error, ErrorKind,
+    Error, ErrorKind, Verdict,
     settings::{HostSettings, LayerConfig, LayerState, PerHost, Sibling},
     store::{Entry, Fleet, Retention, Table},
     util::{host::Host, opaque_debug},
@@ -183,6 +183,18 @@ impl HostHandle {
     pub(super) fn refusal(&self, wait: Duration) -> Error {
         let why = format!("{} wants no requests for {} s", self.name(), wait.as_secs());
         Error::local(ErrorKind::Overloaded, why).come_back_in(wait)
+    }
+
+    /// Adds to the reason for a refusal what rate would fit, if the host's quota is spent.
+    pub(super) fn advise(&self, refusal: &mut Verdict) {
+        let fleet_time = self.fleet().filter(|it| it.is_connected()).map(Fleet::now);
+        let advice = self.read(|state| {
+            let now = fleet_time.unwrap_or_else(|| state.clock.read(Instant::now()));
+            state.active_controller().advice(now)
+        });
+        if let Some(advice) = advice {
+            refusal.rule = format!("{}; {advice}", refusal.rule).into();
+        }
     }
 }
 

@@ -5,7 +5,11 @@ use super::{
     pace::{Effect, Outcome},
     settings::LimitValues,
 };
-use crate::{Class, Party, Scope, Verdict, attempt::Refusal, verdict::quota::Quota};
+use crate::{
+    Class, Party, Scope, Verdict,
+    attempt::Refusal,
+    verdict::{Defect, quota::Quota},
+};
 
 /// The seconds that are assumed when a site asks for a wait or states a quota, without saying for
 /// how long.
@@ -13,7 +17,7 @@ const UNSTATED_WAIT: f64 = 1.0;
 /// For how many seconds a host that has answered nothing but Rate is refused.
 const HOPELESS_FOR: f64 = 30.0;
 
-/// Returns `None` for a result that says nothing about the host's limit, such as a timeout.
+/// Returns `None` for a result that says nothing about the host's limit, such as a failed dial.
 pub(super) fn for_controller(verdict: &Verdict) -> Option<Outcome> {
     if verdict.party != Party::Site || verdict.on_trial {
         return None;
@@ -28,12 +32,20 @@ pub(super) fn for_controller(verdict: &Verdict) -> Option<Outcome> {
         }
         (Class::Ok | Class::Terminal, _, Some(_)) => return Some(Outcome::Answered),
         (_, Scope::Request | Scope::Gateway | Scope::None, _) => return None,
+        _ if verdict.defect == Some(Defect::TimedOut) => return Some(Outcome::TimedOut),
         (Class::Identity, ..) => Refusal::Block(status.unwrap_or_default()),
         (Class::Transient, _, Some(status @ 500..)) => Refusal::ServerError(status),
-        (Class::Transient, Scope::Connection, _) if verdict.sent => Refusal::Reset,
+        (Class::Transient, Scope::Connection | Scope::Pace, _) if verdict.sent => Refusal::Reset,
         _ => return None,
     };
     Some(Outcome::Refused(refusal))
+}
+
+pub(super) fn refusal_of(verdict: &Verdict) -> Option<Refusal> {
+    match for_controller(verdict)? {
+        Outcome::Refused(refusal) => Some(refusal),
+        _ => None,
+    }
 }
 
 pub(super) fn for_gate(

@@ -117,7 +117,7 @@ where
                     };
                     *this.request = copy_request(&request, this.copy);
                     let progress = required(this.progress.as_mut())?;
-                    let attempt = progress.start(&mut request);
+                    let attempt = progress.start(&mut request, this.request.is_some());
                     let future = this.inner.call(request);
                     this.state.set(State::Called { future, attempt });
                     continue;

@@ -20,6 +20,9 @@ use crate::{
 const REQUEUE_WAIT: Duration = Duration::from_millis(50);
 const MAX_REQUEUE_WAIT: Duration = Duration::from_secs(1);
 
+/// By default, requests wait for an open route until nothing has passed on it for this long.
+const ROUTE_PATIENCE: Duration = Duration::from_secs(300);
+
 /// A failed attempt.
 pub(super) struct Failure {
     pub(super) error: Error,
@@ -102,8 +105,12 @@ impl Progress {
         }
         match (failure.error.kind(), &self.run) {
             (ErrorKind::RouteUnavailable, _) if failure.has_copy => {
-                let ends = later(Instant::now(), settings.wait_when_open);
-                let ends = *self.route_wait_ends.get_or_insert(ends);
+                let now = Instant::now();
+                let first_refusal = *self.refused_by_route_at.get_or_insert(now);
+                let ends = match settings.wait_when_open {
+                    Some(wait) => later(first_refusal, wait),
+                    None => now + ROUTE_PATIENCE.saturating_sub(failure.error.outage_length()),
+                };
                 Plan::WaitForRoute(self.deadline.map_or(ends, |deadline| deadline.min(ends)))
             }
             (ErrorKind::SessionRetired, Some(run)) => {
@@ -176,9 +183,12 @@ impl Progress {
 
     /// Counts a retry against `max_attempts`, which a flow's steps share, and returns its wait.
     fn next_backoff(&self, verdict: &Verdict, settings: &RetryValues) -> Result<Duration, Reason> {
+        if verdict.is_excused() {
+            return Ok(backoff(settings, verdict, 0, fastrand::f64()));
+        }
         let made = match &self.run {
             Some(run) => run.flow.retries.fetch_add(1, Relaxed),
-            None => self.failures.len().saturating_sub(1) as u32,
+            None => self.counted_failures().saturating_sub(1),
         };
         if made >= settings.max_attempts - 1 {
             return Err(Reason::Attempts);
@@ -198,7 +208,7 @@ impl Progress {
             && verdict.noise == NoiseOdds::Unlikely;
         if verdict.class == Class::Rate
             || is_blameless
-            || verdict.disposition == Disposition::Cured
+            || verdict.needs_no_wait()
             || verdict.on_trial
         {
             return true;
@@ -269,7 +279,7 @@ const MAX_DOUBLINGS: u32 = 100;
 
 /// The wait before retry number `retry`, from 0. `random` is uniform between 0 and 1.
 fn backoff(settings: &RetryValues, verdict: &Verdict, retry: u32, random: f64) -> Duration {
-    if verdict.disposition == Disposition::Cured {
+    if verdict.needs_no_wait() {
         return Duration::ZERO;
     }
     if let Some(asked) = verdict.wait {
@@ -278,7 +288,8 @@ fn backoff(settings: &RetryValues, verdict: &Verdict, retry: u32, random: f64) -
         return seconds(asked + random * jitter);
     }
     let mut doublings = retry.min(MAX_DOUBLINGS);
-    if verdict.class == Class::Rate || verdict.scope == Scope::Pace {
+    let is_pace = verdict.scope == Scope::Pace && verdict.noise == NoiseOdds::Unlikely;
+    if verdict.class == Class::Rate || is_pace {
         doublings += 1;
     }
     let ceiling = settings.backoff.as_secs_f64() * 2_f64.powf(doublings.into());

@@ -40,8 +40,8 @@ pub(super) struct Progress {
     /// When the first hop arrived, if this is a later one.
     first_hop: Option<Instant>,
     pub(super) deadline: Option<Instant>,
-    /// When it stops waiting for an open route. Set at the first refusal.
-    pub(super) route_wait_ends: Option<Instant>,
+    /// When an open route first refused it.
+    pub(super) refused_by_route_at: Option<Instant>,
     /// The verdict of each attempt that has failed.
     pub(super) failures: Vec<Verdict>,
     /// How many times the gateway could not take the request.
@@ -95,7 +95,7 @@ impl Progress {
             began,
             first_hop,
             deadline: chain.map_or(deadline, |chain| chain.share_deadline(deadline)),
-            route_wait_ends: None,
+            refused_by_route_at: None,
             failures: chain.map(Chain::failures).unwrap_or_default(),
             requeues: 0,
             resends: 0,
@@ -104,8 +104,13 @@ impl Progress {
         })
     }
 
-    /// Makes `request` the next attempt.
-    pub(super) fn start<B>(&self, request: &mut Request<B>) -> Attempt {
+    /// How many of its failures count towards `max_attempts`.
+    pub(super) fn counted_failures(&self) -> u32 {
+        self.failures.iter().filter(|it| !it.is_excused()).count() as u32
+    }
+
+    /// Makes `request` the next attempt. `has_copy` says whether it could be sent again.
+    pub(super) fn start<B>(&self, request: &mut Request<B>, has_copy: bool) -> Attempt {
         let settings = &self.settings;
         let mut retirement = Retirement {
             blocks: settings.blocks_to_retire,
@@ -115,7 +120,7 @@ impl Progress {
         let mut resumed = !self.failures.is_empty()
             || self.requeues > 0
             || self.resends > 0
-            || self.route_wait_ends.is_some()
+            || self.refused_by_route_at.is_some()
             || self.first_hop.is_some();
         let bad_certificates = self.failures.iter().filter(|it| it.has_bad_certificate());
         let mut bad_certificates = bad_certificates.count() as u32;
@@ -138,9 +143,15 @@ impl Progress {
             unfinished: self.failures.iter().rev().find_map(|it| it.unfinished()),
             arrival: Some(arrival),
             resumed,
+            previous: self.failures.last().cloned(),
             cause: self.failures.last().map(Verdict::class).or(restart),
             time_allowed: self.deadline.map(|end| self.began..end),
             can_be_retried: true,
+            can_be_repeated: has_copy
+                && self.repeatable
+                && !self.canary
+                && self.run.is_none()
+                && settings.max_attempts > 1,
             retirement,
             bill: Some(self.bill.clone()),
         };
@@ -201,7 +212,7 @@ impl Progress {
         }
         // An exit is retired only if another attempt will follow.
         let is_safe = self.repeatable || !error.verdict().may_have_been_applied();
-        if is_safe && !self.canary && attempt.number() < self.settings.max_attempts {
+        if is_safe && !self.canary && self.counted_failures() + 1 < self.settings.max_attempts {
             try_another_exit(error, attempt);
         }
     }

@@ -20,9 +20,6 @@ settings! {
         /// How long all attempts and waits together may take, time in queues included.
         /// The default, `Duration::MAX`, sets no bound.
         deadline: Duration = Duration::MAX,
-        /// How long a request may wait for a route that is open. Waiting spends no attempt.
-        /// The default is zero.
-        wait_when_open: Duration = Duration::ZERO,
         /// Transient retries that each first attempt earns. The default is 0.1.
         transient_budget: f64 = 0.1,
         /// Identity retries that each first attempt earns. The default is 0.3, since it is normal
@@ -44,6 +41,20 @@ settings! {
         /// Whether the site's Terminal statuses, such as 404, are returned as responses and not
         /// as errors. Off by default.
         terminal_as_response: bool = false,
+    }
+    manual {
+        wait_when_open: Option<Duration>,
+    }
+}
+
+impl Retries {
+    /// How long a request may wait for a route that is open. Waiting spends no attempt.
+    ///
+    /// By default, requests wait until nothing has passed on the route for 5 minutes, and after that
+    /// they fail at once.
+    pub fn wait_when_open(mut self, wait_when_open: Duration) -> Self {
+        self.wait_when_open = Some(Some(wait_when_open));
+        self
     }
 }
 

@@ -61,6 +61,11 @@ pub(crate) enum Disposition {
     /// It is an attempt, but its cause is gone, as when the password has changed. The retry needs no
     /// backoff or budget.
     Cured,
+    /// It is an attempt, but any request would have failed, so it does not count towards
+    /// `max_attempts`. The layer that says so bounds how often it does.
+    Excused,
+    /// As `Excused`, but the attempt might have served, and another exit is asked at once.
+    Refetch,
     /// The site has said that it did not process the request, as HTTP/2 can. It is an attempt unless
     /// it becomes `Resend`.
     Unprocessed,
@@ -81,6 +86,8 @@ pub(crate) enum Defect {
     /// Something on an HTTP/2 connection could not, which may have been another request's reply.
     #[cfg_attr(not(feature = "hyper"), allow(dead_code))]
     UnreadableConnection,
+    /// The request was sent, and the reply did not come in time.
+    TimedOut,
     /// The body ended with its connection, and looks cut short.
     Unfinished(Unfinished),
 }
@@ -300,8 +307,21 @@ impl Verdict {
 
     /// Whether it counts as an attempt.
     pub(crate) fn is_attempt(&self) -> bool {
-        use Disposition::{Counted, Cured, Unprocessed};
-        matches!(self.disposition, Counted | Cured | Unprocessed)
+        use Disposition::{Refused, Requeue, Resend};
+        !matches!(self.disposition, Resend | Requeue | Refused)
+    }
+
+    /// Whether it is an attempt that does not count towards `max_attempts`.
+    pub(crate) fn is_excused(&self) -> bool {
+        matches!(
+            self.disposition,
+            Disposition::Excused | Disposition::Refetch
+        )
+    }
+
+    /// Whether its retry needs no backoff or budget.
+    pub(crate) fn needs_no_wait(&self) -> bool {
+        matches!(self.disposition, Disposition::Cured | Disposition::Refetch)
     }
 
     pub(crate) fn is_buffered(&self) -> bool {
@@ -359,7 +379,7 @@ impl Verdict {
         self.class == Class::Transient
             && self.party == Party::Site
             && self.status.is_none()
-            && self.defect.is_none()
+            && matches!(self.defect, None | Some(Defect::TimedOut))
     }
 }
 

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use tower::{Layer, ServiceBuilder, ServiceExt, service_fn, util::BoxCloneService};
 use tower_egress::*;
 
-use crate::site::{Arrival, Rule};
+use crate::site::{Arrival, Rule, on_paused_clock};
 
 pub const SEEDS: std::ops::Range<u64> = 0..8;
 
@@ -114,10 +114,7 @@ impl Crawl {
 
     /// The site applies its rules in order, and the first that refuses a request answers it.
     pub fn run(&self, rules: impl IntoIterator<Item = (Rule, Refusal)>) -> Tally {
-        fastrand::seed(self.seed);
-        let mut runtime = tokio::runtime::Builder::new_current_thread();
-        let runtime = runtime.enable_time().start_paused(true).build().unwrap();
-        runtime.block_on(async {
+        on_paused_clock(self.seed, async {
             let world = Arc::new(World {
                 crawl: self.clone(),
                 start: Instant::now(),
@@ -125,7 +122,7 @@ impl Crawl {
                 dice: Mutex::new(Rng::with_seed(!self.seed)),
                 tally: Mutex::default(),
             });
-            let _log = std::env::var_os("PACE_LOG").map(|_| log(self.seed, world.start));
+
             self.start_work(&world);
             sleep(self.seconds).await;
             std::mem::take(&mut *world.tally.lock())
@@ -260,20 +257,6 @@ impl World {
     fn now(&self) -> f64 {
         self.start.elapsed().as_secs_f64()
     }
-}
-
-/// Prints this thread's events, each with its seed and its simulated time.
-fn log(seed: u64, start: Instant) -> tracing::subscriber::DefaultGuard {
-    let writer = move || {
-        eprint!("seed {seed} {:.2}", start.elapsed().as_secs_f64());
-        io::stderr()
-    };
-    let subscriber = tracing_subscriber::fmt()
-        .with_max_level(tracing::Level::DEBUG)
-        .with_ansi(false)
-        .without_time()
-        .with_writer(writer);
-    tracing::subscriber::set_default(subscriber.finish())
 }
 
 async fn sleep(seconds: f64) {

@@ -10,3 +10,5 @@ mod recovery;
 mod silent;
 mod site;
 mod stated;
+mod troubled;
+mod troubled_site;

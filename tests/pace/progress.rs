@@ -15,7 +15,7 @@ use tower_egress::{
     *,
 };
 
-use crate::{crawl::Refusal, random_sites::spread, site::*};
+use crate::{crawl::Refusal, site::*};
 
 const HOURS: f64 = 2.0;
 /// Bounds the cost of a fast site. Its callers then pause, so that the run still lasts for hours.
@@ -136,13 +136,6 @@ async fn crawl(name: &str, rules: Vec<(Rule, Refusal)>, latency: f64, callers: u
             host.queued()
         );
     }
-}
-
-fn on_paused_clock(seed: u64, work: impl Future<Output = ()>) {
-    fastrand::seed(seed);
-    let mut runtime = tokio::runtime::Builder::new_current_thread();
-    let runtime = runtime.enable_time().start_paused(true).build().unwrap();
-    runtime.block_on(work);
 }
 
 fn with_a_thousand_waiting(latency: f64, rules: impl Fn() -> Vec<(Rule, Refusal)>) {

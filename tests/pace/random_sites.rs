@@ -10,11 +10,6 @@ use crate::{
 /// Sets the first seed, to draw other sites.
 const FIRST_SEED: &str = "PACE_SEED";
 
-/// Between `low` and `high`, with each doubling as likely as any other.
-pub fn spread(dice: &mut Rng, low: f64, high: f64) -> f64 {
-    low * (high / low).powf(dice.f64())
-}
-
 /// A limit that the crawl could exceed, what it is called, and the pages a second that it allows.
 fn draw_limit(dice: &mut Rng, crawl: &Crawl) -> (Rule, String, f64) {
     let rate = (crawl.unpaced() / spread(dice, 1.5, 20.0)).clamp(1.0, 60.0);

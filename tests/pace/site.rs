@@ -1,8 +1,9 @@
-//! Models of how sites limit their clients.
+//! Models of how sites limit their clients, and the clock that they run on.
 
 use std::collections::VecDeque;
 
 use fastrand::Rng;
+use tokio::time::Instant;
 
 /// A request as a site sees it.
 #[derive(Clone, Copy)]
@@ -101,4 +102,34 @@ pub fn during(start: f64, end: f64, mut rule: Rule) -> Rule {
         }
         Ok(())
     })
+}
+
+/// Between `low` and `high`, with each doubling as likely as any other.
+pub fn spread(dice: &mut Rng, low: f64, high: f64) -> f64 {
+    low * (high / low).powf(dice.f64())
+}
+
+pub fn on_paused_clock<T>(seed: u64, work: impl Future<Output = T>) -> T {
+    fastrand::seed(seed);
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.enable_time().start_paused(true).build().unwrap();
+    runtime.block_on(async {
+        let _log = std::env::var_os("PACE_LOG").map(|_| log(seed));
+        work.await
+    })
+}
+
+/// Prints this thread's events, each with its seed and its simulated time.
+fn log(seed: u64) -> tracing::subscriber::DefaultGuard {
+    let start = Instant::now();
+    let writer = move || {
+        eprint!("seed {seed} {:.2}", start.elapsed().as_secs_f64());
+        std::io::stderr()
+    };
+    let subscriber = tracing_subscriber::fmt()
+        .with_max_level(tracing::Level::DEBUG)
+        .with_ansi(false)
+        .without_time()
+        .with_writer(writer);
+    tracing::subscriber::set_default(subscriber.finish())
 }

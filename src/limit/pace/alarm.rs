@@ -10,7 +10,7 @@ const MEMORY: usize = 64;
 /// The least noise that is assumed, so that two stray refusals do not raise an alarm.
 const LEAST_NOISE: f64 = 0.01;
 /// A share this near to the noise is not worth slowing down for.
-const LEAST_EXCESS: f64 = 0.05;
+pub(super) const LEAST_EXCESS: f64 = 0.05;
 /// One bad exit can explain all of its own concurrent refusals. An alarm needs this many others.
 const INDEPENDENT_REFUSALS: usize = 2;
 

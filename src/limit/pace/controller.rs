@@ -2,7 +2,10 @@
 
 use super::{
     experiment::{Context, Experiment, Finding, Mode},
+    long_wait::{LongWait, PAUSE_BEFORE_PROBE},
     observation::{Observation, Outcome, Signal},
+    overload::Overload,
+    quota_window::QuotaWindow,
     rate::RateSearch,
     stated::Stated,
     traffic::Traffic,
@@ -35,6 +38,9 @@ pub(in crate::limit) struct Controller {
     stated: Stated,
     /// `None` until the first refusal that does not say 429.
     experiment: Option<Box<Experiment>>,
+    overload: Overload,
+    long_wait: LongWait,
+    quota_window: QuotaWindow,
     has_answered: bool,
     /// Answers since the last refusal that did not say 429.
     answers_since_refusal: u32,
@@ -54,6 +60,11 @@ pub(in crate::limit) struct Effect {
     pub(in crate::limit) noise: NoiseOdds,
     /// It slowed the host, for this refusal.
     pub(in crate::limit) slowed_for: Option<Refusal>,
+    /// The wait that it asked for may be only its exit's, so the host is paused for these seconds
+    /// instead.
+    pub(in crate::limit) shorter_wait: Option<f64>,
+    /// The host's quota is spent, so any request would have been refused.
+    pub(in crate::limit) is_excused: bool,
     /// The host has answered nothing but Rate for too long.
     pub(in crate::limit) is_hopeless: bool,
 }
@@ -61,17 +72,30 @@ pub(in crate::limit) struct Effect {
 impl Controller {
     pub(in crate::limit) fn allowance(&self) -> Allowance {
         let rate = self.search.pace();
-        match &self.experiment {
+        let allowance = match &self.experiment {
             Some(experiment) => experiment.allowance(rate),
             None => Allowance { rate, slots: None },
+        };
+        let probe = self.long_wait.is_probing().then_some(1);
+        let slots = [allowance.slots, self.overload.slots(), probe];
+        Allowance {
+            slots: slots.into_iter().flatten().min(),
+            ..allowance
         }
+    }
+
+    /// What the user can do about a quota that is spent.
+    pub(in crate::limit) fn advice(&self, now: f64) -> Option<String> {
+        self.quota_window.advice(self.only_rate_since?, now)
     }
 
     /// The limit that the site has been found to have.
     pub(in crate::limit) fn learned(&self) -> Option<LearnedLimit> {
+        let refused_above = self.experiment.as_ref().and_then(|it| it.concurrency());
+        let limits = [refused_above, self.overload.concurrency()];
         let limit = LearnedLimit {
             rate: self.confirmed_rate,
-            concurrency: self.experiment.as_ref().and_then(|it| it.concurrency()),
+            concurrency: limits.into_iter().flatten().min(),
             refusal: self.cause?,
         };
         (limit.rate.is_some() || limit.concurrency.is_some()).then_some(limit)
@@ -137,12 +161,14 @@ impl Controller {
         *self = Self {
             has_answered: self.has_answered,
             only_rate_since: self.only_rate_since,
+            quota_window: self.quota_window,
             ..Self::default()
         };
     }
 
     fn answer(&mut self, seen: &Observation, limit: &LimitValues) -> Effect {
-        let mut effect = Effect::default();
+        self.long_wait.answer(seen);
+        let mut effect = self.count_delay(seen, limit);
         if let Some(experiment) = &mut self.experiment {
             let was_holding = experiment.is_holding();
             let context = Context {
@@ -150,7 +176,8 @@ impl Controller {
                 search: &mut self.search,
                 traffic: &self.traffic,
             };
-            effect.slowed_for = experiment.answer(context, limit.concurrency);
+            effect.slowed_for =
+                (experiment.answer(context, limit.concurrency)).or(effect.slowed_for);
             if was_holding {
                 return effect;
             }
@@ -164,11 +191,32 @@ impl Controller {
         effect
     }
 
-    fn slow_down(&mut self, seen: &Observation, status: u16, wait: f64) -> Effect {
+    fn count_delay(&mut self, seen: &Observation, limit: &LimitValues) -> Effect {
+        let was_cut = self.overload.count(seen, limit.concurrency);
+        Effect {
+            blames_pace: seen.outcome == Outcome::TimedOut && self.overload.explains(seen),
+            slowed_for: was_cut.then_some(Refusal::Timeout),
+            ..Effect::default()
+        }
+    }
+
+    fn slow_down(&mut self, seen: &Observation, status: u16, wait: f64, max_pause: f64) -> Effect {
+        if self.long_wait.doubts(seen, wait) {
+            return Effect {
+                shorter_wait: Some(PAUSE_BEFORE_PROBE),
+                ..Effect::default()
+            };
+        }
+        let wait = wait.min(max_pause);
         let stepped = (self.stated).refusal(seen, wait, &mut self.search, &self.traffic);
+        // The host was refusing everything when the request was sent, and has done so since.
+        let is_spent = |since: f64| since < seen.ticket.at && seen.now - since < max_pause;
         Effect {
             blames_pace: true,
             slowed_for: stepped.then_some(Refusal::Rate(status)),
+            is_excused: wait == 0.0
+                && self.has_answered
+                && self.only_rate_since.is_some_and(is_spent),
             ..Effect::default()
         }
     }
@@ -222,11 +270,12 @@ impl Machine for Controller {
     fn apply(&mut self, seen: &Observation, limit: &LimitValues) -> Effect {
         let max_pause = limit.max_pause.as_secs_f64();
         let is_rate = matches!(seen.outcome, Outcome::SlowDown { .. });
+        self.quota_window.count(seen, self.only_rate_since);
         self.only_rate_since = is_rate.then(|| self.only_rate_since.unwrap_or(seen.now));
         self.has_answered |= seen.outcome == Outcome::Answered;
         self.answers_since_refusal = match seen.outcome {
             Outcome::Answered => self.answers_since_refusal.saturating_add(1),
-            Outcome::SlowDown { .. } => self.answers_since_refusal,
+            Outcome::SlowDown { .. } | Outcome::TimedOut => self.answers_since_refusal,
             Outcome::Refused(_) => 0,
         };
 
@@ -240,9 +289,8 @@ impl Machine for Controller {
             self.search.follow(seen.ticket);
             effect = match seen.outcome {
                 Outcome::Answered => self.answer(seen, limit),
-                Outcome::SlowDown { status, wait } => {
-                    self.slow_down(seen, status, wait.min(max_pause))
-                }
+                Outcome::SlowDown { status, wait } => self.slow_down(seen, status, wait, max_pause),
+                Outcome::TimedOut => self.count_delay(seen, limit),
                 Outcome::Refused(refusal) => self.refusal(seen, refusal),
             };
             self.conclude(effect);
@@ -319,12 +367,22 @@ mod tests {
 
         use crate::store::Stored;
 
+        /// Fields may have been added since.
+        fn assert_has_all(now: &Value, stored: &Value) {
+            let Value::Object(fields) = stored else {
+                return assert_eq!(now, stored);
+            };
+            for (name, field) in fields {
+                assert_has_all(&now[name], field);
+            }
+        }
+
         let fixture = include_str!("../../../tests/fixtures/pace-v1.json");
         let mut fixture: Value = serde_json::from_str(fixture).unwrap();
         let controller = Controller::decode(&fixture.encode()).unwrap();
         // This field is no longer read or written.
         fixture.as_object_mut().unwrap().remove("inherited_step");
-        assert_eq!(serde_json::to_value(&controller).unwrap(), fixture);
+        assert_has_all(&serde_json::to_value(&controller).unwrap(), &fixture);
         let conclusion = controller.learned().unwrap().to_string();
         assert_eq!(
             conclusion,

@@ -6,8 +6,10 @@
 //! expected, the steps are undone.
 
 use super::{
+    alarm::LEAST_EXCESS,
     calibration::Calibration,
     cold_start::ColdStart,
+    noise::Tally,
     observation::{Observation, Signal},
     rate::{Confidence, Measure, RateSearch, SHORTEST_MEASURE},
     silence::Silence,
@@ -22,8 +24,6 @@ use crate::{
     verdict::NoiseOdds,
 };
 
-/// A request that has already failed this many times is likelier a broken URL than a sign of a limit.
-const BROKEN_URL_RETRIES: u32 = 2;
 /// How many refusals in a row count as a silence during a calibration, when the noise is unknown.
 const CALIBRATION_SILENCE: usize = 6;
 /// A measurement counts as falling if it is under this share of the last. Twice in a row suggests
@@ -76,6 +76,8 @@ pub(super) struct Experiment {
     fell: bool,
     /// The most that a step has measured since the last calibration.
     highest_measure: f64,
+    /// The noise that the last step allowed for, unless the step has been undone.
+    noise_at_step: Option<f64>,
     /// What the host was last slowed for, while that is in force.
     cause: Option<Refusal>,
     /// Requests that were sent before this time say nothing about the present allowance.
@@ -196,6 +198,8 @@ impl Experiment {
             return None;
         }
         self.answered = true;
+        self.count_for_urls(None, seen);
+        self.undo_steps_for_urls(&mut context);
         self.count(None, &mut context);
         if let Some(slots) = &mut self.slots {
             slots.answer(seen.ticket.at, seen.now);
@@ -206,7 +210,8 @@ impl Experiment {
         }
 
         let is_due = seen.now >= self.calibrated_at + CALIBRATION_LIFETIME;
-        if is_due && self.is_noisy() && self.calibration.is_none() {
+        let may_hide_limit = self.watches.iter().any(|it| it.noise.rests_on_calibration());
+        if is_due && may_hide_limit && self.calibration.is_none() {
             self.calibration = Some(Calibration::new(context.traffic.rate(), seen.now));
         }
         None
@@ -238,9 +243,10 @@ impl Experiment {
             return Finding::pace_if(self.is_slowed_for(signal));
         }
 
+        self.count_for_urls(Some(signal), seen);
         let is_noisy = self.watch(signal).noise.is_high();
-        let is_broken_url = seen.retries >= BROKEN_URL_RETRIES && self.answered && !is_noisy;
-        if !is_broken_url {
+        // While others are answered, a retry's refusal may be its URL's, and so is no new evidence.
+        if seen.retried.is_none() || !(self.answered || is_noisy) {
             self.watch(signal).refusals.push(seen, by_sticky_exit);
             if self.is_silence(signal) {
                 self.begin_silence(signal, seen.now);
@@ -284,15 +290,43 @@ impl Experiment {
         Some(refusal)
     }
 
+    /// Counts a fresh result towards the share of broken URLs. It is a refusal if it has a signal.
+    fn count_for_urls(&mut self, signal: Option<Signal>, seen: &Observation) {
+        let retried = seen.retried.map(Signal::of);
+        for (index, watch) in self.watches.iter_mut().enumerate() {
+            let is_watched = |signal: Signal| signal as usize == index;
+            let urls = &mut watch.noise.broken_urls;
+            match retried {
+                None => urls.first_attempt(signal.is_some_and(is_watched)),
+                Some(before) if is_watched(before) && signal.is_none_or(is_watched) => {
+                    urls.retry(signal.is_some());
+                }
+                Some(_) => {}
+            }
+        }
+    }
+
+    /// Undoes the steps, if many more URLs have proved broken since the last one.
+    fn undo_steps_for_urls(&mut self, context: &mut Context<'_>) {
+        let (Some(cause), Some(known)) = (self.cause, self.noise_at_step) else {
+            return;
+        };
+        let (broken, _) = self.watch(Signal::of(cause)).noise.broken_urls.estimate();
+        if broken >= known + LEAST_EXCESS {
+            self.noise_at_step = None;
+            self.end_calibration(true, context);
+        }
+    }
+
     /// Counts a fresh result towards the noise and the levels. It is a refusal if it has a signal.
     fn count(&mut self, signal: Option<Signal>, context: &mut Context<'_>) {
         let seen = context.seen;
+        if seen.retried.is_some() {
+return;
+        }
         if let Some(calibration) = &mut self.calibration {
             if let Some(tallies) = calibration.count(seen, signal) {
-                let mut found_more = false;
-                for (watch, tally) in self.watches.iter_mut().zip(tallies) {
-                    found_more |= watch.noise.calibrate(tally);
-                }
+                let found_more = self.calibrate(tallies);
                 self.end_calibration(found_more, context);
             }
             return;
@@ -309,6 +343,14 @@ impl Experiment {
                 watch.noise.learn(refused);
             }
         }
+    }
+
+    /// Returns whether there is much more noise than was known.
+    fn calibrate(&mut self, tallies: [Tally; Signal::SILENT]) -> bool {
+        let watches = self.watches.iter_mut().zip(tallies);
+        watches.fold(false, |found, (watch, tally)| {
+            watch.noise.calibrate(tally) | found
+        })
     }
 
     fn end_calibration(&mut self, found_more_noise: bool, context: &mut Context<'_>) {
@@ -458,6 +500,7 @@ impl Experiment {
 
     fn slowed(&mut self, refusal: Refusal, now: f64) {
         self.cause = Some(refusal);
+        self.noise_at_step = Some(self.watch(Signal::of(refusal)).noise.share());
         self.change(now);
         self.answered = false;
         self.suspects.step();
@@ -511,7 +554,6 @@ impl Finding {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::limit::pace::noise::Tally;
 
     #[test]
     fn a_refusal_is_likely_noise_only_once_much_noise_has_been_found() {

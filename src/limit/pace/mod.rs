@@ -4,12 +4,16 @@
 //! it is. docs/pace.md explains the method.
 
 mod alarm;
+mod broken_urls;
 mod calibration;
 mod cold_start;
 mod controller;
 mod experiment;
+mod long_wait;
 mod noise;
 mod observation;
+mod overload;
+mod quota_window;
 mod rate;
 mod silence;
 mod slots;

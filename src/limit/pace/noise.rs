@@ -1,5 +1,7 @@
 //! The share of requests that a site refuses at any pace, as when some exits are blocked.
 
+use super::broken_urls::BrokenUrls;
+
 /// Up to this share is learned from ordinary traffic. More could be a limit, so it needs a
 /// calibration.
 const UNTESTED_CEILING: f64 = 0.06;
@@ -30,6 +32,14 @@ impl Tally {
         self.refusals = self.refusals.saturating_add(other.refusals);
     }
 
+    /// Halves the counts once there are this many results.
+    pub(super) fn fade_at(&mut self, results: u32) {
+        if self.results >= results {
+            self.results /= 2;
+            self.refusals /= 2;
+        }
+    }
+
     pub(super) fn share(self) -> f64 {
         f64::from(self.refusals) / f64::from(self.results.max(1))
     }
@@ -45,21 +55,30 @@ pub(super) struct Noise {
     /// The most that the last calibration allows it to be.
     ceiling: f64,
     block: Tally,
+    /// The noise is at least their share.
+    pub(super) broken_urls: BrokenUrls,
 }
 
 impl Noise {
     pub(super) fn share(&self) -> f64 {
-        self.share
+        self.share.max(self.broken_urls.estimate().0).min(HIGHEST)
     }
 
     /// The share, with one standard error added.
     pub(super) fn bound(&self) -> f64 {
-        (self.share + self.standard_error()).min(HIGHEST)
+        let estimates = [(self.share, self.weight), self.broken_urls.estimate()];
+        let [learned, broken] = estimates.map(|(share, weight)| share + standard_error(share, weight));
+        learned.max(broken).min(HIGHEST)
     }
 
-    /// Whether it is too high to accept without a calibration.
+    /// Whether many requests are refused at any pace.
     pub(super) fn is_high(&self) -> bool {
-        self.share > UNTESTED_CEILING
+        self.share() > UNTESTED_CEILING
+    }
+
+    /// Whether it is higher than can be accepted without a calibration.
+    pub(super) fn rests_on_calibration(&self) -> bool {
+        self.share > UNTESTED_CEILING.max(self.broken_urls.estimate().0)
     }
 
     /// Counts a result that came while the pace was not near a limit.
@@ -81,26 +100,23 @@ impl Noise {
     /// Applies a calibration's counts. Returns whether there is much more noise than was known.
     pub(super) fn calibrate(&mut self, tally: Tally) -> bool {
         let known = self.bound();
-        let mut found = Self {
-            share: tally.share().min(HIGHEST),
-            weight: f64::from(tally.results),
-            ..Self::default()
-        };
-        let error = found.standard_error();
-        found.ceiling = (found.share + 2.0 * error).min(HIGHEST);
-        let is_higher = found.share - error > known;
-        let is_lower = found.ceiling < self.share;
-        if is_higher || is_lower {
-            *self = found;
-        } else {
-            self.ceiling = found.ceiling;
+        let share = tally.share().min(HIGHEST);
+        let weight = f64::from(tally.results);
+        let error = standard_error(share, weight);
+        self.ceiling = (share + 2.0 * error).min(HIGHEST);
+        let is_higher = share - error > known;
+        if is_higher || self.ceiling < self.share {
+            self.share = share;
+            self.weight = weight;
+            self.discard_block();
         }
         is_higher
     }
 
-    fn standard_error(&self) -> f64 {
-        (self.share * (1.0 - self.share) / self.weight.max(1.0)).sqrt()
     }
+
+fn standard_error(share: f64, results: f64) -> f64 {
+    (share * (1.0 - share) / results.max(1.0)).sqrt()
 }
 
 #[cfg(test)]

@@ -12,10 +12,16 @@ pub(in crate::limit) struct Observation {
     pub(in crate::limit) under_way: usize,
     /// How many attempts at the same request had failed.
     pub(in crate::limit) retries: u32,
+    /// The refusal that it retries. Its own refusal is then no new evidence.
+    pub(in crate::limit) retried: Option<Refusal>,
     /// Other routes of the host were failing, and its own was not.
     pub(in crate::limit) others_fail: bool,
     /// A number for its exit, if its lease was sticky.
     pub(in crate::limit) session: Option<u64>,
+    /// It was the first request on its exit.
+    pub(in crate::limit) is_new_exit: bool,
+    /// The share of its timeout that it waited for the site. It is 0 if there is no timeout.
+    pub(in crate::limit) delay: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -26,6 +32,8 @@ pub(in crate::limit) enum Outcome {
     SlowDown { status: u16, wait: f64 },
     /// The site refused the request, without saying why.
     Refused(Refusal),
+    /// The request was sent, and its answer did not come in time.
+    TimedOut,
 }
 
 /// A kind of refusal. A site's limit uses only one kind, so each is counted separately.
@@ -48,7 +56,7 @@ impl Signal {
             Refusal::ServerError(503) => Self::Unavailable,
             Refusal::ServerError(_) => Self::OtherServerError,
             Refusal::Block(_) => Self::Block,
-            Refusal::Reset => Self::Reset,
+            Refusal::Reset | Refusal::Timeout => Self::Reset,
             Refusal::Rate(_) => Self::Rate,
         }
     }
@@ -73,8 +81,11 @@ impl Observation {
             outcome,
             under_way: 0,
             retries: 0,
+            retried: None,
             others_fail: false,
             session: None,
+            is_new_exit: false,
+            delay: 0.0,
         }
     }
 }

@@ -94,6 +94,7 @@ pub mod decode;
 pub mod limit;
 #[cfg(feature = "tower-http")]
 pub mod redirect;
+pub mod resume;
 pub mod retry;
 pub mod shutdown;
 #[cfg(feature = "tower-http")]
@@ -111,6 +112,7 @@ mod config;
 mod error;
 mod gateway;
 mod identity;
+mod lookalike;
 mod settings;
 mod store;
 mod util;

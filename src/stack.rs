@@ -47,6 +47,7 @@ use crate::{
     decode::{Decode, DecodeLayer},
     limit::HostLimit,
     redirect::{Redirect, RedirectPolicy},
+    resume::{Resume, ResumeLayer},
     retry::IdentityRetry,
     settings::TransportSettings,
     shutdown::Shutdown,
@@ -301,7 +302,7 @@ impl<C> EgressLayer<C> {
 }
 
 type PerAttempt<S> = HostLimit<CircuitBreaker<Stats<Classify<Decode<GatewayAuth<S>>>>>>;
-type Redirected<S, C> = Shutdown<Redirect<IdentityRetry<PerAttempt<S>, C>, C>>;
+type Redirected<S, C> = Shutdown<Resume<Redirect<IdentityRetry<PerAttempt<S>, C>, C>>>;
 #[cfg(feature = "dead-letter")]
 type Parked<S, C> = crate::dead_letter::DeadLetter<Redirected<S, C>, C>;
 #[cfg(not(feature = "dead-letter"))]
@@ -320,6 +321,7 @@ impl<S: Clone, C: Clone> Layer<S> for EgressLayer<C> {
             .layer(parts.breaker.layer(parts.stats.layer(inner)));
         let inner = parts.retry.clone().copy_body_with(copy()).layer(inner);
         let inner = parts.redirect.clone().copy_body_with(copy()).layer(inner);
+        let inner = ResumeLayer::new().layer(inner);
         let inner = ShutdownLayer::optional(parts.shutdown.as_ref(), inner);
         #[cfg(feature = "dead-letter")]
         let inner = parts

@@ -33,6 +33,7 @@
 mod download;
 mod jobs;
 mod page;
+mod refused;
 mod resume;
 mod run;
 mod signals;
@@ -51,10 +52,11 @@ use rustls::pki_types::{CertificateDer, pem::PemObject};
 use tower::Layer;
 use tower_egress::{
     BoxError, ClassifyLayer, Config, DeadLetterLayer, DeadLetterQueue, EgressLayer,
-    GatewayAuthLayer, GatewayClient, Profile, Redis, Rules, ShutdownLayer,
+    GatewayAuthLayer, GatewayClient, IdentityRetryLayer, Profile, Redis, Rules, ShutdownLayer,
 };
 
 use self::{
+    refused::Samples,
     resume::Finished,
     run::{Crawl, Transport},
     source::Spool,
@@ -98,6 +100,9 @@ struct Args {
     /// Take the jobs from the dead letters that are due
     #[arg(long, requires = "dead_letters")]
     replay: bool,
+    /// Save a few refused responses for each host and rule, with secrets left out
+    #[arg(long, value_name = "DIR")]
+    refused: Option<PathBuf>,
     /// Share limits with other processes
     #[arg(long, value_name = "URL")]
     redis: Option<String>,
@@ -134,6 +139,10 @@ async fn run(args: Args) -> Result<(), BoxError> {
         .classify(ClassifyLayer::new().defaults(Rules::new().max_response(MAX_RESPONSE)))
         .shutdown(&shutdown)
         .config(&config);
+    if let Some(path) = &args.refused {
+        let samples = Samples::create(path).map_err(in_file(path))?;
+        egress = egress.retry(IdentityRetryLayer::new().on_refused(move |page| samples.save(page)));
+    }
     let mut queue = None;
     if let Some(path) = &args.dead_letters {
         let opened = DeadLetterQueue::file(path).await?;

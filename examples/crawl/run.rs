@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 use tower::ServiceExt;
 use tower_egress::{
     Backlog, Bill, BoxError, DeadLetterQueue, Egress, Error, ErrorKind, GatewayClient,
-    ShutdownLayer, client::RustlsClient, redirect::RequestUri,
+    ShutdownLayer, Verdict, client::RustlsClient, redirect::RequestUri,
 };
 
 use crate::{
@@ -176,6 +176,9 @@ async fn result_line(job: &Job, result: Fetched) -> Result<Value, BoxError> {
                 "location": location.map(|it| String::from_utf8_lossy(it.as_bytes())),
                 "billed": head.extensions.get().map(Bill::bytes),
             });
+            if head.extensions.get().is_some_and(Verdict::is_lookalike) {
+                line["lookalike"] = true.into();
+            }
             page::add_body(&mut line, &head.headers, &body.into_bytes().await?);
             line
         }

@@ -105,6 +105,10 @@ pub(crate) trait QueueCounter: Send + Sync {
 
 pub(crate) type QueueGuard = Box<dyn Send + Sync>;
 
+/// Marks a response whose rules have yet to see the rest of its body.
+#[derive(Clone, Copy)]
+pub(crate) struct HasStreamedRules;
+
 /// Tells the layers that have already passed a response on how its streamed body ends.
 /// `ClassifyLayer` adds it.
 #[derive(Clone, Default)]

@@ -43,7 +43,7 @@ pub(crate) mod repeat;
 mod sending;
 
 pub use self::{
-    observer::{DialOutcome, DialReport, LearnedLimit, Observer, Pace, RouteState},
+    observer::{DialOutcome, DialReport, LearnedLimit, LookalikeEvent, Observer, Pace, RouteState},
     phase::Phase,
     record::Attempt,
 };

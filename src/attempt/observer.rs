@@ -35,6 +35,11 @@ pub trait Observer: Send + Sync {
         let _ = state;
     }
 
+    /// Called when a page has been compared with its host's others, and something has come of it.
+    fn on_lookalike(&self, event: LookalikeEvent) {
+        let _ = event;
+    }
+
     /// Called with the state of the gateway, after the request's result has been counted.
     fn on_gateway(&self, status: &GatewayStatus) {
         let _ = status;
@@ -97,6 +102,10 @@ impl Observer for Observers {
 
     fn on_route_state(&self, state: RouteState) {
         self.each(|observer| observer.on_route_state(state));
+    }
+
+    fn on_lookalike(&self, event: LookalikeEvent) {
+        self.each(|observer| observer.on_lookalike(event));
     }
 
     fn on_gateway(&self, status: &GatewayStatus) {
@@ -188,6 +197,35 @@ impl DialOutcome {
 impl fmt::Display for DialOutcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.as_str())
+    }
+}
+
+/// A step in finding block pages that no rule names. See [`Rules::lookalikes`](crate::Rules::lookalikes).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum LookalikeEvent {
+    /// An extra request is sent, to see what another exit is shown.
+    Asked,
+    /// A page is delivered, and marked as a lookalike.
+    Marked,
+    /// A page is refused as a block.
+    Blocked,
+    /// A block page has been learned, and is refused on sight from now on.
+    Learned,
+}
+
+impl LookalikeEvent {
+    #[cfg(feature = "stats")]
+    pub(crate) const ALL: [Self; 4] = [Self::Asked, Self::Marked, Self::Blocked, Self::Learned];
+
+    /// The name in snake case, as it appears in metrics.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Asked => "asked",
+            Self::Marked => "marked",
+            Self::Blocked => "blocked",
+            Self::Learned => "learned",
+        }
     }
 }
 

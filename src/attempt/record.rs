@@ -5,7 +5,7 @@
 
 use std::{fmt, ops::Range, sync::Arc, time::Duration};
 
-use http::Request;
+use http::{HeaderMap, HeaderValue, Request};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
@@ -18,6 +18,7 @@ use super::{
 use crate::{
     Class, Verdict,
     identity::{chain::Chain, exit::Exit, session::Retirement},
+    util::secret::is_credential,
     verdict::Unfinished,
 };
 
@@ -51,6 +52,8 @@ pub(super) struct State {
     pub(super) on_conclusion: Vec<OnConclusion>,
     observers: Observers,
     is_metered: bool,
+    /// The credentials that were sent, which a response could quote.
+    secrets: Vec<HeaderValue>,
     pub(super) timing: Timing,
     /// The first verdict that a layer gave it.
     pub(super) verdict: Option<Verdict>,
@@ -97,6 +100,8 @@ pub(crate) struct Facts {
     pub(crate) can_be_retried: bool,
     /// Whether it can do so even if the site has answered this one.
     pub(crate) can_be_repeated: bool,
+    /// It is sent to compare its answer with a doubted page, and so needs a new exit.
+    pub(crate) is_question: bool,
     pub(crate) retirement: Retirement,
     /// The bill that the request's attempts share.
     pub(crate) bill: Option<Bill>,
@@ -230,6 +235,22 @@ impl Attempt {
         self.state().exit = Some(exit);
     }
 
+    /// Notes the credentials among a request's headers.
+    pub(crate) fn note_secrets(&self, headers: &HeaderMap) {
+        let secrets = headers
+            .iter()
+            .filter(|(name, value)| is_credential(name, value));
+        self.state()
+            .secrets
+            .extend(secrets.map(|(_, value)| value.clone()));
+    }
+
+    pub(crate) fn secrets(&self) -> Vec<HeaderValue> {
+        let state = self.state();
+        let of_forks = state.forks.iter().flat_map(Self::secrets);
+        of_forks.chain(state.secrets.iter().cloned()).collect()
+    }
+
     /// Whether a transport counts the bytes of this attempt, or of a fork of it.
     pub(crate) fn is_metered(&self) -> bool {
         let state = self.state();
@@ -275,6 +296,7 @@ impl Attempt {
             on_conclusion: Vec::new(),
             observers: Observers::default(),
             is_metered: false,
+            secrets: Vec::new(),
             timing: Timing::default(),
             verdict: None,
             forks: Vec::new(),

@@ -47,7 +47,7 @@ impl Admission {
         let chain = Chain::of(request);
         let has_tunnel = chain.is_some_and(|chain| chain.has_tunnel_to(request.uri()));
         let has_session = lease.run.is_some() || chain.and_then(Chain::loan).is_some();
-        let needs_proven = attempt.number() > 1 && !has_session;
+        let needs_proven = attempt.number() > 1 && !has_session && !attempt.facts().is_question;
         let chooser = &authorizer.chooser;
         let pool = || chooser.pool(lease, &authorizer.profiles.host_of(request));
         let pool = needs_proven.then(pool).flatten();

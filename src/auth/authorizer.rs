@@ -200,6 +200,7 @@ impl Authorizer {
         if let Some(omitted) = request.extensions().get::<Omitted>() {
             omitted.check(request.headers())?;
         }
+        attempt.note_secrets(request.headers());
         self.touch(&choice.exit);
         if let Some(loan) = choice.loan.clone() {
             loan.member.count_use();

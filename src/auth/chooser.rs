@@ -81,6 +81,7 @@ impl Chooser {
             let loan = match &lease.run {
                 // A flow needs its session to last for several steps.
                 Some(run) => run.keep_loan(|| pool.lend(limits, limits.ttl / 2))?,
+                None if attempt.facts().is_question => pool.lend_new(limits),
                 None => earlier().unwrap_or_else(|| pool.lend(limits, Duration::ZERO)),
             };
             return Ok(Choice::of_loan(loan));

@@ -24,6 +24,7 @@ use crate::{
     identity::pool::Loan,
     util::opaque_debug,
     util::time::{Timer, later},
+    verdict::Defect,
 };
 
 /// How many frames are read before yielding, so that a body that is always ready cannot starve the
@@ -212,7 +213,8 @@ impl<B: Body<Error: Into<BoxError>>> Unread<B> {
 
     /// Ends a body that has stalled, or has taken too long in all.
     fn time_out(&mut self) -> Error {
-        let why = if self.is_overdue() {
+        let is_overdue = self.is_overdue();
+        let why = if is_overdue {
             format!(
                 "the body took longer than its `body_timeout` of {:?}",
                 self.body_timeout
@@ -223,7 +225,10 @@ impl<B: Body<Error: Into<BoxError>>> Unread<B> {
         self.reader.rest = None;
         self.checks = Checks::default();
         tracing::debug!(target: "tower_egress", "{why}");
-        Error::judged(Verdict::transport(why))
+        Error::judged(Verdict {
+            defect: is_overdue.then_some(Defect::TimedOut),
+            ..Verdict::transport(why)
+        })
     }
 
     /// Passes a frame on, unless it or the body's end fails a check. An error that only marks the

@@ -15,13 +15,14 @@ use super::{
     body::{Checks, Reader, ResponseBody},
     ending::Ending,
     judge::{Judge, is_redirect},
+    likeness,
     rules::{RuleValues, StreamedRules},
     slow_body::{SlowBody, count_body},
     timeout::Timeout,
 };
 use crate::{
     Bill, BoxError, Class, Error, ErrorKind, Scope, Verdict,
-    attempt::Stage,
+    attempt::{Stage, marks::HasStreamedRules},
     util::{framing::check_transfer_coding, opaque_debug, polled_after_completion, required},
     verdict::{
         BodyRead, Defect,
@@ -219,6 +220,9 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
         let body = self.reader.buffered();
         let ending = self.ending(judge);
         self.streamed = judge.body(&self.head, body, ending.as_ref(), &mut self.verdict)?;
+        if !judge.is_encoded_or_part(&self.head) {
+            likeness::compare(judge, &mut self.head, body, &mut self.verdict);
+        }
         Poll::Ready(Ok(()))
     }
 
@@ -229,11 +233,14 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
         timeout: &mut Timeout,
         cx: &mut Context<'_>,
     ) -> Poll<Error> {
+        let bytes = self.reader.allowance.received();
+        if self.verdict.class == Class::Ok {
+            timeout.count_progress(bytes);
+        }
         let timed_out = timeout.poll(&judge.attempt, judge.rules().timeout, cx);
         if timed_out.is_ready() || self.verdict.class != Class::Ok {
             return timed_out;
         }
-        let bytes = self.reader.allowance.received();
         self.slow_body.poll(judge, &self.head, bytes, cx)
     }
 
@@ -335,6 +342,9 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
                 .flatten(),
             rules: self.streamed,
         };
+        if checks.rules.is_some() {
+            self.head.extensions.insert(HasStreamedRules);
+        }
         self.head.extensions.insert(self.verdict);
         let body = self.reader.into_body(&mut self.head, rules, checks);
         Ok(Response::from_parts(self.head, body))

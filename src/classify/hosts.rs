@@ -1,11 +1,13 @@
 //! What the layer has learned of each host's responses.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::speeds::Speeds;
 use crate::{
+    lookalike::Memory,
     store::{Entry, Retention, Table},
     util::host::Host,
 };
@@ -24,6 +26,7 @@ struct Row {
 #[derive(Default)]
 pub(super) struct Learned {
     pub(super) speeds: Speeds,
+    pub(super) pages: Option<Arc<Mutex<Memory>>>,
 }
 
 impl Hosts {

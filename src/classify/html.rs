@@ -4,11 +4,11 @@ use memchr::memmem;
 
 use crate::util::{
     html::{Tag, Token, Tokens, starts_with},
-    text::UTF8_BOM,
+    text::{UTF8_BOM, visible_characters},
 };
 
-/// A page with more visible text than this, in bytes that are not whitespace, is not a challenge.
-const MAX_VISIBLE_BYTES: usize = 1500;
+/// A page with more visible text than this, in characters that are not whitespace, is not a challenge.
+const MAX_VISIBLE_CHARACTERS: usize = 1500;
 
 /// Nor is a page with more tags and texts than this. Its size in bytes says little, because a
 /// challenge can hold large scripts and images.
@@ -29,6 +29,8 @@ pub(super) enum Place {
     Markup,
     /// Inside the tag of an element that is not hidden.
     ShownTag,
+    /// Inside the tag of a link.
+    Link,
     /// In the title.
     Title,
     /// In the text. A challenge often hides its words until a script has run.
@@ -48,7 +50,7 @@ pub(super) fn walk_small_page<'a>(page: &'a [u8], mut visit: impl FnMut(Place, &
     let mut hidden = Hidden::default();
     let mut pieces = 0;
     let mut hidden_pieces = 0;
-    let mut visible_bytes = 0;
+    let mut visible = 0;
     for token in (Tokens { rest: page }) {
         match token {
             Token::Text(text) => {
@@ -59,8 +61,8 @@ pub(super) fn walk_small_page<'a>(page: &'a [u8], mut visit: impl FnMut(Place, &
                 if hidden.is_inside() {
                     hidden_pieces += 1;
                 } else {
-                    visible_bytes += count_visible(text, MAX_VISIBLE_BYTES - visible_bytes);
-                    if visible_bytes > MAX_VISIBLE_BYTES {
+                    visible += visible_characters(text);
+                    if visible > MAX_VISIBLE_CHARACTERS {
                         return false;
                     }
                     pieces += 1;
@@ -75,6 +77,9 @@ pub(super) fn walk_small_page<'a>(page: &'a [u8], mut visit: impl FnMut(Place, &
             }
             Token::Start(tag) => {
                 let is_hidden = hidden.start(&tag);
+                if tag.is("a") {
+                    visit(Place::Link, tag.source);
+                }
                 if is_ignored(&tag) {
                     continue;
                 }
@@ -110,12 +115,6 @@ pub(super) fn is_blank(page: &[u8]) -> bool {
         Token::Start(tag) => SCAFFOLDING.iter().any(|name| tag.is(name)),
         Token::End(_) => true,
     })
-}
-
-/// Counts the bytes that are not whitespace, until they are more than `limit`.
-fn count_visible(text: &[u8], limit: usize) -> usize {
-    let visible = text.iter().filter(|byte| **byte > b' ');
-    visible.take(limit + 1).count()
 }
 
 /// A real page can link to a vendor, allow its frames, or keep a solved challenge's token in its
@@ -207,7 +206,8 @@ impl<'a> Hidden<'a> {
     }
 
     fn hides(&self, tag: &Tag<'_>) -> bool {
-        if tag.is("template") || tag.is("noscript") {
+        let is_closed = tag.is("details") && tag.attribute("open").is_none();
+        if tag.is("template") || tag.is("noscript") || is_closed {
             return true;
         }
         // Real pages hide all of themselves until a script has run.
@@ -292,12 +292,13 @@ mod tests {
     }
 
     #[test]
-    fn skips_comments_links_styles_and_json() {
+    fn skips_comments_styles_and_json() {
         let page = "<!-- <b> --><a href=x></a><style>p{}</style><script type=json>1</script>\
             <meta property=x><meta http-equiv=\"Content-Security-Policy\">";
         assert_eq!(
             pieces(page),
             Some(vec![
+                (Link, "<a href=x>"),
                 (ShownTag, "<style>"),
                 (ShownTag, "<script type=json>")
             ])
@@ -306,8 +307,9 @@ mod tests {
 
     #[test]
     fn stops_at_too_much_text_or_too_many_tags() {
-        assert!(pieces(&"x ".repeat(MAX_VISIBLE_BYTES)).is_some());
-        assert!(pieces(&"x ".repeat(MAX_VISIBLE_BYTES + 1)).is_none());
+        assert!(pieces(&"x ".repeat(MAX_VISIBLE_CHARACTERS)).is_some());
+        assert!(pieces(&"x ".repeat(MAX_VISIBLE_CHARACTERS + 1)).is_none());
+        assert!(pieces(&"я".repeat(MAX_VISIBLE_CHARACTERS)).is_some());
         assert!(pieces(&"<br>".repeat(MAX_PIECES)).is_some());
         assert!(pieces(&"<br>".repeat(MAX_PIECES + 1)).is_none());
         assert!(pieces(&"x</b>".repeat(MAX_PIECES + 1)).is_none());
@@ -325,6 +327,7 @@ mod tests {
             "<span style=visibility:hidden><p>a<p>b</p>",
             "<i class='a d-none'>",
             "<template>",
+            "<details>",
             "<noscript>",
             "<style>@media print{b{top:0}} p{top:0} #a, .b{display:none}</style><i class=b>",
             "<style>#a{display:none}</style><i id=a>",
@@ -336,6 +339,7 @@ mod tests {
         for showing in [
             "<div hidden></div>",
             "<img hidden>",
+            "<details open>",
             "<style>p.b, .a .b, .a.b, .ab{display:none}</style><div class=b>",
             "<svg hidden/>",
             "<body style='display:none'>",

@@ -10,20 +10,22 @@ use http::{
 use tokio::time::Instant;
 
 use super::{
+    api_limit::{self, is_api_limit},
     ending::{Ending, LOOKS_CUT_SHORT, end_in_the_same_place},
     history::Origin,
     hosts::Learned,
     page::Page,
     rulebook::{ChosenRules, Rulebook},
-    rules::{RuleValues, StreamedRules},
-    signature::{Signatures, holds},
+    rules::{Rejection, RuleValues, StreamedRules},
+    signature::{Signature, Signatures, holds},
 };
 use crate::{
     Attempt, Class, Error, Scope, Verdict,
     attempt::Exit,
+    lookalike::Asked,
     text::charset,
     util::framing::{is_whole_range, names_no_coding},
-    verdict::{BY_STATUS_RULE, Defect, Disposition},
+    verdict::{BY_STATUS_RULE, Defect, Disposition, quota::asks_to_wait},
 };
 
 const EVENT_STREAM: &[u8] = b"text/event-stream";
@@ -34,6 +36,9 @@ pub(super) struct Judge {
     pub(super) chosen: ChosenRules,
     pub(super) attempt: Attempt,
     pub(super) method: Method,
+    pub(super) asked: Asked,
+    /// No earlier hop ties the request to its exit.
+    pub(super) can_change_exit: bool,
     pub(super) has_range: bool,
     pub(super) is_plain: bool,
     pub(super) called_at: Instant,
@@ -52,6 +57,11 @@ impl Judge {
     pub(super) fn replaceable_exit(&self, head: &Parts) -> Option<Exit> {
         let exit = self.attempt.exit_of(&head.extensions)?;
         (exit.is_replaceable() && self.attempt.facts().can_be_repeated).then_some(exit)
+    }
+
+    /// Whether its pages are compared with others, for lack of a rule that proves them real.
+    pub(super) fn compares_pages(&self) -> bool {
+        self.rules().lookalikes && !self.chosen.all().any(|rules| rules.proves_pages())
     }
 
     fn signatures(&self, rules: &RuleValues) -> Option<&Signatures> {
@@ -74,12 +84,10 @@ impl Judge {
         if let Some((_, class)) = statuses.find(|(status, _)| *status == head.status) {
             verdict.reclass(*class, BY_STATUS_RULE, &head.headers);
         }
-        if verdict.class == Class::Rate {
-            return;
-        }
         if let Some(signature) = self.signatures(rules).and_then(|all| all.in_head(head)) {
-            verdict.reclass(signature.class, signature.name.clone(), &head.headers);
+            apply_signature(signature, head, verdict);
         } else if head.status.is_redirection()
+            && verdict.class != Class::Rate
             && let Some(to) = head.headers.get(LOCATION)
             && let Some(text) = (self.chosen.all())
                 .flat_map(|rules| &rules.block_redirect)
@@ -116,6 +124,10 @@ impl Judge {
         self.has_range && (is_labelled || is_whole_range(&head.headers) == Some(false))
     }
 
+    pub(super) fn is_encoded_or_part(&self, head: &Parts) -> bool {
+        encoding(head).is_some() || self.is_part(head)
+    }
+
     /// Fails if the response may hold a part of a page that was asked for whole, as a cache can send.
     pub(super) fn check_range(&self, head: &Parts) -> Result<(), String> {
         if self.has_range || !head.status.is_success() {
@@ -150,7 +162,7 @@ impl Judge {
         ending: Option<&Ending>,
         verdict: &mut Verdict,
     ) -> Result<Option<StreamedRules>, Error> {
-        if verdict.class == Class::Rate || self.is_part(head) {
+        if self.is_part(head) {
             return Ok(None);
         }
         let rules = self.rules();
@@ -174,11 +186,7 @@ impl Judge {
             return Ok(None);
         }
         let page = Page::new(&head.headers, body);
-        if let Some(signature) = self
-            .signatures(rules)
-            .and_then(|all| all.in_body(head, &page))
-        {
-            verdict.reclass(signature.class, signature.name.clone(), &head.headers);
+        if self.is_named(head, &page, verdict) {
             return Ok(None);
         }
         let judged = if verdict.is_partial() {
@@ -202,9 +210,40 @@ impl Judge {
             sets.iter().try_for_each(judge).map(|()| None)
         };
         Ok(judged.unwrap_or_else(|rejection| {
-            verdict.reclass(rejection.class, rejection.rule, &head.headers);
+            apply_rejection(rejection, head, verdict);
             None
         }))
+    }
+
+    /// Applies what a page says of itself, whatever its status: a rate limit, a challenge, or that it is
+    /// gone. Returns whether that settles the verdict.
+    fn is_named(&self, head: &Parts, page: &Page<'_>, verdict: &mut Verdict) -> bool {
+        let rules = self.rules();
+        let sets = || {
+            self.chosen
+                .all()
+                .filter(|it| it.cover_content_type(&head.headers))
+        };
+        let by_api =
+            || rules.signatures && verdict.rule != BY_STATUS_RULE && is_api_limit(head, page.bytes);
+        let limited = sets().find_map(|it| it.find_limited(page));
+        let limited = limited.or_else(|| by_api().then(|| api_limit::RULE.to_owned()));
+        if let Some(rule) = limited.filter(|_| verdict.class != Class::Rate) {
+            verdict.reclass(Class::Rate, rule, &head.headers);
+        } else if let Some(signature) = self
+            .signatures(rules)
+            .and_then(|all| all.in_body(head, page))
+        {
+            apply_signature(signature, head, verdict);
+        } else if verdict.class == Class::Rate {
+            return true;
+        } else if let Some(rule) = sets().find_map(|it| it.find_gone(page)) {
+            verdict.reclass(Class::Terminal, rule, &head.headers);
+            verdict.defect = Some(Defect::Gone);
+        } else {
+            return false;
+        }
+        true
     }
 
     /// Makes a page Transient if it is visibly unfinished, unless the attempt before ended in the
@@ -231,6 +270,24 @@ impl Judge {
         }
         true
     }
+}
+
+/// A challenge that comes with a rate limit is named, and stays a rate limit.
+fn apply_signature(signature: &Signature, head: &Parts, verdict: &mut Verdict) {
+    let class = match verdict.class {
+        Class::Rate => Class::Rate,
+        _ => signature.class,
+    };
+    verdict.reclass(class, signature.name.clone(), &head.headers);
+}
+
+/// A page that fails a rule, and comes with a wait, is the site's way to state a rate limit.
+fn apply_rejection(rejection: Rejection, head: &Parts, verdict: &mut Verdict) {
+    let class = match rejection.class {
+        Class::Identity if asks_to_wait(&head.headers) => Class::Rate,
+        class => class,
+    };
+    verdict.reclass(class, rejection.rule, &head.headers);
 }
 
 /// Whether the response is a redirect, whose body is not needed.

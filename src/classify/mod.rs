@@ -21,6 +21,10 @@
 //! The status and headers decide first, then the challenge [`Signature`]s, then the host's
 //! [`Rules`]. Where they disagree, Rate wins, then Identity.
 //!
+//! An HTML page with no `require` or validator is then compared with its host's others. One that
+//! looks like them is [marked](crate::Verdict::is_lookalike), and `IdentityRetryLayer` asks another
+//! exit about it. See [`Rules::lookalikes`].
+//!
 //! This layer returns a refused response as a response, with its verdict in the extensions.
 //! `IdentityRetryLayer`, above it, is what turns one into an error.
 //!
@@ -52,8 +56,10 @@
 //! An attempt that has no verdict after [`Rules::timeout`] is Transient. The clock starts when
 //! the request gets here, so time in `HostLimitLayer`'s queue does not count. Nor does any later
 //! time in [`Phase::Queued`](crate::attempt::Phase::Queued), such as a pause that begins meanwhile.
+//! A long body that keeps arriving gets the time again.
 
 mod allowance;
+mod api_limit;
 mod body;
 mod ending;
 mod future;
@@ -61,6 +67,7 @@ mod history;
 mod hosts;
 mod html;
 mod judge;
+mod likeness;
 mod matching;
 mod page;
 mod rulebook;

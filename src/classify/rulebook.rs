@@ -93,14 +93,11 @@ impl Rulebook {
         let all = self.rules.read();
         let sets_for = |host: &Host| -> Result<Vec<Arc<RuleValues>>, Error> {
             let hosts = all.get(host.as_str())?;
-            match request.extensions().get::<Rules>() {
-                Some(rules) => Ok(rules
-                    .over(hosts)
-                    .map_err(Error::config)?
-                    .map(Arc::new)
-                    .into()),
-                None => Ok(vec![hosts.clone()]),
-            }
+            let sets = match request.extensions().get::<Rules>() {
+                Some(rules) => rules.over(hosts),
+                None => hosts.sets(),
+            };
+            sets.map_err(Error::config)
         };
 
         let host = all.host_of(request);

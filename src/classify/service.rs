@@ -17,6 +17,8 @@ use super::{
 use crate::{
     Attempt, BoxError, Error,
     attempt::Stage,
+    identity::chain::Chain,
+    lookalike::Asked,
     settings::LazyState,
     util::{self, framing, host::is_plain, inner_accessors},
 };
@@ -94,6 +96,8 @@ where
             rulebook: self.rulebook.clone(),
             chosen,
             has_range,
+            asked: Asked::of(&request),
+            can_change_exit: Chain::of(&request).is_none_or(Chain::can_change_exit),
             is_plain: is_plain(&request),
             called_at: Instant::now(),
             attempt: Attempt::at(Stage::Classify, &mut request),

@@ -20,9 +20,9 @@ use crate::Class;
 /// unless the response is a rate limit, and the verdict's rule is the signature's name.
 ///
 /// A signature has one or more marks, and any one of them is a match. Marks in the body count only
-/// in an HTML page with at most 1,500 bytes of visible text, so an article or a JSON document that
-/// quotes one is not taken for a block. Text in a hidden element does not count towards those
-/// bytes.
+/// in an HTML page with at most 1,500 characters of visible text, so an article or a JSON document
+/// that quotes one is not taken for a block. Text in a hidden element, or in a closed `details`, does
+/// not count.
 ///
 /// ```
 /// use tower_egress::{ClassifyLayer, classify::Signature};
@@ -34,7 +34,8 @@ use crate::Class;
 ///
 /// Built in are `cloudflare-challenge`, `cloudflare-block`, `aws-waf`, `vercel`, `datadome`,
 /// `perimeterx`, `akamai`, `imperva`, `amazon`, `anubis`, `google`, `linkedin`, `fastly`, `f5`,
-/// `radware`, `siteground` and `sucuri`. There is also `queue-it`, a waiting room, which is Rate.
+/// `radware`, `siteground`, `sucuri`, `imunify360` and `go-away`. Two are Rate: `queue-it`, a waiting
+/// room, and `mediawiki-lag`.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Signature {
@@ -312,7 +313,14 @@ pub(super) fn built_in() -> Vec<Signature> {
             .markup("_Incapsula_Resource")
             .only_in(Pages::Blank),
         named("amazon").markup("/errors/validateCaptcha"),
-        named("anubis").markup("id=\"anubis_challenge\""),
+        named("anubis")
+            .markup("id=\"anubis_challenge\"")
+            .markup("/.within.website/"),
+        named("imunify360").markup("wsidchk-form"),
+        named("go-away")
+            .markup("/.go-away/")
+            .mark(Place::Link, "git.gammaspectra.live/git/go-away")
+            .only_in(Pages::Refusals),
         named("google").location("/sorry/index?"),
         named("linkedin").with_statuses(&[999]),
         // Real pages load scripts from this path too.
@@ -336,6 +344,10 @@ pub(super) fn built_in() -> Vec<Signature> {
         // A waiting room asks everyone to wait, so another exit would only jump the queue.
         named("queue-it")
             .location("queue-it.net/?c=")
+            .meaning(Class::Rate),
+        named("mediawiki-lag")
+            .header("mediawiki-api-error", "maxlag")
+            .header("mediawiki-api-error", "ratelimited")
             .meaning(Class::Rate),
     ]
 }

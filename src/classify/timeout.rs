@@ -14,6 +14,9 @@ use crate::{
     verdict::Defect,
 };
 
+/// A body that has grown by this many bytes in one term, and is still growing, gets another.
+const STEADY_PROGRESS: u64 = 32 << 10;
+
 /// It starts when the attempt first has to wait, and is paused while the request is queued.
 #[derive(Default)]
 pub(super) struct Timeout {
@@ -21,6 +24,22 @@ pub(super) struct Timeout {
     /// When the request was last seen to be queued, if it still was at the last poll.
     queued_at: Option<Instant>,
     timer: Timer,
+    progress: Progress,
+}
+
+/// The bytes of the body that have come: in all, and when the term began.
+#[derive(Default)]
+struct Progress {
+    bytes: u64,
+    before_term: u64,
+    grew_at: Option<Instant>,
+}
+
+impl Progress {
+    fn is_steady(&self, timeout: Duration) -> bool {
+        let is_growing = self.grew_at.is_some_and(|at| at.elapsed() < timeout / 2);
+        is_growing && self.bytes - self.before_term >= STEADY_PROGRESS
+    }
 }
 
 /// The time that an attempt is allowed.
@@ -31,6 +50,13 @@ struct Term {
 }
 
 impl Timeout {
+    /// Notes that `bytes` of the body have come so far.
+    pub(super) fn count_progress(&mut self, bytes: u64) {
+        if bytes > self.progress.bytes {
+            self.progress.bytes = bytes;
+            self.progress.grew_at = Some(Instant::now());
+        }
+    }
     /// Returns the attempt's error once it has taken `timeout`.
     pub(super) fn poll(
         &mut self,
@@ -48,6 +74,11 @@ impl Timeout {
         if is_queued {
             // This is reached only at the deadline, which the retry layer enforces.
             return Poll::Pending;
+        }
+        if self.progress.is_steady(timeout) {
+            self.progress.before_term = self.progress.bytes;
+            self.term = None;
+            return self.poll(attempt, timeout, cx);
         }
         attempt.timing(|timing| timing.has_timed_out = true);
         let allowed = Duration::from_millis((term.ends - term.starts).as_millis() as u64);

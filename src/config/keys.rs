@@ -26,7 +26,7 @@ pub(crate) struct Section {
 macro_rules! keys {
     ($($(#[$gate:meta])* $part:ident { $($key:ident)* })*) => {
         impl Table for Section {
-            const KEYS: &[&str] = &["require", "reject", "block_redirect", "status", "path", "except_path", "content_type", "headers", "group", $($(stringify!($key),)*)*];
+            const KEYS: &[&str] = &["require", "reject", "gone", "limited", "also", "block_redirect", "status", "path", "except_path", "content_type", "headers", "group", $($(stringify!($key),)*)*];
 
             fn is_reloadable(key: &str) -> bool {
                 $(if [$(stringify!($key)),*].contains(&key) {
@@ -60,7 +60,7 @@ macro_rules! keys {
 
 keys! {
     limit { concurrency rate burst adaptive follow_quota max_pause max_queue max_wait dial_ahead grace }
-    rules { timeout body_timeout body_limit max_response head_only signatures trust_eof min_length }
+    rules { timeout body_timeout body_limit max_response head_only signatures lookalikes trust_eof min_length }
     retries {
         max_attempts backoff max_backoff max_retry_after deadline wait_when_open transient_budget
         identity_budget budget_window reserve reserve_refill blocks_to_retire failures_to_retire
@@ -97,6 +97,9 @@ impl Section {
         self.rules = match key {
             "require" => value.texts()?.into_iter().fold(rules, Rules::require),
             "reject" => value.texts()?.into_iter().fold(rules, Rules::reject),
+            "gone" => value.texts()?.into_iter().fold(rules, Rules::gone),
+            "limited" => value.texts()?.into_iter().fold(rules, Rules::limited),
+            "also" => further_sets(value)?.into_iter().fold(rules, Rules::also),
             "block_redirect" => value
                 .texts()?
                 .into_iter()
@@ -113,6 +116,40 @@ impl Section {
         };
         self.rules.clone().resolve().map(drop)
     }
+}
+
+/// The keys of a table in `also`.
+const RULE_KEYS: [&str; 10] = [
+    "path",
+    "except_path",
+    "content_type",
+    "require",
+    "reject",
+    "gone",
+    "limited",
+    "min_length",
+    "block_redirect",
+    "status",
+];
+
+fn further_sets(value: Value) -> Result<Vec<Rules>, String> {
+    let mut sets = Vec::new();
+    for table in value.tables()? {
+        let mut section = Section::default();
+        for (key, value) in table {
+            if !RULE_KEYS.contains(&key.as_str()) {
+                return Err(format!(
+                    "unknown key `{key}`. The keys are: {}",
+                    RULE_KEYS.join(", ")
+                ));
+            }
+            section
+                .set(&key, value)
+                .map_err(|why| format!("`also`, at `{key}`: {why}"))?;
+        }
+        sets.push(section.rules);
+    }
+    Ok(sets)
 }
 
 #[derive(Clone, Debug, Default)]

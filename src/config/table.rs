@@ -151,6 +151,7 @@ pub(super) enum Value {
     Text(String),
     List(Vec<String>),
     Table(BTreeMap<String, String>),
+    Tables(Vec<BTreeMap<String, Value>>),
 }
 
 impl Value {
@@ -159,6 +160,17 @@ impl Value {
             Self::Text(text) => Ok(vec![text]),
             Self::List(texts) => Ok(texts),
             _ => Err("expected a list of text, such as [\"<article\"]".to_owned()),
+        }
+    }
+
+    pub(super) fn tables(self) -> Result<Vec<BTreeMap<String, Self>>, String> {
+        match self {
+            Self::Tables(tables) => Ok(tables),
+            Self::List(texts) if texts.is_empty() => Ok(Vec::new()),
+            _ => Err(
+                "expected a list of tables, such as [{ path = \"/api/*\", require = \"id\" }]"
+                    .to_owned(),
+            ),
         }
     }
 

@@ -149,7 +149,8 @@ impl Error {
     /// Whether the failure shows that the request is not worth making again.
     ///
     /// That is so for a 400, 404, 405, 410, 411, 414, 415, 416, 422, 501 or 505, for a URL that is
-    /// invalid, and for what a `status` rule or a layer of your own calls Terminal. Any other
+    /// invalid, and for what a `gone` or `status` rule, or a layer of your own, calls Terminal.
+    /// Any other
     /// [`Terminal`](ErrorKind::Terminal) error, such as a 401 or a bad certificate, may pass later,
     /// and is parked.
     pub fn is_permanent(&self) -> bool {
@@ -161,7 +162,7 @@ impl Error {
         self.0.verdict.may_have_been_applied()
     }
 
-    /// The URL of the last hop, if the stack follows redirects.
+    /// The URL that failed, which after a redirect is the last hop's. It needs a retry or redirect layer.
     pub fn uri(&self) -> Option<&Uri> {
         self.0.uri.as_ref()
     }
@@ -176,7 +177,10 @@ impl Error {
         self.0.headers.as_ref()
     }
 
-    /// The start of the last response's body: at most 2 KiB.
+    /// The body of the last response that `IdentityRetryLayer` refused.
+    ///
+    /// It is all that `ClassifyLayer` has read, which is the whole page up to
+    /// [`body_limit`](crate::Rules::body_limit). A body that has not been read is given 250 ms and 256 KiB.
     pub fn body(&self) -> &[u8] {
         &self.0.body
     }
@@ -285,7 +289,6 @@ impl Error {
         self.0.phrase.take()
     }
 
-    #[cfg(feature = "tower-http")]
     pub(crate) fn set_uri(&mut self, uri: Uri) {
         self.0.uri = Some(uri);
     }

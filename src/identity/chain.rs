@@ -198,6 +198,12 @@ impl Chain {
         progress.hop.carries_cookies && progress.cookie_exits.iter().any(is_other)
     }
 
+    /// Whether the hop could be sent from any exit.
+    pub(crate) fn can_change_exit(&self) -> bool {
+        let state = self.0.state.lock();
+        !state.needs_session && !state.progress.hop.carries_cookies
+    }
+
     pub(crate) fn needs_session(&self) -> bool {
         self.0.state.lock().needs_session
     }

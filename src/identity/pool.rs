@@ -77,6 +77,12 @@ impl Pool {
         self.loan(&mut state, member, limits)
     }
 
+    /// Lends a session that has sent nothing. The others may have worn out together.
+    pub(crate) fn lend_new(self: &Arc<Self>, limits: Limits) -> Arc<Loan> {
+        let member = Member::new(self.ttl, self.proven.clone(), Instant::now());
+        self.loan(&mut self.state.lock(), member, limits)
+    }
+
     /// Lends a proven session, if the pool has any. If all are lent, it calls `on_wait`, and waits a
     /// little for the next that is returned.
     pub(crate) async fn lend_proven(

@@ -4,19 +4,23 @@ use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
-    time::Duration,
 };
 
-use bytes::{Buf, Bytes};
 use http::{Request, Response};
 use http_body::Body;
 use pin_project_lite::pin_project;
-use tokio::time::Instant;
+
 use tower_service::Service;
 
-use super::{budgets::Budgets, policy::Failure, progress::Progress};
+use super::{
+    budgets::Budgets,
+    doubt::{Doubt, Next},
+    policy::Failure,
+    progress::Progress,
+    refused::{Hook, RefusedBody},
+};
 use crate::{
-    Attempt, BoxError, CopyBody, Error,
+    Attempt, BoxError, Class, CopyBody, Error,
     attempt::repeat::copy_request,
     util::{BoxFuture, opaque_debug, poll_ready, polled_after_completion, required, time::Timer},
 };
@@ -33,6 +37,8 @@ pin_project! {
         // `None` before the first poll, or while `State::Recovering` has it.
         progress: Option<Progress>,
         deadline: Timer,
+        doubt: Doubt<ResBody>,
+        hook: Option<Hook>,
     }
 }
 
@@ -46,8 +52,10 @@ pin_project! {
         // Waiting for the inner service to be ready.
         Readying,
         Called { #[pin] future: F, attempt: Attempt },
-        // Reading the start of a refused response's body.
-        Reading { excerpt: Excerpt<ResBody>, failure: Option<Failure> },
+        // Deciding what becomes of a doubted page.
+        Doubting,
+        // Reading a refused response's body.
+        Reading { body: RefusedBody<ResBody>, failure: Option<Failure> },
         // Deciding on a retry, and waiting for it.
         Recovering { future: BoxFuture<Result<Progress, Error>> },
         Done,
@@ -55,7 +63,13 @@ pin_project! {
 }
 
 impl<S, C, B, F, ResBody> ResponseFuture<S, C, B, F, ResBody> {
-    pub(super) fn new(budgets: Arc<Budgets>, copy: C, inner: S, request: Request<B>) -> Self {
+    pub(super) fn new(
+        budgets: Arc<Budgets>,
+        hook: Option<Hook>,
+        copy: C,
+        inner: S,
+        request: Request<B>,
+    ) -> Self {
         Self {
             state: State::New {
                 budgets: Some(budgets),
@@ -65,6 +79,8 @@ impl<S, C, B, F, ResBody> ResponseFuture<S, C, B, F, ResBody> {
             request: Some(request),
             progress: None,
             deadline: Timer::default(),
+            doubt: Doubt::default(),
+            hook,
         }
     }
 }
@@ -80,9 +96,10 @@ where
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let result = ready!(self.as_mut().poll_attempts(cx));
+        let mut this = self.project();
         // This drops an attempt that was cut short, and frees its slot.
-        self.project().state.set(State::Done);
-        Poll::Ready(result)
+        this.state.set(State::Done);
+        Poll::Ready(result.or_else(|error| this.doubt.abandon().ok_or(error)))
     }
 }
 
@@ -130,9 +147,20 @@ where
                     let mut result = result.map_err(Error::new);
                     let progress = required(this.progress.as_mut())?;
                     let verdict = progress.record(attempt, &mut result);
-                    if result.is_ok() && progress.accepts(&verdict) {
-                        return Poll::Ready(result);
-                    }
+                    let is_answer = progress.accepts(&verdict)
+                        || (progress.question.is_some() && verdict.class == Class::Terminal);
+                    let result = match result {
+                        Ok(response) if is_answer => {
+                            match this.doubt.take_answer(response, progress) {
+                                Some(response) => return Poll::Ready(Ok(response)),
+                                None => {
+                                    this.state.set(State::Doubting);
+                                    continue;
+                                }
+                            }
+                        }
+                        refused => refused,
+                    };
                     let failure = |error| Failure {
                         error,
                         attempt: attempt.clone(),
@@ -143,7 +171,7 @@ where
                             let (head, body) = response.into_parts();
                             let error = Error::judged(verdict).with_headers(head.headers);
                             State::Reading {
-                                excerpt: Excerpt::new(body),
+                                body: RefusedBody::new(body),
                                 failure: Some(failure(error)),
                             }
                         }
@@ -154,10 +182,23 @@ where
                         },
                     }
                 }
-                StateProj::Reading { excerpt, failure } => {
-                    let body = ready!(excerpt.poll(cx));
+                StateProj::Doubting => {
+                    let Poll::Ready(next) = this.doubt.poll(required(this.progress.as_mut())?, cx)
+                    else {
+                        return poll_deadline(this.progress, None, this.deadline, cx).map(Err);
+                    };
+                    match next {
+                        Next::Return(response) => return Poll::Ready(Ok(response)),
+                        Next::Send => State::Readying,
+                    }
+                }
+                StateProj::Reading { body, failure } => {
+                    let body = ready!(body.poll(cx));
                     let mut failure = required(failure.take())?;
                     failure.error.set_body(body);
+                    if let Some(hook) = this.hook {
+                        hook.call(required(this.progress.as_ref())?, &failure);
+                    }
                     // The response is dropped here, so no slot is held during the wait.
                     State::Recovering {
                         future: Box::pin(required(this.progress.take())?.recover(failure)),
@@ -189,37 +230,4 @@ fn poll_deadline(
         Ok(progress) => progress.out_of_time(attempt),
         Err(error) => error,
     })
-}
-
-/// Enough to see what kind of page it was.
-const MAX_LENGTH: usize = 2048;
-/// The excerpt is only an aid, so it must not hold up the retry for long.
-const MAX_WAIT: Duration = Duration::from_millis(250);
-
-struct Excerpt<B> {
-    body: Pin<Box<B>>,
-    until: Instant,
-    timer: Timer,
-}
-
-impl<B: Body> Excerpt<B> {
-    pub(super) fn new(body: B) -> Self {
-        Self {
-            body: Box::pin(body),
-            until: Instant::now() + MAX_WAIT,
-            timer: Timer::default(),
-        }
-    }
-
-    /// Returns the start of the body's first chunk, or nothing if that is late.
-    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Bytes> {
-        let Poll::Ready(frame) = self.body.as_mut().poll_frame(cx) else {
-            ready!(self.timer.poll_until(self.until, cx));
-            return Poll::Ready(Bytes::new());
-        };
-        let data = frame.and_then(|frame| frame.ok()?.into_data().ok());
-        let chunk = data.as_ref().map_or(&[][..], Buf::chunk);
-        let length = chunk.len().min(MAX_LENGTH);
-        Poll::Ready(Bytes::copy_from_slice(&chunk[..length]))
-    }
 }

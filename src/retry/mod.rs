@@ -47,14 +47,17 @@
 
 mod budget;
 mod budgets;
+mod doubt;
 mod future;
 mod policy;
 mod progress;
+mod refused;
 mod service;
 mod settings;
 
 pub use self::{
     future::ResponseFuture,
+    refused::Refused,
     service::{IdentityRetry, IdentityRetryLayer},
     settings::Retries,
 };

@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use http::{Request, Response};
+use http::{Request, Response, Uri};
 use tokio::time::Instant;
 
 use super::{budgets::Budgets, settings::RetryValues};
@@ -17,6 +17,7 @@ use crate::{
         repeat::{is_idempotent, is_repeatable},
     },
     identity::{chain::Chain, flow_run::FlowRun, session::Retirement},
+    lookalike::Question,
     util::{host::Host, time::later},
     verdict::{Defect, Disposition},
 };
@@ -48,6 +49,11 @@ pub(super) struct Progress {
     pub(super) requeues: u32,
     /// How many times the site did not process it.
     pub(super) resends: u32,
+    /// What its attempts ask, while a doubted page is held.
+    pub(super) question: Option<Question>,
+    /// It has been answered with a page that was doubted.
+    pub(super) was_doubted: bool,
+    pub(super) uri: Uri,
     /// An attempt has received a reply that could not be read.
     met_unreadable: bool,
     /// It is the first step since its flow restarted, so its first attempt is a retry.
@@ -99,6 +105,9 @@ impl Progress {
             failures: chain.map(Chain::failures).unwrap_or_default(),
             requeues: 0,
             resends: 0,
+            question: None,
+            was_doubted: false,
+            uri: request.uri().clone(),
             met_unreadable: false,
             bill,
         })
@@ -120,6 +129,7 @@ impl Progress {
         let mut resumed = !self.failures.is_empty()
             || self.requeues > 0
             || self.resends > 0
+            || self.was_doubted
             || self.refused_by_route_at.is_some()
             || self.first_hop.is_some();
         let bad_certificates = self.failures.iter().filter(|it| it.has_bad_certificate());
@@ -152,10 +162,16 @@ impl Progress {
                 && !self.canary
                 && self.run.is_none()
                 && settings.max_attempts > 1,
+            is_question: self.question.is_some(),
             retirement,
             bill: Some(self.bill.clone()),
         };
-        Attempt::start(request, facts)
+        if let Some(Question::Control(uri)) = &self.question {
+            request.uri_mut().clone_from(uri);
+        }
+        let attempt = Attempt::start(request, facts);
+        attempt.note_secrets(request.headers());
+        attempt
     }
 
     /// Records how an attempt ended, and returns its verdict.
@@ -189,7 +205,7 @@ impl Progress {
         if !verdict.is_attempt() {
             return verdict;
         }
-        if self.failures.is_empty() {
+        if self.failures.is_empty() && !self.was_doubted {
             self.budgets.earn(&self.host, &self.settings, self.began);
         }
         if verdict.class != Class::Ok {
@@ -237,6 +253,7 @@ impl Progress {
             None => self.failures,
         });
         error.set_bill(self.bill);
+        error.set_uri(self.uri);
 
         let kind = reason.map_or(error.kind(), |_| ErrorKind::Exhausted);
         tracing::debug!(target: "tower_egress", host = %self.host, %kind, ?reason, "giving up");

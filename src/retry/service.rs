@@ -8,7 +8,11 @@ use http_body::Body;
 use tower_layer::Layer;
 use tower_service::Service;
 
-use super::{ResponseFuture, Retries, budgets::Budgets};
+use super::{
+    ResponseFuture, Retries,
+    budgets::Budgets,
+    refused::{Hook, Refused},
+};
 use crate::{
     BoxError, CloneBody, CopyBody, Error,
     settings::{HostSettings, LazyState},
@@ -22,6 +26,7 @@ use crate::{
 #[must_use]
 pub struct IdentityRetryLayer<C = CloneBody> {
     pub(crate) setup: LazyState<HostSettings<Retries>, Budgets>,
+    hook: Option<Hook>,
     copy: C,
 }
 
@@ -30,6 +35,7 @@ impl IdentityRetryLayer {
     pub fn new() -> Self {
         Self {
             setup: LazyState::default(),
+            hook: None,
             copy: CloneBody,
         }
     }
@@ -43,6 +49,19 @@ impl Default for IdentityRetryLayer {
 
 impl<C> IdentityRetryLayer<C> {
     crate::settings::per_host_methods!(Retries);
+
+    /// Calls `hook` with each response that the layer refuses, whether or not it is retried. The hook
+    /// must not block.
+    ///
+    /// ```
+    /// let layer = tower_egress::IdentityRetryLayer::new().on_refused(|page| {
+    ///     println!("{}: {} bytes", page.verdict(), page.body().len());
+    /// });
+    /// ```
+    pub fn on_refused(mut self, hook: impl Fn(&Refused<'_>) + Send + Sync + 'static) -> Self {
+        self.hook = Some(Hook(Arc::new(hook)));
+        self
+    }
 
     /// Copies request bodies with a function, for those that are not `Clone`.
     ///
@@ -71,6 +90,7 @@ impl<C> IdentityRetryLayer<C> {
     pub fn copy_body_with<D>(self, copy: D) -> IdentityRetryLayer<D> {
         IdentityRetryLayer {
             setup: self.setup,
+            hook: self.hook,
             copy,
         }
     }
@@ -90,6 +110,7 @@ impl<S, C: Clone> Layer<S> for IdentityRetryLayer<C> {
         IdentityRetry {
             inner,
             budgets: self.setup.state().clone(),
+            hook: self.hook.clone(),
             copy: self.copy.clone(),
         }
     }
@@ -100,6 +121,7 @@ impl<S, C: Clone> Layer<S> for IdentityRetryLayer<C> {
 pub struct IdentityRetry<S, C = CloneBody> {
     pub(super) inner: S,
     pub(super) budgets: Arc<Budgets>,
+    hook: Option<Hook>,
     pub(super) copy: C,
 }
 
@@ -125,6 +147,12 @@ where
         // The future takes the instance that was made ready.
         let fresh = self.inner.clone();
         let ready = std::mem::replace(&mut self.inner, fresh);
-        ResponseFuture::new(self.budgets.clone(), self.copy.clone(), ready, request)
+        ResponseFuture::new(
+            self.budgets.clone(),
+            self.hook.clone(),
+            self.copy.clone(),
+            ready,
+            request,
+        )
     }
 }

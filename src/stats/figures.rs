@@ -6,7 +6,7 @@ use hdrhistogram::Histogram;
 
 use crate::{
     Class, ErrorKind,
-    attempt::{DialOutcome, DialReport},
+    attempt::{DialOutcome, DialReport, LookalikeEvent},
 };
 
 /// One attempt, as it is counted.
@@ -35,6 +35,7 @@ pub struct Figures {
     pub(super) estimated_bytes: u64,
     dials: [u64; DialOutcome::ALL.len()],
     raced_dials: u64,
+    pub(super) lookalikes: [u64; LookalikeEvent::ALL.len()],
     latency: Durations<2>,
     // Every route has these, so they are coarser, and an eighth of the size.
     setup_time: Durations<1>,
@@ -150,6 +151,11 @@ impl Figures {
         self.raced_dials
     }
 
+    /// Returns how often this step in finding unnamed block pages was taken.
+    pub fn lookalikes(&self, event: LookalikeEvent) -> u64 {
+        self.lookalikes[event as usize]
+    }
+
     /// Bytes per attempt.
     pub fn bytes_per_request(&self) -> Option<f64> {
         ratio(self.bytes, self.attempts())
@@ -209,6 +215,9 @@ impl Figures {
             self.dials[outcome as usize] += other.dials[outcome as usize];
         }
         self.raced_dials += other.raced_dials;
+        for (ours, theirs) in self.lookalikes.iter_mut().zip(other.lookalikes) {
+            *ours += theirs;
+        }
         self.latency.add(&other.latency);
         self.setup_time.add(&other.setup_time);
         self.site_time.add(&other.site_time);

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Class, RouteState,
-    attempt::{DialOutcome, DialReport},
+    attempt::{DialOutcome, DialReport, LookalikeEvent},
     gateway::status::{GatewayState, GatewayStatus},
 };
 
@@ -30,6 +30,7 @@ const SITE_DURATION: &str = "egress_site_duration_seconds";
 const SETUP_DURATION: &str = "egress_setup_duration_seconds";
 const DIALS: &str = "egress_dials_total";
 const RACED_DIALS: &str = "egress_raced_dials_total";
+const LOOKALIKES: &str = "egress_lookalikes_total";
 const STATE: &str = "egress_route_state";
 const PACE: &str = "egress_host_pace_per_second";
 const GATEWAY_STATE: &str = "egress_gateway_state";
@@ -226,6 +227,13 @@ impl Meters {
         }
     }
 
+    pub(super) fn lookalike(&self, event: LookalikeEvent) {
+        increment(
+            &self.counter(LOOKALIKES, Some(("event", event.as_str()))),
+            1,
+        );
+    }
+
     pub(super) fn route(&self, state: RouteState) {
         if self.own {
             set(&self.series().state, f64::from(state as u8));
@@ -307,6 +315,10 @@ fn describe() {
     metrics::describe_counter!(
         RACED_DIALS,
         "Dials that were so slow that they got a rival."
+    );
+    metrics::describe_counter!(
+        LOOKALIKES,
+        "Steps in finding unnamed block pages: asked, marked, blocked or learned."
     );
     metrics::describe_gauge!(STATE, "The route's state: 0 healthy, 1 degraded, 2 open.");
     metrics::describe_gauge!(

@@ -1,7 +1,11 @@
 //! A no-op exporter, for builds without the `metrics` feature.
 
 use super::figures::{Outcome, Sample};
-use crate::{RouteState, attempt::DialReport, gateway::status::GatewayStatus};
+use crate::{
+    RouteState,
+    attempt::{DialReport, LookalikeEvent},
+    gateway::status::GatewayStatus,
+};
 
 pub(super) fn gateway(_: &GatewayStatus) {}
 
@@ -25,6 +29,7 @@ impl Meters {
     pub(super) fn queued(&self, _: usize) {}
     pub(super) fn estimated_bytes(&self, _: u64) {}
     pub(super) fn dial(&self, _: &DialReport) {}
+    pub(super) fn lookalike(&self, _: LookalikeEvent) {}
     pub(super) fn route(&self, _: RouteState) {}
     pub(super) fn pace(&self, _: Option<f64>) {}
     pub(super) fn bytes(&self, _: u64) {}

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     RouteState,
-    attempt::{DialReport, Observer, Pace},
+    attempt::{DialReport, LookalikeEvent, Observer, Pace},
     gateway::status::GatewayStatus,
     settings::LayerConfig,
     util::time::later,
@@ -303,6 +303,11 @@ impl Observer for Tally {
 
     fn on_gateway(&self, status: &GatewayStatus) {
         self.gateway.set(status);
+    }
+
+    fn on_lookalike(&self, event: LookalikeEvent) {
+        self.counts(Instant::now()).current.lookalikes[event as usize] += 1;
+        self.meters.lookalike(event);
     }
 
     fn on_dial(&self, dial: &DialReport) {

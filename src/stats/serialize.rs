@@ -5,7 +5,11 @@ use std::{collections::BTreeMap, time::Duration};
 use serde::{Serialize, Serializer};
 
 use super::{Figures, Row, Snapshot};
-use crate::{Class, RouteState, attempt::DialOutcome, gateway::status::GatewayStatus};
+use crate::{
+    Class, RouteState,
+    attempt::{DialOutcome, LookalikeEvent},
+    gateway::status::GatewayStatus,
+};
 
 #[derive(Serialize)]
 struct SnapshotFields<'a> {
@@ -43,6 +47,7 @@ struct FigureFields {
     attempts: BTreeMap<&'static str, u64>,
     dials: BTreeMap<&'static str, u64>,
     raced_dials: u64,
+    lookalikes: BTreeMap<&'static str, u64>,
     pages: u64,
     not_modified: u64,
     bytes: u64,
@@ -107,6 +112,9 @@ impl Serialize for Figures {
             attempts: attempts.into(),
             dials: dials.into(),
             raced_dials: self.raced_dials(),
+            lookalikes: LookalikeEvent::ALL
+                .map(|it| (it.as_str(), self.lookalikes(it)))
+                .into(),
             pages: self.pages(),
             not_modified: self.not_modified(),
             bytes: self.bytes(),

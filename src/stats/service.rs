@@ -171,7 +171,9 @@ where
             let sent_at = answered.and(timing.sent_at);
             let sample = Sample {
                 class: verdict.class,
-                page: verdict.class == Class::Ok && verdict.status.is_some_and(|s| s.is_success()),
+                page: verdict.class == Class::Ok
+                    && verdict.status.is_some_and(|s| s.is_success())
+                    && !this.attempt.facts().is_question,
                 not_modified: verdict.class == Class::Ok
                     && verdict.status == Some(StatusCode::NOT_MODIFIED),
                 retried: this.attempt.facts().cause,

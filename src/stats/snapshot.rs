@@ -5,7 +5,7 @@ use tokio::time::Instant;
 use super::Figures;
 use crate::{
     Class, RouteState,
-    attempt::{DialOutcome, LearnedLimit, Pace},
+    attempt::{DialOutcome, LearnedLimit, LookalikeEvent, Pace},
     gateway::status::{GatewayState, GatewayStatus},
 };
 
@@ -167,6 +167,14 @@ impl Row {
         ))
     }
 
+    fn lookalikes(&self) -> Option<String> {
+        let counts = LookalikeEvent::ALL.map(|event| self.total.lookalikes(event));
+        let [asked, marked, blocked, learned] = counts;
+        counts.iter().any(|count| *count > 0).then(|| {
+        format!("lookalikes: {learned} learned, {blocked} blocked, {marked} marked; {asked} extra requests")
+    })
+    }
+
     fn cells(&self, country: &str) -> [String; TITLES.len()] {
         fn or_dash<T>(value: Option<T>, write: impl FnOnce(T) -> String) -> String {
             value.map_or_else(|| "-".to_owned(), write)
@@ -208,8 +216,8 @@ impl Row {
 
 /// One line per route, and one more for a host that has several. `t/r/i` splits the retry ratio, in
 /// percent, into Transient, Rate and Identity. `done` and `failed` count requests, and `~` marks an
-/// estimate. A line on how all requests ended follows the table, then one for each learned limit,
-/// one on all dials, the gateway's status, and the cost.
+/// estimate. A line on how all requests ended follows the table, then those on each host's learned limit
+/// and lookalikes, one on all dials, the gateway's status, and the cost.
 impl fmt::Display for Snapshot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut lines = vec![TITLES.map(str::to_owned)];
@@ -251,6 +259,9 @@ impl fmt::Display for Snapshot {
         for host in &self.hosts {
             if let Some(limit) = host.learned_limit() {
                 write!(f, "\n{}: {limit}", host.host)?;
+            }
+            if let Some(lookalikes) = host.lookalikes() {
+                write!(f, "\n{}: {lookalikes}", host.host)?;
             }
         }
         if let Some(dialling) = all.as_ref().and_then(Row::dialling) {

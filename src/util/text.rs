@@ -44,3 +44,9 @@ pub(crate) fn slug(field: &str, name: &str) -> Result<String, String> {
     }
     Ok(slug)
 }
+
+/// How many characters of UTF-8 text are not whitespace.
+pub(crate) fn visible_characters(text: &[u8]) -> usize {
+    let starts_one = |byte: &&u8| matches!(byte, b'!'..0x80 | 0xc0..);
+    text.iter().filter(starts_one).count()
+}

@@ -7,7 +7,7 @@ use http::{HeaderValue, Request, Uri, header::AUTHORIZATION};
 use percent_encoding::percent_decode_str;
 
 /// OpenTelemetry's word for a value that is left out.
-const REDACTED: &str = "REDACTED";
+pub(crate) const REDACTED: &str = "REDACTED";
 
 /// Turns `user:password@` in the URL into a sensitive `Authorization` header, unless the request
 /// has one. hyper would leave it out of HTTP/1.1, and send it in HTTP/2's `:authority`.

@@ -2,11 +2,11 @@
 
 use std::{borrow::Cow, fmt, time::Duration};
 
-use http::{HeaderMap, StatusCode, header::RETRY_AFTER};
+use http::{HeaderMap, StatusCode};
 
 use super::{
     class::{Class, Party, Scope},
-    quota::{Quota, retry_after},
+    quota::{Quota, asks_to_wait, retry_after},
 };
 use crate::SessionId;
 
@@ -47,6 +47,7 @@ pub struct Verdict {
     /// With `Scope::Pace`: whether it would have come at any pace.
     pub(crate) noise: NoiseOdds,
     pub(crate) body: BodyRead,
+    pub(crate) is_lookalike: bool,
     /// It has its attempt's number and session. One that a user's layer has made does not, at first.
     pub(crate) is_labelled: bool,
     pub(crate) attempt: u32,
@@ -77,7 +78,7 @@ pub(crate) enum Disposition {
     Refused,
 }
 
-/// Something wrong with a reply that one exit could have caused, so that another is asked.
+/// Something wrong with a reply, which the layers above treat specially.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Defect {
     BadCertificate,
@@ -88,6 +89,8 @@ pub(crate) enum Defect {
     UnreadableConnection,
     /// The request was sent, and the reply did not come in time.
     TimedOut,
+    /// A `gone` rule has matched.
+    Gone,
     /// The body ended with its connection, and looks cut short.
     Unfinished(Unfinished),
 }
@@ -139,6 +142,7 @@ impl Verdict {
             on_trial: false,
             noise: NoiseOdds::Unlikely,
             body: BodyRead::None,
+            is_lookalike: false,
             is_labelled: false,
             attempt: 1,
             session: None,
@@ -204,6 +208,14 @@ impl Verdict {
     /// Whether only the start of the body was judged.
     pub fn is_partial(&self) -> bool {
         self.body == BodyRead::Start
+    }
+
+    /// Whether the page looks like those of the host's other URLs, and could not be shown to be a block.
+    ///
+    /// It may be an empty search, a soft 404 or an app's shell. See
+    /// [`Rules::lookalikes`](crate::Rules::lookalikes).
+    pub fn is_lookalike(&self) -> bool {
+        self.is_lookalike
     }
 
     /// Which attempt this was, from 1. On a response, that is how many attempts it took.
@@ -360,6 +372,7 @@ impl Verdict {
         let is_listed = |status: StatusCode| PERMANENT_STATUSES.contains(&status.as_u16());
         self.is_local_refusal()
             || self.rule == BY_STATUS_RULE
+            || self.defect == Some(Defect::Gone)
             || (self.party == Party::Site && self.status.is_some_and(is_listed))
     }
 
@@ -396,12 +409,10 @@ fn usual_scope(class: Class, party: Party) -> Scope {
 
 /// The class of a site's status of 400 or more.
 fn class_of_refusal(status: StatusCode, headers: &HeaderMap) -> Class {
-    let asks_to_wait =
-        || headers.contains_key(RETRY_AFTER) || Quota::of(headers).is_some_and(Quota::is_spent);
     match status.as_u16() {
         // 420, 430 and 529 are some sites' equivalents of 429.
         420 | 429 | 430 | 529 => Class::Rate,
-        403 | 413 | 503 if asks_to_wait() => Class::Rate,
+        403 | 413 | 503 if asks_to_wait(headers) => Class::Rate,
         // LinkedIn blocks with 999.
         403 | 999 => Class::Identity,
         501 | 505 => Class::Terminal,

@@ -163,6 +163,11 @@ fn since_1970(time: f64) -> Option<SystemTime> {
 /// beside it.
 const IN_MILLISECONDS: &str = "retry-after-ms";
 
+/// Whether the headers have a `Retry-After`, or state a quota that is spent.
+pub(crate) fn asks_to_wait(headers: &HeaderMap) -> bool {
+    headers.contains_key(RETRY_AFTER) || Quota::of(headers).is_some_and(Quota::is_spent)
+}
+
 /// The longest wait that the headers ask for. Zero, past and unreadable values ask for none.
 pub(crate) fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     let in_milliseconds = headers

@@ -4,6 +4,9 @@
 pub(crate) mod stored;
 mod streamed;
 
+mod rejection;
+mod sets;
+
 use std::{
     fmt,
     sync::{Arc, OnceLock},
@@ -13,15 +16,17 @@ use std::{
 use http::{HeaderMap, StatusCode, response::Parts};
 use memchr::memmem::Finder;
 
+pub use self::rejection::Rejection;
 pub(super) use self::streamed::StreamedRules;
 use super::{
     history::{History, Origin},
     matching::{self, Needles},
     page::Page,
+    signature::holds,
 };
 use crate::{
     Class,
-    settings::{Settings, ensure, settings},
+    settings::{ensure, settings},
     text::charset::media_type,
     util::opaque_debug,
 };
@@ -46,7 +51,8 @@ settings! {
     /// by those of the URL that was asked for.
     pub struct Rules => RuleValues {
         /// How long an attempt may take to get its verdict, and how long a streamed body may
-        /// stall. The default is 30 s.
+        /// stall. A body that is still arriving, and has grown by 32 KiB, gets it again. The
+        /// default is 30 s.
         timeout: Duration = Duration::from_secs(30),
         /// How long a streamed body may take in all, from when its response is returned. Unlike
         /// `timeout`, this ends a body that keeps arriving slowly. The default is an hour.
@@ -57,11 +63,14 @@ settings! {
         /// The longest body that is accepted, in bytes, before or after decoding. A longer one is a
         /// Terminal error: at once if `Content-Length` shows it, and otherwise as soon as it is
         /// read that far. The default is 256 MiB.
-max_response: u64 = 256 << 20,
+        max_response: u64 = 256 << 20,
         /// Whether to judge by status and headers alone, and stream the body. Off by default.
         head_only: bool = false,
         /// Whether challenge [`Signature`](super::Signature)s apply. On by default.
         signatures: bool = true,
+        /// Whether HTML pages with no `require` or validator are compared with their host's others, to
+        /// find block pages that no rule names. On by default.
+        lookalikes: bool = true,
         /// Whether a body with no declared length counts as complete when its connection ends,
         /// whatever it contains. A truncated body then passes too. Off by default.
         trust_eof: bool = false,
@@ -70,6 +79,9 @@ max_response: u64 = 256 << 20,
         min_length: Option<Arc<Rule<usize>>>,
         require: Vec<Arc<Rule<Finder<'static>>>>,
         reject: Rejects,
+        gone: Vec<String>,
+        limited: Vec<String>,
+        also: Vec<Rules>,
         block_redirect: Vec<String>,
         status: Vec<(StatusCode, Class)>,
         validate: Option<Arc<Rule<Validator>>>,
@@ -87,6 +99,9 @@ impl Rules {
             min_length: Some(None),
             require: Some(Vec::new()),
             reject: Some(Rejects::default()),
+            gone: Some(Vec::new()),
+            limited: Some(Vec::new()),
+            also: Some(Vec::new()),
             block_redirect: Some(Vec::new()),
             status: Some(Vec::new()),
             validate: Some(None),
@@ -106,6 +121,34 @@ impl Rules {
         let rejects = self.reject.get_or_insert_default();
         rejects.texts.push(Rule::new(text.as_ref().to_vec()));
         rejects.needles = Arc::default();
+        self
+    }
+
+    /// Adds text which says that the page no longer exists, whatever its status. The request fails at
+    /// once, with a [permanent](crate::Error::is_permanent) error.
+    pub fn gone(mut self, text: impl Into<String>) -> Self {
+        self.gone.get_or_insert_default().push(text.into());
+        self
+    }
+
+    /// Adds text which says that the client is too fast, whatever the page's status. It is waited out
+    /// on the same exit.
+    pub fn limited(mut self, text: impl Into<String>) -> Self {
+        self.limited.get_or_insert_default().push(text.into());
+        self
+    }
+
+    /// Adds another set of rules, with paths and content types of its own. A response must pass each
+    /// set that covers it. Timeouts, bounds and switches belong to the first set alone.
+    ///
+    /// ```
+    /// use tower_egress::Rules;
+    ///
+    /// let products = Rules::new().path("/products/*").require("itemprop=\"price\"");
+    /// let rules = products.also(Rules::new().path("/api/*").require("\"results\""));
+    /// ```
+    pub fn also(mut self, rules: Self) -> Self {
+        self.also.get_or_insert_default().push(rules);
         self
     }
 
@@ -194,6 +237,9 @@ impl Rules {
         match list {
             "require" => self.require = Some(Vec::new()),
             "reject" => self.reject = Some(Rejects::default()),
+            "gone" => self.gone = Some(Vec::new()),
+            "limited" => self.limited = Some(Vec::new()),
+            "also" => self.also = Some(Vec::new()),
             "block_redirect" => self.block_redirect = Some(Vec::new()),
             "status" => self.status = Some(Vec::new()),
             "path" => self.path = Some(Vec::new()),
@@ -204,97 +250,11 @@ impl Rules {
         self
     }
 
-    /// Resolves a request's own rules against its host's. Returns two sets: its own, with the
-    /// settings, and the host's rules that it does not override. Each has its own paths and types.
-    pub(super) fn over(&self, host: &RuleValues) -> Result<[RuleValues; 2], String> {
-        let settings = Self::new()
-            .timeout(host.timeout)
-            .body_timeout(host.body_timeout)
-            .body_limit(host.body_limit)
-            .max_response(host.max_response)
-            .head_only(host.head_only)
-            .signatures(host.signatures)
-            .trust_eof(host.trust_eof);
-        let own = self.clone().or(&settings).resolve()?;
-
-        fn unless<T: Clone + Default>(own: &Option<T>, hosts: &T) -> T {
-            if own.is_some() {
-                T::default()
-            } else {
-                hosts.clone()
-            }
-        }
-        let scope =
-            |own: &Option<Vec<String>>, hosts: &Vec<String>| own.as_ref().unwrap_or(hosts).clone();
-        let inherited = RuleValues {
-            min_length: unless(&self.min_length, &host.min_length),
-            require: unless(&self.require, &host.require),
-            reject: unless(&self.reject, &host.reject),
-            block_redirect: unless(&self.block_redirect, &host.block_redirect),
-            status: unless(&self.status, &host.status),
-            validate: unless(&self.validate, &host.validate),
-            path: scope(&self.path, &host.path),
-            except_path: scope(&self.except_path, &host.except_path),
-            content_type: scope(&self.content_type, &host.content_type),
-            ..own
-        };
-        Ok([own, inherited])
-    }
-
     /// Whether these have a validator of their own.
     #[cfg(feature = "dead-letter")]
     pub(crate) fn has_validator(&self) -> bool {
         matches!(self.validate, Some(Some(_)))
-    }
-}
-
-/// A validator's reason to refuse a response. It becomes the verdict's rule.
-///
-/// ```
-/// use tower_egress::{Class, Rejection};
-///
-/// let rejection = Rejection::blocked("no results");
-/// assert_eq!((rejection.class(), rejection.rule()), (Class::Identity, "no results"));
-/// ```
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Rejection {
-    pub(super) class: Class,
-    pub(super) rule: String,
-}
-
-impl Rejection {
-    /// Returns the class that the verdict will have.
-    pub fn class(&self) -> Class {
-        self.class
-    }
-
-    /// Returns the reason, which becomes the verdict's rule.
-    pub fn rule(&self) -> &str {
-        &self.rule
-    }
-
-    /// The exit is blocked: [`Class::Identity`].
-    pub fn blocked(why: impl fmt::Display) -> Self {
-        Self {
-            class: Class::Identity,
-            rule: why.to_string(),
-        }
-    }
-
-    /// The same exit should try again: [`Class::Transient`].
-    pub fn retry(why: impl fmt::Display) -> Self {
-        Self {
-            class: Class::Transient,
-            rule: why.to_string(),
-        }
-    }
-
-    /// No retry would help, as when the validator itself is out of date: [`Class::Terminal`].
-    pub fn terminal(why: impl fmt::Display) -> Self {
-        Self {
-            class: Class::Terminal,
-            rule: why.to_string(),
-        }
+            || self.also.iter().flatten().any(Self::has_validator)
     }
 }
 
@@ -349,6 +309,13 @@ impl RuleValues {
         ensure(required, "`require` text must not be empty")?;
         let rejected = self.reject.texts.iter().all(|rule| !rule.test.is_empty());
         ensure(rejected, "`reject` text must not be empty")?;
+        let named = self
+            .gone
+            .iter()
+            .chain(&self.limited)
+            .all(|text| !text.is_empty());
+        ensure(named, "`gone` and `limited` text must not be empty")?;
+        self.also.iter().try_for_each(Rules::check_as_further_set)?;
         let redirects = self.block_redirect.iter().all(|text| !text.is_empty());
         ensure(redirects, "`block_redirect` text must not be empty")?;
         for (key, patterns) in [("path", &self.path), ("except_path", &self.except_path)] {
@@ -379,6 +346,21 @@ impl RuleValues {
             || !self.reject.texts.is_empty()
             || self.min_length.is_some()
             || self.validate.is_some()
+    }
+
+    /// Whether a page that passes is known to be real.
+    pub(super) fn proves_pages(&self) -> bool {
+        !self.require.is_empty() || self.validate.is_some()
+    }
+
+    /// The `gone` rule that a page matches.
+    pub(super) fn find_gone(&self, page: &Page<'_>) -> Option<String> {
+        find_text("gone", &self.gone, page)
+    }
+
+    /// The `limited` rule that a page matches.
+    pub(super) fn find_limited(&self, page: &Page<'_>) -> Option<String> {
+        find_text("limited", &self.limited, page)
     }
 
     /// Applies the body rules to a whole body, in order, and returns the first rejection.
@@ -432,6 +414,15 @@ impl Rejects {
         }
         Ok(())
     }
+}
+
+fn find_text(name: &str, texts: &[String], page: &Page<'_>) -> Option<String> {
+    let is_in_page = |text: &&String| {
+        let found = page.search(text.is_ascii(), |body| holds(body, text).then_some(()));
+        found.is_some()
+    };
+    let text = texts.iter().find(is_in_page)?;
+    Some(format!("{name} {text:?}"))
 }
 
 fn block_unless(passed: bool, name: &str, argument: &dyn fmt::Debug) -> Result<(), Rejection> {

@@ -45,11 +45,19 @@ pub(crate) struct StoredRules {
     except_path: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     content_type: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    gone: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    limited: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lookalikes: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    also: Option<Vec<StoredRules>>,
 }
 
 impl StoredRules {
     pub(crate) fn lacks_validator(&self) -> bool {
-        self.validate == Some(true)
+        self.validate == Some(true) || self.also.iter().flatten().any(Self::lacks_validator)
     }
 }
 
@@ -78,6 +86,10 @@ impl From<&Rules> for StoredRules {
             path: rules.path,
             except_path: rules.except_path,
             content_type: rules.content_type,
+            gone: rules.gone,
+            limited: rules.limited,
+            lookalikes: rules.lookalikes,
+            also: (rules.also).map(|sets| sets.iter().map(Self::from).collect()),
         }
     }
 }
@@ -106,6 +118,12 @@ impl TryFrom<&StoredRules> for Rules {
             path: stored.path,
             except_path: stored.except_path,
             content_type: stored.content_type,
+            gone: stored.gone,
+            limited: stored.limited,
+            lookalikes: stored.lookalikes,
+            also: (stored.also)
+                .map(|sets| sets.iter().map(Self::try_from).collect())
+                .transpose()?,
         };
         for text in stored.require.iter().flatten() {
             rules = rules.require(text.decode()?);

@@ -210,7 +210,10 @@ impl Experiment {
         }
 
         let is_due = seen.now >= self.calibrated_at + CALIBRATION_LIFETIME;
-        let may_hide_limit = self.watches.iter().any(|it| it.noise.rests_on_calibration());
+        let may_hide_limit = self
+            .watches
+            .iter()
+            .any(|it| it.noise.rests_on_calibration());
         if is_due && may_hide_limit && self.calibration.is_none() {
             self.calibration = Some(Calibration::new(context.traffic.rate(), seen.now));
         }
@@ -322,7 +325,7 @@ impl Experiment {
     fn count(&mut self, signal: Option<Signal>, context: &mut Context<'_>) {
         let seen = context.seen;
         if seen.retried.is_some() {
-return;
+            return;
         }
         if let Some(calibration) = &mut self.calibration {
             if let Some(tallies) = calibration.count(seen, signal) {

@@ -67,7 +67,8 @@ impl Noise {
     /// The share, with one standard error added.
     pub(super) fn bound(&self) -> f64 {
         let estimates = [(self.share, self.weight), self.broken_urls.estimate()];
-        let [learned, broken] = estimates.map(|(share, weight)| share + standard_error(share, weight));
+        let [learned, broken] =
+            estimates.map(|(share, weight)| share + standard_error(share, weight));
         learned.max(broken).min(HIGHEST)
     }
 
@@ -112,8 +113,7 @@ impl Noise {
         }
         is_higher
     }
-
-    }
+}
 
 fn standard_error(share: f64, results: f64) -> f64 {
     (share * (1.0 - share) / results.max(1.0)).sqrt()

@@ -1,0 +1,59 @@
+//! Compares a page that has passed with its host's others.
+
+use std::sync::Arc;
+
+use http::{StatusCode, response::Parts};
+
+use super::judge::Judge;
+use crate::{
+    Class, Verdict,
+    attempt::{LookalikeEvent, Observer},
+    lookalike::{Likeness, Outline, RULE, Sighting},
+    text::charset::media_type,
+    verdict::BodyRead,
+};
+
+/// Refuses a known block page, and marks a doubted one. If another exit can be asked about it, or it
+/// is the answer to such a question, the response gets a [`Sighting`].
+pub(super) fn compare(judge: &Judge, head: &mut Parts, body: &[u8], verdict: &mut Verdict) {
+    let is_html = || media_type(&head.headers).is_some_and(|name| name.contains("html"));
+    let is_page = verdict.class == Class::Ok && verdict.body == BodyRead::Whole;
+    if !(is_page && head.status == StatusCode::OK && judge.compares_pages() && is_html()) {
+        return;
+    }
+    let asked = judge.asked.clone();
+    let outline = Outline::of(body, asked.uri().path());
+    let memory = judge.with_host(|host| host.pages.get_or_insert_default().clone());
+    let observers = judge.attempt.observers();
+    let exit = (judge.replaceable_exit(head)).filter(|_| judge.can_change_exit);
+
+    let mut remembered = memory.lock();
+    let likeness = remembered.see(&outline, &asked);
+    let is_open =
+        exit.is_some() && (likeness != Likeness::Distinct || judge.attempt.facts().is_question);
+    if likeness != Likeness::Block && !is_open {
+        remembered.deliver(&outline, &asked, exit.is_some());
+    }
+    drop(remembered);
+
+    if likeness == Likeness::Block {
+        observers.on_lookalike(LookalikeEvent::Blocked);
+        return verdict.reclass(Class::Identity, RULE, &head.headers);
+    }
+    verdict.is_lookalike = likeness != Likeness::Distinct;
+    match exit.filter(|_| is_open) {
+        Some(exit) => {
+            head.extensions.insert(Arc::new(Sighting {
+                host: judge.chosen.host.clone(),
+                memory,
+                asked,
+                outline,
+                likeness,
+                exit,
+                observers,
+            }));
+        }
+        None if verdict.is_lookalike => observers.on_lookalike(LookalikeEvent::Marked),
+        None => {}
+    }
+}

@@ -1,0 +1,122 @@
+//! Reduces a page to what is compared: its visible words, and its size.
+
+use std::hash::{DefaultHasher, Hasher};
+
+use memchr::memmem;
+use percent_encoding::percent_decode_str;
+
+use crate::util::{
+    html::{Token, Tokens},
+    text::visible_characters,
+};
+
+/// Words with digits are hashed into this many buckets, by their position.
+const BUCKETS: usize = 32;
+/// A notice can have a case number, a time and an address.
+const MOST_DIFFERENT_NUMBERS: usize = 8;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Fingerprint {
+    words: u64,
+    numbers: [u8; BUCKETS],
+}
+
+impl Fingerprint {
+    /// Whether both pages have the same words, but for a few with digits.
+    pub(super) fn matches(&self, other: &Self) -> bool {
+        let pairs = self.numbers.iter().zip(other.numbers);
+        let different = pairs.filter(|(ours, theirs)| **ours != *theirs);
+        self.words == other.words && different.count() <= MOST_DIFFERENT_NUMBERS
+    }
+}
+
+pub(crate) struct Outline {
+    pub(super) fingerprint: Fingerprint,
+    /// The characters of its text, and the bytes of all of it.
+    pub(super) characters: usize,
+    pub(super) size: usize,
+}
+
+impl Outline {
+    /// Words that quote `path`, the page's own, are left out.
+    pub(crate) fn of(page: &[u8], path: &str) -> Self {
+        let decoded: Vec<u8> = percent_decode_str(path).collect();
+        let quotes = [path.as_bytes(), &decoded].map(memmem::Finder::new);
+        let is_quote = |word: &[u8]| path != "/" && quotes.iter().any(|it| it.find(word).is_some());
+
+        let mut words = DefaultHasher::new();
+        let mut numbers = [0; BUCKETS];
+        let mut number_count = 0;
+        let mut characters = 0;
+        for word in visible_words(page) {
+            characters += visible_characters(word);
+            if is_quote(word) {
+                continue;
+            }
+            // In a script with no spaces, a number is a part of a longer word.
+            for part in word.chunk_by(|one, next| one.is_ascii() == next.is_ascii()) {
+                if part.iter().any(u8::is_ascii_digit) {
+                    numbers[number_count % BUCKETS] ^= hash_of(part, number_count) as u8;
+                    number_count += 1;
+                } else {
+                    words.write(part);
+                }
+            }
+        }
+        let words = words.finish();
+        Self {
+            fingerprint: Fingerprint { words, numbers },
+            characters,
+            size: page.len(),
+        }
+    }
+}
+
+fn visible_words(page: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let texts = (Tokens { rest: page }).filter_map(|token| match token {
+        Token::Text(text) => Some(text),
+        Token::Start(tag) => tag.is("title").then_some(tag.content),
+        Token::End(_) => None,
+    });
+    let words = texts.flat_map(|text| text.split(u8::is_ascii_whitespace));
+    words.filter(|word| !word.is_empty())
+}
+
+fn hash_of(word: &[u8], salt: usize) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    hasher.write_usize(salt);
+    hasher.write(word);
+    hasher.finish()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Outline;
+
+    fn are_alike(page: impl Fn(u32) -> String) -> bool {
+        let [one, other] = [1, 2].map(|it| Outline::of(page(it).as_bytes(), "/"));
+        one.fingerprint.matches(&other.fingerprint)
+    }
+
+    #[test]
+    fn a_few_numbers_may_differ_wherever_they_are() {
+        let prices: String = (0..50).map(|price| format!("<li>${price}")).collect();
+        assert!(are_alike(|case| format!("{prices}<p>Case {case}a")));
+        assert!(are_alike(|case| format!("<p>编号{case}。")));
+        assert!(!are_alike(|price| format!("<td>{price}").repeat(20)));
+        assert!(!are_alike(|it| format!(
+            "<p>{}9元",
+            "茶".repeat(it as usize)
+        )));
+    }
+
+    #[test]
+    fn scripts_and_the_pages_own_path_are_left_out() {
+        let outline = |path, quoted| {
+            let page = format!("<script>{quoted}</script><p>No access to {quoted}.");
+            Outline::of(page.as_bytes(), path).fingerprint
+        };
+        assert!(outline("/tea", "/tea").matches(&outline("/caf%C3%A9", "/café")));
+        assert!(!outline("/tea", "/tea").matches(&outline("/tea", "/milk")));
+    }
+}

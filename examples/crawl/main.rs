@@ -106,6 +106,12 @@ struct Args {
     /// Share limits with other processes
     #[arg(long, value_name = "URL")]
     redis: Option<String>,
+    /// Send from this machine, with no gateway or account
+    #[arg(long)]
+    direct: bool,
+    /// With --direct, allow loopback, private and link-local addresses
+    #[arg(long, requires = "direct")]
+    allow_private: bool,
     /// Stop once the gateway has billed this many bytes, in place of the config's max_bytes
     #[arg(long, value_name = "N")]
     max_bytes: Option<u64>,
@@ -129,6 +135,9 @@ async fn run(args: Args) -> Result<(), BoxError> {
         Some(path) => Config::from_file(path)?,
         None => Config::default(),
     };
+    if args.direct {
+        config = config.direct(args.allow_private);
+    }
     if let Some(bytes) = args.max_bytes {
         config = config.max_bytes(bytes);
     }

@@ -176,6 +176,9 @@ async fn result_line(job: &Job, result: Fetched) -> Result<Value, BoxError> {
                 "location": location.map(|it| String::from_utf8_lossy(it.as_bytes())),
                 "billed": head.extensions.get().map(Bill::bytes),
             });
+            if let Some(tier) = head.extensions.get().and_then(Bill::tier) {
+                line["tier"] = tier.into();
+            }
             if head.extensions.get().is_some_and(Verdict::is_lookalike) {
                 line["lookalike"] = true.into();
             }

@@ -1,9 +1,8 @@
 //! What one request has cost.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
-};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 
 /// The bytes that the gateway bills for one request, over all of its attempts and redirects.
 ///
@@ -25,20 +24,49 @@ use std::sync::{
 /// the latest of them. A dial that loses a race is charged to its request. With a transport that does
 /// not count its bytes, they are estimated.
 #[derive(Clone, Debug)]
-pub struct Bill(Arc<AtomicU64>);
+pub struct Bill(Arc<Mutex<Totals>>);
+
+#[derive(Debug)]
+struct Totals {
+    bytes: u64,
+    /// `None` once a byte has had no price.
+    cost: Option<f64>,
+    tier: Option<Arc<str>>,
+}
 
 impl Bill {
     /// The bytes so far, in both directions, with those of CONNECT and TLS.
     pub fn bytes(&self) -> u64 {
-        self.0.load(Relaxed)
+        self.0.lock().bytes
+    }
+
+    /// What they have cost, if each tier that carried them has a
+    /// [`price_per_gigabyte`](crate::Gateway::price_per_gigabyte).
+    pub fn cost(&self) -> Option<f64> {
+        self.0.lock().cost
+    }
+
+    /// The name of the [tier](crate::GatewayAuthLayer::tier) that served the response, if there are
+    /// tiers. The dearest is `gateway`.
+    pub fn tier(&self) -> Option<String> {
+        self.0.lock().tier.as_deref().map(str::to_owned)
     }
 
     pub(crate) fn new() -> Self {
-        Self(Arc::default())
+        Self(Arc::new(Mutex::new(Totals {
+            bytes: 0,
+            cost: Some(0.0),
+            tier: None,
+        })))
     }
 
-    pub(crate) fn add(&self, bytes: u64) {
-        let add = |total: u64| Some(total.saturating_add(bytes));
-        self.0.fetch_update(Relaxed, Relaxed, add).ok();
+    pub(crate) fn add(&self, bytes: u64, cost: Option<f64>) {
+        let mut totals = self.0.lock();
+        totals.bytes = totals.bytes.saturating_add(bytes);
+        totals.cost = totals.cost.zip(cost).map(|(before, more)| before + more);
+    }
+
+    pub(crate) fn set_tier(&self, tier: Option<Arc<str>>) {
+        self.0.lock().tier = tier;
     }
 }

@@ -118,6 +118,13 @@ impl Attempt {
         verdict.attempt = self.number();
         verdict.session = exit.as_ref().and_then(Exit::session);
         verdict.on_trial = is_block && exit.as_ref().is_some_and(Exit::is_on_trial);
+        if let Some(tier) = exit
+            .as_ref()
+            .and_then(Exit::cheap_tier)
+            .filter(|_| self.can_be_retried())
+        {
+            tier.label(verdict);
+        }
         self.state().verdict = Some(verdict.clone());
     }
 }

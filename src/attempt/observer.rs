@@ -20,6 +20,11 @@ pub trait Observer: Send + Sync {
         let _ = count;
     }
 
+    /// Called with the same bytes and the name of their tier, if `GatewayAuthLayer` has tiers.
+    fn on_tier_bytes(&self, tier: &str, count: u64) {
+        let _ = (tier, count);
+    }
+
     /// Called when a dial for the request's route has been used, or has ended unused.
     fn on_dial(&self, dial: &DialReport) {
         let _ = dial;
@@ -90,6 +95,10 @@ impl WeakObservers {
 impl Observer for Observers {
     fn on_bytes(&self, count: u64) {
         self.each(|observer| observer.on_bytes(count));
+    }
+
+    fn on_tier_bytes(&self, tier: &str, count: u64) {
+        self.each(|observer| observer.on_tier_bytes(tier, count));
     }
 
     fn on_dial(&self, dial: &DialReport) {

@@ -100,6 +100,10 @@ pub(crate) struct Facts {
     pub(crate) can_be_retried: bool,
     /// Whether it can do so even if the site has answered this one.
     pub(crate) can_be_repeated: bool,
+    /// The index of the cheapest tier that has not failed the request.
+    pub(crate) lowest_tier: usize,
+    /// It starts at random, and grows by one with each attempt, so that they get different addresses.
+    pub(crate) turn: Option<u64>,
     /// It is sent to compare its answer with a doubted page, and so needs a new exit.
     pub(crate) is_question: bool,
     pub(crate) retirement: Retirement,

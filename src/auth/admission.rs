@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use http::Request;
 
-use super::authorizer::{Admitted, Authorizer, check_url};
+use super::{
+    authorizer::{Admitted, Authorizer},
+    tiers::Chosen,
+};
 use crate::{
     Attempt, Error, Priority,
     attempt::{Phase, marks::CanaryMark},
@@ -21,6 +24,7 @@ use crate::{
 };
 
 pub(super) struct Admission {
+    chosen: Chosen,
     target: Target,
     needs: Needs,
     /// The session, if the fleet has to be asked for its generation.
@@ -33,45 +37,39 @@ impl Admission {
     /// `keeps_connections` says whether the transport keeps tunnels between requests.
     pub(super) fn new<B>(
         authorizer: &Authorizer,
-        request: &mut Request<B>,
+        chosen: Chosen,
+        request: &Request<B>,
         attempt: &Attempt,
         keeps_connections: bool,
-    ) -> Result<Self, Error> {
-        let plan = &authorizer.options.gateway.plan;
-        plan.check().map_err(Error::config)?;
-        authorizer.complete_lease(request)?;
-        let host = Host::of(request);
-        check_url(request, &host)?;
-
+    ) -> Self {
+        let tier = &chosen.tier;
         let lease = authorizer.lease(request);
         let chain = Chain::of(request);
         let has_tunnel = chain.is_some_and(|chain| chain.has_tunnel_to(request.uri()));
         let has_session = lease.run.is_some() || chain.and_then(Chain::loan).is_some();
         let needs_proven = attempt.number() > 1 && !has_session && !attempt.facts().is_question;
         let chooser = &authorizer.chooser;
-        let pool = || chooser.pool(lease, &authorizer.profiles.host_of(request));
+        let pool = || chooser.pool(tier, lease, &authorizer.profiles.host_of(request));
         let pool = needs_proven.then(pool).flatten();
-        Ok(Self {
-            target: Target::new(host, lease),
+        Self {
+            target: Target::new(Host::of(request), lease),
             needs: Needs {
                 may_reuse: keeps_connections && (lease.get_ttl().is_some() || has_tunnel),
-                plain: is_plain(request),
+                plain: is_plain(request) && tier.gateway.endpoints.forwards(),
                 canary: CanaryMark::is_on(request),
                 priority: Priority::of(request),
             },
-            session: chooser.shared_session(lease),
-            pool: pool.map(|pool| (pool, chooser.limits(lease))),
-        })
+            session: chooser.shared_session(tier, lease),
+            pool: pool.map(|pool| (pool, chooser.limits(tier, lease))),
+            chosen,
+        }
     }
 
-    pub(super) async fn wait(
-        self,
-        authorizer: &Authorizer,
-        attempt: &Attempt,
-    ) -> Result<Admitted, Error> {
-        let account = &authorizer.account;
+    pub(super) async fn wait(self, attempt: &Attempt) -> Result<Admitted, Error> {
+        let tier = self.chosen.tier.clone();
+        let account = &tier.account;
         attempt.set_phase(Phase::Authorizing);
-        let source = &authorizer.options.gateway.password;
+        let source = &tier.gateway.password;
         let password = match (source.known(), account.refused_password()) {
             (Some(known), None) => known.into_owned(),
             (_, refused) => {
@@ -112,6 +110,7 @@ impl Admission {
         };
         account.spend.check()?;
         Ok(Admitted {
+            chosen: self.chosen,
             target: self.target,
             needs: self.needs,
             permit,

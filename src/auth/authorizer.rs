@@ -13,26 +13,21 @@ use super::{
     chooser::{Choice, Chooser},
     exchange::Exchange,
     profile::{Profile, ProfileValues},
+    tiers::{self, Chosen, Tier, Tiers},
     visit::{IdentityHeaders, Visit},
 };
 use crate::{
-    Attempt, Credentials, Error, ErrorKind, Gateway, Lease, Verdict,
+    Attempt, Credentials, Error, ErrorKind, Gateway, Lease, SessionId, Verdict,
     attempt::marks::Omitted,
     gateway::{
-        account::{Account, Permit},
-        address::Format,
+        account::Permit,
         login::Login,
         meter::Meter,
         pass::Pass,
         password::Secret,
         targets::{Needs, Target},
     },
-    identity::{
-        chain::Chain,
-        credentials::Sticky,
-        exit::Exit,
-        pool::{Loan, Pool},
-    },
+    identity::{chain::Chain, credentials::Sticky, exit::Exit, pool::Loan},
     settings::{HostSettings, LayerConfig, LayerState, PerHost, Sibling},
     util::{
         host::{Host, is_plain},
@@ -43,6 +38,8 @@ use crate::{
 #[derive(Clone, Debug)]
 pub(crate) struct Options {
     pub(crate) gateway: Gateway,
+    /// The cheaper gateways and their names, the cheapest first.
+    pub(crate) tiers: Vec<(String, Gateway)>,
     pub(crate) lease: Lease,
     pub(super) absolute_form: bool,
     pub(super) profiles: HostSettings<Profile>,
@@ -52,7 +49,7 @@ pub(crate) struct Options {
 /// The state that the services of one layer share.
 pub(crate) struct Authorizer {
     pub(super) options: Options,
-    pub(super) account: Arc<Account>,
+    pub(super) tiers: Tiers,
     pub(super) certificates: Arc<Certificates>,
     pub(super) chooser: Arc<Chooser>,
     pub(super) profiles: PerHost<ProfileValues>,
@@ -65,10 +62,11 @@ opaque_debug!(Authorizer);
 
 impl From<&LayerConfig<Options>> for Authorizer {
     fn from(config: &LayerConfig<Options>) -> Self {
-        let chooser = Chooser::new(config.fleet.clone(), config.settings.gateway.idle_expiry);
+        let chooser = Chooser::new(config.fleet.clone());
+        let Options { gateway, tiers, .. } = &config.settings;
         Self {
             options: config.settings.clone(),
-            account: Account::new(&config.settings.gateway, config.fleet.clone()),
+            tiers: Tiers::new(gateway, tiers, config.fleet.as_ref()),
             certificates: Arc::default(),
             chooser: Arc::new(chooser),
             profiles: config.resolve(&config.settings.profiles),
@@ -84,19 +82,23 @@ impl LayerState<Options> for Authorizer {
     ) -> Result<Option<Arc<Self>>, &'static str> {
         let ours = &config.settings.gateway;
         let theirs = &sibling.config.settings.gateway;
-        if ours.address != theirs.address || ours.account != theirs.account {
+        if !is_same_account(ours, theirs) {
             return Ok(None);
         }
-        if ours.plan != theirs.plan || ours.idle_expiry != theirs.idle_expiry {
+        let (our_tiers, their_tiers) = (&config.settings.tiers, &sibling.config.settings.tiers);
+        let has_same_tiers = our_tiers.len() == their_tiers.len()
+            && (our_tiers.iter().zip(their_tiers))
+                .all(|(ours, theirs)| ours.0 == theirs.0 && has_same_limits(&ours.1, &theirs.1));
+        if !has_same_limits(ours, theirs) || !has_same_tiers {
             return Err(
                 "a clone of this GatewayAuthLayer is in use with other limits for the same \
-                 account: give both stacks the same `[gateway]` table",
+                 account: give both stacks the same `[gateway]` table and tiers",
             );
         }
         let state = sibling.state;
         Ok(Some(Arc::new(Self {
             options: config.settings.clone(),
-            account: state.account.clone(),
+            tiers: state.tiers.shared(ours, our_tiers),
             certificates: state.certificates.clone(),
             chooser: state.chooser.clone(),
             profiles: config.resolve(&config.settings.profiles),
@@ -105,22 +107,47 @@ impl LayerState<Options> for Authorizer {
     }
 }
 
+fn is_same_account(one: &Gateway, other: &Gateway) -> bool {
+    one.endpoints == other.endpoints && one.account == other.account
+}
+
+fn has_same_limits(one: &Gateway, other: &Gateway) -> bool {
+    is_same_account(one, other) && one.plan == other.plan && one.idle_expiry == other.idle_expiry
+}
+
 impl Authorizer {
     /// Replaces the request's lease with the one that it is sent under. This comes before all else.
-    pub(super) fn complete_lease<B>(&self, request: &mut Request<B>) -> Result<(), Error> {
+    fn complete_lease<B>(&self, request: &mut Request<B>) -> Result<(), Error> {
         let own = request.extensions().get::<Lease>().cloned();
         let own = own.unwrap_or_default();
-        let mut lease = own.inheriting(&self.options.lease);
-        let keeps_cookies = self.profiles.of(request)?.cookies;
+        let profile = self.profiles.of(request)?;
+        let mut lease = own.inheriting(&profile.lease.inheriting(&self.options.lease));
+        let keeps_cookies = profile.cookies;
         let uses_cookie_session = || match Chain::of(request) {
             Some(chain) => chain.uses_cookie_session(keeps_cookies),
             None => keeps_cookies,
         };
-        if !own.names_a_kind() && lease.get_ttl().is_none() && uses_cookie_session() {
+        let names_a_kind = own.names_a_kind() || profile.lease.names_a_kind();
+        if !names_a_kind && lease.get_ttl().is_none() && uses_cookie_session() {
             lease = lease.named(&self.cookie_session);
         }
         request.extensions_mut().insert(lease);
         Ok(())
+    }
+
+    /// Completes the request's lease, and chooses its tier.
+    pub(super) fn choose_tier<B>(
+        &self,
+        request: &mut Request<B>,
+        attempt: &Attempt,
+    ) -> Result<Chosen, Error> {
+        tiers::check(&self.options.gateway, &self.options.tiers).map_err(Error::config)?;
+        self.complete_lease(request)?;
+        check_url(request, &Host::of(request))?;
+        let host = self.profiles.host_of(request);
+        let via = self.profiles.of(request)?.via.as_deref();
+        self.tiers
+            .choose(request, attempt, (&host, via), self.lease(request))
     }
 
     /// Chooses the exit, under the generation that the request's session has now.
@@ -128,19 +155,20 @@ impl Authorizer {
         &self,
         request: &Request<B>,
         attempt: &Attempt,
-        password: &Secret,
+        tier: &Tier,
         proven: Option<Arc<Loan>>,
     ) -> Result<Choice, Error> {
         let lease = self.lease(request);
         let chain = Chain::of(request);
-        let can_keep_exit = || self.can_keep_exit(lease, password);
+        // Without sessions, a redirect's cookies are sent on from whichever exit it gets.
+        let can_keep_exit = || tier.can_keep_exit(lease);
         let needs_session = |chain: &&Chain| lease.get_ttl().is_none() && chain.needs_session();
         let host = self.profiles.host_of(request);
         let choice = match chain.filter(needs_session) {
-            Some(chain) if can_keep_exit() => self.chooser.own_session(lease, chain),
+            Some(chain) if can_keep_exit() => self.chooser.own_session(tier, lease, chain),
             _ => self
                 .chooser
-                .choose(lease, &host, request, attempt, proven)?,
+                .choose(tier, lease, &host, request, attempt, proven)?,
         };
         if let Some(chain) = chain
             && chain.has_cookies_of_other_exit(choice.state.as_ref())
@@ -153,15 +181,6 @@ impl Authorizer {
         Ok(choice)
     }
 
-    /// Whether the gateway's format has sessions. If not, nothing can be known of a request's exit,
-    /// and a redirect's cookies are sent on from whichever it gets.
-    fn can_keep_exit(&self, lease: &Lease, password: &Secret) -> bool {
-        let limits = self.chooser.limits(lease);
-        let loan = Pool::new(limits.ttl).lend(limits, Duration::ZERO);
-        let exit = Exit::pooled(&loan);
-        self.write_credentials(lease, password, &exit).is_ok()
-    }
-
     /// Puts the credentials on a request that is about to be sent.
     pub(super) fn authorize<B>(
         &self,
@@ -171,16 +190,26 @@ impl Authorizer {
         keeps_connections: Arc<AtomicBool>,
     ) -> Result<Exchange, Error> {
         let Admitted {
+            chosen,
             target,
             needs,
             permit,
             password,
             proven,
         } = admitted;
-        let choice = self.choose(request, attempt, &password, proven)?;
-        let credentials = self.write_credentials(self.lease(request), &password, &choice.exit)?;
+        let tier = &chosen.tier;
+        let mut choice = self.choose(request, attempt, tier, proven)?;
+        choice.exit.set_origin(chosen.origin());
+        let turn = attempt.facts().turn.unwrap_or_else(|| fastrand::u64(..));
+        let credentials = write_credentials(
+            &tier.gateway,
+            self.lease(request),
+            &password,
+            &choice.exit,
+            turn,
+        )?;
         let meter = Meter {
-            account: self.account.clone(),
+            account: tier.account.clone(),
             bill: Attempt::bill_of(request),
             observers: attempt.observers(),
         };
@@ -201,18 +230,19 @@ impl Authorizer {
             omitted.check(request.headers())?;
         }
         attempt.note_secrets(request.headers());
-        self.touch(&choice.exit);
+        touch(tier, &choice.exit);
         if let Some(loan) = choice.loan.clone() {
             loan.member.count_use();
             // The session returns to its pool only once it has been judged.
             attempt.on_conclusion(move |_| drop(loan));
         }
         if needs.plain && self.options.absolute_form {
-            let header = credentials.proxy_authorization().clone();
-            let inserted = request
-                .headers_mut()
-                .try_insert(PROXY_AUTHORIZATION, header);
-            inserted.map_err(|error| Error::new(error).unsent())?;
+            if let Some(header) = credentials.login_header().cloned() {
+                let inserted = request
+                    .headers_mut()
+                    .try_insert(PROXY_AUTHORIZATION, header);
+                inserted.map_err(|error| Error::new(error).unsent())?;
+            }
             pass.mark_credentials_taken();
         } else {
             request.headers_mut().remove(PROXY_AUTHORIZATION);
@@ -223,6 +253,7 @@ impl Authorizer {
 
         pass.meter_attempt(attempt);
         Ok(Exchange {
+            tier: chosen.tier,
             attempt: attempt.clone(),
             exit: choice.exit,
             loan: choice.loan,
@@ -236,58 +267,55 @@ impl Authorizer {
         })
     }
 
-    /// Notes that the gateway has seen the exit's session, if it expires idle ones.
-    pub(super) fn touch(&self, exit: &Exit) {
-        if self.options.gateway.idle_expiry != Duration::MAX
-            && let Some(state) = exit.state()
-        {
-            state.touch();
-        }
-    }
-
     pub(super) fn lease<'a, B>(&'a self, request: &'a Request<B>) -> &'a Lease {
         request.extensions().get().unwrap_or(&self.options.lease)
     }
+}
 
-    fn write_credentials(
-        &self,
-        lease: &Lease,
-        password: &Secret,
-        exit: &Exit,
-    ) -> Result<Credentials, Error> {
-        let gateway = &self.options.gateway;
-        let new_login = |lease| {
-            Login::new(&gateway.account, password.expose_secret(), lease).map_err(Error::config)
-        };
-        let lent = exit.pooled_name().map(|name| lease.clone().named(name));
-        let mut login = new_login(lease)?;
-        if let Some(lent) = &lent {
-            login = new_login(lent)?;
-        }
-        login.session = exit.session();
-        let (username, written) = match &gateway.format {
-            Format::Templates(templates) => {
-                let (username, password) = templates.write(&login).map_err(Error::config)?;
-                (username, password.into())
-            }
-            Format::Grammar(grammar) => {
-                let refused = |why| Error::config(format!("the grammar refused the lease: {why}"));
-                let (username, password) = grammar(&login).map_err(refused)?;
-                (username, password.into())
-            }
-        };
-        let sticky = exit.state().and_then(|state| {
-            Some(Sticky {
-                lease: login.lease().without_flow(),
-                id: exit.session()?,
-                expires: exit.expires()?,
-                exit: Arc::downgrade(state),
-                exit_header: gateway.exit_header.clone(),
-            })
-        });
-        let address = gateway.address.clone();
-        Credentials::new(address, username, written, password.clone(), sticky)
+/// Notes that the gateway has seen the exit's session, if it expires idle ones.
+pub(super) fn touch(tier: &Tier, exit: &Exit) {
+    if tier.idle_expiry() != Duration::MAX
+        && let Some(state) = exit.state()
+    {
+        state.touch();
     }
+}
+
+/// `turn` chooses the address, unless the exit already has one.
+fn write_credentials(
+    gateway: &Gateway,
+    lease: &Lease,
+    password: &Secret,
+    exit: &Exit,
+    turn: u64,
+) -> Result<Credentials, Error> {
+    let new_login = |lease| {
+        Login::new(&gateway.account, password.expose_secret(), lease).map_err(Error::config)
+    };
+    let lent = exit.pooled_name().map(|name| lease.clone().named(name));
+    let mut login = new_login(lease)?;
+    if let Some(lent) = &lent {
+        login = new_login(lent)?;
+    }
+    login.session = exit.session();
+    let turn = match (lease.get_session().zip(exit.generation()), exit.state()) {
+        // Every worker of a fleet must choose the same.
+        (Some((name, generation)), _) => SessionId::new(name, 0).to_u64().wrapping_add(generation),
+        (None, Some(state)) => state.keep_turn(turn),
+        (None, None) => turn,
+    };
+    let endpoint = gateway.endpoint(lease, turn).map_err(Error::config)?;
+    let (username, written) = gateway.write(&login, &endpoint).map_err(Error::config)?;
+    let sticky = exit.state().and_then(|state| {
+        Some(Sticky {
+            lease: login.lease().without_flow(),
+            id: exit.session()?,
+            expires: exit.expires()?,
+            exit: Arc::downgrade(state),
+            exit_header: gateway.exit_header.clone(),
+        })
+    });
+    Credentials::new(endpoint, username, written.into(), password.clone(), sticky)
 }
 
 /// A layer has sent a copy of this hop, and the copy took the tunnel.
@@ -295,7 +323,7 @@ fn tunnel_is_gone() -> Error {
     Error::judged(Verdict::to_resend("the tunnel of the hop before is in use"))
 }
 
-pub(super) fn check_url<B>(request: &Request<B>, host: &Host) -> Result<(), Error> {
+fn check_url<B>(request: &Request<B>, host: &Host) -> Result<(), Error> {
     let uri = request.uri();
     if url::has_bad_port(uri) {
         return Err(Error::config(
@@ -312,6 +340,7 @@ pub(super) fn check_url<B>(request: &Request<B>, host: &Host) -> Result<(), Erro
 
 /// A request that may now be given its exit.
 pub(super) struct Admitted {
+    pub(super) chosen: Chosen,
     pub(super) target: Target,
     pub(super) needs: Needs,
     pub(super) permit: Permit,

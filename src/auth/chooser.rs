@@ -3,7 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use http::Request;
+use smol_str::format_smolstr;
 use tokio::time::Instant;
+
+use super::tiers::Tier;
 
 use crate::{
     Attempt, Error, Lease,
@@ -22,7 +25,6 @@ use crate::{
 pub(super) struct Chooser {
     sessions: Arc<Sessions>,
     pools: Table<Arc<Pool>>,
-    idle_expiry: Duration,
 }
 
 pub(super) struct Choice {
@@ -55,16 +57,16 @@ impl Choice {
 }
 
 impl Chooser {
-    pub(super) fn new(fleet: Option<Fleet>, idle_expiry: Duration) -> Self {
+    pub(super) fn new(fleet: Option<Fleet>) -> Self {
         Self {
             sessions: Arc::new(Sessions::new(fleet)),
             pools: Table::default(),
-            idle_expiry,
         }
     }
 
     pub(super) fn choose<B>(
         &self,
+        tier: &Tier,
         lease: &Lease,
         host: &Host,
         request: &Request<B>,
@@ -76,8 +78,8 @@ impl Chooser {
             let proven = proven.filter(|loan| loan.is_alive());
             chain.and_then(Chain::loan).or(proven)
         };
-        if let Some(pool) = self.pool(lease, host) {
-            let limits = self.limits(lease);
+        if let Some(pool) = self.pool(tier, lease, host) {
+            let limits = self.limits(tier, lease);
             let loan = match &lease.run {
                 // A flow needs its session to last for several steps.
                 Some(run) => run.keep_loan(|| pool.lend(limits, limits.ttl / 2))?,
@@ -86,8 +88,8 @@ impl Chooser {
             };
             return Ok(Choice::of_loan(loan));
         }
-        if let Some(session) = self.session(lease) {
-            let exit = Exit::sticky(session, attempt.facts().retirement, self.idle_expiry);
+        if let Some(session) = self.session(tier, lease) {
+            let exit = Exit::sticky(session, attempt.facts().retirement, tier.idle_expiry());
             if let Some(run) = &lease.run {
                 run.check(&exit)?;
             }
@@ -103,29 +105,33 @@ impl Chooser {
     }
 
     /// A session for the hops of one rotating request, which ends with the request.
-    pub(super) fn own_session(&self, lease: &Lease, chain: &Chain) -> Choice {
-        let limits = self.limits(lease);
+    pub(super) fn own_session(&self, tier: &Tier, lease: &Lease, chain: &Chain) -> Choice {
+        let limits = self.limits(tier, lease);
         Choice::of_loan(chain.loan_or(|| Pool::new(limits.ttl).lend(limits, Duration::ZERO)))
     }
 
     /// The lease's session, if a fleet shares it.
-    pub(super) fn shared_session(&self, lease: &Lease) -> Option<Session> {
-        self.sessions.are_shared().then(|| self.session(lease))?
+    pub(super) fn shared_session(&self, tier: &Tier, lease: &Lease) -> Option<Session> {
+        self.sessions
+            .are_shared()
+            .then(|| self.session(tier, lease))?
     }
 
-    fn session(&self, lease: &Lease) -> Option<Session> {
+    fn session(&self, tier: &Tier, lease: &Lease) -> Option<Session> {
         let name = lease.get_session()?;
         let ttl = lease.get_ttl()?;
-        Some(Session::new(&self.sessions, name, place_of(lease), ttl))
+        let place = format_smolstr!("{}{}", tier.qualifier(), place_of(lease));
+        Some(Session::new(&self.sessions, name, place, ttl))
     }
 
     /// The pool for a host and the lease's place, if the lease is pooled.
-    pub(super) fn pool(&self, lease: &Lease, host: &Host) -> Option<Arc<Pool>> {
+    pub(super) fn pool(&self, tier: &Tier, lease: &Lease, host: &Host) -> Option<Arc<Pool>> {
         let name = lease.get_pool()?;
         let ttl = lease.get_ttl()?;
         // A session keeps the username that it was made with.
         let key = format!(
-            "{host}/{}/{ttl:?}/{}/{name}",
+            "{}/{host}/{}/{ttl:?}/{}/{name}",
+            tier.name(),
             place_of(lease),
             lease.is_strict()
         );
@@ -133,11 +139,11 @@ impl Chooser {
         Some(self.pools.with(&key, Instant::now(), make, |it| it.clone()))
     }
 
-    pub(super) fn limits(&self, lease: &Lease) -> Limits {
+    pub(super) fn limits(&self, tier: &Tier, lease: &Lease) -> Limits {
         Limits {
             ttl: lease.get_ttl().unwrap_or(DEFAULT_TTL),
             max_uses: lease.get_max_uses().unwrap_or(u32::MAX),
-            idle_expiry: self.idle_expiry,
+            idle_expiry: tier.idle_expiry(),
         }
     }
 }

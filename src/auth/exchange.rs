@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use http::{Response, StatusCode, header::CONTENT_ENCODING};
 use secrecy::ExposeSecret;
 
-use super::{certificates::Certificates, visit::Visit};
+use super::{certificates::Certificates, tiers::Tier, visit::Visit};
 use crate::{
     Attempt, Class, Credentials, Error, ErrorKind, Gateway, Party, Scope, Verdict,
     attempt::{Exit, Observer, Phase},
@@ -24,6 +24,8 @@ use crate::{
 
 /// How many times a request is sent again, at no cost, after unexplained failures.
 const MAX_UNEXPLAINED: u32 = 8;
+/// How many other addresses it tries, at no cost, after one that cannot be reached.
+const MAX_OTHER_ADDRESSES: u64 = 8;
 /// A request that is dropped after this long with no connection has timed out, and was not just
 /// cancelled.
 const UNANSWERED: Duration = Duration::from_secs(2);
@@ -33,6 +35,7 @@ const NOT_TAKEN: &str = "GatewayAuthLayer must be directly above GatewayClient, 
     it inside `GatewayClient::from_fn(|tunnel| builder.build(tunnel))`";
 
 pub(super) struct Exchange {
+    pub(super) tier: Arc<Tier>,
     pub(super) attempt: Attempt,
     pub(super) exit: Exit,
     pub(super) loan: Option<Arc<Loan>>,
@@ -40,7 +43,7 @@ pub(super) struct Exchange {
     pub(super) visit: Visit,
     pub(super) credentials: Credentials,
     pub(super) pass: Pass,
-    /// It is for an `http://` URL, so the gateway can answer in the site's place.
+    /// The gateway forwards it, and so can answer in the site's place.
     pub(super) plain: bool,
     pub(super) canary: bool,
     /// The method is HEAD, so there is no body whatever `Content-Length` says.
@@ -52,8 +55,8 @@ impl Exchange {
     pub(super) fn screen<B>(
         &self,
         result: Result<Response<B>, Error>,
-        gateway: &Gateway,
     ) -> Result<Response<B>, Error> {
+        let gateway = &self.tier.gateway;
         if !self.pass.were_credentials_taken() {
             return Err(match result {
                 Err(error) if explains_itself(error.verdict()) => error,
@@ -82,7 +85,7 @@ impl Exchange {
     /// Counts a response from the site as a success of the gateway.
     pub(super) fn served<B>(&mut self, response: &mut Response<B>, certificates: &Certificates) {
         self.pass.served();
-        if !self.plain {
+        if self.visit.is_over_tls() {
             certificates.mark_good(self.pass.host());
         }
         // With no tunnel, a swap shows only once the request has been sent.
@@ -107,12 +110,8 @@ impl Exchange {
 
     /// Returns the error that a failure ends in. If the password was refused and can change, its
     /// source is read again first.
-    pub(super) async fn fail(
-        self,
-        mut error: Error,
-        gateway: Gateway,
-        certificates: Arc<Certificates>,
-    ) -> Error {
+    pub(super) async fn fail(self, mut error: Error, certificates: Arc<Certificates>) -> Error {
+        let gateway = &self.tier.gateway;
         if let Some(run) = self.run.as_ref().filter(|_| !error.verdict().sent) {
             run.unpin();
         }
@@ -130,7 +129,7 @@ impl Exchange {
                 Err(unreadable) => error = error.caused_by(unreadable),
             }
         }
-        let mut error = self.blame(error, &gateway, &certificates);
+        let mut error = self.blame(error, gateway, &certificates);
         error.set_bill(self.pass.meter().bill.clone());
         error
     }
@@ -159,6 +158,11 @@ impl Exchange {
         let Some(cause) = cause_of(&error, gateway) else {
             return error;
         };
+        if cause == Cause::Unreachable && self.can_try_another_address() {
+            let mut error = error;
+            error.verdict_mut().disposition = Disposition::Refetch;
+            return error;
+        }
         let password = gateway.password.fixed().is_none();
         let password = password.then(|| self.password().clone());
         let action = self.pass.failed(cause, error.verdict(), password);
@@ -177,6 +181,16 @@ impl Exchange {
             _ if cause == Cause::Busy => rejudge(error, Class::Rate, Scope::Gateway),
             _ => error,
         }
+    }
+
+    /// Retires the exit of an address that cannot be reached, if there are others. Only a request that has
+    /// tried several counts its failure against the gateway.
+    fn can_try_another_address(&self) -> bool {
+        let others = self.credentials.endpoint().choices - 1;
+        if others > 0 {
+            self.exit.retire("its address cannot be reached");
+        }
+        u64::from(self.attempt.facts().retries) < others.min(MAX_OTHER_ADDRESSES)
     }
 
     /// The account's password, as it was when the request was sent.
@@ -198,11 +212,18 @@ impl Exchange {
         if !is_metered {
             let declared = declared();
             estimates = declared.is_none();
-            let overhead = setup_size(self.plain, &self.exit) + head_size(response.headers());
+            let overhead =
+                setup_size(!self.visit.is_over_tls(), &self.exit) + head_size(response.headers());
             let size = overhead.saturating_add(declared.unwrap_or(0));
             self.pass.meter().on_bytes(size);
         }
 
+        if !self.attempt.facts().is_question {
+            self.pass
+                .meter()
+                .bill
+                .set_tier(self.tier.account.tier.clone());
+        }
         let is_encoded = response.headers().contains_key(CONTENT_ENCODING);
         let encoded = is_encoded.then(declared).flatten();
         let extensions = response.extensions_mut();
@@ -221,7 +242,7 @@ impl Exchange {
         self.pass.served();
         let facts = self.attempt.facts();
         let exits = facts.bad_certificates.saturating_add(1);
-        let can_try_another = facts.can_be_retried && !self.canary;
+        let can_try_another = facts.can_be_retried && !self.canary && !self.exit.is_fixed();
         if !can_try_another || certificates.is_sites_fault(self.pass.host(), exits) {
             if certificates.fail_everywhere(self.pass.host()) {
                 return stop_for_certificates(error);

@@ -66,6 +66,7 @@ mod chooser;
 mod exchange;
 mod profile;
 mod service;
+pub(crate) mod tiers;
 mod visit;
 
 pub use self::{

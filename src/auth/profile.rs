@@ -1,8 +1,9 @@
-//! Default headers and cookie settings for a host's requests.
+//! The settings of `GatewayAuthLayer` for one host.
 
 use http::{HeaderMap, HeaderName, HeaderValue, header};
 
 use crate::{
+    Lease,
     settings::{Settings, ensure},
     util::secret::is_credential,
 };
@@ -17,8 +18,8 @@ const RESERVED: [HeaderName; 6] = [
     header::PROXY_AUTHORIZATION,
 ];
 
-/// The headers and cookies that [`GatewayAuthLayer`](crate::GatewayAuthLayer) adds to a host's
-/// requests.
+/// How [`GatewayAuthLayer`](crate::GatewayAuthLayer) sends a host's requests: their headers, cookies,
+/// lease and tier.
 ///
 /// ```
 /// use http::{HeaderValue, header::USER_AGENT};
@@ -34,6 +35,8 @@ const RESERVED: [HeaderName; 6] = [
 #[must_use]
 pub struct Profile {
     cookies: Option<bool>,
+    pub(crate) lease: Lease,
+    pub(crate) via: Option<String>,
     headers: HeaderMap,
     /// Those that are for every host. Their credentials follow no redirect to another origin.
     default_headers: HeaderMap,
@@ -42,6 +45,8 @@ pub struct Profile {
 #[derive(Debug)]
 pub(crate) struct ProfileValues {
     pub(super) cookies: bool,
+    pub(super) lease: Lease,
+    pub(super) via: Option<String>,
     pub(super) headers: HeaderMap,
     pub(super) default_headers: HeaderMap,
 }
@@ -59,6 +64,20 @@ impl Profile {
     /// a session or a pool. This needs the `cookies` feature.
     pub fn cookies(mut self, cookies: bool) -> Self {
         self.cookies = Some(cookies);
+        self
+    }
+
+    /// The host's lease. It supplies what a request's own does not say, and inherits the rest from the
+    /// [default lease](crate::GatewayAuthLayer::default_lease).
+    pub fn lease(mut self, lease: Lease) -> Self {
+        self.lease = lease;
+        self
+    }
+
+    /// Sends the host's requests through the [tier](crate::GatewayAuthLayer::tier) of this name alone, or
+    /// through the dearest with `"gateway"`. By default, the cheapest that works is found.
+    pub fn via(mut self, tier: impl Into<String>) -> Self {
+        self.via = Some(tier.into());
         self
     }
 
@@ -83,6 +102,8 @@ impl Settings for Profile {
 
     fn or(mut self, base: &Self) -> Self {
         self.cookies = self.cookies.or(base.cookies);
+        self.lease = self.lease.inheriting(&base.lease);
+        self.via = self.via.or_else(|| base.via.clone());
         add_missing(&mut self.headers, &base.headers);
         add_missing(&mut self.default_headers, &base.default_headers);
         self
@@ -90,9 +111,9 @@ impl Settings for Profile {
 
     fn into_defaults(self) -> Self {
         Self {
-            cookies: self.cookies,
             headers: HeaderMap::new(),
             default_headers: self.headers,
+            ..self
         }
     }
 
@@ -110,6 +131,8 @@ impl Settings for Profile {
         }
         Ok(ProfileValues {
             cookies,
+            lease: self.lease,
+            via: self.via,
             headers: self.headers,
             default_headers: self.default_headers,
         })

@@ -14,14 +14,16 @@ use tower_service::Service;
 
 use super::{
     admission::Admission,
-    authorizer::{Admitted, Authorizer, Options},
+    authorizer::{Admitted, Authorizer, Options, touch},
     exchange::Exchange,
     profile::Profile,
+    tiers::Chosen,
     visit::IdentityHeaders,
 };
 use crate::{
-    Attempt, BoxError, Error, Gateway, Lease, SessionId,
+    Attempt, BoxError, Class, Error, Gateway, Lease, Reason, SessionId,
     attempt::{Observer, Stage, deferred::Deferred},
+    gateway::standing::CheapTier,
     settings::{HostSettings, LazyState},
     util::{self, BoxFuture, inner_accessors, opaque_debug},
 };
@@ -39,12 +41,38 @@ impl GatewayAuthLayer {
         Self {
             setup: LazyState::new(Options {
                 gateway,
+                tiers: Vec::new(),
                 lease: Lease::rotating(),
                 absolute_form: false,
                 profiles: HostSettings::default(),
                 identity_headers: None,
             }),
         }
+    }
+
+    /// Adds a cheaper gateway, or replaces the one of this name. Each host is served by the cheapest that
+    /// it accepts, and the layer's own gateway is the last resort.
+    ///
+    /// ```
+    /// use tower_egress::{Gateway, GatewayAuthLayer};
+    ///
+    /// let residential = Gateway::new("http://gateway.example:8000", "acme", "secret")?;
+    /// let datacenter = Gateway::without_login("http://dc.example:{10001..10100}")?;
+    /// let layer = GatewayAuthLayer::new(residential.price_per_gigabyte(3.0))
+    ///     .tier("datacenter", datacenter.price_per_gigabyte(0.5));
+    /// # Ok::<(), tower_egress::Error>(())
+    /// ```
+    ///
+    /// Tiers are tried in the order of their prices, and one with no price counts as free. Trying one
+    /// needs `IdentityRetryLayer` above. Sticky sessions and flows use the layer's own gateway, unless
+    /// their host has a [`via`](Profile::via).
+    pub fn tier(mut self, name: &str, gateway: Gateway) -> Self {
+        let tiers = &mut self.setup.edit().settings.tiers;
+        tiers.retain(|(known, _)| known != name);
+        tiers.push((name.to_owned(), gateway));
+        let price = |tier: &Gateway| tier.plan.price_per_gigabyte.unwrap_or_default();
+        tiers.sort_by(|(_, one), (_, other)| price(one).total_cmp(&price(other)));
+        self
     }
 
     /// The lease of requests that carry none, and the source of what a request's own lease does not
@@ -106,8 +134,7 @@ impl GatewayAuthLayer {
         self
     }
 
-    /// Shares session generations, and the bytes that count towards
-    /// [`max_bytes`](Gateway::max_bytes), with the fleet.
+    /// Shares session generations, what has been spent, and each host's tier with the fleet.
     #[cfg(feature = "redis")]
     pub fn share(mut self, redis: &crate::Redis) -> Self {
         self.setup.edit().fleet = Some(redis.clone());
@@ -156,15 +183,25 @@ where
     fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let attempt = Attempt::at(Stage::Auth, &mut request);
         let keeps_connections = self.keeps_connections.load(Relaxed);
-        let admission = Admission::new(&self.authorizer, &mut request, &attempt, keeps_connections);
+        let chosen = self.authorizer.choose_tier(&mut request, &attempt);
+        let tier = chosen.as_ref().ok().cloned();
+        let admission = chosen.map(|chosen| {
+            Admission::new(
+                &self.authorizer,
+                chosen,
+                &request,
+                &attempt,
+                keeps_connections,
+            )
+        });
         let wait = {
-            let authorizer = self.authorizer.clone();
             let attempt = attempt.clone();
-            async move { admission?.wait(&authorizer, &attempt).await }
+            async move { admission?.wait(&attempt).await }
         };
         ResponseFuture {
             call: Deferred::new(&mut self.inner, request, wait),
             failure: None,
+            chosen: tier,
             attempt,
             authorizer: self.authorizer.clone(),
             keeps_connections: self.keeps_connections.clone(),
@@ -179,6 +216,7 @@ pin_project! {
         call: Deferred<S, B, F, Admitted, Exchange>,
         // Finds out what a failed call says about the gateway.
         failure: Option<BoxFuture<Error>>,
+        chosen: Option<Chosen>,
         attempt: Attempt,
         authorizer: Arc<Authorizer>,
         keeps_connections: Arc<AtomicBool>,
@@ -212,29 +250,40 @@ where
             let Some(mut exchange) = exchange else {
                 break result;
             };
-            let Authorizer {
-                options,
-                certificates,
-                ..
-            } = &**authorizer;
-            match exchange.screen(result, &options.gateway) {
+            let certificates = &authorizer.certificates;
+            match exchange.screen(result) {
                 Ok(mut response) => {
-                    authorizer.touch(&exchange.exit);
+                    touch(&exchange.tier, &exchange.exit);
                     exchange.served(&mut response, certificates);
                     break Ok(response);
                 }
                 Err(error) => {
-                    let failure =
-                        exchange.fail(error, options.gateway.clone(), certificates.clone());
+                    let failure = exchange.fail(error, certificates.clone());
                     *this.failure = Some(Box::pin(failure));
                 }
             }
         };
+        let chosen = this.chosen.as_ref();
         if let Err(error) = &mut result {
+            if let Some(cheap) = chosen.and_then(|it| it.cheap.as_ref()) {
+                pass_on_if_barred(error, cheap);
+            }
             attempt.label_error(error);
         }
-        attempt.observers().on_gateway(&authorizer.account.status());
+        let tier = chosen.map_or(authorizer.tiers.dearest(), |it| &it.tier);
+        attempt.observers().on_gateway(&tier.account.status());
         attempt.pass_up(Stage::Auth, &mut result);
         Poll::Ready(result)
+    }
+}
+
+/// A host that a cheaper gateway will not serve goes to the next.
+fn pass_on_if_barred(error: &mut Error, tier: &CheapTier) {
+    if error.reason() == Some(Reason::Barred) {
+        tier.bar(&error.to_string());
+        let mut verdict = error.verdict().clone();
+        verdict.class = Class::Transient;
+        tier.pass_on(&mut verdict);
+        *error = Error::judged(verdict);
     }
 }

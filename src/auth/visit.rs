@@ -19,7 +19,13 @@ use crate::{
         jar::Jar,
         pool::Loan,
     },
-    util::{cookies, framing::ALL_CODINGS, host::is_plain, opaque_debug, secret::is_credential},
+    util::{
+        cookies,
+        framing::ALL_CODINGS,
+        host::{is_plain, is_plain_uri},
+        opaque_debug,
+        secret::is_credential,
+    },
 };
 
 type MakeHeaders = dyn Fn(&Lease, Option<SessionId>) -> HeaderMap + Send + Sync;
@@ -81,6 +87,10 @@ impl Visit {
             jar,
             chain,
         }
+    }
+
+    pub(super) fn is_over_tls(&self) -> bool {
+        !is_plain_uri(&self.uri)
     }
 
     /// Notes that the response came through another exit than the one that was asked for.

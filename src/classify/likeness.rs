@@ -7,7 +7,8 @@ use http::{StatusCode, response::Parts};
 use super::judge::Judge;
 use crate::{
     Class, Verdict,
-    attempt::{LookalikeEvent, Observer},
+    attempt::{Exit, LookalikeEvent, Observer},
+    gateway::standing::CheapTier,
     lookalike::{Likeness, Outline, RULE, Sighting},
     text::charset::media_type,
     verdict::BodyRead,
@@ -22,15 +23,21 @@ pub(super) fn compare(judge: &Judge, head: &mut Parts, body: &[u8], verdict: &mu
         return;
     }
     let asked = judge.asked.clone();
-    let outline = Outline::of(body, asked.uri().path());
+
     let memory = judge.with_host(|host| host.pages.get_or_insert_default().clone());
     let observers = judge.attempt.observers();
     let exit = (judge.replaceable_exit(head)).filter(|_| judge.can_change_exit);
 
+    let cheap_tier = exit.as_ref().and_then(Exit::cheap_tier);
+    let uncompared = cheap_tier.filter(|tier| !tier.is_compared());
+    let needs_comparison = uncompared.is_some();
+    let trial = uncompared.and_then(CheapTier::trial);
+    let is_compared = needs_comparison || judge.attempt.facts().is_question;
+    let outline = Outline::of(body, asked.uri().path(), is_compared);
+
     let mut remembered = memory.lock();
     let likeness = remembered.see(&outline, &asked);
-    let is_open =
-        exit.is_some() && (likeness != Likeness::Distinct || judge.attempt.facts().is_question);
+    let is_open = exit.is_some() && (likeness != Likeness::Distinct || is_compared);
     if likeness != Likeness::Block && !is_open {
         remembered.deliver(&outline, &asked, exit.is_some());
     }
@@ -43,15 +50,19 @@ pub(super) fn compare(judge: &Judge, head: &mut Parts, body: &[u8], verdict: &mu
     verdict.is_lookalike = likeness != Likeness::Distinct;
     match exit.filter(|_| is_open) {
         Some(exit) => {
-            head.extensions.insert(Arc::new(Sighting {
+            let sighting = Sighting {
                 host: judge.chosen.host.clone(),
                 memory,
                 asked,
                 outline,
                 likeness,
                 exit,
+                needs_comparison,
+                _trial: trial,
+                bill: head.extensions.get().cloned(),
                 observers,
-            }));
+            };
+            head.extensions.insert(Arc::new(sighting));
         }
         None if verdict.is_lookalike => observers.on_lookalike(LookalikeEvent::Marked),
         None => {}

@@ -53,16 +53,19 @@ where
 pub(super) async fn connect<T>(
     io: &mut T,
     target: &Uri,
-    authorization: &HeaderValue,
+    authorization: Option<&HeaderValue>,
 ) -> Result<(HeaderMap, Bytes), Error>
 where
     T: AsyncRead + AsyncWrite + Unpin,
 {
     let host = target.host().unwrap_or_default();
     let port = target.port_u16().unwrap_or(HTTPS_PORT);
-    let start =
-        format!("CONNECT {host}:{port} HTTP/1.1\r\nHost: {host}:{port}\r\nProxy-Authorization: ");
-    let request = [start.as_bytes(), authorization.as_bytes(), b"\r\n\r\n"].concat();
+    let mut request =
+        format!("CONNECT {host}:{port} HTTP/1.1\r\nHost: {host}:{port}\r\n").into_bytes();
+    if let Some(login) = authorization {
+        request.extend([b"Proxy-Authorization: ", login.as_bytes(), b"\r\n"].concat());
+    }
+    request.extend(b"\r\n");
     io.write_all(&request).await.map_err(broken)?;
     io.flush().await.map_err(broken)?;
 
@@ -129,7 +132,7 @@ fn read_reply(buffer: &mut BytesMut) -> Result<Option<Reply>, Error> {
     }
 }
 
-fn broken(error: io::Error) -> Error {
+pub(super) fn broken(error: io::Error) -> Error {
     match error.downcast::<Error>() {
         // The stream knows the cause. No request has been written to it yet.
         Ok(mut error) => {

@@ -19,6 +19,7 @@ use crate::{
     gateway::{
         account::{FIRST_PATIENCE, Seat},
         blame,
+        endpoints::Protocol,
         pass::Pass,
     },
     util::{BoxFuture, host::is_plain_uri},
@@ -154,14 +155,19 @@ impl Dialer {
         attempt: &Attempt,
         pass: &Pass,
     ) -> Result<(T, Record), BoxError> {
-        // A session's rival would have the same exit. For `http://`, there is no exit until the
-        // gateway has the request.
-        let is_raced = self.credentials.session().is_none() && !is_plain_uri(target);
+        // The rival of a session, or of a direct dial, would have the same exit. For `http://`, there
+        // is no exit until the gateway has the request.
+        let is_direct = matches!(
+            self.credentials.endpoint().protocol,
+            Protocol::Direct { .. }
+        );
+        let is_raced = self.credentials.session().is_none() && !is_direct && !is_plain_uri(target);
         let mut start = |(pass, seat): (Pass, Arc<Seat>), is_rival| {
             let record = self.record(target, attempt, is_raced, is_rival);
             let opening = open(Dial {
                 credentials: self.credentials.clone(),
                 target: target.clone(),
+                is_rival,
                 timeout: self.timeout,
                 pass: pass.clone(),
                 seat,

@@ -53,6 +53,7 @@ mod cache;
 mod caller;
 mod connect;
 mod dial;
+mod direct;
 mod heads;
 mod kept;
 mod open;
@@ -62,6 +63,7 @@ mod reqwest;
 #[cfg(feature = "rustls")]
 mod rustls;
 mod service;
+mod socks;
 mod state;
 mod stream;
 mod transport;

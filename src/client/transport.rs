@@ -34,6 +34,7 @@ use crate::{
     adapters::encoding,
     attempt::Phase,
     gateway::{
+        endpoints::Protocol,
         pass::Pass,
         recent::{self, Recent},
     },
@@ -179,8 +180,8 @@ impl<C: Clone + Send + 'static> Transport<C> {
         let is_plain = is_plain(request);
         let headers = request.headers_mut();
         headers.remove(PROXY_AUTHORIZATION);
-        if is_plain {
-            let login = credentials.proxy_authorization().clone();
+        let is_forwarded = is_plain && credentials.endpoint().protocol == Protocol::Http;
+        if let Some(login) = credentials.login_header().filter(|_| is_forwarded).cloned() {
             let inserted = headers.try_insert(PROXY_AUTHORIZATION, login);
             inserted.map_err(|error| Error::new(error).unsent())?;
         }

@@ -26,13 +26,13 @@ pub(crate) struct Section {
 macro_rules! keys {
     ($($(#[$gate:meta])* $part:ident { $($key:ident)* })*) => {
         impl Table for Section {
-            const KEYS: &[&str] = &["require", "reject", "gone", "limited", "also", "block_redirect", "status", "path", "except_path", "content_type", "headers", "group", $($(stringify!($key),)*)*];
+            const KEYS: &[&str] = &["require", "reject", "gone", "limited", "also", "block_redirect", "status", "path", "except_path", "content_type", "headers", "group", "via", "session", "pool", "max_uses", "ttl", "country", "region", "city", "asn", "strict", $($(stringify!($key),)*)*];
 
             fn is_reloadable(key: &str) -> bool {
                 $(if [$(stringify!($key)),*].contains(&key) {
                     return matches!(stringify!($part), "limit" | "rules" | "retries");
                 })*
-                key != "headers"
+                !matches!(key, "headers" | "via") && !LeaseTable::KEYS.contains(&key)
             }
 
             fn hint(_: &str) -> &'static str {
@@ -51,6 +51,8 @@ macro_rules! keys {
                     })*
                     "headers" => self.set_headers(value),
                     "group" => self.set_group(value),
+                    "via" => self.set_via(value),
+                    _ if LeaseTable::KEYS.contains(&key) => self.set_lease(key, value),
                     _ => self.set_list(key, value),
                 }
             }
@@ -82,6 +84,18 @@ impl Section {
             self.profile = take(&mut self.profile).header(name, value);
         }
         self.profile.clone().resolve().map(drop)
+    }
+
+    fn set_via(&mut self, value: Value) -> Result<(), String> {
+        self.profile.via = Some(value.text()?);
+        Ok(())
+    }
+
+    fn set_lease(&mut self, key: &str, value: Value) -> Result<(), String> {
+        let mut table = LeaseTable(take(&mut self.profile.lease));
+        table.set(key, value)?;
+        self.profile.lease = table.0;
+        Ok(())
     }
 
     fn set_group(&mut self, value: Value) -> Result<(), String> {

@@ -14,7 +14,7 @@ use serde::{
 };
 
 use self::{
-    gateway::GatewayTable,
+    gateway::{GatewayTable, TierTable},
     keys::{LeaseTable, RedirectTable, Section, TraceTable},
     table::{FixedKeys, Read},
 };
@@ -23,6 +23,7 @@ use crate::GatewayClient;
 use crate::{
     CircuitBreakerLayer, ClassifyLayer, Error, Gateway, GatewayAuthLayer, HostLimitLayer,
     IdentityRetryLayer, Lease,
+    auth::tiers::GATEWAY,
     settings::{TransportSettings, pattern_key},
     util::text,
 };
@@ -54,7 +55,8 @@ const MAX_SIZE: usize = 16 << 20;
 /// [`Breaker`](crate::Breaker), [`Profile`](crate::Profile) or `Parking`. An unknown key or a bad value is an error that names
 /// the key.
 ///
-/// In the same way, `[gateway]` has the settings of a [`Gateway`], `[lease]` those of the default
+/// In the same way, `[gateway]` and each of `[[tiers]]` have the settings of a [`Gateway`], `[lease]`
+/// those of the default
 /// [`Lease`], `[redirect]` those of `RedirectPolicy`, `[trace]` those of `trace::Spans`, and
 /// `[transport]` those of `GatewayClient`.
 #[derive(Clone, Debug, Default)]
@@ -62,6 +64,7 @@ pub struct Config {
     pub(crate) defaults: Section,
     pub(crate) hosts: Vec<(String, Section)>,
     gateway: Option<GatewayTable>,
+    tiers: Vec<TierTable>,
     lease: Option<Lease>,
     #[cfg_attr(not(feature = "tower-http"), allow(dead_code))]
     redirect: RedirectTable,
@@ -116,7 +119,11 @@ impl Config {
             .map_err(|error| error.to_string())?;
         check_size(&bytes)?;
         let mut config = Self::parse(&text::decode(&bytes)?)?;
-        if let Some((gateway, folder)) = config.gateway.as_mut().zip(path.parent()) {
+        let tiers = config.tiers.iter_mut().map(|tier| &mut tier.gateway);
+        for (gateway, folder) in tiers
+            .chain(&mut config.gateway)
+            .zip(path.parent().into_iter().cycle())
+        {
             gateway.resolve_paths(folder);
         }
         Ok(config)
@@ -145,6 +152,21 @@ impl Config {
         self
     }
 
+    /// Sends every request [from this machine](Gateway::direct), as a command-line flag would. The gateway's
+    /// address and login, the tiers and each `via` are set aside.
+    #[must_use]
+    pub fn direct(mut self, allow_private: bool) -> Self {
+        self.gateway
+            .get_or_insert_default()
+            .go_direct(allow_private);
+        self.tiers.clear();
+        let hosts = self.hosts.iter_mut().map(|(_, section)| section);
+        for section in hosts.chain([&mut self.defaults]) {
+            section.profile.via = None;
+        }
+        self
+    }
+
     /// Returns the lease of the `[lease]` table, or else a rotating one.
     pub fn lease(&self) -> Lease {
         self.lease.clone().unwrap_or_default()
@@ -158,7 +180,7 @@ impl Config {
     /// As [`gateway`](Self::gateway).
     pub fn auth_layer(&self) -> Result<GatewayAuthLayer, Error> {
         let layer = GatewayAuthLayer::new(self.gateway()?).default_lease(self.lease());
-        Ok(configured!(self, layer, profile))
+        Ok(self.apply_tiers(configured!(self, layer, profile)))
     }
 
     /// Returns a redirect policy with the settings of the `[redirect]` table.
@@ -202,11 +224,44 @@ impl Config {
             let options = &mut layer.setup.edit().settings;
             options.gateway = table.apply(options.gateway.clone());
         }
-        layer = configured!(self, layer, profile);
+        layer = self.apply_tiers(configured!(self, layer, profile));
         match self.lease.clone() {
             Some(lease) => layer.default_lease(lease),
             None => layer,
         }
+    }
+
+    fn apply_tiers(&self, layer: GatewayAuthLayer) -> GatewayAuthLayer {
+        (self.tiers.iter()).fold(layer, |layer, tier| layer.tier(&tier.name, tier.build()))
+    }
+
+    /// Checks that each tier has a name of its own, and that each `via` names one.
+    fn check_tiers(&self) -> Result<(), String> {
+        let mut names = vec![GATEWAY];
+        for tier in &self.tiers {
+            if names.contains(&tier.name.as_str()) {
+                return Err(format!("two of [[tiers]] are named {:?}", tier.name));
+            }
+            names.push(&tier.name);
+        }
+        let hosts = self
+            .hosts
+            .iter()
+            .map(|(pattern, it)| (format!("hosts.{pattern:?}"), it));
+        for (table, section) in hosts.chain([("defaults".to_owned(), &self.defaults)]) {
+            if let Some(via) = section
+                .profile
+                .via
+                .as_deref()
+                .filter(|via| !names.contains(via))
+            {
+                let names = names.join(", ");
+                return Err(format!(
+                    "`via` in [{table}]: no tier is named {via:?}. The tiers are: {names}"
+                ));
+            }
+        }
+        Ok(())
     }
 
     /// Returns a [`ClassifyLayer`] with these settings.
@@ -253,6 +308,7 @@ fn describe(error: &toml::de::Error, text: &str) -> String {
     let number = before.unwrap_or_default().matches('\n').count();
     let line = text.lines().nth(number).unwrap_or_default().to_lowercase();
     let marks = ["pass", "pwd", "secret", "token", "@", "address", "account"];
+
     if marks.iter().any(|mark| line.contains(mark)) {
         return format!(
             "TOML parse error at line {}: {}",
@@ -271,6 +327,8 @@ struct Tables {
     #[serde(default)]
     hosts: Hosts,
     gateway: Option<Read<GatewayTable>>,
+    #[serde(default)]
+    tiers: Vec<Read<TierTable>>,
     lease: Option<Read<LeaseTable>>,
     #[serde(default)]
     redirect: Read<RedirectTable>,
@@ -288,8 +346,13 @@ impl<'de> Deserialize<'de> for Config {
             let name = format!("hosts.{:?}", pattern.pattern);
             (pattern.pattern, table.finish(&name, &mut fixed))
         };
-        Ok(Self {
-            hosts: tables.hosts.0.into_iter().map(host).collect(),
+        let hosts = tables.hosts.0.into_iter().map(host).collect();
+        let tier = |(table, number): (Read<TierTable>, usize)| {
+            table.finish(&format!("tiers.{number}"), &mut fixed)
+        };
+        let config = Self {
+            tiers: tables.tiers.into_iter().zip(1..).map(tier).collect(),
+            hosts,
             defaults: tables.defaults.finish("defaults", &mut fixed),
             gateway: tables.gateway.map(|it| it.finish("gateway", &mut fixed)),
             lease: tables.lease.map(|it| it.finish("lease", &mut fixed).0),
@@ -297,7 +360,9 @@ impl<'de> Deserialize<'de> for Config {
             trace: tables.trace.finish("trace", &mut fixed),
             transport: tables.transport.finish("transport", &mut fixed),
             fixed,
-        })
+        };
+        config.check_tiers().map_err(de::Error::custom)?;
+        Ok(config)
     }
 }
 

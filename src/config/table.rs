@@ -18,6 +18,11 @@ pub(super) trait Table: Default {
     /// Sets one of the [`KEYS`](Self::KEYS), and checks the result.
     fn set(&mut self, key: &str, value: Value) -> Result<(), String>;
 
+    /// Checks the table once all of its keys are set.
+    fn check(&self) -> Result<(), String> {
+        Ok(())
+    }
+
     /// Whether a running stack can take a new value for this key.
     fn is_reloadable(_key: &str) -> bool {
         false
@@ -93,6 +98,7 @@ impl<'de, T: Table> Visitor<'de> for Read<T> {
                 self.fixed.push((key, value));
             }
         }
+        self.table.check().map_err(de::Error::custom)?;
         Ok(self)
     }
 }

@@ -70,7 +70,7 @@ impl fmt::Display for ErrorKind {
     }
 }
 
-/// Why the retry layer gave up.
+/// Why a request was given up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Reason {
@@ -90,6 +90,8 @@ pub enum Reason {
     FixedIdentity,
     /// The gateway refuses this host or lease.
     Barred,
+    /// A spending cap is reached. The error's kind is [`Gateway`](ErrorKind::Gateway).
+    Spent,
 }
 
 impl fmt::Display for Reason {
@@ -101,7 +103,10 @@ impl fmt::Display for Reason {
             Self::UnsafeToRepeat => "the request may have been applied, and is unsafe to repeat",
             Self::WaitTooLong => "the wait asked for is too long",
             Self::BodyNotCopied => "the request's body cannot be copied",
-            Self::FixedIdentity => "the identity cannot change without GatewayAuthLayer",
+            Self::FixedIdentity => {
+                "the identity cannot change without GatewayAuthLayer and a gateway"
+            }
+            Self::Spent => "a spending cap is reached",
             Self::Barred => "the gateway bars this host or lease",
         })
     }

@@ -130,7 +130,8 @@ impl Error {
         self.0.kind
     }
 
-    /// Why the retry layer gave up, for [`ErrorKind::Exhausted`].
+    /// Why the retry layer gave up, for [`ErrorKind::Exhausted`]. For [`ErrorKind::Gateway`], it is
+    /// [`Reason::Spent`] if a spending cap is the cause.
     pub fn reason(&self) -> Option<Reason> {
         self.0.reason
     }
@@ -251,6 +252,23 @@ impl Error {
             ..Verdict::new(class, Party::Local, why)
         };
         Self::judged(verdict).with_kind(kind)
+    }
+
+    /// A spending cap has been reached.
+    pub(crate) fn spent(why: String) -> Self {
+        let mut error = Self::local(ErrorKind::Gateway, why);
+        error.0.reason = Some(Reason::Spent);
+        error
+    }
+
+    /// The request is to try again in its turn, and at once when `turns` is closed.
+    pub(crate) fn deferred(why: &'static str, turns: Arc<Semaphore>) -> Self {
+        let lasted = Duration::ZERO;
+        Self::local(ErrorKind::Transport, why).with_outage(Outage { turns, lasted })
+    }
+
+    pub(crate) fn is_deferred(&self) -> bool {
+        self.0.kind == ErrorKind::Transport && self.0.outage.is_some()
     }
 
     /// The gateway's `refusal`, once it is known to apply to only one host or lease.
@@ -405,7 +423,7 @@ impl fmt::Display for Error {
         }
         if let Some(reason @ Reason::Barred) = self.0.reason {
             write!(f, "; {reason}")?;
-        } else if let Some(reason) = self.0.reason {
+        } else if let Some(reason) = self.0.reason.filter(|it| *it != Reason::Spent) {
             let attempts = self.0.attempts.len();
             let plural = if attempts == 1 { "" } else { "s" };
             write!(f, "; gave up after {attempts} attempt{plural}: {reason}")?;

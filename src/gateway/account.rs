@@ -19,7 +19,7 @@ use super::{
     health::{Access, Failure, FailureAction, Health, Ticket},
     password::{Secret, same},
     queue::{Queue, WaiterId},
-    spend::Spend,
+    spend::{Cap, Spend},
     status::{GatewayState, GatewayStatus},
     targets::{Needs, Target},
 };
@@ -42,6 +42,8 @@ pub(crate) trait Reclaim: Send + Sync {
 
 pub(crate) struct Account {
     pub(crate) spend: Spend,
+    /// Its name, if it is one of several tiers.
+    pub(crate) tier: Option<Arc<str>>,
     pub(super) gateway: Gateway,
     state: Mutex<State>,
     /// Wakes the task that serves the queue.
@@ -101,12 +103,18 @@ struct Waiting<'a> {
 }
 
 impl Account {
-    pub(crate) fn new(gateway: &Gateway, fleet: Option<Fleet>) -> Arc<Self> {
+    pub(crate) fn new(
+        gateway: &Gateway,
+        tier: Option<Arc<str>>,
+        fleet: Option<&Fleet>,
+        on_cost: Option<&Cap>,
+    ) -> Arc<Self> {
         let plan = &gateway.plan;
         let health = Health::new(plan.max_connections, plan.wait_for_gateway);
-        let status = GatewayStatus::new(gateway.authority(), plan.price_per_gigabyte);
+        let status = GatewayStatus::new(gateway.authority(), tier.clone(), plan.price_per_gigabyte);
         Arc::new(Self {
-            spend: Spend::new(gateway, fleet),
+            spend: Spend::new(gateway, fleet, on_cost),
+            tier,
             gateway: gateway.clone(),
             state: Mutex::new(State {
                 health,
@@ -120,6 +128,10 @@ impl Account {
             }),
             changed: Notify::new(),
         })
+    }
+
+    pub(crate) fn cost_of(&self, bytes: u64) -> Option<f64> {
+        Some(bytes as f64 / 1e9 * self.gateway.plan.price_per_gigabyte?)
     }
 
     /// Waits for a permit. If it must wait, `attempt` leaves its host's slot to other requests.

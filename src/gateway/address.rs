@@ -1,17 +1,19 @@
 //! Where the gateway is, and how to log in to it.
 
-use std::{env, fmt, str::Utf8Error, sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
-use http::{HeaderName, StatusCode, Uri, uri::Authority};
-use percent_encoding::percent_decode_str;
+use http::{HeaderName, StatusCode};
 
 use super::{
     cause::Meaning,
+    endpoints::{Endpoint, Endpoints},
     login::Login,
+    parse::{UrlLogin, parse_account, parse_url, password_from_env, var},
     password::Password,
-    template::{Template, Templates},
+    plan::Plan,
+    template::{ByAddress, Template, Templates},
 };
-use crate::{BoxError, Error, settings::ensure};
+use crate::{BoxError, Error, Lease};
 
 /// Builds the proxy username and password for a lease.
 type Grammar = dyn Fn(&Login<'_>) -> Result<(String, String), BoxError> + Send + Sync;
@@ -26,7 +28,9 @@ pub(crate) enum Format {
 /// The parts of a gateway that need not come from the environment.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Given {
-    pub(crate) address: Option<Uri>,
+    pub(crate) endpoints: Option<Endpoints>,
+    /// It needs no login.
+    pub(crate) is_open: bool,
     pub(crate) account: Option<String>,
     pub(crate) password: Option<Password>,
 }
@@ -46,7 +50,9 @@ pub(crate) struct Given {
 #[derive(Clone)]
 #[must_use]
 pub struct Gateway {
-    pub(crate) address: Uri,
+    pub(crate) endpoints: Endpoints,
+    pub(crate) allow_private: bool,
+    /// It is empty if there is no login.
     pub(crate) account: String,
     pub(crate) password: Password,
     pub(crate) format: Format,
@@ -59,14 +65,18 @@ pub struct Gateway {
 }
 
 impl Gateway {
-    /// A gateway at `http://host:port` or `https://host:port`. The password is text or a [`Password`].
+    /// A gateway at `http://host:port`, `https://host:port` or `socks5h://host:port`. The password is
+    /// text or a [`Password`].
+    ///
+    /// The port can be a range, as in `http://dc.example:{10001..10100}`, and the host can have
+    /// `{country}`. See [`or_address`](Self::or_address) for how one address is chosen.
     ///
     /// # Errors
     ///
     /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the URL or the account is invalid.
     pub fn new(url: &str, account: &str, password: impl Into<Password>) -> Result<Self, Error> {
         match parse_url(url)? {
-            (address, None) => Self::from_parts(address, account, password.into()),
+            (address, None) => Self::from_parts(Endpoints::one(address), account, password.into()),
             _ => Err(Error::config(
                 "the gateway URL holds a login: use `Gateway::from_url`",
             )),
@@ -87,9 +97,34 @@ impl Gateway {
                     account,
                     password: Some(password),
                 }),
-            ) => Self::from_parts(address, &account, password),
+            ) => Self::from_parts(Endpoints::one(address), &account, password),
             _ => Err(Error::config("the gateway URL has no `account:password@`")),
         }
+    }
+
+    /// A gateway that needs no login, as when it allows your address.
+    ///
+    /// A lease can ask it for a country only through `{country}` in the URL, and for no other place.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the URL is invalid, or holds a login.
+    pub fn without_login(url: &str) -> Result<Self, Error> {
+        match parse_url(url)? {
+            (address, None) => Ok(Self::open(Endpoints::one(address))),
+            _ => Err(Error::config(
+                "the gateway URL holds a login: use `Gateway::from_url`",
+            )),
+        }
+    }
+
+    /// No gateway: requests are sent from this machine, at no cost.
+    ///
+    /// Nothing is sent direct unless you ask for it with this. It serves no lease that names a place. A
+    /// URL that resolves to a loopback, private or link-local address is refused, unless
+    /// [`allow_private`](Self::allow_private) is set.
+    pub fn direct() -> Self {
+        Self::open(Endpoints::Direct).price_per_gigabyte(0.0)
     }
 
     /// A gateway from `EGRESS_GATEWAY`, `EGRESS_USERNAME`, and either `EGRESS_PASSWORD` or
@@ -105,13 +140,18 @@ impl Gateway {
     /// As [`from_env`](Self::from_env), which supplies only what is not `given`.
     pub(crate) fn from_env_or(given: Given) -> Result<Self, Error> {
         let missing = |name| Error::config(format!("{name} is not set"));
-        let (address, login) = match given.address {
-            Some(address) => (address, None),
+        let (endpoints, login) = match given.endpoints {
+            Some(endpoints) => (endpoints, None),
             None => {
                 let url = var("EGRESS_GATEWAY")?.ok_or_else(|| missing("EGRESS_GATEWAY"))?;
-                parse_url(&url).map_err(|why| Error::config(format!("EGRESS_GATEWAY: {why}")))?
+                let (address, login) = parse_url(&url)
+                    .map_err(|why| Error::config(format!("EGRESS_GATEWAY: {why}")))?;
+                (Endpoints::one(address), login)
             }
         };
+        if given.is_open {
+            return Ok(Self::open(endpoints));
+        }
         let account = match given.account {
             Some(account) => account,
             None => var("EGRESS_USERNAME")?
@@ -124,21 +164,55 @@ impl Gateway {
                 .or_else(|| login?.password)
                 .ok_or_else(|| missing("EGRESS_PASSWORD"))?,
         };
-        Self::from_parts(address, &account, password)
+        Self::from_parts(endpoints, &account, password)
     }
 
-    fn from_parts(address: Uri, account: &str, password: Password) -> Result<Self, Error> {
+    fn from_parts(endpoints: Endpoints, account: &str, password: Password) -> Result<Self, Error> {
         Ok(Self {
-            address,
             account: parse_account(account)?,
             password,
+            ..Self::open(endpoints)
+        })
+    }
+
+    pub(crate) fn open(endpoints: Endpoints) -> Self {
+        Self {
+            endpoints,
+            allow_private: false,
+            account: String::new(),
+            password: "".into(),
             format: Format::Templates(Arc::default()),
             error_headers: Vec::new(),
             exit_header: None,
             idle_expiry: Duration::MAX,
             meanings: Vec::new(),
             plan: Plan::DEFAULT,
-        })
+        }
+    }
+
+    /// Adds another address of the same gateway, as for a list of proxies.
+    ///
+    /// A session keeps one address, and its next generation gets another. A rotating request takes any. A
+    /// lease with a country uses the addresses that have `{country}`, if there are any. An address that
+    /// cannot be reached counts as an exit that has failed.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the URL is invalid, holds a login, or mixes
+    /// SOCKS5 with HTTP.
+    pub fn or_address(mut self, url: &str) -> Result<Self, Error> {
+        match parse_url(url)? {
+            (address, None) => self.endpoints.add(address).map_err(Error::config)?,
+            _ => return Err(Error::config("a further address can hold no login")),
+        }
+        Ok(self)
+    }
+
+    /// Whether a [direct](Self::direct) request may go to a loopback, private or link-local address. Off by
+    /// default, since a site could redirect to a service inside your network.
+    pub fn allow_private(mut self, allow: bool) -> Self {
+        self.allow_private = allow;
+        self
     }
 
     /// Sets the username's format, in place of Shifter's or a [`grammar`](Self::grammar).
@@ -277,10 +351,20 @@ impl Gateway {
     /// The most bytes that the gateway may bill, in both directions. There is no cap by default.
     ///
     /// It is checked before each dial and each read. Past it, requests and response bodies fail with
-    /// [`ErrorKind::Gateway`](crate::ErrorKind::Gateway). What the gateway has already sent is
-    /// billed too: at most a socket's buffers for each open connection.
+    /// [`ErrorKind::Gateway`](crate::ErrorKind::Gateway) and [`Reason::Spent`](crate::Reason::Spent).
+    /// What the gateway has already sent is billed too: at most a socket's buffers for each open
+    /// connection.
     pub fn max_bytes(mut self, bytes: u64) -> Self {
         self.plan.max_bytes = Some(bytes);
+        self
+    }
+
+    /// The most money that this gateway and all of its [tiers](crate::GatewayAuthLayer::tier) may cost
+    /// together. Each then needs a [`price_per_gigabyte`](Self::price_per_gigabyte).
+    ///
+    /// It is enforced as [`max_bytes`](Self::max_bytes) is, on every tier that is not free.
+    pub fn max_cost(mut self, cost: f64) -> Self {
+        self.plan.max_cost = Some(cost);
         self
     }
 
@@ -297,132 +381,54 @@ impl Gateway {
 
     /// The host and port.
     pub(crate) fn authority(&self) -> &str {
-        self.address.authority().map_or("", Authority::as_str)
+        self.endpoints.name()
+    }
+
+    pub(crate) fn is_direct(&self) -> bool {
+        self.endpoints == Endpoints::Direct
+    }
+
+    /// The address for a lease. Consecutive `turn`s get different ones.
+    pub(crate) fn endpoint(&self, lease: &Lease, turn: u64) -> Result<Endpoint, String> {
+        self.endpoints
+            .pick(lease.get_country(), turn, self.allow_private)
+    }
+
+    /// The username and password, which are empty if there is no login. Fails for a lease that neither
+    /// they nor the address can express.
+    pub(crate) fn write(
+        &self,
+        login: &Login<'_>,
+        endpoint: &Endpoint,
+    ) -> Result<(String, String), String> {
+        let by_address = ByAddress {
+            country: self.endpoints.name_country(),
+            session: self.account.is_empty() || endpoint.choices > 1,
+        };
+        match &self.format {
+            _ if self.account.is_empty() => match by_address.unexpressed(login, &[]) {
+                Some(name) if self.is_direct() => Err(format!(
+                    "a direct request cannot have this lease's `{name}`"
+                )),
+                Some(name) => Err(format!(
+                    "a gateway with no login cannot be asked for this lease's `{name}`"
+                )),
+                None => Ok(Default::default()),
+            },
+            Format::Templates(templates) => templates.write(login, by_address),
+            Format::Grammar(grammar) => {
+                grammar(login).map_err(|why| format!("the grammar refused the lease: {why}"))
+            }
+        }
     }
 }
 
 impl fmt::Debug for Gateway {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Gateway")
-            .field("address", &self.address)
+            .field("address", &self.endpoints)
             .field("account", &self.account)
             .field("plan", &self.plan)
             .finish_non_exhaustive()
-    }
-}
-
-fn var(name: &str) -> Result<Option<String>, Error> {
-    match env::var(name) {
-        Err(env::VarError::NotUnicode(_)) => Err(Error::config(format!("{name} is not UTF-8"))),
-        value => Ok(value.ok().filter(|value| !value.is_empty())),
-    }
-}
-
-fn password_from_env() -> Result<Option<Password>, Error> {
-    match (var("EGRESS_PASSWORD")?, var("EGRESS_PASSWORD_FILE")?) {
-        (Some(_), Some(_)) => Err(Error::config(
-            "set EGRESS_PASSWORD or EGRESS_PASSWORD_FILE, not both",
-        )),
-        (Some(value), None) => Ok(Some(value.into())),
-        (None, path) => Ok(path.map(Password::file)),
-    }
-}
-
-pub(crate) fn parse_account(account: &str) -> Result<String, Error> {
-    let account = account.trim();
-    if account.is_empty() || account.contains(|c: char| c == ':' || c.is_control()) {
-        return Err(Error::config(
-            "the gateway account is empty, or holds a colon or a control character",
-        ));
-    }
-    Ok(account.to_owned())
-}
-
-/// The `account:password@` part of a URL, percent-decoded.
-pub(crate) struct UrlLogin {
-    account: String,
-    password: Option<Password>,
-}
-
-/// No error quotes the text: any part of a malformed URL may be the password.
-pub(crate) fn parse_url(url: &str) -> Result<(Uri, Option<UrlLogin>), Error> {
-    let malformed = |why: &str| Error::config(format!("the gateway URL {why}"));
-    let url = url.trim();
-    let (scheme, rest) = match url.split_once("://") {
-        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("http") => ("http", rest),
-        Some((scheme, rest)) if scheme.eq_ignore_ascii_case("https") => ("https", rest),
-        _ => return Err(malformed("must start with http:// or https://")),
-    };
-    // The last `@` ends the login, so a password with an unescaped `@`, `/` or `#` still works.
-    let (login, authority) = match rest.rsplit_once('@') {
-        Some((login, authority)) => (Some(login), authority),
-        None => (None, rest),
-    };
-    let address =
-        parse_address(scheme, authority).ok_or_else(|| malformed("must end with host:port"))?;
-    let login = login
-        .map(parse_login)
-        .transpose()
-        .map_err(|_| malformed("has a login that is not UTF-8"))?;
-    Ok((address, login))
-}
-
-fn parse_address(scheme: &str, authority: &str) -> Option<Uri> {
-    let authority = authority.strip_suffix('/').unwrap_or(authority);
-    let uri = Uri::builder()
-        .scheme(scheme)
-        .authority(authority)
-        .path_and_query("/")
-        .build()
-        .ok()?;
-    let host = uri.host().filter(|host| !host.is_empty())?;
-    let valid = match uri.port_u16() {
-        Some(port) => port != 0,
-        // `Uri` reports an unparsable port as no port.
-        None => host == authority,
-    };
-    valid.then_some(uri)
-}
-
-fn parse_login(login: &str) -> Result<UrlLogin, Utf8Error> {
-    let decode = |text| percent_decode_str(text).decode_utf8().map(String::from);
-    Ok(match login.split_once(':') {
-        Some((account, password)) => UrlLogin {
-            account: decode(account)?,
-            password: Some(decode(password)?.into()),
-        },
-        None => UrlLogin {
-            account: decode(login)?,
-            password: None,
-        },
-    })
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Plan {
-    pub(crate) max_connections: usize,
-    pub(crate) wait_for_gateway: Duration,
-    pub(crate) max_bytes: Option<u64>,
-    pub(crate) price_per_gigabyte: Option<f64>,
-}
-
-impl Plan {
-    pub(crate) const DEFAULT: Self = Self {
-        max_connections: usize::MAX,
-        wait_for_gateway: Duration::from_secs(60),
-        max_bytes: None,
-        price_per_gigabyte: None,
-    };
-
-    pub(crate) fn check(&self) -> Result<(), String> {
-        ensure(
-            self.max_connections > 0,
-            "`max_connections` must be at least 1",
-        )?;
-        let price = self.price_per_gigabyte.unwrap_or_default();
-        ensure(
-            price.is_finite() && price >= 0.0,
-            "`price_per_gigabyte` must be a number, 0 or more",
-        )
     }
 }

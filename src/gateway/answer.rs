@@ -83,7 +83,7 @@ fn is_gateways_proxy_status(status: StatusCode, headers: &HeaderMap, gateway: &G
     if !parameters.any(|parameter| parameter.starts_with("error=")) {
         return false;
     }
-    if (gateway.address.host()).is_some_and(|host| host.eq_ignore_ascii_case(name)) {
+    if gateway.endpoints.has_host(name) {
         return true;
     }
     let server = headers.get(SERVER).map(lower_case).unwrap_or_default();

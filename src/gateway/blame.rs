@@ -13,7 +13,8 @@ pub(crate) fn explain(
     password: &str,
 ) -> Error {
     let verdict = error.verdict();
-    if verdict.is_unexplained() && !verdict.sent && failure::is_failed_dial(&error) {
+    let is_failed_dial = !verdict.sent && failure::is_failed_dial(&error);
+    if verdict.is_unexplained() && is_failed_dial && !gateway.is_direct() {
         let why = format!("cannot connect to the gateway: {}", verdict.rule);
         return error.rejudged(Verdict::unreachable(why));
     }

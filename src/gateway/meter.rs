@@ -29,7 +29,11 @@ pub(crate) struct Meter {
 
 impl Observer for Meter {
     fn on_bytes(&self, count: u64) {
-        self.bill.add(count);
+        let cost = self.account.cost_of(count);
+        self.bill.add(count, cost);
+        if let Some(tier) = &self.account.tier {
+            self.observers.on_tier_bytes(tier, count);
+        }
         let spend = &self.account.spend;
         let was_spent = spend.is_spent();
         spend.add(count);

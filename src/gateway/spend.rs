@@ -1,4 +1,4 @@
-//! The account's billed bytes, and the cap on them.
+//! What has been spent, and the caps on it.
 
 use std::{
     sync::{
@@ -13,7 +13,7 @@ use tokio::{sync::Notify, time::Instant};
 
 use super::address::Gateway;
 use crate::{
-    Error, ErrorKind, SessionId,
+    Error, SessionId,
     store::{Census, Fleet, KeyType, Script},
 };
 
@@ -34,11 +34,23 @@ const LIFETIME: Duration = Duration::from_secs(24 * 3600);
 /// How long a worker counts as spending after it last added to the count.
 const PRESENCE: Duration = Duration::from_secs(60);
 
-/// Without a cap, nothing is counted.
-pub(crate) struct Spend(Option<Arc<Counter>>);
+/// The caps that an account's bytes count towards. Without one, nothing is counted.
+pub(crate) struct Spend(Vec<Weighted>);
+
+struct Weighted {
+    cap: Cap,
+    /// The cap's units that one byte takes.
+    per_byte: f64,
+}
+
+/// A cap on bytes or on money. Clones share its count.
+#[derive(Clone)]
+pub(crate) struct Cap(Arc<Counter>);
 
 struct Counter {
-    max_bytes: u64,
+    limit: u64,
+    /// The setting, for messages.
+    setting: String,
     /// What this process has spent.
     ours: AtomicU64,
     /// The rest of the fleet's spend, as last read.
@@ -64,89 +76,112 @@ struct Shared {
     heard_at: Mutex<Option<Instant>>,
 }
 
-impl Spend {
-    pub(super) fn new(gateway: &Gateway, fleet: Option<Fleet>) -> Self {
-        let shared = fleet.map(|fleet| {
-            // A session's id is a hash that is the same in every process and release.
-            let account = format!("{}@{}", gateway.account, gateway.authority());
-            Shared {
-                fleet,
-                tag: format!("account:{}", SessionId::new(&account, 0)),
-                name: format!("w{:016x}", fastrand::u64(..)),
-                census: Mutex::default(),
-                ceiling: AtomicU64::new(u64::MAX),
-                reported: AtomicU64::new(0),
-                is_reporting: AtomicBool::new(false),
-                is_retrying: AtomicBool::new(false),
-                hurry: Notify::new(),
-                heard_at: Mutex::new(None),
-            }
-        });
-        Self(gateway.plan.max_bytes.map(|max_bytes| {
-            Arc::new(Counter {
-                max_bytes,
-                ours: AtomicU64::new(0),
-                theirs: AtomicU64::new(0),
-                shared,
-            })
+impl Cap {
+    /// The gateway's `max_cost`. It counts billionths, so that a byte takes the price of a gigabyte.
+    pub(crate) fn on_cost(gateway: &Gateway, fleet: Option<&Fleet>) -> Option<Self> {
+        let cost = gateway.plan.max_cost?;
+        let shared = fleet.map(|fleet| Shared::new(fleet, "cost", gateway));
+        Some(Self::new(
+            (cost * 1e9) as u64,
+            format!("`max_cost` is {cost}"),
+            shared,
+        ))
+    }
+
+    fn on_bytes(gateway: &Gateway, fleet: Option<&Fleet>) -> Option<Self> {
+        let bytes = gateway.plan.max_bytes?;
+        let shared = fleet.map(|fleet| Shared::new(fleet, "account", gateway));
+        Some(Self::new(bytes, format!("`max_bytes` is {bytes}"), shared))
+    }
+
+    fn new(limit: u64, setting: String, shared: Option<Shared>) -> Self {
+        Self(Arc::new(Counter {
+            limit,
+            setting,
+            ours: AtomicU64::new(0),
+            theirs: AtomicU64::new(0),
+            shared,
         }))
+    }
+}
+
+impl Shared {
+    fn new(fleet: &Fleet, kind: &str, gateway: &Gateway) -> Self {
+        // A session's id is a hash that is the same in every process and release.
+        let account = format!("{}@{}", gateway.account, gateway.authority());
+        Self {
+            fleet: fleet.clone(),
+            tag: format!("{kind}:{}", SessionId::new(&account, 0)),
+            name: format!("w{:016x}", fastrand::u64(..)),
+            census: Mutex::default(),
+            ceiling: AtomicU64::new(u64::MAX),
+            reported: AtomicU64::new(0),
+            is_reporting: AtomicBool::new(false),
+            is_retrying: AtomicBool::new(false),
+            hurry: Notify::new(),
+            heard_at: Mutex::new(None),
+        }
+    }
+}
+
+impl Spend {
+    pub(super) fn new(gateway: &Gateway, fleet: Option<&Fleet>, on_cost: Option<&Cap>) -> Self {
+        let price = gateway.plan.price_per_gigabyte.filter(|price| *price > 0.0);
+        let on_bytes = Cap::on_bytes(gateway, fleet).zip(Some(1.0));
+        let caps = on_bytes.into_iter().chain(on_cost.cloned().zip(price));
+        Self(
+            caps.map(|(cap, per_byte)| Weighted { cap, per_byte })
+                .collect(),
+        )
     }
 
     pub(crate) fn is_capped(&self) -> bool {
-        self.0.is_some()
+        !self.0.is_empty()
     }
 
     pub(crate) fn is_spent(&self) -> bool {
-        self.0.as_ref().is_some_and(|counter| counter.is_spent())
+        self.counters().any(Counter::is_spent)
     }
 
     /// Whether a tunnel that is dialled now might never be used, since the cap would come first.
     #[cfg(feature = "hyper")]
     pub(super) fn is_nearly_spent(&self) -> bool {
         /// A few dozen pages, and their handshakes.
-        const MARGIN: u64 = 2_000_000;
-        self.0.as_ref().is_some_and(|it| it.left() <= MARGIN)
+        const MARGIN: f64 = 2e6;
+        (self.0.iter()).any(|it| it.cap.0.left() as f64 <= MARGIN * it.per_byte)
     }
 
     pub(crate) fn add(&self, bytes: u64) {
-        let Some(counter) = &self.0 else { return };
-        let add = |ours: u64| Some(ours.saturating_add(bytes));
-        let (Ok(before) | Err(before)) = counter.ours.fetch_update(SeqCst, SeqCst, add);
-        let Some(shared) = &counter.shared else {
-            return;
-        };
-        let step = (counter.max_bytes / STEPS).clamp(1, MAX_STEP);
-        if before / step != before.saturating_add(bytes) / step {
-            shared.hurry.notify_one();
+        for Weighted { cap, per_byte } in &self.0 {
+            cap.0.add((bytes as f64 * per_byte).ceil() as u64);
         }
-        counter.start_reporting();
     }
 
     /// Asks what the fleet has spent, unless that was read a moment ago.
     pub(crate) async fn sync(&self) -> Result<(), Error> {
-        let Some((counter, shared)) = self.out_of_date() else {
-            return Ok(());
-        };
-        if counter.exchange(shared, 0).await {
-            return Ok(());
+        for counter in self.counters() {
+            if let Some(shared) = counter.out_of_date()
+                && !counter.exchange(shared, 0).await
+            {
+                shared.fleet.allow_fallback()?;
+            }
         }
-        shared.fleet.allow_fallback()
+        Ok(())
     }
 
-    /// Fails once the cap has been reached, or this worker's share of it while Redis is lost.
+    /// Fails once a cap has been reached, or this worker's share of it while Redis is lost.
     pub(crate) fn check(&self) -> Result<(), Error> {
-        let Some(counter) = self.0.as_ref().filter(|counter| counter.is_spent()) else {
+        let Some(counter) = self.counters().find(|counter| counter.is_spent()) else {
             return Ok(());
         };
-        let max_bytes = counter.max_bytes;
-        let why = match counter.left_of_cap() {
-            0 => format!("the spending cap is reached: `max_bytes` is {max_bytes}"),
+        let setting = &counter.setting;
+        Err(Error::spent(match counter.left_of_cap() {
+            0 => format!("the spending cap is reached: {setting}"),
             _ => format!(
                 "Redis is unavailable, and this worker has spent its share of what was left of \
-                 the spending cap: `max_bytes` is {max_bytes}"
+                 the spending cap: {setting}"
             ),
-        };
-        Err(Error::local(ErrorKind::Gateway, why))
+        }))
     }
 
     /// As [`check`](Self::check), for a request that may have been sent.
@@ -157,16 +192,31 @@ impl Spend {
         })
     }
 
-    fn out_of_date(&self) -> Option<(&Counter, &Shared)> {
-        let counter = self.0.as_deref().filter(|counter| !counter.is_spent())?;
-        let shared = counter.shared.as_ref()?;
-        let heard_at = *shared.heard_at.lock();
-        let is_stale = heard_at.is_none_or(|at| at.elapsed() >= STALE_AFTER);
-        is_stale.then_some((counter, shared))
+    fn counters(&self) -> impl Iterator<Item = &Counter> {
+        self.0.iter().map(|it| &*it.cap.0)
     }
 }
 
 impl Counter {
+    fn add(self: &Arc<Self>, units: u64) {
+        let add = |ours: u64| Some(ours.saturating_add(units));
+        let (Ok(before) | Err(before)) = self.ours.fetch_update(SeqCst, SeqCst, add);
+        let Some(shared) = &self.shared else {
+            return;
+        };
+        let step = (self.limit / STEPS).clamp(1, MAX_STEP);
+        if before / step != before.saturating_add(units) / step {
+            shared.hurry.notify_one();
+        }
+        self.start_reporting();
+    }
+
+    fn out_of_date(&self) -> Option<&Shared> {
+        let shared = self.shared.as_ref().filter(|_| !self.is_spent())?;
+        let heard_at = *shared.heard_at.lock();
+        let is_stale = heard_at.is_none_or(|at| at.elapsed() >= STALE_AFTER);
+        is_stale.then_some(shared)
+    }
     fn is_spent(&self) -> bool {
         self.left() == 0
     }
@@ -183,7 +233,7 @@ impl Counter {
 
     fn left_of_cap(&self) -> u64 {
         let spent = (self.ours.load(SeqCst)).saturating_add(self.theirs.load(SeqCst));
-        self.max_bytes.saturating_sub(spent)
+        self.limit.saturating_sub(spent)
     }
 
     fn start_reporting(self: &Arc<Self>) {
@@ -250,7 +300,7 @@ impl Counter {
         self.theirs.fetch_max(total.saturating_sub(ours), SeqCst);
         let count = reply.number("workers") as usize;
         let workers = shared.census.lock().note(count, PRESENCE, epoch);
-        let share = self.max_bytes.saturating_sub(total) / workers as u64;
+        let share = self.limit.saturating_sub(total) / workers as u64;
         shared.ceiling.store(reported.saturating_add(share), SeqCst);
         *shared.heard_at.lock() = Some(Instant::now());
         true

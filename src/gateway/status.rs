@@ -29,8 +29,7 @@ pub enum GatewayState {
     Down,
     /// It refuses the account.
     Refused,
-    /// [`max_bytes`](crate::Gateway::max_bytes) has been reached, or this worker's share of it
-    /// while Redis is lost.
+    /// A spending cap has been reached, or this worker's share of it while Redis is lost.
     Spent,
 }
 
@@ -61,6 +60,7 @@ impl fmt::Display for GatewayState {
 #[derive(Clone, Debug, PartialEq)]
 pub struct GatewayStatus {
     pub(crate) address: Arc<str>,
+    pub(crate) tier: Option<Arc<str>>,
     pub(crate) state: GatewayState,
     pub(crate) connection_limit: Option<usize>,
     pub(crate) barred: usize,
@@ -90,9 +90,19 @@ impl GatewayStatus {
         self.barred
     }
 
-    pub(super) fn new(address: &str, price_per_gigabyte: Option<f64>) -> Self {
+    #[cfg(feature = "stats")]
+    pub(crate) fn cost_of(&self, bytes: f64) -> Option<f64> {
+        Some(bytes / 1e9 * self.price_per_gigabyte?)
+    }
+
+    pub(super) fn new(
+        address: &str,
+        tier: Option<Arc<str>>,
+        price_per_gigabyte: Option<f64>,
+    ) -> Self {
         Self {
             address: address.into(),
+            tier,
             state: GatewayState::Up,
             connection_limit: None,
             barred: 0,
@@ -117,6 +127,7 @@ impl GatewayStatus {
                 tracing::$level!(
                     target: "tower_egress",
                     event = "gateway_changed",
+                    gateway = &*self.address,
                     %from,
                     state = %self.state,
                     connection_limit = self.connection_limit,
@@ -128,7 +139,7 @@ impl GatewayStatus {
         match self.state {
             GatewayState::Up => changed!(info, None::<&str>),
             GatewayState::Spent => {
-                changed!(warn, "`max_bytes`, or this worker's share, is reached")
+                changed!(warn, "a spending cap, or this worker's share, is reached")
             }
             _ => changed!(warn, trouble.map(tracing::field::display)),
         }

@@ -58,7 +58,7 @@ impl Target {
 pub(crate) struct Needs {
     /// It may find a connection open. If not, the transport asks for a permit when it dials.
     pub(crate) may_reuse: bool,
-    /// It is for an `http://` URL, so the gateway judges it even on an open connection.
+    /// The gateway forwards it, and so judges it even on an open connection.
     pub(crate) plain: bool,
     /// It is meant to find out the gateway's state, so it does not wait for a probe.
     pub(crate) canary: bool,

@@ -38,7 +38,7 @@ enum Part {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Field {
+pub(super) enum Field {
     Account,
     Password,
     Country,
@@ -73,7 +73,11 @@ struct Style {
 
 impl Templates {
     /// Returns the username and the password, or what the lease has that they cannot express.
-    pub(crate) fn write(&self, login: &Login<'_>) -> Result<(String, String), String> {
+    pub(super) fn write(
+        &self,
+        login: &Login<'_>,
+        by_address: ByAddress,
+    ) -> Result<(String, String), String> {
         let account_alone = [Part::Value(Field::Account, Style::default())];
         let password_alone = [Part::Value(Field::Password, Style::default())];
         let username_parts = match (&self.username, &self.password) {
@@ -91,12 +95,10 @@ impl Templates {
         let mut password = String::new();
         write(username_parts, login, &mut username, &mut written)?;
         write(password_parts, login, &mut password, &mut written)?;
-        for (name, field) in FIELDS {
-            if field.is_asked_for(login) && !written.contains(&field) {
-                return Err(format!(
-                    "the gateway's templates cannot express this lease's `{name}`"
-                ));
-            }
+        if let Some(name) = by_address.unexpressed(login, &written) {
+            return Err(format!(
+                "the gateway's templates cannot express this lease's `{name}`"
+            ));
         }
         Ok((username, password))
     }
@@ -377,5 +379,30 @@ impl<'a> Parser<'a> {
             "the username template, at character {column}: {why}\n  {text}\n  {:>column$}",
             "^"
         )
+    }
+}
+
+/// The parts of a lease that the gateway's address expresses, so that the login need not.
+#[derive(Clone, Copy, Default)]
+pub(super) struct ByAddress {
+    pub(super) country: bool,
+    pub(super) session: bool,
+}
+
+impl ByAddress {
+    /// The name of something that the lease asks for, and that is not `written` either.
+    pub(super) fn unexpressed(self, login: &Login<'_>, written: &[Field]) -> Option<&'static str> {
+        let is_expressed = |field| match field {
+            _ if written.contains(&field) => true,
+            Field::Country => self.country,
+            Field::Session | Field::Ttl => self.session && !written.contains(&Field::Session),
+            _ => false,
+        };
+        let mut asked = FIELDS
+            .into_iter()
+            .filter(|(_, field)| field.is_asked_for(login));
+        asked
+            .find(|(_, field)| !is_expressed(*field))
+            .map(|(name, _)| name)
     }
 }

@@ -45,6 +45,8 @@ struct State {
     has_cookie_session: bool,
     /// The session that the next hop is sent under, if it is pooled or the request's own.
     loan: Option<Arc<Loan>>,
+    /// The index of the latest hop's tier.
+    tier: Option<usize>,
     progress: Progress,
 }
 
@@ -196,6 +198,22 @@ impl Chain {
         let progress = &self.0.state.lock().progress;
         let is_other = |receiver| exit.is_none_or(|exit| !Arc::ptr_eq(exit, receiver));
         progress.hop.carries_cookies && progress.cookie_exits.iter().any(is_other)
+    }
+
+    /// The tier of the hop before, if this one must have the same exit.
+    pub(crate) fn tier_to_keep(&self) -> Option<usize> {
+        let is_tied = self.hop().carries_cookies || (self.needs_session() && self.loan().is_some());
+        self.0.state.lock().tier.filter(|_| is_tied)
+    }
+
+    /// Notes the hop's tier. The session and the tunnel of another are of no use to it.
+    pub(crate) fn use_tier(&self, index: usize) {
+        let mut state = self.0.state.lock();
+        if state.tier.replace(index) != Some(index) {
+            let discarded = (state.loan.take(), state.progress.tunnel.take());
+            drop(state);
+            drop(discarded);
+        }
     }
 
     /// Whether the hop could be sent from any exit.

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use super::exit_state::ExitState;
 use crate::{
     Error, Lease, SessionId, Verdict,
-    gateway::{pass::Pass, password::Secret},
+    gateway::{endpoints::Endpoint, pass::Pass, password::Secret},
 };
 
 /// The proxy credentials for one request.
@@ -20,7 +20,7 @@ use crate::{
 pub struct Credentials(Arc<Inner>);
 
 struct Inner {
-    gateway: Uri,
+    endpoint: Endpoint,
     username: String,
     password: SecretString,
     /// What `password` was written from. A template can add to it.
@@ -69,11 +69,14 @@ impl Credentials {
     }
 
     /// The gateway's scheme, host and port.
+    ///
+    /// The scheme is `http`, `https` or `socks5h`, or else `direct` for
+    /// [`Gateway::direct`](crate::Gateway::direct). A transport must refuse one that it does not know.
     pub fn gateway(&self) -> &Uri {
-        &self.0.gateway
+        &self.0.endpoint.address
     }
 
-    /// The username, with the lease written into it.
+    /// The username, with the lease written into it. It is empty if the gateway has no login.
     pub fn username(&self) -> &str {
         &self.0.username
     }
@@ -83,7 +86,8 @@ impl Credentials {
         self.0.password.expose_secret()
     }
 
-    /// The value for a `Proxy-Authorization` header, marked as sensitive.
+    /// The value for a `Proxy-Authorization` header, marked as sensitive. It is empty if the gateway
+    /// has no login.
     pub fn proxy_authorization(&self) -> &HeaderValue {
         &self.0.header
     }
@@ -115,7 +119,7 @@ impl Credentials {
     }
 
     pub(crate) fn new(
-        gateway: Uri,
+        endpoint: Endpoint,
         username: String,
         password: SecretString,
         account_password: Secret,
@@ -132,12 +136,15 @@ impl Credentials {
             ));
         }
         let pair = SecretString::from([&username, ":", password.expose_secret()].concat());
-        let mut text = String::from("Basic ");
-        STANDARD.encode_string(pair.expose_secret(), &mut text);
+        let mut text = String::new();
+        if !username.is_empty() {
+            text += "Basic ";
+            STANDARD.encode_string(pair.expose_secret(), &mut text);
+        }
         let mut header = HeaderValue::try_from(text).map_err(|e| Error::config(e.to_string()))?;
         header.set_sensitive(true);
         Ok(Self(Arc::new(Inner {
-            gateway,
+            endpoint,
             username,
             password,
             account_password,
@@ -158,7 +165,16 @@ impl Credentials {
         std::ptr::eq(&*self.0, &*other.0)
             || (exit(self) == exit(other)
                 && self.0.header == other.0.header
-                && self.0.gateway == other.0.gateway)
+                && self.gateway() == other.gateway())
+    }
+
+    pub(crate) fn endpoint(&self) -> &Endpoint {
+        &self.0.endpoint
+    }
+
+    /// The `Proxy-Authorization` header, if there is a login.
+    pub(crate) fn login_header(&self) -> Option<&HeaderValue> {
+        Some(&self.0.header).filter(|header| !header.is_empty())
     }
 
     pub(crate) fn account_password(&self) -> &Secret {

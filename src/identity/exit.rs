@@ -16,7 +16,7 @@ use super::{
     pool::{Loan, Member},
     session::{Generation, Retirement, Session},
 };
-use crate::{Class, Error, SessionId, Verdict};
+use crate::{Class, Error, SessionId, Verdict, gateway::standing::CheapTier};
 
 /// The exit that `GatewayAuthLayer` chose for one attempt.
 ///
@@ -27,6 +27,16 @@ pub struct Exit {
     kind: Kind,
     /// How long the gateway keeps it unused.
     idle_expiry: Duration,
+    origin: Origin,
+}
+
+/// The gateway that an exit belongs to.
+#[derive(Clone, Default)]
+pub(crate) struct Origin {
+    pub(crate) tier: Option<Arc<str>>,
+    pub(crate) cheap_tier: Option<CheapTier>,
+    /// The exit is this machine.
+    pub(crate) is_direct: bool,
 }
 
 #[derive(Clone)]
@@ -66,6 +76,28 @@ impl Exit {
         Some(self.session_generation()?.expires)
     }
 
+    /// The name of its [tier](crate::GatewayAuthLayer::tier), if there are tiers.
+    pub fn tier(&self) -> Option<&str> {
+        self.origin.tier.as_deref()
+    }
+
+    pub(crate) fn origin(&self) -> &Origin {
+        &self.origin
+    }
+
+    pub(crate) fn set_origin(&mut self, origin: Origin) {
+        self.origin = origin;
+    }
+
+    pub(crate) fn cheap_tier(&self) -> Option<&CheapTier> {
+        self.origin.cheap_tier.as_ref()
+    }
+
+    /// Whether the next attempt would have the same exit, whatever its lease.
+    pub(crate) fn is_fixed(&self) -> bool {
+        self.origin.is_direct && self.origin.cheap_tier.is_none()
+    }
+
     /// Records a verdict on the exit, and retires its session if it has failed too often.
     ///
     /// One attempt's failure counts once. A session is retired once, however many of its requests were
@@ -102,6 +134,7 @@ impl Exit {
         Self {
             kind: Kind::Rotating,
             idle_expiry: Duration::MAX,
+            origin: Origin::default(),
         }
     }
 
@@ -120,13 +153,18 @@ impl Exit {
             retirement,
             has_failed: AtomicBool::new(false),
         }));
-        Self { kind, idle_expiry }
+        Self {
+            kind,
+            idle_expiry,
+            origin: Origin::default(),
+        }
     }
 
     pub(crate) fn pooled(loan: &Loan) -> Self {
         Self {
             kind: Kind::Pooled(loan.member.clone()),
             idle_expiry: loan.limits.idle_expiry,
+            origin: Origin::default(),
         }
     }
 
@@ -146,13 +184,14 @@ impl Exit {
 
     /// Whether another attempt can have another exit, at no cost to the caller's identity.
     pub(crate) fn is_replaceable(&self) -> bool {
-        !matches!(self.kind, Kind::Sticky(_))
+        !matches!(self.kind, Kind::Sticky(_)) && !self.is_fixed()
     }
 
     /// Whether this attempt is certainly its first. A sticky session's name may have been used by
     /// another process.
     pub(crate) fn is_new(&self) -> bool {
         match &self.kind {
+            _ if self.origin.is_direct => false,
             Kind::Rotating => true,
             Kind::Sticky(_) => false,
             Kind::Pooled(member) => member.uses() <= 1,

@@ -31,6 +31,8 @@ pub(crate) struct ExitState {
     tls_sessions: Mutex<std::sync::Weak<ClientSessionMemoryCache>>,
     /// The first value that the gateway sent in `exit_header`.
     address: OnceLock<HeaderValue>,
+    /// Which of the gateway's addresses it is behind.
+    turn: OnceLock<u64>,
     last_used: Mutex<Option<Instant>>,
     /// From this time, the gateway may swap the exit before a request reaches it.
     closes: Option<Instant>,
@@ -39,6 +41,11 @@ pub(crate) struct ExitState {
 }
 
 impl ExitState {
+    /// The first `turn` that it was asked with.
+    pub(crate) fn keep_turn(&self, turn: u64) -> u64 {
+        *self.turn.get_or_init(|| turn)
+    }
+
     /// The state of a sticky exit that the gateway keeps until `expires`.
     pub(super) fn until(expires: Instant, ttl: Duration) -> Arc<Self> {
         let closing_time = CLOSING_TIME.min(ttl / CLOSING_FRACTION);

@@ -224,6 +224,7 @@ impl Lease {
             if own.anywhere {
                 return;
             }
+            own.anywhere = default.anywhere;
             own.strict = own.strict.or(default.strict);
             if own.country.is_some() && own.country != default.country {
                 return;

@@ -328,7 +328,7 @@ impl Admitted {
             ticket,
             is_shared,
             is_new_exit: exit.as_ref().is_some_and(Exit::is_new),
-            retried: (attempt.facts().previous.as_ref()).and_then(outcome::refusal_of),
+            retried: (attempt.facts().previous.as_ref()).and_then(outcome::retried_refusal),
             timing: attempt.timing(|timing| *timing),
         };
         let (effect, urgency, report, pause, news) = host.read(|state| {
@@ -462,6 +462,9 @@ impl Admission {
             state.lines.detour.answer(self.pick);
             state.failing_routes.answer(&self.route);
             state.remember_tunnel(self.arrival.connection);
+            return true;
+        }
+        if outcome == Outcome::FailedTrial {
             return true;
         }
         // A Rate verdict on a first attempt does not suggest that its part of the queue is broken.

@@ -19,9 +19,16 @@ const HOPELESS_FOR: f64 = 30.0;
 
 /// Returns `None` for a result that says nothing about the host's limit, such as a failed dial.
 pub(super) fn for_controller(verdict: &Verdict) -> Option<Outcome> {
-    if verdict.party != Party::Site || verdict.on_trial {
+    if verdict.party != Party::Site {
         return None;
     }
+    if verdict.on_trial {
+        return Some(Outcome::FailedTrial);
+    }
+    of_answer(verdict)
+}
+
+fn of_answer(verdict: &Verdict) -> Option<Outcome> {
     let status = verdict.status.map(|status| status.as_u16());
     let refusal = match (verdict.class, verdict.scope, status) {
         (Class::Rate, ..) => {
@@ -44,6 +51,18 @@ pub(super) fn for_controller(verdict: &Verdict) -> Option<Outcome> {
 pub(super) fn refusal_of(verdict: &Verdict) -> Option<Refusal> {
     match for_controller(verdict)? {
         Outcome::Refused(refusal) => Some(refusal),
+        _ => None,
+    }
+}
+
+/// The refusal that the next attempt retries, even if it came from an exit on trial.
+pub(super) fn retried_refusal(verdict: &Verdict) -> Option<Refusal> {
+    match of_answer(verdict)? {
+        Outcome::Refused(refusal)
+            if verdict.party == Party::Site && verdict.left_tier.is_none() =>
+        {
+            Some(refusal)
+        }
         _ => None,
     }
 }

@@ -8,7 +8,11 @@ use std::{
 use http::Uri;
 use tokio::sync::OwnedMutexGuard;
 
-use super::{Likeness, RULE, Sighting, memory::Suspect};
+use super::{
+    Likeness, RULE, Sighting,
+    comparison::{Comparison, Finding},
+    memory::Suspect,
+};
 use crate::{
     attempt::{LookalikeEvent, Observer},
     util::BoxFuture,
@@ -50,6 +54,7 @@ pub(crate) struct Inquiry {
     questions: u32,
     agreeing: u32,
     turned_controls: u32,
+    comparison: Comparison,
 }
 
 enum Stage {
@@ -60,17 +65,23 @@ enum Stage {
 impl Inquiry {
     /// Returns `None` if the page is not in doubt.
     pub(crate) fn open(doubted: Arc<Sighting>) -> Option<Self> {
-        if doubted.likeness == Likeness::Distinct {
+        let stage = if doubted.needs_comparison {
+            doubted.observers.on_lookalike(LookalikeEvent::Asked);
+            Stage::Decided(Step::Ask(Question::SameUrl))
+        } else if doubted.likeness == Likeness::Distinct {
             return None;
-        }
-        let turn = with_suspect(&doubted, |suspect| suspect.turn.clone());
+        } else {
+            let turn = with_suspect(&doubted, |suspect| suspect.turn.clone());
+            Stage::Waiting(Box::pin(turn.lock_owned()))
+        };
         Some(Self {
             doubted,
-            stage: Stage::Waiting(Box::pin(turn.lock_owned())),
+            stage,
             turn: None,
             questions: 0,
             agreeing: 0,
             turned_controls: 0,
+            comparison: Comparison::default(),
         })
     }
 
@@ -89,6 +100,7 @@ impl Inquiry {
     /// Takes the answer to the latest question.
     pub(crate) fn hear(&mut self, question: &Question, answer: Answer<'_>) {
         let step = match question {
+            _ if self.doubted.needs_comparison => self.hear_dearest(answer),
             Question::SameUrl => self.hear_opinion(answer),
             Question::Control(_) => self.hear_control(answer),
         };
@@ -113,6 +125,29 @@ impl Inquiry {
         match is_worth_asking {
             true => self.ask(Question::SameUrl),
             false => self.deliver(self.is_shared()),
+        }
+    }
+
+    fn hear_dearest(&mut self, answer: Answer<'_>) -> Step {
+        let (finding, page) = match answer {
+            Answer::Page(page) => (
+                self.comparison.hear(&self.doubted.outline, &page.outline),
+                Some(page),
+            ),
+            Answer::OtherContent | Answer::NoContent => (Finding::Different, None),
+        };
+        match finding {
+            Finding::Unsure if self.questions + 1 < OPINIONS => self.ask(Question::SameUrl),
+            Finding::Same => {
+                self.agreeing += 1;
+                self.doubted
+                    .exit
+                    .cheap_tier()
+                    .inspect(|tier| tier.confirm());
+                self.deliver(self.is_shared())
+            }
+            _ if page.is_some() && matches!(finding, Finding::Different) => self.replace(page),
+            Finding::Different | Finding::Unsure => self.refuse(Step::Discard),
         }
     }
 
@@ -175,8 +210,15 @@ impl Inquiry {
             let outline = page.map(|page| &page.outline);
             self.accuse("some exits", |suspect| suspect.add_cure(outline));
         }
+        self.replace(page)
+    }
+
+    fn replace(&self, page: Option<&Sighting>) -> Step {
         if let Some(page) = page {
             (self.doubted.memory.lock()).deliver(&page.outline, &page.asked, true);
+            if let Some(bill) = &page.bill {
+                bill.set_tier(page.exit.origin().tier.clone());
+            }
         }
         self.refuse(Step::Replace)
     }
@@ -204,6 +246,9 @@ impl Inquiry {
         self.doubted.memory.lock().spend(-f64::from(self.questions));
         self.doubted.observers.on_lookalike(LookalikeEvent::Blocked);
         self.doubted.exit.retire(RULE);
+        if let Some(tier) = self.doubted.exit.cheap_tier() {
+            tier.bar("it was shown another page than the dearest tier");
+        }
         step
     }
 
@@ -214,7 +259,11 @@ impl Inquiry {
 
     fn deliver(&self, is_lookalike: bool) -> Step {
         let Sighting { outline, asked, .. } = &*self.doubted;
-        self.doubted.memory.lock().deliver(outline, asked, false);
+        let is_distinct = self.doubted.likeness == Likeness::Distinct;
+        self.doubted
+            .memory
+            .lock()
+            .deliver(outline, asked, is_distinct);
         let is_lookalike = is_lookalike || self.agreeing == 0;
         if is_lookalike {
             self.doubted.observers.on_lookalike(LookalikeEvent::Marked);
@@ -223,7 +272,8 @@ impl Inquiry {
     }
 
     fn is_block(&self) -> bool {
-        with_suspect(&self.doubted, |suspect| suspect.is_block())
+        self.doubted.likeness != Likeness::Distinct
+            && with_suspect(&self.doubted, |suspect| suspect.is_block())
     }
 
     fn is_shared(&self) -> bool {

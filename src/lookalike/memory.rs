@@ -299,5 +299,5 @@ fn logged(uri: &Uri) -> Box<str> {
     let path = uri.path_and_query().map_or("/", |it| it.as_str());
     // Writing to a `String` cannot fail.
     write_redacted(&mut text, path, |_| false).ok();
-    text[..text.floor_char_boundary(LOGGED_LENGTH)].into()
+    text.chars().take(LOGGED_LENGTH).collect()
 }

@@ -3,6 +3,7 @@
 //! `ClassifyLayer` shows each page to its host's [`Memory`], and puts the [`Sighting`] in the response.
 //! `IdentityRetryLayer` holds a doubted response, and sends what its [`Inquiry`] asks for.
 
+mod comparison;
 mod inquiry;
 mod memory;
 mod outline;
@@ -18,9 +19,9 @@ pub(crate) use self::{
     outline::Outline,
 };
 use crate::{
-    Lease,
+    Bill, Lease,
     attempt::{Exit, Observers},
-    gateway::recent::Key,
+    gateway::{recent::Key, standing::Trial},
     util::{host::Host, secret::is_credential},
 };
 
@@ -62,5 +63,10 @@ pub(crate) struct Sighting {
     pub(crate) outline: Outline,
     pub(crate) likeness: Likeness,
     pub(crate) exit: Exit,
+    /// It is from a cheap tier whose pages have not been compared with the dearest's.
+    pub(crate) needs_comparison: bool,
+    /// The tier's trial lasts until that is done.
+    pub(crate) _trial: Option<Trial>,
+    pub(crate) bill: Option<Bill>,
     pub(crate) observers: Observers,
 }

@@ -1,6 +1,9 @@
 //! Reduces a page to what is compared: its visible words, and its size.
 
-use std::hash::{DefaultHasher, Hasher};
+use std::{
+    collections::HashSet,
+    hash::{DefaultHasher, Hasher},
+};
 
 use memchr::memmem;
 use percent_encoding::percent_decode_str;
@@ -35,11 +38,14 @@ pub(crate) struct Outline {
     /// The characters of its text, and the bytes of all of it.
     pub(super) characters: usize,
     pub(super) size: usize,
+    /// The hash of each of its words.
+    pub(super) vocabulary: HashSet<u64>,
 }
 
 impl Outline {
-    /// Words that quote `path`, the page's own, are left out.
-    pub(crate) fn of(page: &[u8], path: &str) -> Self {
+    /// Words that quote `path`, the page's own, are left out. The vocabulary stays empty unless it is
+    /// asked for.
+    pub(crate) fn of(page: &[u8], path: &str, with_vocabulary: bool) -> Self {
         let decoded: Vec<u8> = percent_decode_str(path).collect();
         let quotes = [path.as_bytes(), &decoded].map(memmem::Finder::new);
         let is_quote = |word: &[u8]| path != "/" && quotes.iter().any(|it| it.find(word).is_some());
@@ -48,10 +54,14 @@ impl Outline {
         let mut numbers = [0; BUCKETS];
         let mut number_count = 0;
         let mut characters = 0;
+        let mut vocabulary = HashSet::new();
         for word in visible_words(page) {
             characters += visible_characters(word);
             if is_quote(word) {
                 continue;
+            }
+            if with_vocabulary {
+                vocabulary.insert(hash_of(word, 0));
             }
             // In a script with no spaces, a number is a part of a longer word.
             for part in word.chunk_by(|one, next| one.is_ascii() == next.is_ascii()) {
@@ -68,6 +78,7 @@ impl Outline {
             fingerprint: Fingerprint { words, numbers },
             characters,
             size: page.len(),
+            vocabulary,
         }
     }
 }
@@ -94,7 +105,7 @@ mod tests {
     use super::Outline;
 
     fn are_alike(page: impl Fn(u32) -> String) -> bool {
-        let [one, other] = [1, 2].map(|it| Outline::of(page(it).as_bytes(), "/"));
+        let [one, other] = [1, 2].map(|it| Outline::of(page(it).as_bytes(), "/", false));
         one.fingerprint.matches(&other.fingerprint)
     }
 
@@ -114,7 +125,7 @@ mod tests {
     fn scripts_and_the_pages_own_path_are_left_out() {
         let outline = |path, quoted| {
             let page = format!("<script>{quoted}</script><p>No access to {quoted}.");
-            Outline::of(page.as_bytes(), path).fingerprint
+            Outline::of(page.as_bytes(), path, false).fingerprint
         };
         assert!(outline("/tea", "/tea").matches(&outline("/caf%C3%A9", "/café")));
         assert!(!outline("/tea", "/tea").matches(&outline("/tea", "/milk")));

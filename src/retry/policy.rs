@@ -87,6 +87,9 @@ impl Progress {
             }
             Plan::WaitForRoute(until) if wait_for_route(&error, until).await => Ok(self),
             Plan::GiveUp(reason) => Err(self.give_up(error, Some(reason))),
+            Plan::WaitForRoute(_) if error.is_deferred() => {
+                Err(self.give_up(error, Some(Reason::Deadline)))
+            }
             Plan::WaitForRoute(_) | Plan::Fail => Err(self.give_up(error, None)),
         }
     }
@@ -112,6 +115,13 @@ impl Progress {
                     None => now + ROUTE_PATIENCE.saturating_sub(failure.error.outage_length()),
                 };
                 Plan::WaitForRoute(self.deadline.map_or(ends, |deadline| deadline.min(ends)))
+            }
+            _ if failure.error.is_deferred() && failure.has_copy => {
+                self.was_deferred = true;
+                Plan::WaitForRoute(
+                    self.deadline
+                        .unwrap_or_else(|| later(Instant::now(), Duration::MAX)),
+                )
             }
             (ErrorKind::SessionRetired, Some(run)) => {
                 // A retry that was refused before it was sent is not counted, so that the restart
@@ -143,7 +153,9 @@ impl Progress {
         }
         if verdict.class == Class::Identity && verdict.scope != Scope::Pace {
             // With an exit, a layer below can choose another.
-            if failure.attempt.exit().is_none() && !settings.inner_rotates {
+            let is_fixed =
+                (failure.attempt.exit()).map_or(!settings.inner_rotates, |exit| exit.is_fixed());
+            if is_fixed {
                 return Plan::GiveUp(Reason::FixedIdentity);
             }
             if let Some(run) = &self.run {
@@ -204,8 +216,10 @@ impl Progress {
         attempt: &Attempt,
         settings: &RetryValues,
     ) -> bool {
+        // Broken URLs can use up the budget, and only a retry tells them from the limit's refusals.
+        let is_first = self.counted_failures() == 1;
         let is_blameless = matches!(verdict.scope, Scope::Pace | Scope::Gateway)
-            && verdict.noise == NoiseOdds::Unlikely;
+            && (verdict.noise == NoiseOdds::Unlikely || is_first);
         if verdict.class == Class::Rate
             || is_blameless
             || verdict.needs_no_wait()

@@ -53,6 +53,9 @@ pub(super) struct Progress {
     pub(super) question: Option<Question>,
     /// It has been answered with a page that was doubted.
     pub(super) was_doubted: bool,
+    /// A layer has told it to wait for its turn.
+    pub(super) was_deferred: bool,
+    turn: u64,
     pub(super) uri: Uri,
     /// An attempt has received a reply that could not be read.
     met_unreadable: bool,
@@ -107,6 +110,8 @@ impl Progress {
             resends: 0,
             question: None,
             was_doubted: false,
+            was_deferred: false,
+            turn: fastrand::u32(..).into(),
             uri: request.uri().clone(),
             met_unreadable: false,
             bill,
@@ -119,7 +124,8 @@ impl Progress {
     }
 
     /// Makes `request` the next attempt. `has_copy` says whether it could be sent again.
-    pub(super) fn start<B>(&self, request: &mut Request<B>, has_copy: bool) -> Attempt {
+    pub(super) fn start<B>(&mut self, request: &mut Request<B>, has_copy: bool) -> Attempt {
+        self.turn += 1;
         let settings = &self.settings;
         let mut retirement = Retirement {
             blocks: settings.blocks_to_retire,
@@ -130,6 +136,7 @@ impl Progress {
             || self.requeues > 0
             || self.resends > 0
             || self.was_doubted
+            || self.was_deferred
             || self.refused_by_route_at.is_some()
             || self.first_hop.is_some();
         let bad_certificates = self.failures.iter().filter(|it| it.has_bad_certificate());
@@ -163,6 +170,9 @@ impl Progress {
                 && self.run.is_none()
                 && settings.max_attempts > 1,
             is_question: self.question.is_some(),
+            lowest_tier: (self.failures.iter().filter_map(|it| it.left_tier).max())
+                .map_or(0, |left| left + 1),
+            turn: Some(self.turn),
             retirement,
             bill: Some(self.bill.clone()),
         };

@@ -1,6 +1,6 @@
 //! Counters and histograms for a span of time, and the outcomes that they count.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use hdrhistogram::Histogram;
 
@@ -16,6 +16,7 @@ pub(super) struct Sample {
     pub(super) page: bool,
     /// It returned a 304.
     pub(super) not_modified: bool,
+    pub(super) tier: Option<Arc<str>>,
     /// The class of the failure that it retried.
     pub(super) retried: Option<Class>,
     pub(super) latency: Duration,

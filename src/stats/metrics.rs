@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, sync::OnceLock, time::Duration};
 
-use metrics::{Key, Label, Level, Metadata, Unit, gauge, with_recorder};
+use metrics::{Key, Label, Level, Metadata, Unit, counter, gauge, with_recorder};
 use parking_lot::Mutex;
 
 use super::{
@@ -31,6 +31,9 @@ const SETUP_DURATION: &str = "egress_setup_duration_seconds";
 const DIALS: &str = "egress_dials_total";
 const RACED_DIALS: &str = "egress_raced_dials_total";
 const LOOKALIKES: &str = "egress_lookalikes_total";
+const TIER_PAGES: &str = "egress_tier_pages_total";
+const TIER_BYTES: &str = "egress_tier_bytes_total";
+const TIER_PRICE: &str = "egress_tier_price_per_gigabyte";
 const STATE: &str = "egress_route_state";
 const PACE: &str = "egress_host_pace_per_second";
 const GATEWAY_STATE: &str = "egress_gateway_state";
@@ -53,6 +56,14 @@ pub(super) fn gateway(status: &GatewayStatus) {
     gauge!(GATEWAY_STATE, labels()).set(state);
     gauge!(CONNECTION_LIMIT, labels()).set(limit as f64);
     gauge!(BARRED, labels()).set(status.barred() as f64);
+    if let Some((tier, price)) = status.tier.as_deref().zip(status.price_per_gigabyte) {
+        gauge!(TIER_PRICE, "tier" => tier.to_owned()).set(price);
+    }
+}
+
+pub(super) fn tier(name: &str, pages: u64, bytes: u64) {
+    counter!(TIER_PAGES, "tier" => name.to_owned()).increment(pages);
+    counter!(TIER_BYTES, "tier" => name.to_owned()).increment(bytes);
 }
 
 /// The routes that have labels of their own. A series cannot be unregistered, so none is evicted.
@@ -320,6 +331,12 @@ fn describe() {
         LOOKALIKES,
         "Steps in finding unnamed block pages: asked, marked, blocked or learned."
     );
+    metrics::describe_counter!(
+        TIER_PAGES,
+        "Validated 2xx responses, by the tier that served them."
+    );
+    metrics::describe_counter!(TIER_BYTES, Unit::Bytes, "Billed bytes, by tier.");
+    metrics::describe_gauge!(TIER_PRICE, "The price of a tier's gigabyte.");
     metrics::describe_gauge!(STATE, "The route's state: 0 healthy, 1 degraded, 2 open.");
     metrics::describe_gauge!(
         PACE,

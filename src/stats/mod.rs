@@ -34,6 +34,7 @@
 //! before the first request.
 
 mod figures;
+mod gateways;
 #[cfg_attr(not(feature = "metrics"), path = "no_metrics.rs")]
 mod metrics;
 mod registry;
@@ -45,6 +46,7 @@ mod snapshot;
 
 pub use self::{
     figures::Figures,
+    gateways::TierRow,
     requests::{RequestFuture, RequestStats, RequestStatsLayer},
     service::{ResponseFuture, Stats, StatsLayer},
     snapshot::{Row, Snapshot},

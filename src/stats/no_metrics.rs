@@ -9,6 +9,8 @@ use crate::{
 
 pub(super) fn gateway(_: &GatewayStatus) {}
 
+pub(super) fn tier(_: &str, _: u64, _: u64) {}
+
 pub(super) struct Labels;
 
 impl Labels {

@@ -1,20 +1,14 @@
-//! The rows of statistics, bounded in number, and the gateway's latest status.
+//! The rows of statistics, bounded in number.
 
-use std::{
-    collections::HashMap,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use tokio::time::Instant;
 
 use super::{
     figures::{Figures, Outcome, Sample},
-    metrics::{self, Labels, Meters},
+    gateways::Gateways,
+    metrics::{Labels, Meters},
     snapshot::{OTHER, Row},
 };
 use crate::{
@@ -40,7 +34,7 @@ pub(super) struct Registry {
     routes: RwLock<Routes>,
     other: Arc<Tally>,
     labels: Labels,
-    pub(super) gateway: Arc<LatestStatus>,
+    pub(super) gateway: Arc<Gateways>,
 }
 
 crate::util::opaque_debug!(Registry);
@@ -58,7 +52,7 @@ pub(super) struct Tally {
     half_window: Duration,
     counts: Mutex<Counts>,
     meters: Meters,
-    gateway: Arc<LatestStatus>,
+    gateway: Arc<Gateways>,
 }
 
 struct Counts {
@@ -70,6 +64,8 @@ struct Counts {
     refresh_at: Instant,
     queued: usize,
     state: Option<RouteState>,
+    /// The tier of the latest page.
+    tier: Option<Arc<str>>,
     /// The host's pace, and when that was reported.
     pace: Option<(Instant, Pace)>,
 }
@@ -177,7 +173,7 @@ impl Tally {
         country: &str,
         options: Options,
         labels: &Labels,
-        gateway: &Arc<LatestStatus>,
+        gateway: &Arc<Gateways>,
     ) -> Arc<Self> {
         let half_window = options.window / 2;
         let turns_at = later(Instant::now(), half_window);
@@ -189,6 +185,7 @@ impl Tally {
             refresh_at: Instant::now(),
             queued: 0,
             state: None,
+            tier: None,
             pace: None,
         });
         Arc::new(Self {
@@ -221,6 +218,10 @@ impl Tally {
     pub(super) fn count(&self, sample: &Sample, now: Instant) {
         let mut counts = self.counts(now);
         counts.current.count(sample);
+        if let Some(tier) = sample.tier.as_ref().filter(|_| sample.page) {
+            counts.tier = Some(tier.clone());
+            self.gateway.count(tier, 1, 0);
+        }
         self.refresh_gauges(counts, now);
         self.meters.count(sample);
     }
@@ -277,6 +278,7 @@ impl Tally {
             recent,
             queued: counts.queued,
             state: counts.state,
+            tier: counts.tier.clone(),
             pace: counts.pace,
         }
     }
@@ -305,6 +307,10 @@ impl Observer for Tally {
         self.gateway.set(status);
     }
 
+    fn on_tier_bytes(&self, tier: &str, count: u64) {
+        self.gateway.count(tier, 0, count);
+    }
+
     fn on_lookalike(&self, event: LookalikeEvent) {
         self.counts(Instant::now()).current.lookalikes[event as usize] += 1;
         self.meters.lookalike(event);
@@ -320,38 +326,5 @@ impl Observer for Tally {
         counts.current.bytes = counts.current.bytes.saturating_add(count);
         drop(counts);
         self.meters.bytes(count);
-    }
-}
-
-#[derive(Default)]
-pub(super) struct LatestStatus {
-    /// The version of `status`. Nearly every report repeats it, and so needs no lock.
-    version: AtomicU64,
-    status: Mutex<Option<GatewayStatus>>,
-}
-
-impl LatestStatus {
-    pub(super) fn get(&self) -> Option<GatewayStatus> {
-        self.status.lock().clone()
-    }
-
-    /// Sets the gauges again, in case the exporter has dropped them as idle.
-    pub(super) fn refresh(&self) {
-        if let Some(status) = &*self.status.lock() {
-            metrics::gateway(status);
-        }
-    }
-
-    /// Takes a report, unless a later one has already arrived.
-    pub(super) fn set(&self, status: &GatewayStatus) {
-        if status.version <= self.version.load(Relaxed) {
-            return;
-        }
-        // The gauges are set under the lock, so that they cannot disagree with the snapshot.
-        let mut latest = self.status.lock();
-        if self.version.fetch_max(status.version, Relaxed) < status.version {
-            *latest = Some(status.clone());
-            metrics::gateway(status);
-        }
     }
 }

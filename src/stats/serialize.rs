@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Serialize, Serializer};
 
-use super::{Figures, Row, Snapshot};
+use super::{Figures, Row, Snapshot, TierRow};
 use crate::{
     Class, RouteState,
     attempt::{DialOutcome, LookalikeEvent},
@@ -16,6 +16,7 @@ struct SnapshotFields<'a> {
     hosts: &'a [Row],
     routes: &'a [Row],
     gateway: Option<GatewayFields<'a>>,
+    tiers: Vec<TierFields<'a>>,
     cost: Option<f64>,
     cost_per_thousand_pages: Option<f64>,
 }
@@ -29,10 +30,32 @@ struct GatewayFields<'a> {
 }
 
 #[derive(Serialize)]
+struct TierFields<'a> {
+    name: &'a str,
+    pages: u64,
+    bytes: u64,
+    cost: Option<f64>,
+    gateway: Option<GatewayFields<'a>>,
+}
+
+impl<'a> From<&'a TierRow> for TierFields<'a> {
+    fn from(tier: &'a TierRow) -> Self {
+        Self {
+            name: tier.name(),
+            pages: tier.pages(),
+            bytes: tier.bytes(),
+            cost: tier.cost(),
+            gateway: tier.status().map(GatewayFields::from),
+        }
+    }
+}
+
+#[derive(Serialize)]
 struct RowFields<'a> {
     host: &'a str,
     country: Option<&'a str>,
     state: Option<&'static str>,
+    tier: Option<&'a str>,
     queued: usize,
     pace: Option<f64>,
     learned_rate: Option<f64>,
@@ -77,6 +100,7 @@ impl Serialize for Snapshot {
             hosts: self.hosts(),
             routes: self.routes(),
             gateway: self.gateway().map(GatewayFields::from),
+            tiers: self.tiers().iter().map(TierFields::from).collect(),
             cost: self.cost(),
             cost_per_thousand_pages: self.cost_per_thousand_pages(),
         };
@@ -91,6 +115,7 @@ impl Serialize for Row {
             host: self.host(),
             country: self.country(),
             state: self.state().map(RouteState::as_str),
+            tier: self.tier(),
             queued: self.queued(),
             pace: self.pace(),
             learned_rate: learned.and_then(|limit| limit.rate()),

@@ -76,7 +76,11 @@ impl StatsLayer {
     /// The statistics at this moment.
     pub fn snapshot(&self) -> Snapshot {
         let registry = self.setup.state();
-        Snapshot::new(registry.rows(), registry.gateway.get())
+        Snapshot::new(
+            registry.rows(),
+            registry.gateway.dearest(),
+            registry.gateway.tiers(),
+        )
     }
 }
 
@@ -176,6 +180,10 @@ where
                     && !this.attempt.facts().is_question,
                 not_modified: verdict.class == Class::Ok
                     && verdict.status == Some(StatusCode::NOT_MODIFIED),
+                tier: this
+                    .attempt
+                    .exit()
+                    .and_then(|exit| exit.origin().tier.clone()),
                 retried: this.attempt.facts().cause,
                 latency: (now - *this.started).saturating_sub(timing.held_back),
                 site_time: sent_at.map(|sent_at| now - sent_at),

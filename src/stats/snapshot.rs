@@ -1,8 +1,8 @@
-use std::{fmt, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
-use super::Figures;
+use super::{Figures, TierRow};
 use crate::{
     Class, RouteState,
     attempt::{DialOutcome, LearnedLimit, LookalikeEvent, Pace},
@@ -11,8 +11,6 @@ use crate::{
 
 /// The host of the row that takes all routes past the bound. No real host has this name.
 pub(super) const OTHER: &str = "(other)";
-
-const BYTES_PER_GIGABYTE: f64 = 1e9;
 
 /// The columns of the printed table.
 const TITLES: [&str; 18] = [
@@ -28,6 +26,7 @@ pub struct Snapshot {
     hosts: Vec<Row>,
     routes: Vec<Row>,
     gateway: Option<GatewayStatus>,
+    tiers: Vec<TierRow>,
 }
 
 /// The statistics of one host or route.
@@ -39,11 +38,16 @@ pub struct Row {
     pub(super) recent: Figures,
     pub(super) queued: usize,
     pub(super) state: Option<RouteState>,
+    pub(super) tier: Option<Arc<str>>,
     pub(super) pace: Option<(Instant, Pace)>,
 }
 
 impl Snapshot {
-    pub(super) fn new(mut routes: Vec<Row>, gateway: Option<GatewayStatus>) -> Self {
+    pub(super) fn new(
+        mut routes: Vec<Row>,
+        gateway: Option<GatewayStatus>,
+        tiers: Vec<TierRow>,
+    ) -> Self {
         routes.sort_by(|a, b| (&a.host, &a.country).cmp(&(&b.host, &b.country)));
         let mut hosts = Vec::new();
         for routes in routes.chunk_by_mut(|a, b| a.host == b.host) {
@@ -60,6 +64,7 @@ impl Snapshot {
             hosts,
             routes,
             gateway,
+            tiers,
         }
     }
 
@@ -78,11 +83,18 @@ impl Snapshot {
         self.gateway.as_ref()
     }
 
+    /// One row for each tier that has been used, by name. There are none if the gateway has no tiers.
+    pub fn tiers(&self) -> &[TierRow] {
+        &self.tiers
+    }
+
     /// What all requests have cost, given [`price_per_gigabyte`](crate::Gateway::price_per_gigabyte).
     pub fn cost(&self) -> Option<f64> {
-        let price = self.gateway.as_ref()?.price_per_gigabyte?;
-        let bytes: f64 = self.hosts.iter().map(|it| it.total.bytes() as f64).sum();
-        Some(bytes / BYTES_PER_GIGABYTE * price)
+        if !self.tiers.is_empty() {
+            return self.tiers.iter().map(TierRow::cost).sum();
+        }
+        let bytes = self.hosts.iter().map(|it| it.total.bytes() as f64).sum();
+        self.gateway.as_ref()?.cost_of(bytes)
     }
 
     /// What a thousand validated pages have cost, failures included. See [`cost`](Self::cost).
@@ -125,6 +137,11 @@ impl Row {
         self.state
     }
 
+    /// The tier that served its latest page, if there are tiers.
+    pub fn tier(&self) -> Option<&str> {
+        self.tier.as_deref()
+    }
+
     /// The host's limit in requests per second, if it is paced.
     pub fn pace(&self) -> Option<f64> {
         self.pace?.1.rate()
@@ -145,6 +162,7 @@ impl Row {
         self.recent.add(&other.recent);
         self.queued += other.queued;
         self.state = self.state.max(other.state);
+        self.tier = self.tier.or(other.tier);
         self.pace = self
             .pace
             .into_iter()
@@ -217,7 +235,7 @@ impl Row {
 /// One line per route, and one more for a host that has several. `t/r/i` splits the retry ratio, in
 /// percent, into Transient, Rate and Identity. `done` and `failed` count requests, and `~` marks an
 /// estimate. A line on how all requests ended follows the table, then those on each host's learned limit
-/// and lookalikes, one on all dials, the gateway's status, and the cost.
+/// and lookalikes, one on all dials, the gateway's status, each tier, and the cost.
 impl fmt::Display for Snapshot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut lines = vec![TITLES.map(str::to_owned)];
@@ -271,6 +289,26 @@ impl fmt::Display for Snapshot {
             |it: &&GatewayStatus| it.state() != GatewayState::Up || it.connection_limit().is_some();
         if let Some(status) = self.gateway().filter(is_notable) {
             write!(f, "\ngateway: {status}")?;
+        }
+        for tier in &self.tiers {
+            let hosts = self
+                .hosts
+                .iter()
+                .filter(|it| it.tier() == Some(tier.name()))
+                .count();
+            let megabytes = tier.bytes() as f64 / 1e6;
+            write!(
+                f,
+                "\ntier {}: {hosts} hosts, {} pages, {megabytes:.1} MB",
+                tier.name(),
+                tier.pages()
+            )?;
+            if let Some(cost) = tier.cost() {
+                write!(f, ", cost {cost:.4}")?;
+            }
+            if let Some(status) = tier.status().filter(is_notable) {
+                write!(f, "; {status}")?;
+            }
         }
         if let Some(cost) = self.cost() {
             write!(f, "\ncost: {cost:.4}")?;

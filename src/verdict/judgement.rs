@@ -11,7 +11,7 @@ use super::{
 use crate::SessionId;
 
 /// The rule of a verdict that the status decided.
-const BY_STATUS: &str = "status";
+pub(crate) const BY_STATUS: &str = "status";
 /// The rule of a verdict that the user's `status` rule decided.
 pub(crate) const BY_STATUS_RULE: &str = "status rule";
 /// These are about the request itself, and not about who sent it, from where, or when.
@@ -41,9 +41,11 @@ pub struct Verdict {
     pub(crate) sent: bool,
     pub(crate) disposition: Disposition,
     pub(crate) defect: Option<Defect>,
-    /// It is a block on a pool's new session, while others of the pool are served. Finding good
-    /// exits is the pool's routine work, so it says nothing about the host.
+    /// It is a block on a pool's new session while others of the pool are served, or on a cheaper tier.
+    /// Finding good exits is routine work, so it says nothing about the host.
     pub(crate) on_trial: bool,
+    /// The request goes on with a dearer tier than the one at this index.
+    pub(crate) left_tier: Option<usize>,
     /// With `Scope::Pace`: whether it would have come at any pace.
     pub(crate) noise: NoiseOdds,
     pub(crate) body: BodyRead,
@@ -140,6 +142,7 @@ impl Verdict {
             disposition: Disposition::Counted,
             defect: None,
             on_trial: false,
+            left_tier: None,
             noise: NoiseOdds::Unlikely,
             body: BodyRead::None,
             is_lookalike: false,

@@ -6,7 +6,7 @@ mod judgement;
 pub(crate) mod quota;
 
 pub(crate) use self::judgement::{
-    BY_STATUS_RULE, BodyRead, Defect, Disposition, NoiseOdds, Unfinished,
+    BY_STATUS, BY_STATUS_RULE, BodyRead, Defect, Disposition, NoiseOdds, Unfinished,
 };
 pub use self::{
     class::{Class, Party, Scope},

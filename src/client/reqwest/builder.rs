@@ -8,6 +8,7 @@ use super::connector::DialLayer;
 use crate::{
     Credentials,
     client::heads::{MAX_HEADER_LINES, NAME},
+    gateway::endpoints::Protocol,
     util::secret::names_credential,
     verdict::failure::root_cause,
 };
@@ -63,11 +64,19 @@ pub(super) fn finish(
     credentials: &Credentials,
     dials: DialLayer,
 ) -> Result<Client, String> {
+    if credentials.endpoint().protocol != Protocol::Http {
+        let why = "`GatewayClient::reqwest` needs an http:// or https:// gateway: for SOCKS5 or direct \
+            requests, use `GatewayClient::rustls` or `from_fn`";
+        return Err(why.to_owned());
+    }
     // `Proxy::all` fails on a bad URL, where `Proxy::custom` would go direct.
-    let proxy = Proxy::all(credentials.gateway().to_string()).map_err(rejected)?;
+    let mut proxy = Proxy::all(credentials.gateway().to_string()).map_err(rejected)?;
+    if let Some(login) = credentials.login_header() {
+        proxy = proxy.custom_http_auth(login.clone());
+    }
     builder
         .no_proxy()
-        .proxy(proxy.custom_http_auth(credentials.proxy_authorization().clone()))
+        .proxy(proxy)
         .redirect(redirect::Policy::none())
         .retry(retry::never())
         // reqwest would return only the first member of a multi-member gzip body.

@@ -113,7 +113,7 @@ pub(super) async fn repeat_connect(
     let asking = async {
         let gateway = credentials.gateway().clone();
         let mut stream = reach(&mut HttpConnector::new(), gateway).await.ok()?;
-        let authorization = credentials.proxy_authorization();
+        let authorization = credentials.login_header();
         connect(stream.inner_mut(), target, authorization)
             .await
             .err()

@@ -1,7 +1,8 @@
 //! Detects when one kind of refusal has become too common to be noise.
 //!
 //! Refusals come back sooner than pages, and a fleet's results come in batches. So refusals are
-//! ordered by ticket number, and every request between them is assumed to have succeeded.
+//! ordered by ticket number, and every request between them is assumed to have succeeded, but for the
+//! refusals that were left out as no evidence.
 
 use super::{observation::Observation, traffic::Mark};
 
@@ -21,6 +22,9 @@ struct Refused {
     heard_at: f64,
     /// The refusal could be the fault of a sticky exit.
     by_sticky_exit: bool,
+    /// How many refusals had been left out as no evidence.
+    #[cfg_attr(feature = "redis", serde(default))]
+    left_out: u64,
 }
 
 /// The latest refusals of one kind, in the order in which they were sent.
@@ -42,11 +46,12 @@ pub(super) struct Stretch {
 }
 
 impl Refusals {
-    pub(super) fn push(&mut self, seen: &Observation, by_sticky_exit: bool) {
+    pub(super) fn push(&mut self, seen: &Observation, by_sticky_exit: bool, left_out: u64) {
         let refused = Refused {
             sent: seen.ticket.into(),
             heard_at: seen.now,
             by_sticky_exit,
+            left_out,
         };
         let place = self
             .0
@@ -80,12 +85,18 @@ impl Refusals {
     /// A generalized likelihood ratio test, over each stretch that starts at a refusal.
     pub(super) fn worst_stretch(&self, noise: f64) -> Option<Stretch> {
         let noise = noise.max(LEAST_NOISE);
-        let last = self.0.last()?.sent;
+        let Refused {
+            sent: last,
+            left_out,
+            ..
+        } = *self.0.last()?;
         let stretches = self.0.iter().enumerate().filter_map(|(index, first)| {
             // The first refusal only marks the start, so it is not counted.
             let rest = &self.0[index + 1..];
             let refusals = rest.len() as f64;
-            let sends = ((last.number - first.sent.number) as f64).max(refusals);
+            let left_out = left_out.saturating_sub(first.left_out);
+            let sends = (last.number - first.sent.number).saturating_sub(left_out);
+            let sends = (sends as f64).max(refusals);
             let share = refusals / sends.max(1.0);
             let is_evidence = share >= noise + LEAST_EXCESS && is_independent(first, rest);
             is_evidence.then(|| Stretch {
@@ -128,7 +139,7 @@ mod tests {
         let mut refusals = Refusals::default();
         for number in numbers {
             let seen = Observation::example(number, number as f64, Outcome::Answered);
-            refusals.push(&seen, false);
+            refusals.push(&seen, false, 0);
         }
         refusals
     }
@@ -159,7 +170,7 @@ mod tests {
         let mut push = |number, at| {
             let mut seen = Observation::example(number, at, Outcome::Answered);
             seen.now = at + 1.0;
-            refusals.push(&seen, true);
+            refusals.push(&seen, true, 0);
             surprise(&refusals, 0.0)
         };
         for number in 1..=16 {

@@ -1,7 +1,8 @@
 //! The pace controller: takes each result, and maintains the host's allowance.
 
 use super::{
-    experiment::{Context, Experiment, Finding, Mode},
+    experiment::{Context, Experiment},
+    finding::{Finding, Mode},
     long_wait::{LongWait, PAUSE_BEFORE_PROBE},
     observation::{Observation, Outcome, Signal},
     overload::Overload,
@@ -185,7 +186,7 @@ impl Controller {
         if self.search.is_stale(seen.ticket) {
             self.search.count_late_answer(seen.ticket);
         } else {
-            self.stated.answer(&self.search);
+            self.stated.answer(seen, &self.search);
             self.search.grow(&self.traffic, seen.now);
         }
         effect
@@ -248,6 +249,14 @@ impl Controller {
         }
     }
 
+    fn failed_trial(&mut self) -> Effect {
+        self.search.count_refusal(Signal::Block);
+        if let Some(experiment) = &mut self.experiment {
+            experiment.leave_out(Signal::Block);
+        }
+        Effect::default()
+    }
+
     /// Keeps what [`learned`](Self::learned) reports up to date.
     fn conclude(&mut self, effect: Effect) {
         self.cause = effect.slowed_for.or(self.cause);
@@ -275,7 +284,9 @@ impl Machine for Controller {
         self.has_answered |= seen.outcome == Outcome::Answered;
         self.answers_since_refusal = match seen.outcome {
             Outcome::Answered => self.answers_since_refusal.saturating_add(1),
-            Outcome::SlowDown { .. } | Outcome::TimedOut => self.answers_since_refusal,
+            Outcome::SlowDown { .. } | Outcome::TimedOut | Outcome::FailedTrial => {
+                self.answers_since_refusal
+            }
             Outcome::Refused(_) => 0,
         };
 
@@ -291,6 +302,7 @@ impl Machine for Controller {
                 Outcome::Answered => self.answer(seen, limit),
                 Outcome::SlowDown { status, wait } => self.slow_down(seen, status, wait, max_pause),
                 Outcome::TimedOut => self.count_delay(seen, limit),
+                Outcome::FailedTrial => self.failed_trial(),
                 Outcome::Refused(refusal) => self.refusal(seen, refusal),
             };
             self.conclude(effect);

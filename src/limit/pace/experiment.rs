@@ -9,6 +9,7 @@ use super::{
     alarm::LEAST_EXCESS,
     calibration::Calibration,
     cold_start::ColdStart,
+    finding::{Finding, Mode},
     noise::Tally,
     observation::{Observation, Signal},
     rate::{Confidence, Measure, RateSearch, SHORTEST_MEASURE},
@@ -40,27 +41,6 @@ pub(super) struct Context<'a> {
     pub(super) seen: &'a Observation,
     pub(super) search: &'a mut RateSearch,
     pub(super) traffic: &'a Traffic,
-}
-
-/// What the controller is doing, for the log.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(in crate::limit) enum Mode {
-    #[default]
-    Watching,
-    AwaitingFirstAnswer,
-    Calibrating,
-    Silence,
-    Outage,
-}
-
-/// How a refusal was interpreted.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Finding {
-    /// It is not attributed to the pace.
-    Unrelated,
-    Pace,
-    /// It is attributed to the pace, and has slowed the host.
-    Step,
 }
 
 #[derive(Debug, Default)]
@@ -230,7 +210,7 @@ impl Experiment {
             cold.refusal(seen);
             let is_held = cold.pace().is_some();
             self.cause = Some(refusal);
-            self.watch(signal).refusals.push(seen, by_sticky_exit);
+            self.watch(signal).push(seen, by_sticky_exit);
             return Finding::pace_if(is_held);
         }
         if let Some(silence) = &mut self.silence {
@@ -248,9 +228,9 @@ impl Experiment {
 
         self.count_for_urls(Some(signal), seen);
         let is_noisy = self.watch(signal).noise.is_high();
-        // While others are answered, a retry's refusal may be its URL's, and so is no new evidence.
-        if seen.retried.is_none() || !(self.answered || is_noisy) {
-            self.watch(signal).refusals.push(seen, by_sticky_exit);
+        let others_pass = self.answered || is_noisy;
+        if self.watch(signal).is_evidence(seen, others_pass) {
+            self.watch(signal).push(seen, by_sticky_exit);
             if self.is_silence(signal) {
                 self.begin_silence(signal, seen.now);
                 return Finding::Pace;
@@ -266,6 +246,11 @@ impl Experiment {
             by_sticky_exit && (self.suspects.blames(seen) || (is_noisy && seen.retries > 0));
         let is_crowded = by_sticky_exit && self.suspects.is_crowded();
         Finding::pace_if(is_crowded || (self.is_slowed_for(signal) && !exit_is_blamed))
+    }
+
+    /// Notes a refusal that is no evidence.
+    pub(super) fn leave_out(&mut self, signal: Signal) {
+        self.watch(signal).leave_out();
     }
 
     /// The first answer has come. If the refusals before it were a surge, takes the first step.
@@ -295,17 +280,8 @@ impl Experiment {
 
     /// Counts a fresh result towards the share of broken URLs. It is a refusal if it has a signal.
     fn count_for_urls(&mut self, signal: Option<Signal>, seen: &Observation) {
-        let retried = seen.retried.map(Signal::of);
         for (index, watch) in self.watches.iter_mut().enumerate() {
-            let is_watched = |signal: Signal| signal as usize == index;
-            let urls = &mut watch.noise.broken_urls;
-            match retried {
-                None => urls.first_attempt(signal.is_some_and(is_watched)),
-                Some(before) if is_watched(before) && signal.is_none_or(is_watched) => {
-                    urls.retry(signal.is_some());
-                }
-                Some(_) => {}
-            }
+            watch.count_for_urls(signal, seen, |it| it as usize == index);
         }
     }
 
@@ -545,12 +521,6 @@ impl Experiment {
     fn index_of(signal: Signal) -> usize {
         // A Rate verdict never comes here.
         (signal as usize).min(Signal::SILENT - 1)
-    }
-}
-
-impl Finding {
-    fn pace_if(is_pace: bool) -> Self {
-        if is_pace { Self::Pace } else { Self::Unrelated }
     }
 }
 

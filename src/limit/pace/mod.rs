@@ -9,6 +9,7 @@ mod calibration;
 mod cold_start;
 mod controller;
 mod experiment;
+mod finding;
 mod long_wait;
 mod noise;
 mod observation;
@@ -24,6 +25,6 @@ mod watch;
 
 pub(super) use self::{
     controller::{Controller, Effect},
-    experiment::Mode,
+    finding::Mode,
     observation::{Observation, Outcome},
 };

@@ -34,6 +34,8 @@ pub(in crate::limit) enum Outcome {
     Refused(Refusal),
     /// The request was sent, and its answer did not come in time.
     TimedOut,
+    /// An exit on trial was blocked. That is no evidence about the pace, and no success either.
+    FailedTrial,
 }
 
 /// A kind of refusal. A site's limit uses only one kind, so each is counted separately.

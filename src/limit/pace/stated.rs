@@ -36,7 +36,8 @@ pub(super) struct Stated {
     noise: f64,
     /// The one step that a lone refusal with a wait may cause has been taken.
     lone_step_taken: bool,
-    /// Refusals since the last answer, and whether one was of a first attempt.
+    /// Refusals since the last answer, and whether they are evidence: one was of a first attempt, or
+    /// that answer showed that retries pass.
     run: u32,
     run_has_first_attempt: bool,
     /// When the latest pause ends.
@@ -45,9 +46,9 @@ pub(super) struct Stated {
 
 impl Stated {
     /// Counts an answer to a request that is not stale.
-    pub(super) fn answer(&mut self, search: &RateSearch) {
+    pub(super) fn answer(&mut self, seen: &Observation, search: &RateSearch) {
         self.run = 0;
-        self.run_has_first_attempt = false;
+        self.run_has_first_attempt = seen.retries > 0;
         self.strikes = (self.strikes - FORGIVEN - FORGIVEN_NOISE * self.noise).max(0.0);
         self.learn_noise(search, 0.0);
     }

@@ -3,7 +3,7 @@
 use super::{
     alarm::{Refusals, Stretch},
     noise::Noise,
-    observation::Signal,
+    observation::{Observation, Signal},
     rate::{Confidence, Measure, RateSearch, SHORTEST_MEASURE},
     traffic::Traffic,
 };
@@ -58,9 +58,51 @@ pub(super) struct Watch {
     pub(super) noise: Noise,
     /// The refusals since the allowance last changed.
     pub(super) refusals: Refusals,
+    /// How many refusals were no evidence. They must not count as successes either.
+    left_out: u64,
+    /// A retry has passed since the refusal of one was last taken as evidence.
+    has_retry_passed: bool,
 }
 
 impl Watch {
+    pub(super) fn push(&mut self, seen: &Observation, by_sticky_exit: bool) {
+        self.refusals.push(seen, by_sticky_exit, self.left_out);
+    }
+    pub(super) fn leave_out(&mut self) {
+        self.left_out += 1;
+    }
+
+    /// Whether a refusal says something about the pace. If not, it is left out.
+    ///
+    /// While `others_pass`, a retry's refusal may be its URL's. So one counts only for each retry that
+    /// has passed.
+    pub(super) fn is_evidence(&mut self, seen: &Observation, others_pass: bool) -> bool {
+        let is_evidence =
+            seen.retried.is_none() || std::mem::take(&mut self.has_retry_passed) || !others_pass;
+        if !is_evidence {
+            self.leave_out();
+        }
+        is_evidence
+    }
+
+    /// Counts a result towards the share of broken URLs. It is a refusal if it has a signal.
+    pub(super) fn count_for_urls(
+        &mut self,
+        signal: Option<Signal>,
+        seen: &Observation,
+        is_watched: impl Fn(Signal) -> bool,
+    ) {
+        let urls = &mut self.noise.broken_urls;
+        match seen.retried.map(Signal::of) {
+            None => urls.first_attempt(signal.is_some_and(is_watched)),
+            Some(before) if is_watched(before) && signal.is_none_or(is_watched) => {
+                urls.retry(signal.is_some());
+                self.has_retry_passed |= signal.is_none();
+            }
+            Some(_) => {}
+        }
+    }
+
     /// The stretch that has too many refusals for noise, if there is one. `rate` is the traffic's.
     pub(super) fn alarm(&self, is_expected: bool, rate: f64) -> Option<Stretch> {
         let bar = if is_expected {
@@ -152,7 +194,7 @@ mod tests {
         let mut watch = Watch::default();
         (1..20).find(|number| {
             let seen = Observation::example(*number, 1.0, Outcome::Answered);
-            watch.refusals.push(&seen, false);
+            watch.push(&seen, false);
             holds(&watch)
         })
     }
@@ -162,7 +204,7 @@ mod tests {
         let mut watch = Watch::default();
         let count = (1..20).find(|count| {
             let seen = Observation::example(2 * count, 1.0, Outcome::Answered);
-            watch.refusals.push(&seen, false);
+            watch.push(&seen, false);
             watch.is_silence()
         });
         assert_eq!(count, Some(12));

@@ -118,7 +118,6 @@ type Listener = Box<dyn FnOnce(Option<&Error>) + Send>;
 
 impl BodyEnd {
     /// Calls `listener` once: with the body's error, or with none if it ends or is dropped.
-    #[cfg(feature = "stats")]
     pub(crate) fn listen(&self, listener: impl FnOnce(Option<&Error>) + Send + 'static) {
         self.0.lock().push(Box::new(listener));
     }

@@ -33,7 +33,7 @@ pub(super) fn compare(judge: &Judge, head: &mut Parts, body: &[u8], verdict: &mu
     let needs_comparison = uncompared.is_some();
     let trial = uncompared.and_then(CheapTier::trial);
     let is_compared = needs_comparison || judge.attempt.facts().is_question;
-    let outline = Outline::of(body, asked.uri().path(), is_compared);
+    let outline = Outline::of(body, asked.uri(), is_compared);
 
     let mut remembered = memory.lock();
     let likeness = remembered.see(&outline, &asked);

@@ -5,6 +5,7 @@ use std::{
     hash::{DefaultHasher, Hasher},
 };
 
+use http::Uri;
 use memchr::memmem;
 use percent_encoding::percent_decode_str;
 
@@ -43,13 +44,10 @@ pub(crate) struct Outline {
 }
 
 impl Outline {
-    /// Words that quote `path`, the page's own, are left out. The vocabulary stays empty unless it is
+    /// Words that quote `uri`, the page's own, are left out. The vocabulary stays empty unless it is
     /// asked for.
-    pub(crate) fn of(page: &[u8], path: &str, with_vocabulary: bool) -> Self {
-        let decoded: Vec<u8> = percent_decode_str(path).collect();
-        let quotes = [path.as_bytes(), &decoded].map(memmem::Finder::new);
-        let is_quote = |word: &[u8]| path != "/" && quotes.iter().any(|it| it.find(word).is_some());
-
+    pub(crate) fn of(page: &[u8], uri: &Uri, with_vocabulary: bool) -> Self {
+        let quotes = Quotes::of(uri);
         let mut words = DefaultHasher::new();
         let mut numbers = [0; BUCKETS];
         let mut number_count = 0;
@@ -57,7 +55,7 @@ impl Outline {
         let mut vocabulary = HashSet::new();
         for word in visible_words(page) {
             characters += visible_characters(word);
-            if is_quote(word) {
+            if quotes.has(word) {
                 continue;
             }
             if with_vocabulary {
@@ -83,6 +81,46 @@ impl Outline {
     }
 }
 
+/// How a page can name its own URL.
+struct Quotes {
+    /// The path, as it is and decoded.
+    paths: Vec<Vec<u8>>,
+    /// Its last segment, and each value in the query.
+    names: Vec<Vec<u8>>,
+}
+
+impl Quotes {
+    fn of(uri: &Uri) -> Self {
+        let decode = |text: &str| percent_decode_str(text).collect::<Vec<u8>>();
+        let path = Some(uri.path()).filter(|path| *path != "/");
+        let values = uri.query().into_iter().flat_map(|it| it.split('&'));
+        let values = values.filter_map(|pair| pair.rsplit('=').next());
+        let names = values.chain(uri.path().rsplit('/').find(|it| !it.is_empty()));
+        // A wiki shows a page's name with its namespace, and without.
+        let names = names.flat_map(|name| [name, name.rsplit(':').next().unwrap_or(name)]);
+        Self {
+            paths: path
+                .into_iter()
+                .flat_map(|it| [it.into(), decode(it)])
+                .collect(),
+            names: names.map(decode).filter(|name| !name.is_empty()).collect(),
+        }
+    }
+
+    fn has(&self, word: &[u8]) -> bool {
+        let is_text = |byte: &u8| !byte.is_ascii_punctuation();
+        let start = word.iter().position(is_text).unwrap_or(0);
+        let end = word.iter().rposition(is_text).map_or(0, |last| last + 1);
+        self.names
+            .iter()
+            .any(|name| name.eq_ignore_ascii_case(&word[start..end]))
+            || self
+                .paths
+                .iter()
+                .any(|path| memmem::find(word, path).is_some())
+    }
+}
+
 fn visible_words(page: &[u8]) -> impl Iterator<Item = &[u8]> {
     let texts = (Tokens { rest: page }).filter_map(|token| match token {
         Token::Text(text) => Some(text),
@@ -105,7 +143,8 @@ mod tests {
     use super::Outline;
 
     fn are_alike(page: impl Fn(u32) -> String) -> bool {
-        let [one, other] = [1, 2].map(|it| Outline::of(page(it).as_bytes(), "/", false));
+        let [one, other] =
+            [1, 2].map(|it| Outline::of(page(it).as_bytes(), &Default::default(), false));
         one.fingerprint.matches(&other.fingerprint)
     }
 
@@ -123,11 +162,12 @@ mod tests {
 
     #[test]
     fn scripts_and_the_pages_own_path_are_left_out() {
-        let outline = |path, quoted| {
+        let outline = |path: &str, quoted| {
             let page = format!("<script>{quoted}</script><p>No access to {quoted}.");
-            Outline::of(page.as_bytes(), path, false).fingerprint
+            Outline::of(page.as_bytes(), &path.parse().unwrap(), false).fingerprint
         };
         assert!(outline("/tea", "/tea").matches(&outline("/caf%C3%A9", "/café")));
+        assert!(outline("/?id=shop:tea", "[Tea]").matches(&outline("/a/milk/", "milk")));
         assert!(!outline("/tea", "/tea").matches(&outline("/tea", "/milk")));
     }
 }

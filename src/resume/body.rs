@@ -84,6 +84,7 @@ impl<B> Download<B> {
     fn new(head: &mut Parts, fetch: Fetch<B>) -> Self {
         // The layers above hear how the whole download ends, and not its first part.
         let end = BodyEnd::default();
+        forward(&end, head);
         head.extensions.insert(end.clone());
         let etag = head.headers.get(ETAG).cloned();
         let is_as_sent = head.extensions.get::<EncodedBytes>().is_none();
@@ -156,6 +157,7 @@ impl<B> Download<B> {
             _ => return Err(changed()),
         };
         self.repeated.take_if(|_| self.delivered.length == 0);
+        forward(&self.end, head);
         Ok(())
     }
 
@@ -219,6 +221,13 @@ impl<B: Body<Data = Bytes, Error = Error>> Download<B> {
 impl<B> Drop for Download<B> {
     fn drop(&mut self) {
         self.end.report(None);
+    }
+}
+
+/// Tells the layers below if one above ends the download during this part.
+fn forward(end: &BodyEnd, part: &Parts) {
+    if let Some(below) = part.extensions.get::<BodyEnd>().cloned() {
+        end.listen(move |error| below.report(error));
     }
 }
 

@@ -195,7 +195,7 @@ impl Progress {
 
     /// Counts a retry against `max_attempts`, which a flow's steps share, and returns its wait.
     fn next_backoff(&self, verdict: &Verdict, settings: &RetryValues) -> Result<Duration, Reason> {
-        if verdict.is_excused() {
+        if verdict.is_excused() && settings.max_attempts > 1 {
             return Ok(backoff(settings, verdict, 0, fastrand::f64()));
         }
         let made = match &self.run {

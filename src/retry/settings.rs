@@ -9,6 +9,9 @@ settings! {
     /// How [`IdentityRetryLayer`](super::IdentityRetryLayer) retries a host's requests.
     pub struct Retries => #[derive(PartialEq)] RetryValues {
         /// How many attempts a request gets, including the first. The default is 4.
+        ///
+        /// Some failures are not the request's, and do not count: a spent quota, a cheaper tier's
+        /// block, a dead address and a slow exit. With 1, nothing is sent twice.
         max_attempts: u32 = 4,
         /// The base of the backoff. The wait before retry `n`, from 0, is uniform up to
         /// `backoff * 2^n`, or twice that after a Rate verdict. The default is 1 s.

@@ -144,7 +144,9 @@ async fn run(seed: u64) {
             .map(|(_, classes)| classes)
             .collect();
         assert!(
-            requests.iter().all(|classes| classes.len() <= cap),
+            requests
+                .iter()
+                .all(|classes| classes.iter().filter(|it| **it != Class::Rate).count() <= cap),
             "the cap was exceeded"
         );
         for (class, share) in [

@@ -42,7 +42,7 @@ async fn ready_to_probe() -> Client {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_route_is_degraded_under_70_percent_and_opens_under_50() {
+async fn a_route_is_degraded_under_70_percent_and_opens_under_30() {
     let events = Events::capture();
     assert_eq!(
         count_passing(
@@ -60,7 +60,7 @@ async fn a_route_is_degraded_under_70_percent_and_opens_under_50() {
     );
     assert!(events.named("route_changed")[0].contains("state=degraded"));
     assert_eq!(
-        count_passing(&client(Breaker::new()), &["200", "503", "503"], 500).await,
+        count_passing(&client(Breaker::new()), &["200", "503", "503", "503"], 500).await,
         20
     );
     assert_eq!(
@@ -76,7 +76,7 @@ async fn a_route_is_degraded_under_70_percent_and_opens_under_50() {
 
 #[tokio::test(start_paused = true)]
 async fn old_results_leave_the_window() {
-    let client = client(Breaker::new());
+    let client = client(Breaker::new().open_below(0.5));
     count_passing(&client, &["200"], 1000).await;
     // 26 failures of the last 50 take 39 results.
     assert_eq!(
@@ -89,11 +89,11 @@ async fn old_results_leave_the_window() {
 async fn a_refusal_names_the_commonest_failure_and_the_time_to_come_back() {
     let client = client(Breaker::new());
     count_passing(&client, &["502", "403", "403", "403", "500"], 10).await;
-    sleep(secs(12.0)).await;
+    sleep(secs(0.5)).await;
     let error = fetch(&client, get(URL)).await.unwrap_err();
     assert_eq!(
         (error.kind(), error.retry_after()),
-        (ErrorKind::RouteUnavailable, Some(secs(18.0)))
+        (ErrorKind::RouteUnavailable, Some(secs(1.5)))
     );
     assert_eq!(
         error.to_string(),
@@ -360,7 +360,9 @@ async fn a_route_that_fails_beside_a_healthy_one_opens_and_slows_nobody() {
         Some("de") if hit.number > 100 => Reply::status(503).after(0.01),
         _ => Reply::page().after(0.1),
     });
-    let client = EgressLayer::new(gateway()).layer(site.clone());
+    let client = EgressLayer::new(gateway())
+        .retry(impatient())
+        .layer(site.clone());
     let start = Instant::now();
     let send = |n: usize| {
         let lease = Lease::rotating().country(["de", "us"][n % 2]);

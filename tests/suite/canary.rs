@@ -10,7 +10,7 @@ async fn one_call_tells_the_four_cases_apart_even_on_an_open_route() {
     });
     let queue = DeadLetterQueue::memory();
     let breaker = CircuitBreakerLayer::new().defaults(Breaker::new().failures_in_a_row(1));
-    let retry = IdentityRetryLayer::new().defaults(Retries::new().backoff(Duration::ZERO));
+    let retry = impatient().defaults(Retries::new().backoff(Duration::ZERO));
     let layer = EgressLayer::new(server.login())
         .breaker(breaker)
         .retry(retry)

@@ -56,6 +56,7 @@ async fn what_may_succeed_later_is_parked_and_nothing_else() {
     let breaker = CircuitBreakerLayer::new().host("open.test", Breaker::new().failures_in_a_row(1));
     let client = EgressLayer::new(gateway())
         .breaker(breaker)
+        .retry(impatient())
         .dead_letter(DeadLetterLayer::new(&queue))
         .layer(site);
     for (host, kind, parked) in [

@@ -156,7 +156,7 @@ async fn nothing_is_dialled_for_a_turn_that_is_far_off() {
 #[tokio::test(start_paused = true)]
 async fn a_long_pause_closes_the_spares_and_draws_no_dials() {
     let site = Mock::new(|hit| match hit.number {
-        50 => Reply::rate("100"),
+        50 => Reply::rate("60"),
         _ => Reply::page().after(0.25),
     });
     let exits = Exits::new(&site, |_| Exit::after(1.0));
@@ -169,7 +169,7 @@ async fn a_long_pause_closes_the_spares_and_draws_no_dials() {
     assert!(exits.open() > 8);
     sleep(secs(11.0)).await;
     assert_eq!(exits.open(), 0);
-    sleep(secs(85.0)).await;
+    sleep(secs(45.0)).await;
     assert_eq!(exits.dials(), dials);
     assert!(join_all(pages).await.iter().flatten().all(Result::is_ok));
 }
@@ -181,7 +181,7 @@ async fn nothing_is_dialled_for_an_open_route() {
         _ => Reply::page().after(0.25),
     });
     let exits = Exits::new(&site, |_| Exit::after(1.0));
-    let toml = "max_attempts = 1\nfailures_in_a_row = 1\nadaptive = false\ncooldown = \"1h\"";
+    let toml = "max_attempts = 1\nfailures_in_a_row = 1\nadaptive = false\nwait_when_open = \"0s\"";
     let (_, client) = stack(gateway(), &exits, toml);
     let from = |country, path| leased(&format!("{URL}{path}"), Lease::rotating().country(country));
     fetch(&client, from("de", "down")).await.unwrap_err();

@@ -10,7 +10,10 @@ use crate::{
 };
 
 pub fn worker(redis: &Redis, config: &str, site: &Mock) -> Egress<Mock> {
-    let config = Config::from_toml(&format!("[defaults]\nbackoff = \"1ms\"\n{config}")).unwrap();
+    let config = Config::from_toml(&format!(
+        "[defaults]\nbackoff = \"1ms\"\nwait_when_open = \"0s\"\n{config}"
+    ))
+    .unwrap();
     EgressLayer::new(gateway())
         .share(redis)
         .config(&config)

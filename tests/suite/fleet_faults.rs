@@ -27,7 +27,7 @@ async fn a_damaged_key_is_reset_and_no_other_is_touched() {
     let events = Events::capture();
     let server = RedisServer::start();
     let redis = handle(&server.url()).await;
-    let site = Mock::script([Reply::rate("3600")]);
+    let site = Mock::script([Reply::rate("3600"), Reply::rate("3600")]);
     let client = worker(&redis, "", &site);
     fetch(&client, get("https://paused.test/"))
         .await

@@ -226,7 +226,7 @@ async fn hosts_share_max_connections_fairly_however_slow_their_pages() {
 
 #[tokio::test(start_paused = true)]
 async fn a_paused_host_leaves_the_connections_to_others() {
-    let site = Mock::script([Reply::rate("100").after(1.0)]);
+    let site = Mock::script([Reply::rate("60").after(1.0)]);
     let auth = GatewayAuthLayer::new(gateway().max_connections(1));
     let client = HostLimitLayer::new().layer(auth.layer(site.clone()));
     let other = async {
@@ -237,7 +237,7 @@ async fn a_paused_host_leaves_the_connections_to_others() {
     };
     let (results, waited) = tokio::join!(crawl(&client, 1, 4), other);
     assert_eq!((pages(&results), waited), (4, 0.0));
-    assert_within(site.gaps()[1], 98.9, 101.0);
+    assert_within(site.gaps()[1], 58.9, 61.0);
 }
 
 #[tokio::test(start_paused = true)]

@@ -53,7 +53,7 @@ async fn one_that_is_down_does_not_slow_the_others() {
         "down.blog.test" => Reply::status(503).after(0.1),
         _ => Reply::page().after(0.1),
     });
-    let (_, client) = stack(BLOGS, &site);
+    let (_, client) = stack(&format!("{BLOGS}wait_when_open = \"0s\""), &site);
     let start = Instant::now();
     let send = |n: usize| {
         let host = if n % 4 == 3 { "down" } else { "up" };

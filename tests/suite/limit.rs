@@ -396,7 +396,8 @@ async fn a_host_that_answers_429_for_ever_ends_its_queue() {
         let (client, start) = (EgressLayer::new(gateway()).layer(site), Instant::now());
         let results = join_all((0..2000).map(|_| tokio::spawn(fetch(&client, get(URL))))).await;
         assert!(results.into_iter().all(|result| result.unwrap().is_err()));
-        assert_within(since(start), 300.0, 360.0);
+        // The route opens after 5 minutes, and is waited for as long.
+        assert_within(since(start), 600.0, 660.0);
     }
 }
 

@@ -4,6 +4,7 @@
 mod support;
 
 mod abuse;
+mod addresses;
 mod at_the_write;
 mod auth;
 mod breaker;
@@ -22,6 +23,7 @@ mod crawl_long;
 mod dead_letter;
 mod decode;
 mod dial_ahead;
+mod downloads;
 mod exit;
 mod fake_gateway;
 mod fleet;
@@ -38,13 +40,17 @@ mod headers;
 mod http2;
 mod inheritance;
 mod limit;
+mod lookalikes;
 mod manners;
+mod named_pages;
 mod nginx;
 mod outcomes;
+mod partly_broken;
 mod password;
 mod pools;
 mod priority;
 mod racing;
+mod real_gateways;
 mod redirects;
 mod reload;
 mod replay;
@@ -61,6 +67,7 @@ mod stack;
 mod stats;
 mod stored;
 mod stores;
+mod tiers;
 mod whole_bodies;
 
 /// What nearly every test needs.
@@ -86,6 +93,11 @@ mod prelude {
 
     pub fn auth() -> GatewayAuthLayer {
         GatewayAuthLayer::new(gateway())
+    }
+
+    /// A retry layer that does not wait for an open route.
+    pub fn impatient() -> IdentityRetryLayer {
+        IdentityRetryLayer::new().defaults(Retries::new().wait_when_open(Duration::ZERO))
     }
 
     pub fn since(start: Instant) -> f64 {

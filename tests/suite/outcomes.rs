@@ -107,7 +107,7 @@ async fn a_streamed_body_is_a_page_unless_it_fails() {
     let egress = stack("body_limit = 4");
     let whole = Reply::dripping(0.1);
     let client = egress.layer(Mock::script([Reply::cut(), whole.clone(), whole]));
-    fetch(&client, get(URL)).await.unwrap_err();
+    fetch(&client, post(URL, "not resumed")).await.unwrap_err();
     let cut = total(&egress);
     assert_eq!((cut.pages(), cut.success_rate()), (0, Some(0.0)));
     assert_eq!(cut.requests_failed_with(ErrorKind::Transport), 1);

@@ -96,7 +96,7 @@ async fn it_works_when_most_exits_are_blocked() {
 #[tokio::test(start_paused = true)]
 async fn a_site_that_blocks_every_exit_opens_the_route() {
     let (site, exits) = world(1, 1.0, 0);
-    let (_, client) = stack(gateway(), &exits, "");
+    let (_, client) = stack(gateway(), &exits, "wait_when_open = \"0s\"");
     assert_eq!(crawl(&client, 500, pooled()).await, 0);
     assert_within(site.count() as f64, 10.0, 40.0);
 }

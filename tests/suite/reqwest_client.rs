@@ -255,7 +255,7 @@ async fn a_post_whose_connect_hangs_was_never_sent_whichever_timeout_ends_it() {
 async fn a_pause_that_begins_during_a_dial_holds_its_request() {
     let server = TestGateway::start(script([Reply::rate("3600").after(0.3)]));
     let client = HostLimitLayer::new().layer(one_attempt(server.login(), transport()));
-    let first = tokio::spawn(fetch(&client, get(URL)));
+    let first = tokio::spawn(fetch(&client, leased(URL, Lease::sticky("s"))));
     eventually("the first is sent", || server.count() == 1).await;
     server.refuse_connect(Some(Reply::status(200).after(1.0)));
     let error = fetch(&client, get(URL)).await.unwrap_err();

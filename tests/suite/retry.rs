@@ -77,7 +77,7 @@ async fn a_block_page_on_the_last_attempt_is_an_error_that_names_the_rule() {
     );
     assert_eq!(
         (&error.headers().unwrap()["x-id"], error.body().len()),
-        (&7.into(), 2048)
+        (&7.into(), 5000)
     );
     let message =
         r#"the site answered 200 (reject "WALL"); gave up after 4 attempts: no attempts are left"#;
@@ -389,7 +389,9 @@ async fn strikes_can_be_raised_and_a_session_is_forgotten_one_ttl_after_its_last
 #[tokio::test(start_paused = true)]
 async fn a_long_retry_after_returns_at_once_with_the_time_to_come_back() {
     let (site, start) = (Mock::always(Reply::rate("3600")), Instant::now());
-    let error = fetch(&plain(&site), get(URL)).await.unwrap_err();
+    let error = fetch(&plain(&site), leased(URL, Lease::sticky("s")))
+        .await
+        .unwrap_err();
     assert_eq!(
         (error.reason(), error.retry_after(), since(start)),
         (Some(Reason::WaitTooLong), Some(secs(3600.0)), 0.0)

@@ -65,7 +65,10 @@ async fn each_event_is_inside_the_requests_span_with_its_fields() {
     let events = Events::capture();
     let site = Mock::script([Reply::rate("2"), Reply::status(403)]);
     let breaker = CircuitBreakerLayer::new().defaults(Breaker::new().failures_in_a_row(1));
-    let client = EgressLayer::new(gateway()).breaker(breaker).layer(site);
+    let client = EgressLayer::new(gateway())
+        .breaker(breaker)
+        .retry(impatient().defaults(Retries::new().backoff(secs(0.1))))
+        .layer(site);
     fetch(&client, leased(URL, Lease::sticky("s").country("de")))
         .await
         .unwrap_err();
@@ -123,6 +126,7 @@ async fn below_the_retries_a_challenge_with_status_200_is_traced_as_a_failure() 
 #[tokio::test(start_paused = true)]
 async fn a_post_that_was_redirected_counts_as_sent_whatever_the_next_hop_does() {
     let client = EgressLayer::new(gateway()).layer(Mock::script([
+        Reply::rate("3600"),
         Reply::rate("3600"),
         to(303, "https://paused.test/"),
     ]));

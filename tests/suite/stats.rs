@@ -77,7 +77,7 @@ async fn figures_are_kept_per_route_and_per_host() {
 #[tokio::test(start_paused = true)]
 async fn recent_figures_show_trouble_that_the_totals_hide() {
     let fixed = HostLimitLayer::new().defaults(Limit::new().adaptive(false));
-    let layer = EgressLayer::new(gateway()).limit(fixed);
+    let layer = EgressLayer::new(gateway()).limit(fixed).retry(impatient());
     let client = layer.layer(Mock::new(|hit| {
         if hit.number < 1000 {
             Reply::page()
@@ -260,6 +260,7 @@ async fn promtool_accepts_the_metrics_and_the_suggested_alerts() {
 async fn routes_that_were_left_open_give_their_rows_up() {
     let layer = EgressLayer::new(gateway())
         .stats(StatsLayer::new().max_routes(1))
+        .retry(impatient())
         .breaker(CircuitBreakerLayer::new().defaults(Breaker::new().failures_in_a_row(1)));
     let client = layer.layer(Mock::script([Reply::status(503)]));
     fetch(&client, get("https://dead.test/")).await.unwrap_err();

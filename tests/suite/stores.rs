@@ -33,8 +33,10 @@ struct Pair {
 
 impl Store {
     async fn pair(&self, config: &str, site: &Mock) -> Pair {
-        let config =
-            Config::from_toml(&format!("[defaults]\nbackoff = \"1ms\"\n{config}")).unwrap();
+        let config = Config::from_toml(&format!(
+            "[defaults]\nbackoff = \"1ms\"\nwait_when_open = \"0s\"\n{config}"
+        ))
+        .unwrap();
         let new_layer = |()| EgressLayer::new(gateway()).config(&config);
         let mut handles = Vec::new();
         // Without Redis, clones stand for the workers.
@@ -180,7 +182,12 @@ async fn a_pause_is_shared(store: Store) {
 }
 
 async fn a_very_long_pause_refuses_all_workers(store: Store) {
-    let pair = store.pair("", &Mock::script([Reply::rate("3600")])).await;
+    let pair = store
+        .pair(
+            "",
+            &Mock::script([Reply::rate("3600"), Reply::rate("3600")]),
+        )
+        .await;
     pair.send(0, get(URL)).await.unwrap_err();
     let error = pair.send(1, get(URL)).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Overloaded);
@@ -255,7 +262,7 @@ async fn budgets_are_shared(store: Store) {
 async fn routes_open_by_a_run_or_by_share(store: Store) {
     let pair = store
         .pair(
-            "max_attempts = 1\nadaptive = false\nmax_pause = \"1ms\"\nhealth_window = 30",
+            "max_attempts = 1\nadaptive = false\nmax_pause = \"1ms\"\nhealth_window = 30\nopen_below = 0.5",
             &by_path(),
         )
         .await;

@@ -4,6 +4,7 @@
 pub mod events;
 pub mod exits;
 mod loopback;
+pub mod pages;
 pub mod raw;
 pub mod servers;
 pub mod usage;

@@ -1,0 +1,140 @@
+//! Sites that are partly broken, overloaded or briefly down.
+
+use crate::{prelude::*, support::pages::lot};
+
+fn stack(toml: &str, site: &Mock) -> Egress<Mock> {
+    let config = Config::from_toml(&format!("[defaults]\n{toml}")).unwrap();
+    EgressLayer::new(gateway())
+        .config(&config)
+        .layer(site.clone())
+}
+
+async fn crawl(client: &Egress<Mock>, count: usize) -> Vec<Result<Response<Bytes>, Error>> {
+    let send = |n| tokio::spawn(fetch(client, get(&format!("{URL}{n}"))));
+    let ended = join_all((0..count).map(send)).await;
+    ended.into_iter().map(Result::unwrap).collect()
+}
+
+async fn pages(client: &Egress<Mock>, count: usize) -> usize {
+    crawl(client, count).await.iter().flatten().count()
+}
+
+#[tokio::test(start_paused = true)]
+async fn urls_that_always_fail_cost_no_other_page() {
+    let is_broken = |path: &str| lot(path) < 0.2;
+    let good = (0..2000).filter(|n| !is_broken(&format!("/{n}"))).count();
+    for broken in [Reply::status(403), Reply::status(500), Reply::ok("sold")] {
+        let site = Mock::new(move |hit| match is_broken(&hit.path) {
+            true => broken.clone().after(0.05),
+            false => Reply::page().after(0.1),
+        });
+        assert_eq!(
+            pages(&stack("require = \"<article\"", &site), 2000).await,
+            good
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_broken_url_does_not_slow_a_sequential_loop() {
+    let site = Mock::new(|hit| match &*hit.path {
+        "/7" => Reply::status(500),
+        _ => Reply::page().after(0.1),
+    });
+    let client = stack("", &site);
+    let start = Instant::now();
+    for n in 0..600 {
+        assert_eq!(
+            fetch(&client, get(&format!("{URL}{n}"))).await.is_ok(),
+            n != 7
+        );
+    }
+    // The pages take 60 s, and the backoffs at most 7.
+    assert_within(since(start), 59.0, 68.0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn requests_wait_out_an_outage_of_under_five_minutes() {
+    for (from, to, expected) in [(0.0, 1.0, 2000), (5.0, 155.0, 2000), (0.0, 900.0, 0)] {
+        let start = Instant::now();
+        let site = Mock::new(move |_| match (from..to).contains(&since(start)) {
+            true => Reply::status(503).after(0.05),
+            false => Reply::page().after(0.1),
+        });
+        assert_eq!(pages(&stack("", &site), 2000).await, expected);
+        assert!(since(start) < to.min(300.0) + 70.0, "{}", since(start));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_site_with_one_worker_and_a_queue_gives_every_page() {
+    let mut free_at = Instant::now();
+    let site = Mock::new(move |hit| {
+        free_at = free_at.max(hit.at) + secs(1.0);
+        Reply::page().after((free_at - hit.at).as_secs_f64())
+    });
+    assert_eq!(pages(&stack("timeout = \"6s\"", &site), 100).await, 100);
+    assert!(site.count() <= 125, "{}", site.count());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_wait_on_one_new_exit_does_not_stop_the_host() {
+    let site = Mock::new(|hit| match hit.number % 100 {
+        50 => Reply::rate("3600"),
+        _ => Reply::page().after(0.1),
+    });
+    assert_eq!(pages(&stack("", &site), 1000).await, 1000);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_wait_that_the_probe_gets_too_stops_the_host() {
+    let site = Mock::always(Reply::rate("3600").after(0.1));
+    assert_eq!(pages(&stack("concurrency = 4", &site), 100).await, 0);
+    assert_eq!(site.count(), 4 + 1);
+}
+
+fn quota(allowed: u32, window: f64) -> Mock {
+    let start = Instant::now();
+    let mut used = (0, 0);
+    Mock::new(move |_| {
+        let number = (since(start) / window) as u32;
+        used = (number, if used.0 == number { used.1 + 1 } else { 1 });
+        let reply = if used.1 <= allowed {
+            Reply::page()
+        } else {
+            Reply::status(429)
+        };
+        reply.after(0.1)
+    })
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_quota_that_refills_within_five_minutes_loses_no_page() {
+    for window in [60.0, 240.0] {
+        assert_eq!(pages(&stack("", &quota(20, window)), 200).await, 200);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn past_a_longer_quota_the_error_says_what_rate_would_fit() {
+    let results = crawl(&stack("", &quota(20, 3600.0)), 200).await;
+    let errors: Vec<_> = results.into_iter().filter_map(Result::err).collect();
+    assert_eq!(errors.len(), 180);
+    assert!(!errors.iter().any(Error::is_permanent));
+    let advice = "allowed 20 requests";
+    let advised = errors.iter().filter(|it| it.to_string().contains(advice));
+    assert!(advised.count() >= 150, "{}", errors[179]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_body_that_trickles_is_fetched_from_another_exit() {
+    let page = || (0..30).fold(Reply::status(200), |page, _| page.chunk(vec![b'x'; 1000]));
+    let site = Mock::new(move |hit| match hit.number % 33 {
+        32 => page().after(0.2).drip(0.5),
+        _ => page().after(0.2),
+    });
+    let start = Instant::now();
+    assert_eq!(pages(&stack("concurrency = 4", &site), 660).await, 660);
+    // With no slow exit it takes 33 s, and waiting for each would add 75.
+    assert_within(since(start), 33.0, 45.0);
+}

@@ -186,10 +186,11 @@ async fn nothing_is_dialled_for_an_open_route() {
     let from = |country, path| leased(&format!("{URL}{path}"), Lease::rotating().country(country));
     fetch(&client, from("de", "down")).await.unwrap_err();
 
-    let send = |n: usize| fetch(&client, from(["de", "us"][n % 2], "up"));
+    let send = |n: usize| fetch(&client, from(["de", "us"][n % 2], ["down", "up"][n % 2]));
     let results = join_all((0..200).map(send)).await;
     assert_eq!(results.iter().flatten().count(), 100);
-    assert_eq!(exits.dials(), 101);
+    // The open route gets a probe after 2 s, and another after 4 more.
+assert_within(exits.dials() as f64, 101.0, 103.0);
 }
 
 #[tokio::test(start_paused = true)]

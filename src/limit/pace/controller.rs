@@ -225,7 +225,7 @@ impl Controller {
     fn refusal(&mut self, seen: &Observation, refusal: Refusal) -> Effect {
         let experiment = self.experiment.get_or_insert_with(|| {
             Box::new(if self.has_answered {
-                Experiment::default()
+                Experiment::warm()
             } else {
                 Experiment::cold(seen)
             })

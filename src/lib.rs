@@ -69,6 +69,8 @@
 //! | `metrics` | | statistics exported through the `metrics` facade |
 //! | `serde` | | `Config`, from TOML |
 //! | `dead-letter` | | `DeadLetterLayer` and its queues |
+//! | `robots` | | `RobotsLayer` |
+//! | `cache` | | `CacheLayer`, in memory, on disk or on Redis |
 //! | `redis` | | `Redis`, which makes the layers' state fleet-wide |
 //! | `test-util` | | `test_util`: mock sites, a gateway on loopback, and ready-made verdicts and errors |
 
@@ -80,9 +82,15 @@
     warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)
 )]
 
+// The optional layers name the crate as its users do, and so keep to its public API.
+#[cfg(any(feature = "cache", feature = "robots"))]
+extern crate self as tower_egress;
+
 pub mod attempt;
 pub mod auth;
 pub mod breaker;
+#[cfg(feature = "cache")]
+pub mod cache;
 pub mod canary;
 pub mod classify;
 #[cfg(feature = "hyper")]
@@ -96,6 +104,8 @@ pub mod limit;
 pub mod redirect;
 pub mod resume;
 pub mod retry;
+#[cfg(feature = "robots")]
+pub mod robots;
 pub mod shutdown;
 #[cfg(feature = "tower-http")]
 pub mod stack;
@@ -131,7 +141,7 @@ pub use self::dead_letter::{DeadLetterLayer, DeadLetterQueue};
 #[cfg(feature = "decode")]
 pub use self::decode::DecodeLayer;
 #[cfg(feature = "tower-http")]
-pub use self::stack::{Egress, EgressLayer};
+pub use self::stack::{Egress, EgressClient, EgressLayer, Site};
 #[cfg(feature = "stats")]
 pub use self::stats::StatsLayer;
 #[cfg(feature = "redis")]

@@ -24,7 +24,7 @@
 //! tempfile = "3"
 //! tokio = { version = "1", features = ["full"] }
 //! tower = { version = "0.5", features = ["util"] }
-//! tower-egress = { version = "0.2", features = ["dead-letter", "redis", "serde"] }
+//! tower-egress = { version = "0.2", features = ["cache", "dead-letter", "redis", "robots", "serde"] }
 //! tracing = "0.1"
 //! tracing-subscriber = "0.3"
 //! url = "2"
@@ -43,6 +43,7 @@ use std::{
     io::{self, BufWriter, Write},
     path::{Path, PathBuf},
     process::ExitCode,
+    time::Duration,
 };
 
 use clap::Parser;
@@ -53,6 +54,7 @@ use tower::Layer;
 use tower_egress::{
     BoxError, ClassifyLayer, Config, DeadLetterLayer, DeadLetterQueue, EgressLayer,
     GatewayAuthLayer, GatewayClient, IdentityRetryLayer, Profile, Redis, Rules, ShutdownLayer,
+    cache::{CacheLayer, Store},
 };
 
 use self::{
@@ -68,6 +70,9 @@ const NAME: HeaderValue =
 
 /// Each body is in memory while its line is written. A config's `max_response` replaces this.
 const MAX_RESPONSE: u64 = 64 << 20;
+
+const CACHE_SIZE: u64 = 10_000_000_000;
+const CACHE_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// Fetches URLs through the gateway in EGRESS_GATEWAY, as EGRESS_USERNAME, with EGRESS_PASSWORD or
 /// EGRESS_PASSWORD_FILE. A [gateway] table in the config can take the place of each.
@@ -100,6 +105,9 @@ struct Args {
     /// Take the jobs from the dead letters that are due
     #[arg(long, requires = "dead_letters")]
     replay: bool,
+    /// Keep pages between runs, in a folder of up to 10 GB or for 30 days on a redis:// server
+    #[arg(long, value_name = "DIR")]
+    cache: Option<String>,
     /// Save a few refused responses for each host and rule, with secrets left out
     #[arg(long, value_name = "DIR")]
     refused: Option<PathBuf>,
@@ -151,6 +159,9 @@ async fn run(args: Args) -> Result<(), BoxError> {
     if let Some(path) = &args.refused {
         let samples = Samples::create(path).map_err(in_file(path))?;
         egress = egress.retry(IdentityRetryLayer::new().on_refused(move |page| samples.save(page)));
+    }
+    if let Some(place) = &args.cache {
+        egress = egress.cache(CacheLayer::new(open_cache(place).await?));
     }
     let mut queue = None;
     if let Some(path) = &args.dead_letters {
@@ -212,6 +223,13 @@ async fn run(args: Args) -> Result<(), BoxError> {
     }
     eprintln!("{}", egress.snapshot());
     ended
+}
+
+async fn open_cache(place: &str) -> Result<Store, tower_egress::Error> {
+    match place.contains("://") {
+        true => Ok(Store::redis(&Redis::connect(place).await?, CACHE_LIFETIME)),
+        false => Store::disk(place, CACHE_SIZE).await,
+    }
 }
 
 fn transport_trusting(pem: &Path) -> Result<Transport, BoxError> {

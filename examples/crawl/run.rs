@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 use tower::ServiceExt;
 use tower_egress::{
     Backlog, Bill, BoxError, DeadLetterQueue, Egress, Error, ErrorKind, GatewayClient,
-    ShutdownLayer, Verdict, client::RustlsClient, redirect::RequestUri,
+    ShutdownLayer, Verdict, cache::Cached, client::RustlsClient, redirect::RequestUri,
 };
 
 use crate::{
@@ -178,6 +178,9 @@ async fn result_line(job: &Job, result: Fetched) -> Result<Value, BoxError> {
             });
             if let Some(tier) = head.extensions.get().and_then(Bill::tier) {
                 line["tier"] = tier.into();
+            }
+            if let Some(has_changed) = head.extensions.get().and_then(Cached::has_changed) {
+                line["changed"] = has_changed.into();
             }
             if head.extensions.get().is_some_and(Verdict::is_lookalike) {
                 line["lookalike"] = true.into();

@@ -22,6 +22,17 @@ impl CanaryMark {
     }
 }
 
+/// Marks a request of a set-up step. The request that waits for it has passed the limiter's window and
+/// the breaker, so it needs neither. It is never parked or cached.
+#[derive(Clone, Copy)]
+pub(crate) struct SetUpMark;
+
+impl SetUpMark {
+    pub(crate) fn is_on<B>(request: &Request<B>) -> bool {
+        request.extensions().get::<Self>().is_some()
+    }
+}
+
 /// Set once a redirect shows that the site acted on the original request. Clones share the flag.
 #[derive(Clone, Default)]
 pub(crate) struct Applied(Arc<AtomicBool>);

@@ -40,12 +40,14 @@ mod phase;
 pub(crate) mod priority;
 mod record;
 pub(crate) mod repeat;
+mod saving;
 mod sending;
 
 pub use self::{
     observer::{DialOutcome, DialReport, LearnedLimit, LookalikeEvent, Observer, Pace, RouteState},
     phase::Phase,
     record::Attempt,
+    saving::Saving,
 };
 pub(crate) use self::{
     observer::{Observers, Refusal, WeakObservers},

@@ -2,22 +2,27 @@
 
 use std::sync::Arc;
 
-use http::Request;
+use http::{Request, Uri};
 
 use super::{
     authorizer::{Admitted, Authorizer},
+    chooser::{Choice, Chooser},
+    set_up::SetUp,
     tiers::Chosen,
 };
 use crate::{
-    Attempt, Error, Priority,
-    attempt::{Phase, marks::CanaryMark},
+    Attempt, Error, Lease, Priority,
+    attempt::{
+        Phase,
+        marks::{CanaryMark, SetUpMark},
+    },
     gateway::{
         account::FIRST_PATIENCE,
         targets::{Needs, Target},
     },
     identity::{
         chain::Chain,
-        pool::{Limits, Pool},
+        pool::{Limits, Loan, Pool},
         session::Session,
     },
     util::host::{Host, is_plain},
@@ -31,6 +36,48 @@ pub(super) struct Admission {
     session: Option<Session>,
     /// The pool, if the request is a retry that should get one of its proven sessions.
     pool: Option<(Arc<Pool>, Limits)>,
+    preparation: Option<Box<Preparation>>,
+}
+
+/// What is needed to choose a request's exit early, and to set it up.
+struct Preparation {
+    set_up: SetUp,
+    chooser: Arc<Chooser>,
+    lease: Lease,
+    chain: Option<Chain>,
+    uri: Uri,
+}
+
+impl Preparation {
+    /// The step's failures bound the loop.
+    async fn run(
+        &self,
+        chosen: &Chosen,
+        attempt: &Attempt,
+        mut proven: Option<Arc<Loan>>,
+    ) -> Result<Choice, Error> {
+        let Self {
+            set_up,
+            chooser,
+            lease,
+            chain,
+            uri,
+        } = self;
+        loop {
+            let hop = chain.as_ref().zip(Some(uri));
+            let choice = chooser.choose(
+                &chosen.tier,
+                lease,
+                &set_up.host,
+                hop,
+                attempt,
+                proven.take(),
+            )?;
+            if set_up.prepare(chosen, &choice, lease, attempt).await? {
+                return Ok(choice);
+            }
+        }
+    }
 }
 
 impl Admission {
@@ -46,7 +93,9 @@ impl Admission {
         let lease = authorizer.lease(request);
         let chain = Chain::of(request);
         let has_tunnel = chain.is_some_and(|chain| chain.has_tunnel_to(request.uri()));
-        let has_session = lease.run.is_some() || chain.and_then(Chain::loan).is_some();
+        let has_session = lease.run.is_some()
+            || SetUpMark::is_on(request)
+            || chain.and_then(Chain::loan).is_some();
         let needs_proven = attempt.number() > 1 && !has_session && !attempt.facts().is_question;
         let chooser = &authorizer.chooser;
         let pool = || chooser.pool(tier, lease, &authorizer.profiles.host_of(request));
@@ -61,6 +110,15 @@ impl Admission {
             },
             session: chooser.shared_session(tier, lease),
             pool: pool.map(|pool| (pool, chooser.limits(tier, lease))),
+            preparation: authorizer.set_up(request).map(|set_up| {
+                Box::new(Preparation {
+                    set_up,
+                    chooser: chooser.clone(),
+                    lease: lease.clone(),
+                    chain: chain.cloned(),
+                    uri: request.uri().clone(),
+                })
+            }),
             chosen,
         }
     }
@@ -84,10 +142,15 @@ impl Admission {
         account.spend.sync().await?;
 
         attempt.set_phase(Phase::Queued);
-        let proven = match self.pool {
+        let mut proven = match self.pool {
             Some((pool, limits)) => pool.lend_proven(limits, || attempt.leave_slot()).await,
             None => None,
         };
+        let mut prepared = None;
+        if let Some(preparation) = self.preparation {
+            let choice = preparation.run(&self.chosen, attempt, proven).await?;
+            (proven, prepared) = (choice.loan, choice.state);
+        }
         // The patience doubles each time that a permit is given up, so that in the end the request
         // has a permit and a slot at once.
         let mut patience = FIRST_PATIENCE;
@@ -117,6 +180,7 @@ impl Admission {
             // It may have changed meanwhile.
             password: source.known().map_or(password, |it| it.into_owned()),
             proven,
+            prepared,
         })
     }
 }

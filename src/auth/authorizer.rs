@@ -7,18 +7,20 @@ use std::{
 
 use http::{Method, Request, header::PROXY_AUTHORIZATION, uri::Scheme};
 use secrecy::ExposeSecret;
+use tokio::time::Instant;
 
 use super::{
     certificates::Certificates,
     chooser::{Choice, Chooser},
     exchange::Exchange,
     profile::{Profile, ProfileValues},
+    set_up::{OnExit, Record, SetUp},
     tiers::{self, Chosen, Tier, Tiers},
     visit::{IdentityHeaders, Visit},
 };
 use crate::{
     Attempt, Credentials, Error, ErrorKind, Gateway, Lease, SessionId, Verdict,
-    attempt::marks::Omitted,
+    attempt::marks::{Omitted, SetUpMark},
     gateway::{
         account::Permit,
         login::Login,
@@ -27,8 +29,9 @@ use crate::{
         password::Secret,
         targets::{Needs, Target},
     },
-    identity::{chain::Chain, credentials::Sticky, exit::Exit, pool::Loan},
+    identity::{chain::Chain, credentials::Sticky, exit::Exit, exit_state::ExitState, pool::Loan},
     settings::{HostSettings, LayerConfig, LayerState, PerHost, Sibling},
+    store::Table,
     util::{
         host::{Host, is_plain},
         opaque_debug, url,
@@ -52,6 +55,7 @@ pub(crate) struct Authorizer {
     pub(super) tiers: Tiers,
     pub(super) certificates: Arc<Certificates>,
     pub(super) chooser: Arc<Chooser>,
+    set_ups: Arc<Table<Arc<Record>>>,
     pub(super) profiles: PerHost<ProfileValues>,
     /// The session of requests that have no lease, on hosts that keep cookies. Its name is random,
     /// since no other process has its jar.
@@ -69,6 +73,7 @@ impl From<&LayerConfig<Options>> for Authorizer {
             tiers: Tiers::new(gateway, tiers, config.fleet.as_ref()),
             certificates: Arc::default(),
             chooser: Arc::new(chooser),
+            set_ups: Arc::default(),
             profiles: config.resolve(&config.settings.profiles),
             cookie_session: format!("cookies-{:032x}", fastrand::u128(..)),
         }
@@ -101,6 +106,7 @@ impl LayerState<Options> for Authorizer {
             tiers: state.tiers.shared(ours, our_tiers),
             certificates: state.certificates.clone(),
             chooser: state.chooser.clone(),
+            set_ups: state.set_ups.clone(),
             profiles: config.resolve(&config.settings.profiles),
             cookie_session: state.cookie_session.clone(),
         })))
@@ -116,8 +122,8 @@ fn has_same_limits(one: &Gateway, other: &Gateway) -> bool {
 }
 
 impl Authorizer {
-    /// Replaces the request's lease with the one that it is sent under. This comes before all else.
-    fn complete_lease<B>(&self, request: &mut Request<B>) -> Result<(), Error> {
+    /// The lease that a request is sent under.
+    pub(super) fn whole_lease<B>(&self, request: &Request<B>) -> Result<Lease, Error> {
         let own = request.extensions().get::<Lease>().cloned();
         let own = own.unwrap_or_default();
         let profile = self.profiles.of(request)?;
@@ -131,8 +137,7 @@ impl Authorizer {
         if !names_a_kind && lease.get_ttl().is_none() && uses_cookie_session() {
             lease = lease.named(&self.cookie_session);
         }
-        request.extensions_mut().insert(lease);
-        Ok(())
+        Ok(lease)
     }
 
     /// Completes the request's lease, and chooses its tier.
@@ -142,12 +147,32 @@ impl Authorizer {
         attempt: &Attempt,
     ) -> Result<Chosen, Error> {
         tiers::check(&self.options.gateway, &self.options.tiers).map_err(Error::config)?;
-        self.complete_lease(request)?;
+        let lease = self.whole_lease(request)?;
+        request.extensions_mut().insert(lease);
         check_url(request, &Host::of(request))?;
         let host = self.profiles.host_of(request);
-        let via = self.profiles.of(request)?.via.as_deref();
+        let profile = self.profiles.of(request)?;
         self.tiers
-            .choose(request, attempt, (&host, via), self.lease(request))
+            .choose(request, attempt, (&host, profile), self.lease(request))
+    }
+
+    /// The step that the request's exit must have been through, if there is one.
+    pub(super) fn set_up<B>(&self, request: &Request<B>) -> Option<SetUp> {
+        let step = self.profiles.of(request).ok()?.set_up.clone()?;
+        if self.lease(request).get_ttl().is_none() || SetUpMark::is_on(request) {
+            return None;
+        }
+        let host = self.profiles.host_of(request);
+        let record = self
+            .set_ups
+            .with(host.as_str(), Instant::now(), Arc::default, |it| it.clone());
+        let caller = request.extensions().get().cloned();
+        Some(SetUp {
+            step,
+            caller,
+            host,
+            record,
+        })
     }
 
     /// Chooses the exit, under the generation that the request's session has now.
@@ -158,6 +183,9 @@ impl Authorizer {
         tier: &Tier,
         proven: Option<Arc<Loan>>,
     ) -> Result<Choice, Error> {
+        if let Some(exit) = request.extensions().get::<OnExit>() {
+            return exit.choice();
+        }
         let lease = self.lease(request);
         let chain = Chain::of(request);
         // Without sessions, a redirect's cookies are sent on from whichever exit it gets.
@@ -166,9 +194,14 @@ impl Authorizer {
         let host = self.profiles.host_of(request);
         let choice = match chain.filter(needs_session) {
             Some(chain) if can_keep_exit() => self.chooser.own_session(tier, lease, chain),
-            _ => self
-                .chooser
-                .choose(tier, lease, &host, request, attempt, proven)?,
+            _ => self.chooser.choose(
+                tier,
+                lease,
+                &host,
+                chain.zip(Some(request.uri())),
+                attempt,
+                proven,
+            )?,
         };
         if let Some(chain) = chain
             && chain.has_cookies_of_other_exit(choice.state.as_ref())
@@ -196,9 +229,19 @@ impl Authorizer {
             permit,
             password,
             proven,
+            prepared,
         } = admitted;
         let tier = &chosen.tier;
         let mut choice = self.choose(request, attempt, tier, proven)?;
+        if prepared.is_some_and(|ready| {
+            choice
+                .state
+                .as_ref()
+                .is_none_or(|it| !Arc::ptr_eq(it, &ready))
+        }) {
+            let why = "the session lost its exit after its set-up";
+            return Err(Error::judged(Verdict::to_resend(why)));
+        }
         choice.exit.set_origin(chosen.origin());
         let turn = attempt.facts().turn.unwrap_or_else(|| fastrand::u64(..));
         let credentials = write_credentials(
@@ -346,4 +389,6 @@ pub(super) struct Admitted {
     pub(super) permit: Permit,
     pub(super) password: Secret,
     pub(super) proven: Option<Arc<Loan>>,
+    /// The exit that has been set up for it.
+    pub(super) prepared: Option<Arc<ExitState>>,
 }

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use http::Request;
+use http::Uri;
 use smol_str::format_smolstr;
 use tokio::time::Instant;
 
@@ -27,6 +27,7 @@ pub(super) struct Chooser {
     pools: Table<Arc<Pool>>,
 }
 
+#[derive(Clone)]
 pub(super) struct Choice {
     pub(super) exit: Exit,
     /// A rotating exit has none, unless an earlier hop's tunnel is kept for the request.
@@ -64,26 +65,27 @@ impl Chooser {
         }
     }
 
-    pub(super) fn choose<B>(
+    /// `hop` is the request's chain and URL, if it follows redirects.
+    pub(super) fn choose(
         &self,
         tier: &Tier,
         lease: &Lease,
         host: &Host,
-        request: &Request<B>,
+        hop: Option<(&Chain, &Uri)>,
         attempt: &Attempt,
         proven: Option<Arc<Loan>>,
     ) -> Result<Choice, Error> {
-        let chain = request.extensions().get::<Chain>();
-        let earlier = || {
-            let proven = proven.filter(|loan| loan.is_alive());
-            chain.and_then(Chain::loan).or(proven)
-        };
+        let chain = hop.map(|(chain, _)| chain);
+        let proven = proven.filter(|loan| loan.is_alive());
+        let earlier = || chain.and_then(Chain::loan).or(proven.clone());
         if let Some(pool) = self.pool(tier, lease, host) {
             let limits = self.limits(tier, lease);
             let loan = match &lease.run {
                 // A flow needs its session to last for several steps.
                 Some(run) => run.keep_loan(|| pool.lend(limits, limits.ttl / 2))?,
-                None if attempt.facts().is_question => pool.lend_new(limits),
+                None if attempt.facts().is_question => {
+                    (proven.clone()).unwrap_or_else(|| pool.lend_new(limits))
+                }
                 None => earlier().unwrap_or_else(|| pool.lend(limits, Duration::ZERO)),
             };
             return Ok(Choice::of_loan(loan));
@@ -99,7 +101,7 @@ impl Chooser {
         }
 
         Ok(Choice {
-            state: chain.and_then(|chain| chain.exit_with_tunnel_to(request.uri())),
+            state: hop.and_then(|(chain, uri)| chain.exit_with_tunnel_to(uri)),
             ..Choice::rotating()
         })
     }

@@ -64,12 +64,15 @@ mod authorizer;
 mod certificates;
 mod chooser;
 mod exchange;
+mod preview;
 mod profile;
 mod service;
+pub(crate) mod set_up;
 pub(crate) mod tiers;
 mod visit;
 
 pub use self::{
+    preview::{Preview, Previewer},
     profile::Profile,
     service::{GatewayAuth, GatewayAuthLayer, ResponseFuture},
 };
@@ -80,3 +83,4 @@ pub use crate::gateway::{
     password::Password,
     status::{GatewayState, GatewayStatus},
 };
+pub use crate::util::secret::is_credential;

@@ -2,6 +2,7 @@
 
 use http::{HeaderMap, HeaderName, HeaderValue, header};
 
+use super::set_up::Step;
 use crate::{
     Lease,
     settings::{Settings, ensure},
@@ -37,6 +38,9 @@ pub struct Profile {
     cookies: Option<bool>,
     pub(crate) lease: Lease,
     pub(crate) via: Option<String>,
+    pub(crate) set_up: Option<Step>,
+    /// What a setter has found wrong.
+    pub(crate) problem: Option<&'static str>,
     headers: HeaderMap,
     /// Those that are for every host. Their credentials follow no redirect to another origin.
     default_headers: HeaderMap,
@@ -47,6 +51,7 @@ pub(crate) struct ProfileValues {
     pub(super) cookies: bool,
     pub(super) lease: Lease,
     pub(super) via: Option<String>,
+    pub(super) set_up: Option<Step>,
     pub(super) headers: HeaderMap,
     pub(super) default_headers: HeaderMap,
 }
@@ -104,6 +109,8 @@ impl Settings for Profile {
         self.cookies = self.cookies.or(base.cookies);
         self.lease = self.lease.inheriting(&base.lease);
         self.via = self.via.or_else(|| base.via.clone());
+        self.set_up = self.set_up.or_else(|| base.set_up.clone());
+        self.problem = self.problem.or(base.problem);
         add_missing(&mut self.headers, &base.headers);
         add_missing(&mut self.default_headers, &base.default_headers);
         self
@@ -118,7 +125,10 @@ impl Settings for Profile {
     }
 
     fn resolve(self) -> Result<ProfileValues, String> {
-        let cookies = self.cookies.unwrap_or(false);
+        if let Some(problem) = self.problem {
+            return Err(problem.to_owned());
+        }
+        let cookies = self.set_up.is_some() || self.cookies == Some(true);
         ensure(
             !cookies || cfg!(feature = "cookies"),
             "`cookies` needs the crate's `cookies` feature",
@@ -133,6 +143,7 @@ impl Settings for Profile {
             cookies,
             lease: self.lease,
             via: self.via,
+            set_up: self.set_up,
             headers: self.headers,
             default_headers: self.default_headers,
         })

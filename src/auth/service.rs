@@ -16,6 +16,7 @@ use super::{
     admission::Admission,
     authorizer::{Admitted, Authorizer, Options, touch},
     exchange::Exchange,
+    preview::Previewer,
     profile::Profile,
     tiers::Chosen,
     visit::IdentityHeaders,
@@ -132,6 +133,12 @@ impl GatewayAuthLayer {
     pub fn absolute_form(mut self, absolute_form: bool) -> Self {
         self.setup.edit().settings.absolute_form = absolute_form;
         self
+    }
+
+    /// Returns what tells a layer above how this one, with the settings that it has now, will send a
+    /// request. `CacheLayer` and `RobotsLayer` take it.
+    pub fn previewer(&self) -> Previewer {
+        Previewer(Some(self.setup.state().clone()))
     }
 
     /// Shares session generations, what has been spent, and each host's tier with the fleet.

@@ -5,6 +5,7 @@ use std::{sync::Arc, time::Duration};
 use http::Request;
 use tokio::time::Instant;
 
+use super::{profile::ProfileValues, set_up::OnExit};
 use crate::{
     Attempt, Error, Gateway, Lease, Scope, SessionId,
     gateway::{
@@ -130,20 +131,24 @@ impl Tiers {
         &self.dearest
     }
 
-    /// Chooses a request's tier. `via` is the one that its host is set to use.
+    /// Chooses a request's tier.
     pub(super) fn choose<B>(
         &self,
         request: &Request<B>,
         attempt: &Attempt,
-        (host, via): (&Host, Option<&str>),
+        (host, profile): (&Host, &ProfileValues),
         lease: &Lease,
     ) -> Result<Chosen, Error> {
         let chain = Chain::of(request);
         let facts = attempt.facts();
         // A session's pages cannot be compared with another exit's, and it must keep its tier.
-        let needs_dearest =
-            lease.get_session().is_some() || lease.run.is_some() || facts.is_question;
-        let chosen = if let Some(name) = via {
+        let needs_dearest = lease.get_session().is_some()
+            || lease.run.is_some()
+            || facts.is_question
+            || profile.set_up.is_some();
+        let chosen = if let Some(exit) = request.extensions().get::<OnExit>() {
+            exit.tier.clone()
+        } else if let Some(name) = profile.via.as_deref() {
             let mut all = self.cheaper.iter().chain([&self.dearest]);
             let index = all.position(|tier| tier.name() == name);
             self.fixed(index.ok_or_else(|| {

@@ -13,6 +13,7 @@ use super::{
 };
 use crate::{
     Lease, SessionId,
+    attempt::marks::SetUpMark,
     identity::{
         chain::{Chain, is_redirect},
         exit_state::ExitState,
@@ -75,7 +76,8 @@ impl Visit {
         add(&profile.default_headers, !is_cross_origin);
         add_headers(request.headers_mut(), &added);
 
-        let keeps_cookies = session.is_some() && (profile.cookies || lease.run.is_some());
+        let keeps_cookies = session.is_some()
+            && (profile.cookies || lease.run.is_some() || SetUpMark::is_on(request));
         let jar = state.as_ref().filter(|_| keeps_cookies).map(|it| it.jar());
         if let Some(jar) = &jar {
             let stored = jar.cookies_for(request.uri());

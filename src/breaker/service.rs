@@ -16,7 +16,11 @@ use super::{
 };
 use crate::{
     Attempt, BoxError, Error,
-    attempt::{Stage, deferred::Deferred, marks::CanaryMark},
+    attempt::{
+        Stage,
+        deferred::Deferred,
+        marks::{CanaryMark, SetUpMark},
+    },
     settings::{HostSettings, LazyState},
     util::{self, inner_accessors, opaque_debug},
 };
@@ -84,12 +88,12 @@ where
         let attempt = Attempt::at(Stage::Breaker, &mut request);
         let route = Route::of(&self.routes, &request);
         let url = request.uri().path_and_query().cloned();
-        let is_canary = CanaryMark::is_on(&request);
+        let is_exempt = CanaryMark::is_on(&request) || SetUpMark::is_on(&request);
         let wait = {
             let attempt = attempt.clone();
             async move {
                 match route? {
-                    _ if is_canary => Ok(None),
+                    _ if is_exempt => Ok(None),
                     route => admit(route, url, &attempt).await.map(Some),
                 }
             }

@@ -76,6 +76,16 @@ impl Judge {
     pub(super) fn head(&self, rules: &RuleValues, head: &Parts) -> Verdict {
         let mut verdict = Verdict::of_head(head.status, &head.headers);
         self.overrule(rules, head, &mut verdict);
+        if let Some(to) = head
+            .headers
+            .get(LOCATION)
+            .filter(|_| verdict.class == Class::Ok && is_redirect(head))
+        {
+            let to = Page::new(&head.headers, to.as_bytes());
+            if let Some(rule) = self.chosen.all().find_map(|it| it.find_logged_out(&to)) {
+                self.apply_logged_out(rule, head, &mut verdict);
+            }
+        }
         verdict
     }
 
@@ -237,6 +247,8 @@ impl Judge {
             apply_signature(signature, head, verdict);
         } else if verdict.class == Class::Rate {
             return true;
+        } else if let Some(rule) = sets().find_map(|it| it.find_logged_out(page)) {
+            self.apply_logged_out(rule, head, verdict);
         } else if let Some(rule) = sets().find_map(|it| it.find_gone(page)) {
             verdict.reclass(Class::Terminal, rule, &head.headers);
             verdict.defect = Some(Defect::Gone);
@@ -244,6 +256,19 @@ impl Judge {
             return false;
         }
         true
+    }
+
+    /// The next attempt has a new login, so a page that is logged out twice is closed to the account.
+    fn apply_logged_out(&self, rule: String, head: &Parts, verdict: &mut Verdict) {
+        let previous = self.attempt.facts().previous.as_ref();
+        let class = match previous.and_then(Verdict::logged_out_at) {
+            Some(_) => Class::Terminal,
+            None => Class::Transient,
+        };
+        verdict.reclass(class, rule, &head.headers);
+        verdict.scope = Scope::Request;
+        verdict.disposition = Disposition::Cured;
+        verdict.defect = Some(Defect::LoggedOut(Instant::now()));
     }
 
     /// Makes a page Transient if it is visibly unfinished, unless the attempt before ended in the

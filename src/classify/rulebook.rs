@@ -12,8 +12,9 @@ use super::{
 };
 use crate::{
     Error,
+    attempt::marks::SetUpMark,
     identity::chain::Chain,
-    settings::{HostSettings, LayerConfig, LayerState, PerHost},
+    settings::{HostSettings, LayerConfig, LayerState, PerHost, Settings},
     util::host::Host,
 };
 
@@ -90,10 +91,15 @@ impl Rulebook {
         self.signatures
             .as_ref()
             .map_err(|problem| Error::config(problem.clone()))?;
+        // A login's pages are not like those that the host's rules describe.
+        let of_set_up = SetUpMark::is_on(request).then(|| Rules::none().lookalikes(false));
+        let of_request = request.extensions().get::<Rules>();
+        let merged = of_set_up.map(|none| of_request.cloned().unwrap_or_default().or(&none));
+        let own_rules = merged.as_ref().or(of_request);
         let all = self.rules.read();
         let sets_for = |host: &Host| -> Result<Vec<Arc<RuleValues>>, Error> {
             let hosts = all.get(host.as_str())?;
-            let sets = match request.extensions().get::<Rules>() {
+            let sets = match own_rules {
                 Some(rules) => rules.over(hosts),
                 None => hosts.sets(),
             };

@@ -6,7 +6,7 @@ use super::table::{Table, Value};
 use crate::{
     Breaker, Lease, Limit, Profile, Retries, Rules,
     gateway::login::Login,
-    settings::{Settings, TransportSettings, ensure},
+    settings::{Settings, TransportSettings, ensure, optional::HostOptions},
 };
 
 /// One table, grouped by the layer that each key is for.
@@ -17,6 +17,7 @@ pub(crate) struct Section {
     pub(crate) retries: Retries,
     pub(crate) breaker: Breaker,
     pub(crate) profile: Profile,
+    pub(crate) options: HostOptions,
     #[cfg(feature = "dead-letter")]
     pub(crate) parking: crate::dead_letter::Parking,
 }
@@ -26,7 +27,7 @@ pub(crate) struct Section {
 macro_rules! keys {
     ($($(#[$gate:meta])* $part:ident { $($key:ident)* })*) => {
         impl Table for Section {
-            const KEYS: &[&str] = &["require", "reject", "gone", "limited", "also", "block_redirect", "status", "path", "except_path", "content_type", "headers", "group", "via", "session", "pool", "max_uses", "ttl", "country", "region", "city", "asn", "strict", $($(stringify!($key),)*)*];
+            const KEYS: &[&str] = &["require", "reject", "gone", "limited", "logged_out", "also", "block_redirect", "status", "path", "except_path", "content_type", "headers", "group", "via", "session", "pool", "max_uses", "ttl", "country", "region", "city", "asn", "strict", $($(stringify!($key),)*)*];
 
             fn is_reloadable(key: &str) -> bool {
                 $(if [$(stringify!($key)),*].contains(&key) {
@@ -74,6 +75,7 @@ keys! {
         probe_timeout
     }
     profile { cookies }
+    options { robots max_age }
     #[cfg(feature = "dead-letter")]
     parking { replay_after sensitive_headers max_body }
 }
@@ -113,6 +115,7 @@ impl Section {
             "reject" => value.texts()?.into_iter().fold(rules, Rules::reject),
             "gone" => value.texts()?.into_iter().fold(rules, Rules::gone),
             "limited" => value.texts()?.into_iter().fold(rules, Rules::limited),
+            "logged_out" => value.texts()?.into_iter().fold(rules, Rules::logged_out),
             "also" => further_sets(value)?.into_iter().fold(rules, Rules::also),
             "block_redirect" => value
                 .texts()?
@@ -133,7 +136,7 @@ impl Section {
 }
 
 /// The keys of a table in `also`.
-const RULE_KEYS: [&str; 10] = [
+const RULE_KEYS: [&str; 11] = [
     "path",
     "except_path",
     "content_type",
@@ -141,6 +144,7 @@ const RULE_KEYS: [&str; 10] = [
     "reject",
     "gone",
     "limited",
+    "logged_out",
     "min_length",
     "block_redirect",
     "status",

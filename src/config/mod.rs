@@ -85,7 +85,7 @@ macro_rules! configured {
         )
     };
 }
-#[cfg(all(feature = "tower-http", feature = "dead-letter"))]
+#[cfg(feature = "tower-http")]
 pub(crate) use configured;
 
 impl Config {

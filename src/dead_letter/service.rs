@@ -20,7 +20,7 @@ use super::{
 use crate::{
     BoxError, CloneBody, CopyBody, CopyFn, Error, ErrorKind, Lease, Rules,
     attempt::{
-        marks::{Applied, CanaryMark, Omitted},
+        marks::{Applied, CanaryMark, Omitted, SetUpMark},
         repeat::{copy_request, is_repeatable},
     },
     settings::{HostSettings, LazyState, PerHost, per_host_methods},
@@ -49,7 +49,7 @@ impl<S, C> DeadLetter<S, C> {
         };
         let lease = request.extensions().get::<Lease>();
         let in_flow = lease.is_some_and(|lease| lease.run.is_some());
-        if in_flow || CanaryMark::is_on(request) {
+        if in_flow || CanaryMark::is_on(request) || SetUpMark::is_on(request) {
             return Ok(None);
         }
         let mut spare = Box::new(Spare {

@@ -14,7 +14,7 @@ pub enum ErrorKind {
     Gateway,
     /// The retry layer gave up. [`Error::reason`](crate::Error::reason) says why.
     Exhausted,
-    /// The route's circuit breaker is open.
+    /// The route's circuit breaker is open, or the site's robots.txt cannot be had.
     RouteUnavailable,
     /// The host's queue is full or too slow, the host asked for a long pause, or Redis is
     /// unavailable and fallback is off.
@@ -29,12 +29,14 @@ pub enum ErrorKind {
     Storage,
     /// A [shutdown](crate::shutdown) refused the request, or ended it.
     Shutdown,
+    /// The site's robots.txt bars the URL.
+    Disallowed,
 }
 
 impl ErrorKind {
     /// In the order of their discriminants.
     #[cfg(feature = "stats")]
-    pub(crate) const ALL: [Self; 10] = [
+    pub(crate) const ALL: [Self; 11] = [
         Self::Terminal,
         Self::Gateway,
         Self::Exhausted,
@@ -45,6 +47,7 @@ impl ErrorKind {
         Self::Config,
         Self::Storage,
         Self::Shutdown,
+        Self::Disallowed,
     ];
 
     /// The name in snake case.
@@ -60,6 +63,7 @@ impl ErrorKind {
             Self::Config => "config",
             Self::Storage => "storage",
             Self::Shutdown => "shutdown",
+            Self::Disallowed => "disallowed",
         }
     }
 }
@@ -92,6 +96,8 @@ pub enum Reason {
     Barred,
     /// A spending cap is reached. The error's kind is [`Gateway`](ErrorKind::Gateway).
     Spent,
+    /// The host's set-up step has failed, and is not run again for a while.
+    SetUp,
 }
 
 impl fmt::Display for Reason {
@@ -107,6 +113,7 @@ impl fmt::Display for Reason {
                 "the identity cannot change without GatewayAuthLayer and a gateway"
             }
             Self::Spent => "a spending cap is reached",
+            Self::SetUp => "the host's set-up step has failed",
             Self::Barred => "the gateway bars this host or lease",
         })
     }

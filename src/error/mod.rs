@@ -102,9 +102,9 @@ impl Error {
     /// ```
     /// use tower_egress::{Error, ErrorKind};
     ///
-    /// let error = Error::refused(ErrorKind::Terminal, "robots.txt disallows /cart");
+    /// let error = Error::refused(ErrorKind::Terminal, "this customer may not fetch /cart");
     /// assert!(!error.verdict().may_have_been_sent());
-    /// assert_eq!(error.to_string(), "robots.txt disallows /cart");
+    /// assert_eq!(error.to_string(), "this customer may not fetch /cart");
     /// ```
     pub fn refused(kind: ErrorKind, why: impl Into<Cow<'static, str>>) -> Self {
         Self::local(kind, why)
@@ -150,12 +150,13 @@ impl Error {
     /// Whether the failure shows that the request is not worth making again.
     ///
     /// That is so for a 400, 404, 405, 410, 411, 414, 415, 416, 422, 501 or 505, for a URL that is
-    /// invalid, and for what a `gone` or `status` rule, or a layer of your own, calls Terminal.
+    /// invalid or disallowed, and for what a `gone` or `status` rule, or a layer of your own, calls Terminal.
     /// Any other
     /// [`Terminal`](ErrorKind::Terminal) error, such as a 401 or a bad certificate, may pass later,
     /// and is parked.
     pub fn is_permanent(&self) -> bool {
-        self.0.kind == ErrorKind::Terminal && self.0.verdict.is_permanent()
+        matches!(self.0.kind, ErrorKind::Terminal | ErrorKind::Disallowed)
+            && self.0.verdict.is_permanent()
     }
 
     /// Whether the site may have acted on the request, so that sending it again could repeat that.
@@ -240,7 +241,7 @@ impl Error {
     pub(crate) fn local(kind: ErrorKind, why: impl Into<Cow<'static, str>>) -> Self {
         let lasting = matches!(
             kind,
-            ErrorKind::Terminal | ErrorKind::Config | ErrorKind::Gateway
+            ErrorKind::Terminal | ErrorKind::Disallowed | ErrorKind::Config | ErrorKind::Gateway
         );
         let class = if lasting {
             Class::Terminal
@@ -329,7 +330,9 @@ impl Error {
         self
     }
 
-    pub(crate) fn come_back_in(mut self, wait: Duration) -> Self {
+    /// Sets [`retry_after`](Self::retry_after), which is also when a parked request is due.
+    #[must_use]
+    pub fn come_back_in(mut self, wait: Duration) -> Self {
         self.0.retry_at = Some(later(Instant::now(), wait));
         self
     }
@@ -421,7 +424,7 @@ impl fmt::Display for Error {
         if self.0.kind == ErrorKind::Gateway && answered {
             f.write_str("; check the account, its password and its quota")?;
         }
-        if let Some(reason @ Reason::Barred) = self.0.reason {
+        if let Some(reason @ (Reason::Barred | Reason::SetUp)) = self.0.reason {
             write!(f, "; {reason}")?;
         } else if let Some(reason) = self.0.reason.filter(|it| *it != Reason::Spent) {
             let attempts = self.0.attempts.len();

@@ -14,7 +14,8 @@ use parking_lot::Mutex;
 use rustls::client::ClientSessionMemoryCache;
 use tokio::time::Instant;
 
-use super::jar::Jar;
+use super::{jar::Jar, readiness::Readiness};
+use crate::util::host::Host;
 
 /// A dial can take this long after its exit was chosen. So an exit that must not change during a
 /// request is retired this long before its ttl expires...
@@ -33,6 +34,8 @@ pub(crate) struct ExitState {
     address: OnceLock<HeaderValue>,
     /// Which of the gateway's addresses it is behind.
     turn: OnceLock<u64>,
+    /// For each host with a set-up step that it has been used for.
+    set_ups: Mutex<Vec<(Host, Arc<Readiness>)>>,
     last_used: Mutex<Option<Instant>>,
     /// From this time, the gateway may swap the exit before a request reaches it.
     closes: Option<Instant>,
@@ -41,6 +44,16 @@ pub(crate) struct ExitState {
 }
 
 impl ExitState {
+    pub(crate) fn readiness(&self, host: &Host) -> Arc<Readiness> {
+        let mut set_ups = self.set_ups.lock();
+        if let Some((_, known)) = set_ups.iter().find(|(it, _)| it == host) {
+            return known.clone();
+        }
+        let new = Arc::<Readiness>::default();
+        set_ups.push((host.clone(), new.clone()));
+        new
+    }
+
     /// The first `turn` that it was asked with.
     pub(crate) fn keep_turn(&self, turn: u64) -> u64 {
         *self.turn.get_or_init(|| turn)

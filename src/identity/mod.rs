@@ -13,5 +13,6 @@ pub(crate) mod jar;
 pub(crate) mod lease;
 
 pub(crate) mod pool;
+pub(crate) mod readiness;
 pub(crate) mod session;
 pub(crate) mod session_id;

@@ -8,6 +8,7 @@ use smol_str::{SmolStr, format_smolstr};
 use tokio::time::{Instant, timeout};
 
 use super::{
+    ceiling::MinInterval,
     detour::Pick,
     gate::{Report, Ticket},
     host::HostState,
@@ -25,7 +26,7 @@ use crate::{
     attempt::{
         Exit, Observer, Phase, Refusal, Timing,
         gate::{Checker, Checkpoint, MAX_IDLE, SendGate},
-        marks::QueueWatch,
+        marks::{QueueWatch, SetUpMark},
     },
     gateway::recent::Key,
     identity::chain::Chain,
@@ -47,6 +48,7 @@ pub(super) struct Description {
     named_host: Host,
     country: SmolStr,
     priority: Priority,
+    min_interval: Option<MinInterval>,
     lane: Lane,
     connection: Connection,
     watch: Option<QueueWatch>,
@@ -56,6 +58,7 @@ impl Description {
     pub(super) fn of<B>(request: &Request<B>, hosts: &Hosts, service: u64) -> Self {
         let lease = request.extensions().get::<Lease>();
         let kind = match lease.and_then(Lease::get_pool) {
+            _ if SetUpMark::is_on(request) => LaneKind::SetUp,
             _ if is_plain(request) => LaneKind::Plain,
             Some(_) => LaneKind::Pooled,
             None => LaneKind::Other,
@@ -74,6 +77,7 @@ impl Description {
             named_host,
             country: Lease::country_of(request).into(),
             priority: Priority::of(request),
+            min_interval: request.extensions().get().copied(),
             lane: Lane { service, kind },
             connection,
             watch: request.extensions().get().cloned(),
@@ -89,6 +93,9 @@ pub(super) async fn admit(
 ) -> Result<Admitted, Error> {
     attempt.set_phase(Phase::Queued);
     let host = hosts.get(request.group.as_ref().unwrap_or(&request.host))?;
+    if let Some(interval) = request.min_interval {
+        host.read(|state| state.hold_to(interval));
+    }
     let facts = attempt.facts();
     let place = Place {
         priority: Reverse(request.priority),

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use tokio::time::Instant;
 
 use super::{
+    ceiling::{Ceiling, MinInterval},
     checkpoints::Checkpoints,
     failing_routes::FailingRoutes,
     fleet::Witness,
@@ -47,6 +48,7 @@ pub(super) struct HostState {
     pub(super) open: usize,
     pub(super) clock: Clock,
     pub(super) used: Instant,
+    ceiling: Option<Box<Ceiling>>,
     reported: Reported,
     member: Option<Box<Member>>,
 }
@@ -86,12 +88,35 @@ impl HostState {
             open: 0,
             clock: Clock::starting_at(now),
             used: now,
+            ceiling: None,
             reported: Reported::default(),
             member: None,
         }
     }
 
-    pub(super) fn set_limit(&mut self, limit: LimitValues) {
+    /// The limits that are set for the host, whatever it has asked for.
+    pub(super) fn configured(&self) -> LimitValues {
+        self.ceiling
+            .as_ref()
+            .map_or(&self.limit, |it| &it.configured)
+            .clone()
+    }
+
+    pub(super) fn hold_to(&mut self, interval: MinInterval) {
+        if self.ceiling.is_none() && interval.0.is_zero() {
+            return;
+        }
+        let configured = self.configured();
+        let new = || Box::new(Ceiling::new(configured.clone()));
+        self.ceiling.get_or_insert_with(new).ask(interval);
+        self.set_limit(configured);
+    }
+
+    pub(super) fn set_limit(&mut self, mut limit: LimitValues) {
+        if let Some(ceiling) = &mut self.ceiling {
+            ceiling.configured = limit;
+            limit = ceiling.limit();
+        }
         if limit == self.limit {
             return;
         }

@@ -95,7 +95,7 @@ impl Hosts {
         };
         self.table.try_with(name.as_str(), now, make, |host| {
             if host.retention(now) == Retention::Expired {
-                host.read(|state| *state = HostState::new(state.limit.clone(), now));
+                host.read(|state| *state = HostState::new(state.configured(), now));
             }
             host.clone()
         })

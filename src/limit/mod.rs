@@ -50,6 +50,7 @@
 
 mod admission;
 mod body;
+mod ceiling;
 mod checkpoints;
 mod detour;
 mod failing_routes;
@@ -69,6 +70,7 @@ mod window;
 
 pub use self::{
     body::ResponseBody,
+    ceiling::MinInterval,
     service::{HostLimit, HostLimitLayer, ResponseFuture},
     settings::Limit,
 };

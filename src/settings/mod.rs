@@ -1,5 +1,8 @@
 //! Settings that have defaults and per-host overrides, in the shape that every layer uses.
 
+#[cfg(any(feature = "serde", feature = "tower-http"))]
+#[cfg_attr(not(all(feature = "serde", feature = "robots")), allow(dead_code))]
+pub(crate) mod optional;
 mod state;
 #[cfg(any(feature = "hyper", feature = "serde", feature = "tower-http"))]
 mod transport;

@@ -6,7 +6,7 @@ use hdrhistogram::Histogram;
 
 use crate::{
     Class, ErrorKind,
-    attempt::{DialOutcome, DialReport, LookalikeEvent},
+    attempt::{DialOutcome, DialReport, LookalikeEvent, Saving},
 };
 
 /// One attempt, as it is counted.
@@ -36,6 +36,10 @@ pub struct Figures {
     pub(super) estimated_bytes: u64,
     dials: [u64; DialOutcome::ALL.len()],
     raced_dials: u64,
+    cache_hits: u64,
+    cache_revalidations: u64,
+    saved_bytes: u64,
+    saved_cost: Option<f64>,
     pub(super) lookalikes: [u64; LookalikeEvent::ALL.len()],
     latency: Durations<2>,
     // Every route has these, so they are coarser, and an eighth of the size.
@@ -157,6 +161,27 @@ impl Figures {
         self.lookalikes[event as usize]
     }
 
+    /// Returns how many requests a cache has answered with nothing sent. This and the next three need
+    /// [`StatsLayer::requests`](super::StatsLayer::requests).
+    pub fn cache_hits(&self) -> u64 {
+        self.cache_hits
+    }
+
+    /// Returns how many it has answered after a 304.
+    pub fn cache_revalidations(&self) -> u64 {
+        self.cache_revalidations
+    }
+
+    /// The bytes that it has saved, going by what each page cost when it was fetched.
+    pub fn saved_bytes(&self) -> u64 {
+        self.saved_bytes
+    }
+
+    /// What they would have cost.
+    pub fn saved_cost(&self) -> Option<f64> {
+        self.saved_cost
+    }
+
     /// Bytes per attempt.
     pub fn bytes_per_request(&self) -> Option<f64> {
         ratio(self.bytes, self.attempts())
@@ -192,6 +217,21 @@ impl Figures {
         }
     }
 
+    pub(super) fn count_saving(&mut self, saving: &Saving) {
+        match saving.was_revalidated {
+            true => self.cache_revalidations += 1,
+            false => self.cache_hits += 1,
+        }
+        self.add_saved(saving.bytes, saving.cost);
+    }
+
+    fn add_saved(&mut self, bytes: u64, cost: Option<f64>) {
+        self.saved_bytes = self.saved_bytes.saturating_add(bytes);
+        if let Some(cost) = cost {
+            *self.saved_cost.get_or_insert_default() += cost;
+        }
+    }
+
     pub(super) fn count_dial(&mut self, dial: &DialReport) {
         self.dials[dial.outcome() as usize] += 1;
         self.raced_dials += u64::from(dial.is_rival());
@@ -209,6 +249,9 @@ impl Figures {
             *ours += theirs;
         }
         self.pages += other.pages;
+        self.cache_hits += other.cache_hits;
+        self.cache_revalidations += other.cache_revalidations;
+        self.add_saved(other.saved_bytes, other.saved_cost);
         self.not_modified += other.not_modified;
         self.estimated_bytes = self.estimated_bytes.saturating_add(other.estimated_bytes);
         self.bytes = self.bytes.saturating_add(other.bytes);

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Class, RouteState,
-    attempt::{DialOutcome, DialReport, LookalikeEvent},
+    attempt::{DialOutcome, DialReport, LookalikeEvent, Saving},
     gateway::status::{GatewayState, GatewayStatus},
 };
 
@@ -34,6 +34,8 @@ const LOOKALIKES: &str = "egress_lookalikes_total";
 const TIER_PAGES: &str = "egress_tier_pages_total";
 const TIER_BYTES: &str = "egress_tier_bytes_total";
 const TIER_PRICE: &str = "egress_tier_price_per_gigabyte";
+const CACHED: &str = "egress_cached_responses_total";
+const SAVED_BYTES: &str = "egress_saved_bytes_total";
 const STATE: &str = "egress_route_state";
 const PACE: &str = "egress_host_pace_per_second";
 const GATEWAY_STATE: &str = "egress_gateway_state";
@@ -245,6 +247,16 @@ impl Meters {
         );
     }
 
+    pub(super) fn saving(&self, saving: &Saving) {
+        let source = if saving.was_revalidated {
+            "revalidated"
+        } else {
+            "hit"
+        };
+        increment(&self.counter(CACHED, Some(("source", source))), 1);
+        increment(&self.key(SAVED_BYTES), saving.bytes);
+    }
+
     pub(super) fn route(&self, state: RouteState) {
         if self.own {
             set(&self.series().state, f64::from(state as u8));
@@ -337,6 +349,8 @@ fn describe() {
     );
     metrics::describe_counter!(TIER_BYTES, Unit::Bytes, "Billed bytes, by tier.");
     metrics::describe_gauge!(TIER_PRICE, "The price of a tier's gigabyte.");
+    metrics::describe_counter!(CACHED, "Responses from the cache: hit or revalidated.");
+    metrics::describe_counter!(SAVED_BYTES, Unit::Bytes, "Bytes that the cache has saved.");
     metrics::describe_gauge!(STATE, "The route's state: 0 healthy, 1 degraded, 2 open.");
     metrics::describe_gauge!(
         PACE,

@@ -3,7 +3,7 @@
 use super::figures::{Outcome, Sample};
 use crate::{
     RouteState,
-    attempt::{DialReport, LookalikeEvent},
+    attempt::{DialReport, LookalikeEvent, Saving},
     gateway::status::GatewayStatus,
 };
 
@@ -32,6 +32,7 @@ impl Meters {
     pub(super) fn estimated_bytes(&self, _: u64) {}
     pub(super) fn dial(&self, _: &DialReport) {}
     pub(super) fn lookalike(&self, _: LookalikeEvent) {}
+    pub(super) fn saving(&self, _: &Saving) {}
     pub(super) fn route(&self, _: RouteState) {}
     pub(super) fn pace(&self, _: Option<f64>) {}
     pub(super) fn bytes(&self, _: u64) {}

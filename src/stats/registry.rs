@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     RouteState,
-    attempt::{DialReport, LookalikeEvent, Observer, Pace},
+    attempt::{DialReport, LookalikeEvent, Observer, Pace, Saving},
     gateway::status::GatewayStatus,
     settings::LayerConfig,
     util::time::later,
@@ -232,6 +232,11 @@ impl Tally {
         counts.current.requests[outcome.index()] += 1;
         self.refresh_gauges(counts, now);
         self.meters.request(outcome);
+    }
+
+    pub(super) fn count_saving(&self, saving: &Saving) {
+        self.counts(Instant::now()).current.count_saving(saving);
+        self.meters.saving(saving);
     }
 
     /// Counts the bytes of an attempt whose transport counts none.

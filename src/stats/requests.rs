@@ -121,6 +121,9 @@ where
         let this = self.project();
         let result = ready!(this.future.poll(cx)).map_err(Error::new);
         if let Some(open) = this.open.take() {
+            if let Some(saving) = result.as_ref().ok().and_then(|it| it.extensions().get()) {
+                open.tally.count_saving(saving);
+            }
             match result.as_ref().map(|it| it.extensions().get::<BodyEnd>()) {
                 Ok(Some(streamed)) => streamed.listen(|error| open.end(error)),
                 Ok(None) => open.end(None),

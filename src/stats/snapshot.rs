@@ -97,10 +97,14 @@ impl Snapshot {
         self.gateway.as_ref()?.cost_of(bytes)
     }
 
-    /// What a thousand validated pages have cost, failures included. See [`cost`](Self::cost).
+    /// What a thousand validated pages have cost, failures and cached pages included. See
+    /// [`cost`](Self::cost).
     pub fn cost_per_thousand_pages(&self) -> Option<f64> {
         let cost = self.cost()?;
-        let pages: u64 = self.hosts.iter().map(|host| host.total.pages()).sum();
+        let pages = |host: &Row| {
+            host.total.pages() + host.total.cache_hits() + host.total.cache_revalidations()
+        };
+        let pages: u64 = self.hosts.iter().map(pages).sum();
         (pages > 0).then(|| cost / pages as f64 * 1000.0)
     }
 }
@@ -183,6 +187,18 @@ impl Row {
             total.dials_of(DialOutcome::Wasted),
             total.dials_of(DialOutcome::Failed),
         ))
+    }
+
+    fn cache(&self) -> Option<String> {
+        let (hits, revalidations) = (self.total.cache_hits(), self.total.cache_revalidations());
+        let megabytes = self.total.saved_bytes() as f64 / 1e6;
+        let cost = self
+            .total
+            .saved_cost()
+            .map_or(String::new(), |cost| format!(", worth {cost:.4}"));
+        (hits + revalidations > 0).then(|| {
+            format!("{hits} hits, {revalidations} not modified; saved {megabytes:.1} MB{cost}")
+        })
     }
 
     fn lookalikes(&self) -> Option<String> {
@@ -284,6 +300,9 @@ impl fmt::Display for Snapshot {
         }
         if let Some(dialling) = all.as_ref().and_then(Row::dialling) {
             write!(f, "\ndialling: {dialling}")?;
+        }
+        if let Some(cache) = all.as_ref().and_then(Row::cache) {
+            write!(f, "\ncache: {cache}")?;
         }
         let is_notable =
             |it: &&GatewayStatus| it.state() != GatewayState::Up || it.connection_limit().is_some();

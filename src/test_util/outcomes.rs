@@ -56,6 +56,7 @@ pub fn error(kind: ErrorKind) -> Error {
         ErrorKind::SessionRetired => Error::local(kind, "the flow's session was retired"),
         ErrorKind::Config => Error::local(kind, "a setting is invalid"),
         ErrorKind::Storage => Error::local(kind, "the dead-letter queue cannot be written"),
+        ErrorKind::Disallowed => Error::local(kind, "robots.txt disallows the URL"),
         ErrorKind::Shutdown => Error::local(kind, "shutting down: no new request is taken"),
     }
 }

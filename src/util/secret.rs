@@ -21,7 +21,9 @@ const WORDS: [&str; 12] = [
 /// These have such a word, and only identify a request.
 const EXCEPTIONS: [&str; 3] = ["idempotency-key", "x-idempotency-key", "sec-websocket-key"];
 
-pub(crate) fn is_credential(name: &HeaderName, value: &HeaderValue) -> bool {
+/// Whether a header probably holds a credential: it is [marked as sensitive](HeaderValue::set_sensitive),
+/// or its name has a word such as `auth`, `cookie`, `key` or `token`.
+pub fn is_credential(name: &HeaderName, value: &HeaderValue) -> bool {
     value.is_sensitive() || names_credential(name.as_str())
 }
 

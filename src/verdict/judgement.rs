@@ -4,6 +4,8 @@ use std::{borrow::Cow, fmt, time::Duration};
 
 use http::{HeaderMap, StatusCode};
 
+use tokio::time::Instant;
+
 use super::{
     class::{Class, Party, Scope},
     quota::{Quota, asks_to_wait, retry_after},
@@ -91,6 +93,8 @@ pub(crate) enum Defect {
     UnreadableConnection,
     /// The request was sent, and the reply did not come in time.
     TimedOut,
+    /// A `logged_out` rule has matched, at this time.
+    LoggedOut(Instant),
     /// A `gone` rule has matched.
     Gone,
     /// The body ended with its connection, and looks cut short.
@@ -339,7 +343,8 @@ impl Verdict {
         matches!(self.disposition, Disposition::Cured | Disposition::Refetch)
     }
 
-    pub(crate) fn is_buffered(&self) -> bool {
+    /// Whether all of the body has been read, and is in memory.
+    pub fn is_buffered(&self) -> bool {
         self.body == BodyRead::Whole
     }
 
@@ -352,6 +357,13 @@ impl Verdict {
             self.defect,
             Some(Defect::UnreadableReply | Defect::UnreadableConnection)
         )
+    }
+
+    pub(crate) fn logged_out_at(&self) -> Option<Instant> {
+        match self.defect {
+            Some(Defect::LoggedOut(at)) => Some(at),
+            _ => None,
+        }
     }
 
     pub(crate) fn unfinished(&self) -> Option<Unfinished> {

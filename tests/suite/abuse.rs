@@ -141,7 +141,8 @@ async fn run(seed: u64) {
         let requests: Vec<_> = log
             .iter()
             .filter(|(url, _)| url.starts_with(host))
-            .map(|(_, classes)| classes)
+            // A download that is resumed is another request.
+            .flat_map(|(_, classes)| classes.split_inclusive(|it| *it == Class::Ok))
             .collect();
         assert!(
             requests

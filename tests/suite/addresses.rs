@@ -111,12 +111,15 @@ async fn one_dead_address_of_several_is_no_outage() {
 
 #[tokio::test]
 async fn all_addresses_dead_are_an_outage() {
-    let gateway = Gateway::without_login(&dead_address()).unwrap();
-    let gateway = gateway
+    let mut server = TestGateway::start(script([]));
+    let gateway = server
+        .login()
         .or_address(&dead_address())
         .unwrap()
         .wait_for_gateway(secs(0.5));
-    let client = EgressLayer::new(gateway).layer(GatewayClient::rustls_with(tls::client()));
+    let client = EgressLayer::new(gateway).layer(server.transport());
+    fetch(&client, get(URL)).await.unwrap();
+    server.stop().await;
     let error = fetch(&client, get(URL)).await.unwrap_err();
     assert_eq!(
         (error.kind(), error.reason()),
@@ -238,11 +241,12 @@ async fn no_failure_of_any_gateway_sends_a_request_direct() {
 #[tokio::test]
 async fn an_outage_of_a_tier_moves_no_traffic_up() {
     let server = TestGateway::start(script([]));
-    let dead = Gateway::without_login(&dead_address())
-        .unwrap()
-        .wait_for_gateway(secs(0.3));
-    let layer = EgressLayer::with_auth(GatewayAuthLayer::new(server.login()).tier("dc", dead));
+    let mut cheap = TestGateway::start(script([]));
+    let tier = cheap.login().wait_for_gateway(secs(0.3));
+    let layer = EgressLayer::with_auth(GatewayAuthLayer::new(server.login()).tier("dc", tier));
     let client = layer.layer(server.transport());
+    fetch(&client, get(URL)).await.unwrap();
+    cheap.stop().await;
     for result in join_all((0..5).map(|_| fetch(&client, get(URL)))).await {
         assert_eq!(result.unwrap_err().kind(), ErrorKind::Gateway);
     }

@@ -190,7 +190,7 @@ async fn nothing_is_dialled_for_an_open_route() {
     let results = join_all((0..200).map(send)).await;
     assert_eq!(results.iter().flatten().count(), 100);
     // The open route gets a probe after 2 s, and another after 4 more.
-assert_within(exits.dials() as f64, 101.0, 103.0);
+    assert_within(exits.dials() as f64, 101.0, 103.0);
 }
 
 #[tokio::test(start_paused = true)]

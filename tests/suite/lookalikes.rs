@@ -65,7 +65,10 @@ async fn a_notice_for_some_exits_is_learned() {
 #[tokio::test(start_paused = true)]
 async fn what_was_learned_is_reported_and_protects_sticky_sessions() {
     let events = Events::capture();
-    let layer = stack("[defaults]\nadaptive = false"); crawl(&layer, &blocking(1, 0.2, |hit| in_template(&notice(hit))),
+    let layer = stack("[defaults]\nadaptive = false");
+    crawl(
+        &layer,
+        &blocking(1, 0.2, |hit| in_template(&notice(hit))),
         article,
     )
     .await;

@@ -63,11 +63,13 @@ async fn a_307_keeps_the_body_and_a_loop_is_an_error() {
 #[tokio::test(start_paused = true)]
 async fn each_event_is_inside_the_requests_span_with_its_fields() {
     let events = Events::capture();
-    let site = Mock::new(|hit| match hit.number { 0 => Reply::rate("2"), _ => Reply::status(403) });
+    let site = Mock::new(|hit| match hit.number {
+        0 => Reply::rate("2"),
+        _ => Reply::status(403),
+    });
     let breaker = CircuitBreakerLayer::new().defaults(Breaker::new().failures_in_a_row(1));
-    let client = EgressLayer::new(gateway())
-        .breaker(breaker)
-        .layer(site); let error = fetch(&client, leased(URL, Lease::sticky("s").country("de")))
+    let client = EgressLayer::new(gateway()).breaker(breaker).layer(site);
+    let error = fetch(&client, leased(URL, Lease::sticky("s").country("de")))
         .await
         .unwrap_err();
     for (event, fields) in [

@@ -90,7 +90,8 @@ async fn a_host_that_refuses_the_tier_moves_up_and_loses_nothing() {
         Reply::challenge(),
         Reply::reset(),
         Reply::page().after(1e6),
-        Reply::status(404).after(0.1), Reply::status(302).header("location", "/blocked").after(0.1),
+        Reply::status(404).after(0.1),
+        Reply::status(302).header("location", "/blocked").after(0.1),
         html("<p>No datacenters"),
         html(in_template("Sign in to see prices")),
     ] {

@@ -81,6 +81,7 @@ settings! {
         reject: Rejects,
         gone: Vec<String>,
         limited: Vec<String>,
+        logged_out: Vec<String>,
         also: Vec<Rules>,
         block_redirect: Vec<String>,
         status: Vec<(StatusCode, Class)>,
@@ -101,6 +102,7 @@ impl Rules {
             reject: Some(Rejects::default()),
             gone: Some(Vec::new()),
             limited: Some(Vec::new()),
+            logged_out: Some(Vec::new()),
             also: Some(Vec::new()),
             block_redirect: Some(Vec::new()),
             status: Some(Vec::new()),
@@ -135,6 +137,15 @@ impl Rules {
     /// on the same exit.
     pub fn limited(mut self, text: impl Into<String>) -> Self {
         self.limited.get_or_insert_default().push(text.into());
+        self
+    }
+
+    /// Adds text that a page, or a redirect's `Location`, has only when the visitor is logged out.
+    ///
+    /// The host's set-up step then runs again, and the request is sent once more. If it is still logged out,
+    /// it fails. The rule does not apply to the step's own requests.
+    pub fn logged_out(mut self, text: impl Into<String>) -> Self {
+        self.logged_out.get_or_insert_default().push(text.into());
         self
     }
 
@@ -239,6 +250,7 @@ impl Rules {
             "reject" => self.reject = Some(Rejects::default()),
             "gone" => self.gone = Some(Vec::new()),
             "limited" => self.limited = Some(Vec::new()),
+            "logged_out" => self.logged_out = Some(Vec::new()),
             "also" => self.also = Some(Vec::new()),
             "block_redirect" => self.block_redirect = Some(Vec::new()),
             "status" => self.status = Some(Vec::new()),
@@ -313,8 +325,12 @@ impl RuleValues {
             .gone
             .iter()
             .chain(&self.limited)
+            .chain(&self.logged_out)
             .all(|text| !text.is_empty());
-        ensure(named, "`gone` and `limited` text must not be empty")?;
+        ensure(
+            named,
+            "`gone`, `limited` and `logged_out` text must not be empty",
+        )?;
         self.also.iter().try_for_each(Rules::check_as_further_set)?;
         let redirects = self.block_redirect.iter().all(|text| !text.is_empty());
         ensure(redirects, "`block_redirect` text must not be empty")?;
@@ -356,6 +372,11 @@ impl RuleValues {
     /// The `gone` rule that a page matches.
     pub(super) fn find_gone(&self, page: &Page<'_>) -> Option<String> {
         find_text("gone", &self.gone, page)
+    }
+
+    /// The `logged_out` rule that a page matches.
+    pub(super) fn find_logged_out(&self, page: &Page<'_>) -> Option<String> {
+        find_text("logged_out", &self.logged_out, page)
     }
 
     /// The `limited` rule that a page matches.

@@ -58,6 +58,7 @@ impl Rules {
             reject: unless(&self.reject, &host.reject),
             gone: unless(&self.gone, &host.gone),
             limited: unless(&self.limited, &host.limited),
+            logged_out: unless(&self.logged_out, &host.logged_out),
             block_redirect: unless(&self.block_redirect, &host.block_redirect),
             status: unless(&self.status, &host.status),
             validate: unless(&self.validate, &host.validate),

@@ -50,6 +50,8 @@ pub(crate) struct StoredRules {
     #[serde(skip_serializing_if = "Option::is_none")]
     limited: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    logged_out: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     lookalikes: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
     also: Option<Vec<StoredRules>>,
@@ -88,6 +90,7 @@ impl From<&Rules> for StoredRules {
             content_type: rules.content_type,
             gone: rules.gone,
             limited: rules.limited,
+            logged_out: rules.logged_out,
             lookalikes: rules.lookalikes,
             also: (rules.also).map(|sets| sets.iter().map(Self::from).collect()),
         }
@@ -120,6 +123,7 @@ impl TryFrom<&StoredRules> for Rules {
             content_type: stored.content_type,
             gone: stored.gone,
             limited: stored.limited,
+            logged_out: stored.logged_out,
             lookalikes: stored.lookalikes,
             also: (stored.also)
                 .map(|sets| sets.iter().map(Self::try_from).collect())

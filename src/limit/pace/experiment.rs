@@ -72,11 +72,14 @@ pub(super) struct Experiment {
 
 impl Experiment {
     /// Starts at the first refusal of a host that has answered.
-pub(super) fn warm() -> Self {
-Self { answered: true, ..Self::default() }
-}
+    pub(super) fn warm() -> Self {
+        Self {
+            answered: true,
+            ..Self::default()
+        }
+    }
 
-/// Starts at the first refusal of a host that has never answered.
+    /// Starts at the first refusal of a host that has never answered.
     pub(super) fn cold(seen: &Observation) -> Self {
         Self {
             cold: Some(ColdStart::new(seen)),

@@ -1,6 +1,7 @@
 //! One Redis for a fleet of workers.
 
 mod backlog;
+mod blobs;
 mod builder;
 mod calls;
 mod clock;

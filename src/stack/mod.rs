@@ -20,40 +20,29 @@
 //! # Ok(()) }
 //! ```
 //!
-//! From the top: tracing, request stats, dead letters, shutdown, redirects, retries, host limits,
-//! the circuit breaker, stats, classification, decoding and gateway credentials.
+//! From the top: tracing, request stats, dead letters, shutdown, resumed downloads, redirects, the
+//! cache, robots.txt, retries, host limits, the circuit breaker, stats, classification, decoding and
+//! gateway credentials.
 
-use std::{
-    pin::Pin,
-    task::{Context, Poll},
+mod client;
+mod optional;
+mod service;
+mod site;
+
+use tower_layer::Stack;
+
+use self::optional::OptionalLayers;
+pub use self::{
+    client::EgressClient,
+    service::{Boxed, Egress, Extended, ResponseBody, ResponseFuture},
+    site::Site,
 };
-
-use bytes::Bytes;
-use http::{Request, Response};
-use http_body::{Body, Frame, SizeHint};
-use parking_lot::Mutex;
-
-use tower_layer::{Layer, Stack};
-use tower_service::Service;
-
-#[cfg(all(feature = "serde", feature = "dead-letter"))]
+#[cfg(feature = "serde")]
 use crate::config::configured;
 use crate::{
-    BoxError, CircuitBreakerLayer, ClassifyLayer, CloneBody, CopyBody, CopyFn, Error, Gateway,
-    GatewayAuthLayer, HostLimitLayer, IdentityRetryLayer, ShutdownLayer, StatsLayer,
-    auth::GatewayAuth,
-    breaker::CircuitBreaker,
-    classify::Classify,
-    decode::{Decode, DecodeLayer},
-    limit::HostLimit,
-    redirect::{Redirect, RedirectPolicy},
-    resume::{Resume, ResumeLayer},
-    retry::IdentityRetry,
-    settings::TransportSettings,
-    shutdown::Shutdown,
-    stats::{RequestStats, Snapshot, Stats},
-    trace::{Spans, Traced},
-    util::{BoxFuture, framing, opaque_debug},
+    CircuitBreakerLayer, ClassifyLayer, CloneBody, CopyFn, Gateway, GatewayAuthLayer,
+    HostLimitLayer, IdentityRetryLayer, ShutdownLayer, StatsLayer, redirect::RedirectPolicy,
+    settings::TransportSettings, stats::Snapshot, trace::Spans,
 };
 
 /// Applies [`Egress`]: every layer, in the right order. See the [module docs](self).
@@ -73,6 +62,9 @@ struct Parts {
     /// They apply to each part, whenever that is set.
     #[cfg(feature = "serde")]
     configs: Vec<crate::Config>,
+    /// So do these, each with its pattern, or with none for the defaults.
+    sites: Vec<(Option<String>, Site)>,
+    optional: OptionalLayers,
     transport: TransportSettings,
     spans: Spans,
     shutdown: Option<ShutdownLayer>,
@@ -112,6 +104,8 @@ impl EgressLayer {
             dead_letter: crate::DeadLetterLayer::off(),
             #[cfg(feature = "serde")]
             configs: Vec::new(),
+            sites: Vec::new(),
+            optional: OptionalLayers::default(),
             transport: TransportSettings::default(),
             spans: Spans::new(),
             shutdown: None,
@@ -132,12 +126,16 @@ impl EgressLayer {
     }
 }
 
-/// Each part has its setter, and a function that applies a config to it.
+/// Each part has its setter, its field of a `Site`, and a function that applies a config to it.
 macro_rules! parts {
-    ($($(#[$meta:meta])* $part:ident: $type:ty = $apply:expr,)*) => {
+    ($($(#[$meta:meta])* $part:ident $(($settings:ident))?: $type:ty = $apply:expr,)*) => {
         $(
             $(#[$meta])*
             pub fn $part(mut self, $part: $type) -> Self {
+                $(let $part = (self.parts.sites.iter()).fold($part, |part, (pattern, site)| match pattern {
+                    Some(pattern) => part.host(pattern, site.$settings.clone()),
+                    None => part.defaults(site.$settings.clone()),
+                });)?
                 #[cfg(feature = "serde")]
                 let $part = (self.parts.configs.iter()).fold($part, |part, it| $apply(it, part));
                 self.parts.$part = $part;
@@ -162,13 +160,57 @@ impl<C> EgressLayer<C> {
         /// Replaces the redirect policy.
         redirect: RedirectPolicy = crate::Config::apply_to_redirects,
         /// Replaces the retry layer.
-        retry: IdentityRetryLayer = crate::Config::apply_to_retry,
+        retry (retries): IdentityRetryLayer = crate::Config::apply_to_retry,
         /// Replaces the limit layer.
-        limit: HostLimitLayer = crate::Config::apply_to_limit,
+        limit (limit): HostLimitLayer = crate::Config::apply_to_limit,
         /// Replaces the breaker layer.
-        breaker: CircuitBreakerLayer = crate::Config::apply_to_breaker,
+        breaker (breaker): CircuitBreakerLayer = crate::Config::apply_to_breaker,
         /// Replaces the classify layer.
-        classify: ClassifyLayer = crate::Config::apply_to_classify,
+        classify (rules): ClassifyLayer = crate::Config::apply_to_classify,
+    }
+
+    /// Applies these settings to every host.
+    pub fn defaults(self, site: Site) -> Self {
+        self.add_site(None, site)
+    }
+
+    /// Overrides the defaults, setting by setting, for the hosts that match `pattern`: `shop.example`,
+    /// `shop.example:8080`, or `*.example` for all subdomains. A [`config`](Self::config) overrides both.
+    pub fn host(self, pattern: &str, site: Site) -> Self {
+        self.add_site(Some(pattern), site)
+    }
+
+    fn add_site(mut self, pattern: Option<&str>, site: Site) -> Self {
+        macro_rules! apply {
+        ($($part:ident: $settings:ident),*) => {$(
+            let settings = site.$settings.clone();
+            self.parts.$part = match pattern {
+                Some(pattern) => self.parts.$part.host(pattern, settings),
+                None => self.parts.$part.defaults(settings),
+            };
+        )*};
+    }
+        apply!(retry: retries, limit: limit, breaker: breaker, classify: rules, auth: profile, optional: options);
+        self.parts.sites.push((pattern.map(str::to_owned), site));
+        #[cfg(feature = "serde")]
+        for config in std::mem::take(&mut self.parts.configs) {
+            self = self.config(&config);
+        }
+        self
+    }
+
+    /// Obeys robots.txt on every host whose settings do not say otherwise, with this layer.
+    #[cfg(feature = "robots")]
+    pub fn robots(mut self, robots: crate::robots::RobotsLayer) -> Self {
+        self.parts.optional.robots = Some(robots);
+        self
+    }
+
+    /// Adds a cache.
+    #[cfg(feature = "cache")]
+    pub fn cache(mut self, cache: crate::cache::CacheLayer) -> Self {
+        self.parts.optional.cache = Some(cache);
+        self
     }
 
     /// Replaces the stats layer.
@@ -229,6 +271,7 @@ impl<C> EgressLayer<C> {
     #[cfg(feature = "serde")]
     pub fn config(mut self, config: &crate::Config) -> Self {
         self.parts.auth = config.apply_to_auth(self.parts.auth);
+        self.parts.optional = configured!(config, self.parts.optional, options);
         self.parts.transport = config.transport.or(self.parts.transport);
         #[cfg(feature = "dead-letter")]
         {
@@ -260,7 +303,7 @@ impl<C> EgressLayer<C> {
     /// other key differs from the [`config`](Self::config) that the stack was built with. The error
     /// names those keys, which need a restart. The settings are then unchanged.
     #[cfg(feature = "serde")]
-    pub fn reload(&self, config: &crate::Config) -> Result<(), Error> {
+    pub fn reload(&self, config: &crate::Config) -> Result<(), crate::Error> {
         let parts = &self.parts;
         config.reload_all(&parts.configs, &parts.classify, &parts.retry, &parts.limit)
     }
@@ -281,7 +324,7 @@ impl<C> EgressLayer<C> {
         self.copy_body_with(copy)
     }
 
-    /// As [`copy_body`](Self::copy_body), with any [`CopyBody`].
+    /// As [`copy_body`](Self::copy_body), with any [`CopyBody`](crate::CopyBody).
     pub fn copy_body_with<D>(self, copy: D) -> EgressLayer<D> {
         EgressLayer {
             parts: self.parts,
@@ -298,127 +341,5 @@ impl<C> EgressLayer<C> {
     /// The statistics of all services that this layer has made.
     pub fn snapshot(&self) -> Snapshot {
         self.parts.stats.snapshot()
-    }
-}
-
-type PerAttempt<S> = HostLimit<CircuitBreaker<Stats<Classify<Decode<GatewayAuth<S>>>>>>;
-type Redirected<S, C> = Shutdown<Resume<Redirect<IdentityRetry<PerAttempt<S>, C>, C>>>;
-#[cfg(feature = "dead-letter")]
-type Parked<S, C> = crate::dead_letter::DeadLetter<Redirected<S, C>, C>;
-#[cfg(not(feature = "dead-letter"))]
-type Parked<S, C> = Redirected<S, C>;
-
-impl<S: Clone, C: Clone> Layer<S> for EgressLayer<C> {
-    type Service = Egress<S, C>;
-
-    fn layer(&self, transport: S) -> Self::Service {
-        let parts = &self.parts;
-        let copy = || self.copy.clone();
-        let inner = parts.auth.layer(transport);
-        let inner = parts.classify.layer(DecodeLayer::new().layer(inner));
-        let inner = parts
-            .limit
-            .layer(parts.breaker.layer(parts.stats.layer(inner)));
-        let inner = parts.retry.clone().copy_body_with(copy()).layer(inner);
-        let inner = parts.redirect.clone().copy_body_with(copy()).layer(inner);
-        let inner = ResumeLayer::new().layer(inner);
-        let inner = ShutdownLayer::optional(parts.shutdown.as_ref(), inner);
-        #[cfg(feature = "dead-letter")]
-        let inner = parts
-            .dead_letter
-            .clone()
-            .copy_body_with(copy())
-            .layer(inner);
-        let inner = parts.stats.requests().layer(inner);
-        Egress {
-            inner: parts.spans.clone().into_layer().layer(inner),
-            transport: parts.transport,
-        }
-    }
-}
-
-/// The whole stack around a transport `S`. See the [module docs](self).
-#[derive(Clone)]
-pub struct Egress<S, C = CloneBody> {
-    inner: Traced<RequestStats<Parked<S, C>>>,
-    transport: TransportSettings,
-}
-
-opaque_debug!(Egress<S, C>);
-
-impl<S, C, B, ResBody> Service<Request<B>> for Egress<S, C>
-where
-    S: Service<Request<B>, Response = Response<ResBody>, Error: Into<BoxError>, Future: Send>,
-    S: Clone + Send + 'static,
-    C: CopyBody<B> + Send + 'static,
-    B: Body<Data: Send, Error: Into<BoxError>> + Default + Send + 'static,
-    ResBody: Body<Data: Send, Error: Into<BoxError> + Send> + Send + 'static,
-{
-    type Response = Response<ResponseBody>;
-    type Error = Error;
-    type Future = ResponseFuture;
-
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        self.inner.poll_ready(cx)
-    }
-
-    fn call(&mut self, mut request: Request<B>) -> ResponseFuture {
-        framing::declare_empty_body(&mut request);
-        request.extensions_mut().insert(self.transport);
-        let future = self.inner.call(request);
-        ResponseFuture {
-            future: Box::pin(box_body(future)),
-        }
-    }
-}
-
-async fn box_body<B>(
-    future: impl Future<Output = Result<Response<B>, Error>>,
-) -> Result<Response<ResponseBody>, Error>
-where
-    B: Body<Data = Bytes, Error = Error> + Send + 'static,
-{
-    let boxed = |body| ResponseBody(Mutex::new(Box::pin(body)));
-    Ok(future.await?.map(boxed))
-}
-
-/// The future of [`Egress`].
-pub struct ResponseFuture {
-    future: BoxFuture<Result<Response<ResponseBody>, Error>>,
-}
-
-opaque_debug!(ResponseFuture);
-
-impl Future for ResponseFuture {
-    type Output = Result<Response<ResponseBody>, Error>;
-
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        self.future.as_mut().poll(cx)
-    }
-}
-
-/// The decoded body of a response from [`Egress`].
-// The lock is there only to make it `Sync`.
-pub struct ResponseBody(Mutex<Pin<Box<dyn Body<Data = Bytes, Error = Error> + Send>>>);
-
-opaque_debug!(ResponseBody);
-
-impl Body for ResponseBody {
-    type Data = Bytes;
-    type Error = Error;
-
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
-        self.0.get_mut().as_mut().poll_frame(cx)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.0.lock().is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.0.lock().size_hint()
     }
 }

@@ -7,12 +7,13 @@ export PATH="$PATH:/usr/sbin"
 # With a cache from older sources, rustc 1.95 can crash on the stack's deeply nested types.
 export CARGO_INCREMENTAL=0
 
-# Each argument is `program:package`.
+# Each argument is `program:package`, or `/path/of/file:package`.
 need() {
   local -a missing=() as_root=()
   local pair
   for pair in "$@"; do
-    command -v "${pair%%:*}" >/dev/null || missing+=("${pair##*:}")
+    command -v "${pair%%:*}" >/dev/null || [[ $pair == /* && -e ${pair%%:*} ]] ||
+      missing+=("${pair##*:}")
   done
   ((${#missing[@]})) || return 0
 
@@ -25,6 +26,11 @@ need() {
   "${as_root[@]}" apt-get update -qq
   "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# proxy-chain, one of the gateways in the tests, and its linters.
+need_node_modules() {
+  [[ -d tests/proxy-chain/node_modules ]] || npm ci --prefix tests/proxy-chain --no-audit --no-fund
 }
 
 # For a program that Debian does not have. It goes under target/.

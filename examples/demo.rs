@@ -21,10 +21,17 @@ use tokio::time::Instant;
 use tower::{Layer, ServiceExt};
 use tower_egress::{
     BoxError, ClassifyLayer, EgressLayer, GatewayAuthLayer, Rules,
-    test_util::{Hit, PAGE, Reply, TestGateway},
+    test_util::{Hit, Reply, TestGateway},
 };
 
-const HOSTS: [&str; 5] = ["challenge", "flaky", "silent", "throttled", "walled"];
+const HOSTS: [&str; 6] = [
+    "challenge",
+    "flaky",
+    "silent",
+    "throttled",
+    "unnamed",
+    "walled",
+];
 const PAGES_PER_HOST: usize = 100;
 const CONCURRENCY: usize = 100;
 /// How many times the plain retry loop tries a URL.
@@ -59,6 +66,18 @@ impl TokenBucket {
     }
 }
 
+/// The true page at a path, with words of its own.
+fn article(path: &str) -> String {
+    let word: String = path
+        .bytes()
+        .map(|byte| char::from(b'a' + byte % 26))
+        .collect();
+    format!(
+        "<html><article>{}</article></html>",
+        format!("{word} ").repeat(100)
+    )
+}
+
 fn sites() -> impl FnMut(&Hit) -> Reply + Send {
     let mut throttled = TokenBucket::full();
     let mut silent = TokenBucket::full();
@@ -71,16 +90,20 @@ fn sites() -> impl FnMut(&Hit) -> Reply + Send {
             Some("challenge") if count.is_multiple_of(6) => Reply::challenge(),
             Some("flaky") if count.is_multiple_of(9) => Reply::status(503),
             Some("flaky") if count.is_multiple_of(14) => Reply::cut(),
-            // The site's own block page, which only a rule can detect.
+            // A block page that no rule names. Only another exit can show what it is.
+            Some("unnamed") if count.is_multiple_of(5) => {
+                Reply::ok(format!("<html>Access denied. Case {count}.</html>"))
+            }
+            // The site's own block page, for which the stack below has a rule.
             Some("walled") if count.is_multiple_of(8) => {
                 Reply::ok("<html>Please sign in to go on.</html>")
             }
             // Like nginx by default, this site rate-limits with a bare 503.
             Some("silent") if !silent.try_take(hit.at) => return Reply::status(503),
             Some("throttled") if !throttled.try_take(hit.at) => return Reply::status(429),
-            _ => Reply::page(),
+            _ => Reply::ok(article(&hit.path)),
         };
-        reply.after(0.02)
+        reply.header("content-type", "text/html").after(0.02)
     }
 }
 
@@ -105,7 +128,7 @@ async fn crawl(
     let mut totals = Totals::default();
     while let Some(result) = results.next().await {
         match result {
-            Ok(body) if body == PAGE => totals.real_pages += 1,
+            Ok(body) if body.starts_with(b"<html><article>") => totals.real_pages += 1,
             Ok(_) => totals.block_pages += 1,
             Err(_) => totals.given_up += 1,
         }

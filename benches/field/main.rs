@@ -1,279 +1,222 @@
-//! The whole stack through exits that are as slow as residential ones, on loopback in real time.
+//! The whole stack beside reqwest, through simulated exits, on loopback in real time.
 //!
-//! The contenders mostly wait, so they run at the same time, each with a gateway of its own.
 //! `FIELD_SEED` draws other exits. `FIELD_CHART=docs/field.svg` draws the README's chart.
 
 mod chart;
+mod hosts;
 mod residential;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
-use std::{cell::Cell, collections::HashMap, time::Duration};
+use std::{cell::RefCell, time::Duration};
 
-use futures_util::future::join_all;
-use support::{
-    ACCOUNT, Mock, PASSWORD, Reply,
-    exits::{Exits, address_of},
-    fetch, leased, tls,
-};
-use tokio::{
-    sync::Semaphore,
-    time::{Instant, sleep_until},
-};
+use bytes::Bytes;
+use futures_util::{StreamExt, future::join_all, stream};
+use support::{ACCOUNT, Mock, PASSWORD, exits::Exits, fetch, get, tls};
+use tokio::time::Instant;
 use tower::Layer;
-use tower_egress::{Config, EgressLayer, Error, GatewayClient, Lease, flow};
+use tower_egress::{
+    Config, EgressLayer, GatewayAuthLayer, GatewayClient,
+    cache::{CacheLayer, Store},
+};
 
+const PAGES_A_HOST: usize = 600;
+/// How many requests a site has at once, and how many the stack is given for it.
 const SLOTS: usize = 8;
-const PAGE_SIZE: usize = 4_000;
-/// How long each crawl is given new URLs.
-const DURATION: Duration = Duration::from_secs(90);
-/// How many requests a crawl has under way, most of them in the host's queue.
 const UNDER_WAY: usize = 100;
-/// The share of addresses that the site blocks, when leases are compared.
-const BLOCKED: f64 = 0.2;
-const STEPS_A_FLOW: u32 = 5;
-const LONE_REQUESTS: u32 = 10_000;
+/// A host's rate is taken when this share of its URLs have ended, since a long crawl has no tail.
+const TIMED_SHARE: f64 = 0.9;
+/// Dollars a gigabyte.
+const RESIDENTIAL_PRICE: f64 = 3.0;
+const DATACENTER_PRICE: f64 = 0.5;
 /// As `IdentityRetryLayer` and `GatewayClient` have by default.
 const ATTEMPTS: usize = 4;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 struct World {
-    site: Mock,
-    exits: Exits,
+    day: u32,
+    residential: Exits,
+    datacenter: Exits,
 }
 
+#[derive(Default)]
 struct Crawl {
     pages_a_second: f64,
-    requests_a_page: f64,
-    dials_a_page: f64,
-    bytes_a_page: f64,
-    most_on_site: usize,
-    most_sockets: usize,
+    dollars_a_thousand: f64,
+    pages: usize,
+    wrong: usize,
+    failed: usize,
 }
 
 impl World {
-    /// The site blocks this share of addresses.
-    fn new(blocked: f64) -> Self {
-        let seed = std::env::var("FIELD_SEED").map_or(1, |seed| seed.parse().unwrap());
-        let mut dice = fastrand::Rng::with_seed(!seed);
-        let mut is_blocked = HashMap::new();
-        let site = Mock::new(move |hit| {
-            let address = is_blocked.entry(address_of(hit).to_owned());
-            let reply = match *address.or_insert_with(|| dice.f64() < blocked) {
-                true => Reply::status(403),
-                false => Reply::ok(vec![b'a'; PAGE_SIZE]),
-            };
-            reply.after(residential::SITE_TIME)
-        });
-        let exits = Exits::new(&site, residential::exits(seed));
-        Self { site, exits }
-    }
-
-    /// The default stack, with the settings in `toml`, as a function that fetches a page.
-    async fn stack(&self, toml: &str) -> impl AsyncFn(String, Lease) -> Result<(), Error> + use<> {
-        let config = Config::from_toml(toml).unwrap();
-        let layer = EgressLayer::new(self.exits.listen().await).config(&config);
-        let client = layer.layer(config.transport(GatewayClient::rustls_with(tls::client())));
-        async move |url: String, lease| {
-            let page = tokio::spawn(fetch(&client, leased(&url, lease))).await;
-            assert_eq!(page.unwrap()?.body().len(), PAGE_SIZE);
-            Ok(())
+    fn new(day: u32) -> Self {
+        let seed: u64 = std::env::var("FIELD_SEED").map_or(1, |seed| seed.parse().unwrap());
+        let site = Mock::new(move |hit| hosts::answer(hit, day)).without_log();
+        Self {
+            day,
+            residential: Exits::new(&site, residential::exits(seed)),
+            datacenter: Exits::new(&site, residential::datacenter),
         }
     }
 
-    /// Calls `fetch`, which returns its number of pages, for one URL after another.
-    ///
-    /// The rate counts from a cold start. The costs include the requests that finish afterwards.
-    async fn crawl(&self, fetch: impl AsyncFn(String) -> u32) -> Crawl {
-        let end = Instant::now() + DURATION;
-        let started = Cell::new(0);
-        let delivered = Cell::new(0);
-        let in_time = Cell::new(0);
-        let work = async |_| {
-            while Instant::now() < end {
-                let number = started.replace(started.get() + 1);
-                let pages = fetch(format!("https://shop.test/{number}")).await;
-                delivered.set(delivered.get() + pages);
-                if Instant::now() < end {
-                    in_time.set(in_time.get() + pages);
+    /// Fetches every URL, with `at_once` under way for each host.
+    async fn crawl(&self, at_once: usize, fetch: impl AsyncFn(String) -> Option<Bytes>) -> Crawl {
+        let crawl = RefCell::new(Crawl::default());
+        let start = Instant::now();
+        let check = async |url: String| {
+            let truth = hosts::page(&url[url.find(".test").unwrap() + ".test".len()..], self.day);
+            fetch(url).await.map(|page| page == truth)
+        };
+        let crawl_host = async |host| {
+            let urls = stream::iter(0..PAGES_A_HOST).map(|page| check(hosts::url(host, page)));
+            let mut results = urls.buffer_unordered(at_once).enumerate();
+            let mut pages = 0;
+            while let Some((ended, is_true)) = results.next().await {
+                let mut crawl = crawl.borrow_mut();
+                pages += usize::from(is_true == Some(true));
+                crawl.wrong += usize::from(is_true == Some(false));
+                crawl.failed += usize::from(is_true.is_none());
+                if ended + 1 == (TIMED_SHARE * PAGES_A_HOST as f64) as usize {
+                    crawl.pages_a_second += pages as f64 / start.elapsed().as_secs_f64();
                 }
             }
+            crawl.borrow_mut().pages += pages;
         };
-        join_all((0..UNDER_WAY).map(work)).await;
-        let pages = f64::from(delivered.get());
-        Crawl {
-            pages_a_second: f64::from(in_time.get()) / DURATION.as_secs_f64(),
-            requests_a_page: self.site.count() as f64 / pages,
-            dials_a_page: self.exits.dials() as f64 / pages,
-            bytes_a_page: self.exits.bytes() as f64 / pages,
-            most_on_site: self.site.peak(),
-            most_sockets: self.exits.peak(),
-        }
+        join_all((0..hosts::COUNT).map(crawl_host)).await;
+        let mut crawl = crawl.into_inner();
+        let billed = RESIDENTIAL_PRICE * self.residential.bytes() as f64
+            + DATACENTER_PRICE * self.datacenter.bytes() as f64;
+        crawl.dollars_a_thousand = billed / 1e9 / crawl.pages as f64 * 1000.0;
+        crawl
     }
 }
 
-async fn crawl_with_stack(toml: &str, lease: Lease, blocked: f64) -> Crawl {
-    let world = World::new(blocked);
-    let fetch = world.stack(toml).await;
-    let page = async |url| fetch(url, lease.clone()).await.map_or(0, |()| 1);
-    world.crawl(page).await
+/// What a run of the stack has besides its defaults.
+#[derive(Clone, Copy, Default)]
+struct Extras<'a> {
+    toml: &'a str,
+    has_tier: bool,
+    cache: Option<&'a Store>,
 }
 
-/// Each flow has a session of its own.
-async fn crawl_with_flows() -> Crawl {
-    let world = World::new(BLOCKED);
-    let fetch = &world.stack("").await;
-    let pages = async |url: String| {
-        let url = &url;
-        let steps = |lease: Lease| async move {
-            for step in 0..STEPS_A_FLOW {
-                fetch(format!("{url}/{step}"), lease.clone()).await?;
-            }
-            Ok::<_, Error>(STEPS_A_FLOW)
-        };
-        flow(Lease::rotating(), steps).await.unwrap_or(0)
+async fn crawl_with_stack(day: u32, extras: Extras<'_>) -> Crawl {
+    let world = World::new(day);
+    let mut auth = GatewayAuthLayer::new(world.residential.listen().await);
+    if extras.has_tier {
+        auth = auth.tier("datacenter", world.datacenter.listen().await);
+    }
+    let mut layer = EgressLayer::with_auth(auth).config(&Config::from_toml(extras.toml).unwrap());
+    if let Some(store) = extras.cache {
+        layer = layer.cache(CacheLayer::new(store.clone()));
+    }
+    let client = layer.layer(GatewayClient::rustls_with(tls::client()));
+    let page = async |url: String| {
+        let page = tokio::spawn(fetch(&client, get(&url))).await.unwrap();
+        Some(page.ok()?.into_body())
     };
-    world.crawl(pages).await
+    world.crawl(UNDER_WAY, page).await
 }
 
-/// A new tunnel for each request, under a semaphore, with retries that do not wait.
-async fn crawl_with_reqwest(blocked: f64) -> Crawl {
-    let world = World::new(blocked);
-    let proxy = reqwest::Proxy::all(world.exits.listen_url().await).unwrap();
+/// A new tunnel for each request, with retries that do not wait.
+async fn crawl_with_reqwest() -> Crawl {
+    let world = World::new(0);
+    let proxy = reqwest::Proxy::all(world.residential.listen_url().await).unwrap();
     let mut tls = tls::client();
     tls.resumption = rustls::client::Resumption::disabled();
     let client = reqwest::Client::builder()
         .proxy(proxy.basic_auth(ACCOUNT, PASSWORD))
         .pool_max_idle_per_host(0)
         .connect_timeout(CONNECT_TIMEOUT)
+        .timeout(TIMEOUT)
         .tls_backend_preconfigured(tls);
     let client = client.build().unwrap();
-    let slots = Semaphore::new(SLOTS);
-    let fetch = async |url: String| {
-        let _slot = slots.acquire().await;
+    let page = async |url: String| {
         for _ in 0..ATTEMPTS {
             if let Ok(response) = client.get(&url).send().await
                 && response.status().is_success()
+                && let Ok(body) = response.bytes().await
             {
-                assert_eq!(response.bytes().await.unwrap().len(), PAGE_SIZE);
-                return 1;
+                return Some(body);
             }
         }
-        0
+        None
     };
-    world.crawl(fetch).await
+    world.crawl(SLOTS, page).await
 }
 
-/// Sends one request to each of many hosts. Returns their p50 and p99 in seconds, and dials a page.
-async fn lone_requests(toml: &str) -> [f64; 3] {
-    let world = World::new(0.0);
-    let fetch = world.stack(toml).await;
-    let start = Instant::now();
-    let send = async |number| {
-        sleep_until(start + DURATION * number / LONE_REQUESTS).await;
-        let sent = Instant::now();
-        let url = format!("https://h{number}.sites.test/");
-        fetch(url, Lease::rotating()).await.unwrap();
-        sent.elapsed().as_secs_f64()
+/// Each row adds one thing to the row before.
+async fn crawl_with_each_feature() -> [(&'static str, Crawl); 5] {
+    let store = Store::memory(1 << 30);
+    let plain = Extras {
+        toml: "[defaults]\ndial_ahead = 0\n[transport]\nrace_budget = 0",
+        ..Extras::default()
     };
-    let mut times = join_all((0..LONE_REQUESTS).map(send)).await;
-    times.sort_by(f64::total_cmp);
-    let dials = world.exits.dials() as f64 / times.len() as f64;
-    [times[times.len() / 2], times[times.len() * 99 / 100], dials]
-}
-
-/// Prints a table whose last row is reqwest's.
-fn print_crawls(crawls: &[(&str, &Crawl)], limit: f64) {
-    let (_, reqwest) = crawls[crawls.len() - 1];
-    println!(
-        "{:28} pages/s  of limit  of reqwest  requests/page  dials/page  bytes/page  on site  sockets",
-        ""
-    );
-    for (name, crawl) in crawls {
-        println!(
-            "{name:28} {:7.1}  {:7.0}%  {:10.2}  {:13.3}  {:10.3}  {:10.0}  {:7}  {:7}",
-            crawl.pages_a_second,
-            100.0 * crawl.pages_a_second / limit,
-            crawl.pages_a_second / reqwest.pages_a_second,
-            crawl.requests_a_page,
-            crawl.dials_a_page,
-            crawl.bytes_a_page,
-            crawl.most_on_site,
-            crawl.most_sockets,
-        );
-    }
-}
-
-async fn compare_dialling(limit: f64) {
-    let off = "[defaults]\ndial_ahead = 0\n[transport]\nrace_budget = 0";
-    let rotating = |toml| crawl_with_stack(toml, Lease::rotating(), 0.0);
-    let (ours, racing_only, neither, reqwest, raced, unraced) = tokio::join!(
-        rotating(""),
-        rotating("[defaults]\ndial_ahead = 0"),
-        rotating(off),
-        crawl_with_reqwest(0.0),
-        lone_requests(""),
-        lone_requests(off),
-    );
-
-    println!("\nRotating exits, none of them blocked.");
-    let crawls = [
-        ("the defaults", &ours),
-        ("no dialling ahead", &racing_only),
-        ("no dialling ahead or racing", &neither),
-        ("reqwest and a semaphore", &reqwest),
-    ];
-    print_crawls(&crawls, limit);
-    println!(
-        "Billed bytes a page: {:.3} of those with no dialling ahead, {:.3} of those with neither.",
-        ours.bytes_a_page / racing_only.bytes_a_page,
-        ours.bytes_a_page / neither.bytes_a_page,
-    );
-
-    println!("\nOne request to each of {LONE_REQUESTS} hosts.");
-    for (name, [p50, p99, dials]) in [("the defaults", raced), ("no racing", unraced)] {
-        println!("{name:28} p50 {p50:.2} s, p99 {p99:.2} s, {dials:.3} dials a page");
-    }
-    println!("p99: {:.2} of that with no racing.", raced[1] / unraced[1]);
-}
-
-async fn compare_leases(limit: f64) {
-    let with = |lease| crawl_with_stack("", lease, BLOCKED);
-    let (rotating, pooled, sticky, flows, reqwest) = tokio::join!(
-        with(Lease::rotating()),
-        with(Lease::pooled("pages")),
-        with(Lease::sticky("pages")),
-        crawl_with_flows(),
-        crawl_with_reqwest(BLOCKED),
-    );
-
-    let caption = format!("{:.0}% of exits are blocked", 100.0 * BLOCKED);
-    println!("\n{caption}. A flow has {STEPS_A_FLOW} steps.");
-    let crawls = [
-        ("rotating", &rotating),
-        ("pooled", &pooled),
-        ("sticky", &sticky),
-        ("flows", &flows),
-        ("reqwest and a semaphore", &reqwest),
-    ];
-    print_crawls(&crawls, limit);
-
-    if let Some(path) = std::env::var_os("FIELD_CHART") {
-        let rows = [
-            ("reqwest, rotating", &reqwest),
-            ("tower-egress, rotating", &rotating),
-            ("tower-egress, pooled", &pooled),
-        ];
-        let rows = rows.map(|(name, it)| (name, [it.pages_a_second, it.bytes_a_page / 1e3]));
-        let titles = ["pages a second", "billed KB a page"];
-        let caption = format!("{SLOTS} requests at once on one site, 4 KB pages, and {caption}");
-        std::fs::write(path, chart::bars(titles, &rows, &caption)).unwrap();
-    }
+    let pooled = Extras {
+        toml: "[lease]\npool = \"pages\"",
+        ..Extras::default()
+    };
+    let tiered = Extras {
+        has_tier: true,
+        cache: Some(&store),
+        ..pooled
+    };
+    // The quick ones take turns, so that they do not share the processor.
+    let quick = async {
+        [
+            crawl_with_stack(0, Extras::default()).await,
+            crawl_with_stack(0, pooled).await,
+            crawl_with_stack(0, tiered).await,
+            crawl_with_stack(1, tiered).await,
+        ]
+    };
+    let (plain, [defaults, pooled, tiered, recrawl]) =
+        tokio::join!(crawl_with_stack(0, plain), quick);
+    [
+        ("no dialling ahead", plain),
+        ("the defaults", defaults),
+        ("with a pool", pooled),
+        ("and a datacenter tier", tiered),
+        ("and a cache: recrawl", recrawl),
+    ]
 }
 
 #[tokio::main]
 async fn main() {
-    let limit = SLOTS as f64 / residential::mean_time_on_the_wire();
-    println!("One host, {SLOTS} slots. The limit is {limit:.1} pages a second.");
-    tokio::join!(compare_dialling(limit), compare_leases(limit));
+    let (reqwest, ours) = tokio::join!(crawl_with_reqwest(), crawl_with_each_feature());
+    let (peers_pages, peers_cost) = (reqwest.pages_a_second, reqwest.dollars_a_thousand);
+    let rows: Vec<_> = [("reqwest with retries", reqwest)]
+        .into_iter()
+        .chain(ours)
+        .collect();
+    println!(
+        "{:24} true pages/s  of reqwest  $/thousand  of reqwest  wrong  failed",
+        ""
+    );
+    for (name, crawl) in &rows {
+        println!(
+            "{name:24} {:12.0}  {:10.1}  {:10.3}  {:10.2}  {:5}  {:6}",
+            crawl.pages_a_second,
+            crawl.pages_a_second / peers_pages,
+            crawl.dollars_a_thousand,
+            crawl.dollars_a_thousand / peers_cost,
+            crawl.wrong,
+            crawl.failed,
+        );
+    }
+    if let Some(path) = std::env::var_os("FIELD_CHART") {
+        let bars = rows
+            .iter()
+            .map(|(name, it)| (*name, [it.pages_a_second, 100.0 * it.dollars_a_thousand]));
+        let titles = ["true pages a second", "cents a thousand pages"];
+        let caption = format!(
+            "{} simulated hosts, with {SLOTS} requests at once on each",
+            hosts::COUNT
+        );
+        std::fs::write(
+            path,
+            chart::bars(titles, &bars.collect::<Vec<_>>(), &caption),
+        )
+        .unwrap();
+    }
 }

@@ -1,4 +1,4 @@
-//! Exits that are as slow as residential ones.
+//! Exits that are as slow as residential ones, and quick ones in a datacenter.
 //!
 //! The quantiles are those of US exits in Floppydata's Residential Proxy Benchmark 2026 (CC BY 4.0).
 
@@ -16,6 +16,21 @@ pub const SITE_TIME: f64 = 0.03;
 /// The share of exits that fail. Half of them answer 502, and half never answer.
 const FAILURES: f64 = 0.006;
 
+/// Bytes a second: the range of most exits, and of the share that is far slower. These are assumed.
+const BANDWIDTH: [f64; 2] = [0.2e6, 2e6];
+const SLOW_BANDWIDTH: [f64; 2] = [5e3, 20e3];
+const SLOW_SHARE: f64 = 0.03;
+
+/// The address that the site sees for any datacenter exit.
+pub const DATACENTER: u32 = 0;
+
+pub fn datacenter(_: &Connect) -> Exit {
+    Exit::after(0.05)
+        .round_trip(0.05)
+        .bandwidth(10e6)
+        .address(DATACENTER)
+}
+
 /// Returns a seeded source of exits. A sticky session keeps its exit.
 pub fn exits(seed: u64) -> impl FnMut(&Connect) -> Exit + Send {
     let mut dice = fastrand::Rng::with_seed(seed);
@@ -30,7 +45,9 @@ pub fn exits(seed: u64) -> impl FnMut(&Connect) -> Exit + Send {
         let exit = match dice.f64() / FAILURES {
             ..0.5 => Exit::hanging(),
             ..1.0 => Exit::after(setup).status(502),
-            _ => Exit::after(setup).round_trip(round_trip),
+            _ => Exit::after(setup)
+                .round_trip(round_trip)
+                .bandwidth(bandwidth(&mut dice)),
         };
         if connect.username.contains("-sid-") {
             sessions.insert(connect.username.clone(), exit);
@@ -39,12 +56,13 @@ pub fn exits(seed: u64) -> impl FnMut(&Connect) -> Exit + Send {
     }
 }
 
-/// The mean of a round trip and the site's time: what a request needs a slot for.
-pub fn mean_time_on_the_wire() -> f64 {
-    const DRAWS: u32 = 1_000_000;
-    let mut dice = fastrand::Rng::with_seed(0);
-    let total: f64 = (0..DRAWS).map(|_| round_trip(&mut dice)).sum();
-    total / f64::from(DRAWS) + SITE_TIME
+fn bandwidth(dice: &mut fastrand::Rng) -> f64 {
+    let [low, high] = if dice.f64() < SLOW_SHARE {
+        SLOW_BANDWIDTH
+    } else {
+        BANDWIDTH
+    };
+    low * (high / low).powf(dice.f64())
 }
 
 fn round_trip(dice: &mut fastrand::Rng) -> f64 {

@@ -2,7 +2,6 @@
 
 /// A response extension with which a cache tells `StatsLayer` what it has saved.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct Saving {
     /// The site was asked, and answered 304. Otherwise nothing was sent.
     pub was_revalidated: bool,

@@ -1,9 +1,6 @@
 //! Chooses each request's exit, and writes its credentials.
 
-use std::{
-    sync::{Arc, atomic::AtomicBool},
-    time::Duration,
-};
+use std::sync::{Arc, atomic::AtomicBool};
 
 use http::{Method, Request, header::PROXY_AUTHORIZATION, uri::Scheme};
 use secrecy::ExposeSecret;
@@ -273,7 +270,9 @@ impl Authorizer {
             omitted.check(request.headers())?;
         }
         attempt.note_secrets(request.headers());
-        touch(tier, &choice.exit);
+        if let Some(state) = choice.exit.state() {
+            state.begin_idling();
+        }
         if let Some(loan) = choice.loan.clone() {
             loan.member.count_use();
             // The session returns to its pool only once it has been judged.
@@ -312,15 +311,6 @@ impl Authorizer {
 
     pub(super) fn lease<'a, B>(&'a self, request: &'a Request<B>) -> &'a Lease {
         request.extensions().get().unwrap_or(&self.options.lease)
-    }
-}
-
-/// Notes that the gateway has seen the exit's session, if it expires idle ones.
-pub(super) fn touch(tier: &Tier, exit: &Exit) {
-    if tier.idle_expiry() != Duration::MAX
-        && let Some(state) = exit.state()
-    {
-        state.touch();
     }
 }
 

@@ -14,7 +14,7 @@ use tower_service::Service;
 
 use super::{
     admission::Admission,
-    authorizer::{Admitted, Authorizer, Options, touch},
+    authorizer::{Admitted, Authorizer, Options},
     exchange::Exchange,
     preview::Previewer,
     profile::Profile,
@@ -260,7 +260,9 @@ where
             let certificates = &authorizer.certificates;
             match exchange.screen(result) {
                 Ok(mut response) => {
-                    touch(&exchange.tier, &exchange.exit);
+                    if let Some(state) = exchange.exit.state() {
+                        state.note_answer();
+                    }
                     exchange.served(&mut response, certificates);
                     break Ok(response);
                 }

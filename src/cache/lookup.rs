@@ -211,14 +211,13 @@ fn hit(entry: Entry) -> Begun {
 fn restore(entry: Entry, head: &mut Parts, source: Source) -> Bytes {
     let was_revalidated = source == Source::Revalidated;
     let bill = head.extensions.get::<Bill>();
-    let mut saving = Saving::default();
-    saving.was_revalidated = was_revalidated;
-    saving.bytes = entry
-        .origin
-        .billed
-        .saturating_sub(bill.map_or(0, Bill::bytes));
+    let billed = bill.map_or(0, Bill::bytes);
     let paid = bill.and_then(Bill::cost).unwrap_or_default();
-    saving.cost = entry.origin.cost.map(|cost| (cost - paid).max(0.0));
+    let saving = Saving {
+        was_revalidated,
+        bytes: entry.origin.billed.saturating_sub(billed),
+        cost: entry.origin.cost.map(|cost| (cost - paid).max(0.0)),
+    };
 
     head.status = entry.status;
     head.headers = entry.headers;

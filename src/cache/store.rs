@@ -85,7 +85,7 @@ impl Store {
             Kind::Disk(disk) => disk.put(key, entry).await,
             #[cfg(feature = "redis")]
             Kind::Redis(redis, lifetime) => {
-                drop(redis.set(&name_on_redis(key), entry, *lifetime).await)
+                let _ = redis.set(&name_on_redis(key), entry, *lifetime).await;
             }
         }
     }

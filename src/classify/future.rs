@@ -17,7 +17,7 @@ use super::{
     judge::{Judge, is_redirect},
     likeness,
     rules::{RuleValues, StreamedRules},
-    slow_body::{SlowBody, count_body},
+    slow_body::SlowBody,
     timeout::Timeout,
 };
 use crate::{
@@ -51,7 +51,7 @@ opaque_debug!(ResponseFuture<F, B>);
 pin_project! {
     #[project = StateProj]
     enum State<F, B> {
-        Called { #[pin] future: F },
+        Called { #[pin] future: F, slow_body: SlowBody },
         Reading { answer: Option<Box<Answer<B>>> },
         Failed { error: Option<Error> },
     }
@@ -73,9 +73,9 @@ struct Answer<B> {
 }
 
 impl<F, B> ResponseFuture<F, B> {
-    pub(super) fn new(judge: Judge, future: F) -> Self {
+    pub(super) fn new(judge: Judge, slow_body: SlowBody, future: F) -> Self {
         Self {
-            state: State::Called { future },
+            state: State::Called { future, slow_body },
             judge: Some(judge),
             timeout: Timeout::default(),
         }
@@ -120,18 +120,24 @@ where
         let mut this = self.project();
         loop {
             let next = match (this.state.as_mut().project(), &*this.judge) {
-                (StateProj::Called { future }, Some(judge)) => {
+                (StateProj::Called { future, slow_body }, Some(judge)) => {
                     let rules = judge.rules();
                     let result = match future.poll(cx) {
                         Poll::Ready(result) => result.map_err(Error::new),
-                        Poll::Pending => {
-                            Err(ready!(this.timeout.poll(&judge.attempt, rules.timeout, cx)))
-                        }
+                        Poll::Pending => match this.timeout.poll(&judge.attempt, rules.timeout, cx)
+                        {
+                            Poll::Ready(error) => Err(error),
+                            Poll::Pending => Err(ready!(slow_body.poll_head(judge, cx))),
+                        },
                     };
                     match result {
-                        Ok(response) => State::Reading {
-                            answer: Some(Box::new(Answer::new(response, judge, rules))),
-                        },
+                        Ok(response) => {
+                            let answer =
+                                Answer::new(response, std::mem::take(slow_body), judge, rules);
+                            State::Reading {
+                                answer: Some(Box::new(answer)),
+                            }
+                        }
                         Err(mut error) => {
                             judge.attempt.label_error(&mut error);
                             State::Failed { error: Some(error) }
@@ -156,7 +162,7 @@ where
 }
 
 impl<B: Body<Error: Into<BoxError>>> Answer<B> {
-    fn new(response: Response<B>, judge: &Judge, rules: &RuleValues) -> Self {
+    fn new(response: Response<B>, slow_body: SlowBody, judge: &Judge, rules: &RuleValues) -> Self {
         let (mut head, body) = response.into_parts();
         let has_body = judge.has_body(&head);
         let allowance = Allowance::new(&mut head, has_body, rules.max_response);
@@ -172,7 +178,7 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
             streamed: None,
             reader: Reader::new(body, allowance),
             redirect_wait: None,
-            slow_body: SlowBody::new(),
+            slow_body,
         }
     }
 
@@ -212,7 +218,8 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
             false => BodyRead::Start,
         };
         if self.verdict.class == Class::Ok && self.reader.is_whole() {
-            count_body(judge, &self.head, self.reader.allowance.received());
+            let received = self.reader.allowance.received();
+            self.slow_body.finish(judge, &self.head, received);
         }
         if self.is_overruled {
             return Poll::Ready(Ok(()));
@@ -241,7 +248,7 @@ impl<B: Body<Error: Into<BoxError>>> Answer<B> {
         if timed_out.is_ready() || self.verdict.class != Class::Ok {
             return timed_out;
         }
-        self.slow_body.poll(judge, &self.head, bytes, cx)
+        self.slow_body.poll_body(judge, &self.head, bytes, cx)
     }
 
     fn ending(&self, judge: &Judge) -> Option<Ending> {

@@ -54,8 +54,11 @@ impl Judge {
     }
 
     /// The exit of a response, if the request could be sent again from another.
-    pub(super) fn replaceable_exit(&self, head: &Parts) -> Option<Exit> {
-        let exit = self.attempt.exit_of(&head.extensions)?;
+    pub(super) fn replaceable_exit(&self, head: Option<&Parts>) -> Option<Exit> {
+        let exit = match head {
+            Some(head) => self.attempt.exit_of(&head.extensions)?,
+            None => self.attempt.exit_of(&http::Extensions::new())?,
+        };
         (exit.is_replaceable() && self.attempt.facts().can_be_repeated).then_some(exit)
     }
 

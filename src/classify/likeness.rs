@@ -26,7 +26,7 @@ pub(super) fn compare(judge: &Judge, head: &mut Parts, body: &[u8], verdict: &mu
 
     let memory = judge.with_host(|host| host.pages.get_or_insert_default().clone());
     let observers = judge.attempt.observers();
-    let exit = (judge.replaceable_exit(head)).filter(|_| judge.can_change_exit);
+    let exit = (judge.replaceable_exit(Some(head))).filter(|_| judge.can_change_exit);
 
     let cheap_tier = exit.as_ref().and_then(Exit::cheap_tier);
     let uncompared = cheap_tier.filter(|tier| !tier.is_compared());

@@ -13,6 +13,7 @@ use super::{
     ResponseBody, ResponseFuture, Rules, Signature,
     judge::Judge,
     rulebook::{Options, Rulebook},
+    slow_body::SlowBody,
 };
 use crate::{
     Attempt, BoxError, Error,
@@ -103,6 +104,7 @@ where
             attempt: Attempt::at(Stage::Classify, &mut request),
             method: request.method().clone(),
         };
-        ResponseFuture::new(judge, self.inner.call(request))
+        let slow_body = SlowBody::new(&judge.attempt);
+        ResponseFuture::new(judge, slow_body, self.inner.call(request))
     }
 }

@@ -92,8 +92,13 @@ impl ExitState {
         sessions
     }
 
-    /// Notes that the gateway has seen the session.
-    pub(crate) fn touch(&self) {
+    /// Starts the idle time at the first request. Later ones do not restart it until they are answered,
+    /// since a dial that fails, or whose tunnel goes unused, may not count at the gateway.
+    pub(crate) fn begin_idling(&self) {
+        self.last_used.lock().get_or_insert_with(Instant::now);
+    }
+
+    pub(crate) fn note_answer(&self) {
         *self.last_used.lock() = Some(Instant::now());
     }
 

@@ -8,6 +8,8 @@ mod addresses;
 mod at_the_write;
 mod auth;
 mod breaker;
+mod cache;
+mod cache_servers;
 mod canary;
 mod certificates;
 mod charsets;
@@ -47,6 +49,7 @@ mod nginx;
 mod outcomes;
 mod partly_broken;
 mod password;
+mod plain_client;
 mod pools;
 mod priority;
 mod racing;
@@ -57,8 +60,10 @@ mod replay;
 mod reqwest_client;
 mod reqwest_middleware;
 mod retry;
+mod robots;
 mod rule_limits;
 mod secrets;
+mod set_up;
 mod shutdown;
 mod signatures;
 mod sloppy_sites;
@@ -71,6 +76,14 @@ mod tiers;
 mod whole_bodies;
 
 /// What nearly every test needs.
+/// The optional layers compile outside their crate, so they use only its public API.
+#[allow(dead_code, unused_imports, reason = "they are only compiled")]
+#[path = "../../src"]
+mod outside {
+    mod cache;
+    mod robots;
+}
+
 mod prelude {
     pub use std::time::Duration;
 

@@ -1,6 +1,12 @@
 //! Sites that are partly broken, overloaded or briefly down.
 
-use crate::{prelude::*, support::pages::lot};
+use crate::{
+    prelude::*,
+    support::{
+        exits::{Exit, Exits},
+        pages::lot,
+    },
+};
 
 fn stack(toml: &str, site: &Mock) -> Egress<Mock> {
     let config = Config::from_toml(&format!("[defaults]\n{toml}")).unwrap();
@@ -137,4 +143,42 @@ async fn a_body_that_trickles_is_fetched_from_another_exit() {
     assert_eq!(pages(&stack("concurrency = 4", &site), 660).await, 660);
     // With no slow exit it takes 33 s, and waiting for each would add 75.
     assert_within(since(start), 33.0, 45.0);
+}
+
+/// Pages a second, for 33 KB pages, where one exit in `slow_one_in` carries 5 KB a second.
+async fn speed_with_slow_exits(slow_one_in: usize) -> f64 {
+    const PAGES: usize = 600;
+    let site = Mock::always(Reply::ok("x".repeat(33_000)).after(0.2));
+    let exits = Exits::new(&site, move |connect| {
+        let is_slow = (connect.number + 1) % slow_one_in == 0;
+        Exit::after(0.3).bandwidth(if is_slow { 5e3 } else { 5e5 })
+    });
+    let client = EgressLayer::new(gateway()).layer(exits.transport());
+    let start = Instant::now();
+    let send = |n| tokio::spawn(fetch(&client, get(&format!("{URL}{n}"))));
+    for page in join_all((0..PAGES).map(send)).await {
+        assert_eq!(page.unwrap().unwrap().body().len(), 33_000);
+    }
+    PAGES as f64 / since(start)
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_few_slow_exits_do_not_set_the_speed() {
+    let usual = speed_with_slow_exits(usize::MAX).await;
+    let hindered = speed_with_slow_exits(33).await;
+    assert_within(hindered / usual, 0.8, 1.0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_site_that_thinks_for_long_is_not_asked_again() {
+    let site = Mock::new(|hit| {
+        let thinks = if hit.number % 20 == 19 { 10.0 } else { 0.1 };
+        Reply::ok("x".repeat(33_000)).after(thinks)
+    });
+    let exits = Exits::new(&site, |_| Exit::after(0.3).bandwidth(5e5));
+    let client = EgressLayer::new(gateway()).layer(exits.transport());
+    for n in 0..100 {
+        fetch(&client, get(&format!("{URL}{n}"))).await.unwrap();
+    }
+    assert_eq!(site.count(), 100);
 }

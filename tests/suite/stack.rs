@@ -69,9 +69,15 @@ async fn each_event_is_inside_the_requests_span_with_its_fields() {
     });
     let breaker = CircuitBreakerLayer::new().defaults(Breaker::new().failures_in_a_row(1));
     let client = EgressLayer::new(gateway()).breaker(breaker).layer(site);
-    let error = fetch(&client, leased(URL, Lease::sticky("s").country("de")))
-        .await
-        .unwrap_err();
+    let send = |path| {
+        fetch(
+            &client,
+            leased(&format!("{URL}{path}"), Lease::sticky("s").country("de")),
+        )
+    };
+    let error = send("a").await.unwrap_err();
+    // Only a first attempt's refusal counts against the route.
+    send("b").await.unwrap_err();
     for (event, fields) in [
         (
             "retry",
@@ -88,7 +94,8 @@ async fn each_event_is_inside_the_requests_span_with_its_fields() {
             "host=shop.test country=\"de\" from=healthy state=open cause=",
         ),
     ] {
-        let line = &events.named(event)[0];
+        let lines = events.named(event);
+        let line = lines.first().expect(event);
         assert!(
             line.contains(fields) && line.contains("request{method=GET uri=https://shop.test/"),
             "{line}"

@@ -35,6 +35,7 @@ use tower_egress::{Gateway, GatewayClient, client::Tunnel};
 
 use super::{ACCOUNT, Hit, Mock, PASSWORD, secs, tls};
 
+const SECONDS_A_PART: f64 = 0.1;
 const PIPE_SIZE: usize = 64 * 1024;
 const NEVER: f64 = 1e6;
 /// Names the exit's address, in the reply to CONNECT and in the requests that the site sees.
@@ -45,6 +46,7 @@ pub const EXIT_HEADER: &str = "x-exit";
 pub struct Exit {
     setup: f64,
     round_trip: f64,
+    bytes_a_second: f64,
     status: u16,
     closes_after: f64,
     silent_after: f64,
@@ -57,6 +59,7 @@ impl Exit {
         Self {
             setup,
             round_trip: 0.0,
+            bytes_a_second: f64::INFINITY,
             status: 200,
             closes_after: NEVER,
             silent_after: NEVER,
@@ -70,6 +73,13 @@ impl Exit {
 
     pub fn round_trip(self, round_trip: f64) -> Self {
         Self { round_trip, ..self }
+    }
+
+    pub fn bandwidth(self, bytes_a_second: f64) -> Self {
+        Self {
+            bytes_a_second,
+            ..self
+        }
     }
 
     pub fn status(self, status: u16) -> Self {
@@ -311,12 +321,21 @@ impl Exits {
         let (sender, mut receiver) = mpsc::unbounded_channel();
         let read = async move {
             let mut buffer = BytesMut::with_capacity(PIPE_SIZE);
+            let mut carried_at = Instant::now();
             while let Ok(count @ 1..) = source.read_buf(&mut buffer).await {
                 self.bill(count);
                 let now = Instant::now();
-                let bytes = buffer.split();
-                if now < silent_from {
-                    sender.send((now + secs(exit.round_trip / 2.0), bytes)).ok();
+                // What takes long to carry arrives in parts.
+                let part = (exit.bytes_a_second * SECONDS_A_PART) as usize;
+                while !buffer.is_empty() {
+                    let bytes = buffer.split_to(part.clamp(1, buffer.len()));
+                    carried_at =
+                        carried_at.max(now) + secs(bytes.len() as f64 / exit.bytes_a_second);
+                    if now < silent_from {
+                        sender
+                            .send((carried_at + secs(exit.round_trip / 2.0), bytes))
+                            .ok();
+                    }
                 }
             }
             Ok(())

@@ -1,6 +1,7 @@
 //! Helpers for tests and benches: `test_util` without its `Result`s, servers, events and usage.
 #![allow(dead_code, unused_imports, reason = "each user takes a part")]
 
+pub mod dokuwiki;
 pub mod events;
 pub mod exits;
 mod loopback;

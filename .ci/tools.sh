@@ -4,9 +4,6 @@
 # Debian keeps squid here, off an ordinary user's path.
 export PATH="$PATH:/usr/sbin"
 
-# With a cache from older sources, rustc 1.95 can crash on the stack's deeply nested types.
-export CARGO_INCREMENTAL=0
-
 # Each argument is `program:package`, or `/path/of/file:package`.
 need() {
   local -a missing=() as_root=()

@@ -35,7 +35,7 @@
 //! | [`ClassifyLayer`] | what a response means |
 //! | [`GatewayAuthLayer`] | what to ask of the gateway |
 //!
-//! Each works alone, and in any subset in that order, around any `Service<http::Request<B>>` that
+//! `EgressClient` is the short way into all of them. Each works alone, and in any subset in that order, around any `Service<http::Request<B>>` that
 //! is `Clone` and responds with an `http_body::Body`. They share three types: a [`Lease`] on the
 //! request, a [`Verdict`] on the response, and one [`Error`]. A layer or transport of your own
 //! joins them through the [`attempt`] module. They need a tokio runtime with the time driver
@@ -173,19 +173,16 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 /// Compiles the Rust in the README and the manual.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
-#[doc = include_str!("../docs/architecture.md")]
-#[doc = include_str!("../docs/classes.md")]
+#[doc = include_str!("../docs/add-a-site.md")]
+#[doc = include_str!("../docs/block-pages.md")]
 #[doc = include_str!("../docs/clients.md")]
-#[doc = include_str!("../docs/compiler-errors.md")]
 #[doc = include_str!("../docs/configuration.md")]
 #[doc = include_str!("../docs/dead-letters.md")]
 #[doc = include_str!("../docs/fleets.md")]
-#[doc = include_str!("../docs/gateways.md")]
 #[doc = include_str!("../docs/layers.md")]
-#[doc = include_str!("../docs/operating.md")]
 #[doc = include_str!("../docs/recipes.md")]
+#[doc = include_str!("../docs/recrawls.md")]
 #[doc = include_str!("../docs/reqwest.md")]
 #[doc = include_str!("../docs/sessions.md")]
-#[doc = include_str!("../docs/sites.md")]
 #[doc = include_str!("../docs/testing.md")]
 mod manual {}

@@ -1,4 +1,4 @@
-//! One stored response. docs/recrawls.md describes the format.
+//! One stored response. The [module docs](super) describe the format.
 
 use std::{
     io::Read,

@@ -24,6 +24,23 @@
 //!
 //! By default, every request asks the site, with the stored page's validators if they can be trusted.
 //! docs/recrawls.md says what is stored, and how validators are audited.
+//!
+//! # The format, version 1
+//!
+//! Every later release reads it. A key is a BLAKE3 hash of the URL, the place, and the request's credentials
+//! and `Accept*` and `Host` headers. An entry is the byte 1, and then a gzipped MessagePack map:
+//!
+//! | field | meaning |
+//! | --- | --- |
+//! | `key` | the entry's own key |
+//! | `status`, `headers`, `body` | the response, without its credentials |
+//! | `origin` | `variant`, a hash of the request headers that `Vary` names; `checked_at`, in milliseconds since 1970; the `session` that fetched it; and what that was `billed` and `cost` |
+//!
+//! Under a hash of a host's name are two bytes, which are 1 if its `ETag` or its `Last-Modified` has stayed
+//! the same for a page that changed.
+//!
+//! On disk, entries are in the table `pages` of `pages-v1.sqlite`. On Redis, each is the string
+//! `PREFIX:v1:{page:KEY}:blob`.
 
 mod audit;
 mod body;

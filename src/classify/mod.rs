@@ -57,6 +57,37 @@
 //! the request gets here, so time in `HostLimitLayer`'s queue does not count. Nor does any later
 //! time in [`Phase::Queued`](crate::attempt::Phase::Queued), such as a pause that begins meanwhile.
 //! A long body that keeps arriving gets the time again.
+//!
+//! # A reply that cannot be read
+//!
+//! A 200 or 206 to a request with no `Range` is unreadable if its `Content-Range` shows that a part of the
+//! page is missing, and so is a 206 with none.
+//!
+//! An exit can garble a reply, so the request is tried once more on another exit, with no backoff or
+//! budget. That retires a sticky session. If the second reply is unreadable too, the error is
+//! `Terminal`, and says what is wrong. Neither attempt counts against the route or the pace.
+//!
+//! A TLS handshake that the site refuses is treated the same, unless the host has completed one before.
+//! Then it is Transient, so that an outage drops no URL.
+//!
+//! # Waits and quotas
+//!
+//! `Retry-After` can be seconds, with a fraction, or an HTTP date, which is measured against the
+//! response's own `Date`. Zero, a past date or unreadable text falls back to the backoff. The answer is
+//! still Rate, since a limiter can round its wait down to zero. For a site that puts the header on its
+//! block pages, give 403 the class Identity with a `status` rule.
+//!
+//! `retry-after-ms` is read too, and any header whose name ends in `-ms` counts in milliseconds. With neither header, a Rate verdict waits for the reset in the
+//! `RateLimit` or `X-RateLimit-*` headers, if the quota is exhausted or they do not say what remains.
+//! A reset can be seconds, an epoch time, a duration such as `6m0s`, or a date in HTTP's form or ISO
+//! 8601. A response with an `Age` is from a cache, so its quota is ignored.
+//!
+//! # Signatures
+//!
+//! A false block costs money and pages, so a marker in the body counts only in an HTML page with at
+//! most 1,500 bytes of visible text. Text is hidden by the `hidden` attribute, an inline style, the
+//! classes `hidden` and `d-none`, `template` and `noscript`. So is a class or id that the page's own
+//! `style` element hides.
 
 mod allowance;
 mod api_limit;

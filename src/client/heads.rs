@@ -5,7 +5,7 @@ use http::{
     header::{ACCEPT, USER_AGENT},
 };
 
-/// hyper sets aside 64 bytes for each of these, for every HTTP/1 response. docs/sites.md gives users
+/// hyper sets aside 64 bytes for each of these, for every HTTP/1 response. The module docs give users
 /// the same number.
 #[cfg(any(feature = "reqwest", feature = "rustls"))]
 pub(super) const MAX_HEADER_LINES: usize = 4000;

@@ -1,4 +1,4 @@
-//! A letter, and its stored form, version 1. docs/dead-letters.md describes that.
+//! A letter, and its stored form, version 1. The [module docs](super) describe that.
 
 use std::{
     fmt,

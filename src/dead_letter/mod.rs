@@ -45,6 +45,48 @@
 //! and [`Repeatable`](crate::Repeatable) mark, and no other extension. It keeps no validator, and no
 //! credential unless [`Parking::sensitive_headers`] says so. It records what it lacks, and its replay
 //! fails until that is supplied.
+//!
+//! # The format, version 1
+//!
+//! The file is JSON Lines, and is only appended to. Every later release reads this version.
+//!
+//! ```json
+//! {"v":1,"key":"7aa5…","method":"GET","url":"https://shop.example/a","lease":{"country":"de"},"kind":"exhausted","error":"the site answered 503; gave up after 4 attempts: no attempts are left","attempts":4,"applied":false,"count":1,"parked":"2026-01-14T20:13:20.000Z","due":"2026-01-14T21:13:20.000Z"}
+//! {"v":1,"ack":"7aa5…","count":1}
+//! ```
+//!
+//! | field | meaning |
+//! | --- | --- |
+//! | `v` | the format's version |
+//! | `key` | 32 hex digits: a hash of the request, with its lease, rules and omitted headers. The last line with a key is the letter. |
+//! | `method`, `url` | the request |
+//! | `headers` | optional: a list of `[name, value]` |
+//! | `body` | optional |
+//! | `lease` | optional: any of `session`, `pool`, `max_uses`, `ttl` in seconds, `country`, `region`, `city`, `asn`, `strict`; and `inherits_kind` and `inherits_place`, if the default lease fills those in |
+//! | `omitted` | optional: the names of the headers that were left out |
+//! | `rules` | optional: the request's own `Rules`; `validate` is true if they had a validator |
+//! | `priority` | optional: its `Priority` |
+//! | `repeatable` | optional: the request was marked `Repeatable` |
+//! | `kind`, `error`, `attempts` | its latest failure |
+//! | `applied` | the request is unsafe to repeat, and the site may have acted on it |
+//! | `count` | how many times it has been parked |
+//! | `parked`, `due` | RFC 3339 times in UTC |
+//! | `ack` | in place of a letter: removes the letter with this key and `count` |
+//!
+//! A header's value or a body is a string if it is UTF-8, and `{"base64":"…"}` if not.
+//!
+//! You can edit the file: a BOM, CRLF and blank lines are fine. A last line that a crash has truncated
+//! is skipped with a warning. Any other line that cannot be read is reported with its number and kept;
+//! `DeadLetterQueue::damaged` counts them.
+//!
+//! On Redis, each letter is an entry of the stream `PREFIX:v1:{letters:NAME}:stream`. Its field
+//! `letter` holds the JSON above. Its fields `key`, `count`, `applied` and `due` (epoch seconds, on
+//! Redis's clock) take precedence. `token` lets a write that is sent again count once. The hash `…:index` maps keys to entries. `…:claims` and `…:holders`
+//! hold the leases of the workers that are replaying: a consumer group could not skip a letter that is
+//! not yet due.
+//!
+//! A dedicated thread writes the file, and letters that arrive together share one fsync. The file is
+//! compacted, by a rename, once most of its lines are obsolete.
 
 mod file;
 mod journal;

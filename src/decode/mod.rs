@@ -24,6 +24,8 @@
 //! compression, such as `utf-8`, is ignored. A 206 is passed on as it is.
 //!
 //! A body is decoded only as fast as it is read, 32 KiB at a time, however far it inflates.
+//!
+//! At most 64 KiB of stray bytes are ignored. `chunked` before another transfer coding is unreadable.
 
 mod body;
 mod coding;

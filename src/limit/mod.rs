@@ -47,6 +47,77 @@
 //!
 //! A quota that the site states in `RateLimit` or `X-RateLimit-*` headers is followed before any
 //! refusal comes. A configured [`Limit::rate`] or [`Limit::concurrency`] is never exceeded.
+//!
+//! # The method
+//!
+//! Under a limit, the refusals stop when you slow down to what the site was accepting. Under noise,
+//! such as a fifth of exits being blocked, the same share is refused at any pace.
+//!
+//! 1. **Watch.** Four kinds of refusal are counted separately: 503, other 5xx, blocks, and resets
+//!    after sending. Each has an estimate of its *noise*: the share that is refused at any pace. An
+//!    alarm is raised when a series of requests has more refusals than noise explains: on a quiet
+//!    site, six in a row, or a smaller share for a second.
+//! 2. **Step.** The pace is set to 95% of the rate that the site was accepting. Results of requests
+//!    that were sent before the step are ignored, except that late answers raise the first pace that a
+//!    429 sets.
+//! 3. **Grow.** Each real answer raises the pace, slowly near the measured limit and quickly past it,
+//!    until the next alarm. The first measurement includes the site's burst, so it is only a starting
+//!    point.
+//! 4. **Calibrate.** If refusals continue at a pace that should be safe, or two steps in a row each
+//!    measure less than the one before, the host is limited to half the pace for 15 to 60 requests.
+//!    What is refused then is noise. If there is more than was known, the steps are undone. High noise
+//!    is recalibrated every 15 minutes.
+//! 5. **Count slots.** If requests are refused only when a certain number of others are in flight, the
+//!    limit is on concurrency. The layer keeps to that number, and tries one more after 10 s, then
+//!    after twice as long each time, up to 160 s.
+//!
+//! A 429 needs no alarm: the first one causes a step. After that, an isolated 429 causes one only after
+//! a period without refusals while the pace is in use, or once if it asks for a wait. On a site that is
+//! known to send stray 429s, it never does so at a pace under the measured limit. Every wait is
+//! obeyed.
+//!
+//! A measurement is trusted for a minute, and for up to four once it has been confirmed. A long
+//! `Retry-After` adds up to three more. Then the pace grows fast, so no incident leaves a host slow for
+//! long. A pace that is far above what is being sent is lifted.
+//!
+//! # Refusals that are attributed to the pace
+//!
+//! Their verdicts have `Scope::Pace`. They do not count against a route that has worked. They retire at
+//! most one sticky session for each step, so that an exit which is really blocked is still replaced. On
+//! a site where many exits are blocked, a request that is blocked twice also gets a new one.
+//!
+//! Their retries count towards `max_attempts`. They are free of the budget, with two exceptions:
+//!
+//! - During a calibration, and on a noisy site that is under its limit, they need the budget.
+//! - At a pace under the first measurement, before any calibration, they draw on the budget but are
+//!   made even if it is spent. The cause may be noise, or a measurement that was too high.
+//!
+//! It takes up to a second to measure a limit after its first refusals, and a fast site can refuse
+//! many requests in that time. Those draw on the budget too, and are retried even if it is spent.
+//!
+//! While a pace is being tested, a request that has failed twice waits, and others go first. Refusals
+//! come in clusters, so after that it still waits for 15 answers in a row, or 60 if it has failed more.
+//!
+//! # When nothing passes
+//!
+//! The site's rate window is used up, or the site is down. Neither says anything about the pace. The
+//! layer sends single probes, 0.5 s apart at first and 8 s apart in the end, and resumes when one is
+//! answered. After 65 s it is an outage: requests go one at a time, and their failures open the route.
+//!
+//! A host that has never answered is held back only until the requests in flight have finished, and for
+//! at most 5 s. If none of them passes, its route opens as usual. If its first answer comes on another
+//! route than the failures, it is not slowed.
+//!
+//! # What is not a limit
+//!
+//! | cause | how it is recognised | result |
+//! | --- | --- | --- |
+//! | one route | The host's other routes succeed meanwhile. | That route opens, and the host is not slowed. |
+//! | one section of a site | After five failures in a row, requests from the back of the queue succeed. | The front of the queue gets one request in three, until it succeeds again. |
+//! | one sticky exit | The failed requests were all in flight together. | Its session is retired. |
+//! | one URL | Only its first failure is evidence. Its retries are not, unless retries pass on that host. | It uses up its attempts. |
+//!
+//! At the debug level, `pace mode changed` shows each stage of the method.
 
 mod admission;
 mod body;

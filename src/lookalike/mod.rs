@@ -1,4 +1,4 @@
-//! Finds block pages that no rule names. docs/block-pages.md explains the method.
+//! Finds block pages that no rule names. docs/block-pages.md says what users see.
 //!
 //! `ClassifyLayer` shows each page to its host's [`Memory`], and puts the [`Sighting`] in the response.
 //! `IdentityRetryLayer` holds a doubted response, and sends what its [`Inquiry`] asks for.

@@ -32,6 +32,20 @@
 //!
 //! With the `metrics` feature the same statistics go to the `metrics` facade. Install the recorder
 //! before the first request.
+//!
+//! # As data
+//!
+//! With the `serde` feature, `Snapshot` is `Serialize`:
+//!
+//! | in | keys |
+//! | --- | --- |
+//! | the snapshot | `hosts` and `routes`, which are lists of rows; `gateway`, `tiers`, `cost`, `cost_per_thousand_pages` |
+//! | `gateway` | `address`, `state`, `connection_limit`, `barred` |
+//! | a tier | `name`, `pages`, `bytes`, `cost`, `gateway` |
+//! | a row | `host`, `country`, `state`, `tier`, `queued`, `pace`, `learned_rate`, `learned_concurrency`, `total`, `recent` |
+//! | `total`, `recent` | `requests` by outcome, `attempts` by class, `dials` by outcome, `raced_dials`, `lookalikes` by event, `pages`, `not_modified`, `cache_hits`, `cache_revalidations`, `saved_bytes`, `saved_cost`, `bytes`, `estimated_bytes`, `success_rate`, `retry_ratio`, `p50_seconds`, `p95_seconds`, `setup_p50_seconds`, `site_p50_seconds` |
+//!
+//! A 304 is a success, and is counted separately from pages. A flow's restart is an Identity retry.
 
 mod figures;
 mod gateways;

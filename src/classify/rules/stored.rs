@@ -1,4 +1,4 @@
-//! A request's own rules, as a dead letter stores them. docs/dead-letters.md describes the form.
+//! A request's own rules, as a dead letter stores them. The docs of `dead_letter` describe the form.
 
 use std::time::Duration;
 

@@ -1,7 +1,7 @@
 //! Decides each host's rate and concurrency. The gate enforces them.
 //!
 //! Everything here is a pure function of results and of time in seconds, so a fleet shares it as
-//! it is. docs/pace.md explains the method.
+//! it is. The docs of [`crate::limit`] explain the method.
 
 mod alarm;
 mod broken_urls;

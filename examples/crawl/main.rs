@@ -120,7 +120,7 @@ struct Args {
     /// With --direct, allow loopback, private and link-local addresses
     #[arg(long, requires = "direct")]
     allow_private: bool,
-    /// Stop once the gateway has billed this many bytes, in place of the config's max_bytes
+    /// Stop once the gateway, or any one tier, has billed this many bytes, in place of the config's max_bytes
     #[arg(long, value_name = "N")]
     max_bytes: Option<u64>,
 }

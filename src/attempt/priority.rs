@@ -18,6 +18,12 @@ use http::Request;
 pub struct Priority(pub i32);
 
 impl Priority {
+    /// For a request that others of its host wait for, such as a login. `HostLimitLayer` passes it on even
+    /// if those fill its quota of requests that dial ahead. It still needs a slot.
+    pub const FIRST: Self = Self(i32::MAX);
+}
+
+impl Priority {
     pub(crate) fn of<B>(request: &Request<B>) -> Self {
         request.extensions().get().copied().unwrap_or_default()
     }

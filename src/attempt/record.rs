@@ -249,6 +249,10 @@ impl Attempt {
             .extend(secrets.map(|(_, value)| value.clone()));
     }
 
+    pub(crate) fn note_secret(&self, secret: Option<HeaderValue>) {
+        self.state().secrets.extend(secret);
+    }
+
     pub(crate) fn secrets(&self) -> Vec<HeaderValue> {
         let state = self.state();
         let of_forks = state.forks.iter().flat_map(Self::secrets);

@@ -144,6 +144,11 @@ impl Authorizer {
         attempt: &Attempt,
     ) -> Result<Chosen, Error> {
         tiers::check(&self.options.gateway, &self.options.tiers).map_err(Error::config)?;
+        if self.options.absolute_form && !self.options.tiers.is_empty() {
+            return Err(Error::config(
+                "`absolute_form` sends to one gateway, so it cannot have tiers",
+            ));
+        }
         let lease = self.whole_lease(request)?;
         request.extensions_mut().insert(lease);
         check_url(request, &Host::of(request))?;
@@ -270,6 +275,9 @@ impl Authorizer {
             omitted.check(request.headers())?;
         }
         attempt.note_secrets(request.headers());
+        // On `http://`, a gateway's error page can quote the request.
+        attempt.note_secret(credentials.login_header().cloned());
+        attempt.note_secret(password.expose_secret().try_into().ok());
         if let Some(state) = choice.exit.state() {
             state.begin_idling();
         }

@@ -198,6 +198,7 @@ pub use self::{
     preview::{Preview, Previewer},
     profile::Profile,
     service::{GatewayAuth, GatewayAuthLayer, ResponseFuture},
+    visit::CrossOrigin,
 };
 pub use crate::gateway::{
     address::Gateway,

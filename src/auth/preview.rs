@@ -22,6 +22,10 @@ pub struct Preview {
     pub headers: HeaderMap,
     /// It will be sent with the cookies that its exit has collected.
     pub has_cookie_jar: bool,
+    /// Its exit will add headers of its own, which can be a login.
+    pub has_identity_headers: bool,
+    /// How many redirects have led to it.
+    pub redirects: u32,
     /// It has started again from its first URL, since a redirect has led to a block.
     pub is_restarted: bool,
 }
@@ -47,6 +51,11 @@ impl Previewer {
         }
         Ok(Preview {
             has_cookie_jar: keeps_cookies && lease.get_ttl().is_some(),
+            has_identity_headers: self
+                .0
+                .as_ref()
+                .is_some_and(|it| it.options.identity_headers.is_some()),
+            redirects: Chain::of(request).map_or(0, |chain| chain.hop().redirects),
             is_restarted: Chain::of(request).is_some_and(|chain| !chain.failures().is_empty()),
             lease,
             headers,

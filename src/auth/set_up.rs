@@ -25,6 +25,10 @@ const MAX_FAILURES: u32 = 4;
 const FIRST_SUSPENSION: Duration = Duration::from_secs(60);
 const LONGEST_SUSPENSION: Duration = Duration::from_secs(3600);
 
+/// After `MAX_FAILURES` requests in a row that a new login has not helped, an exit keeps its login for this
+/// long. The step may be failing unnoticed, while public pages pass.
+const LEAST_LOGIN_AGE: Duration = Duration::from_secs(60);
+
 type Start = dyn Fn(Caller, OnExit) -> Option<BoxFuture<Result<(), BoxError>>> + Send + Sync;
 
 /// The user's step. It returns `None` if it cannot send through that caller.
@@ -57,7 +61,7 @@ impl OnExit {
         extensions.insert(self.clone());
         extensions.insert(self.lease.clone());
         extensions.insert(SetUpMark);
-        extensions.insert(Priority(i32::MAX));
+        extensions.insert(Priority::FIRST);
     }
 
     pub(super) fn choice(&self) -> Result<Choice, Error> {
@@ -79,6 +83,7 @@ pub(super) struct Record {
 struct State {
     is_proven: bool,
     failures: u32,
+    futile_logins: u32,
     suspension: Option<Suspension>,
 }
 
@@ -110,7 +115,8 @@ impl SetUp {
         };
         // A request that was logged out needs a login that is newer than that.
         let previous = attempt.facts().previous.as_ref();
-        let since = previous.and_then(Verdict::logged_out_at);
+        let logged_out_at = previous.and_then(Verdict::logged_out_at);
+        let since = logged_out_at.filter(|_| !self.record.keeps_login(&readiness));
         if !readiness.is_ready(since) {
             attempt.leave_slot();
             let _one_for_the_exit = readiness.turn.lock().await;
@@ -126,7 +132,7 @@ impl SetUp {
                 readiness.mark_ready();
             }
         }
-        self.watch(readiness, attempt);
+        self.watch(readiness, attempt, logged_out_at.is_some());
         Ok(true)
     }
 
@@ -151,7 +157,10 @@ impl SetUp {
             ))
         })?;
         tracing::debug!(target: "tower_egress", host = %self.host, exit = ?choice.exit, "setting an exit up");
-        let Err(failure) = step.await else {
+        let mut unfinished = Unfinished(Some(self));
+        let result = step.await;
+        unfinished.0 = None;
+        let Err(failure) = result else {
             return Ok(true);
         };
         let (cause, is_final) = match failure.downcast::<Error>() {
@@ -164,25 +173,38 @@ impl SetUp {
     }
 
     /// A login counts as good once it has brought a page, and as a failure if the first is logged out.
-    fn watch(&self, readiness: Arc<Readiness>, attempt: &Attempt) {
+    fn watch(&self, readiness: Arc<Readiness>, attempt: &Attempt, was_logged_out: bool) {
         let login = readiness.login();
         let (record, host) = (self.record.clone(), self.host.clone());
         attempt.on_conclusion(move |verdict| {
-            if matches!(verdict.defect, Some(Defect::LoggedOut(_))) {
-                if readiness.end(login) == Some(false) {
-                    record.fail(
-                        &host,
-                        "the next page was still logged out".to_owned(),
-                        false,
-                    );
-                }
-            } else if verdict.class == Class::Ok && readiness.mark_served(login) {
-                *record.state.lock() = State {
-                    is_proven: true,
-                    ..State::default()
-                };
+            let is_logged_out = matches!(verdict.defect, Some(Defect::LoggedOut(_)));
+            let is_page =
+                verdict.class == Class::Ok && verdict.status.is_some_and(|it| it.is_success());
+            if was_logged_out && (is_logged_out || is_page) {
+                let futile = &mut record.state.lock().futile_logins;
+                *futile = if is_page { 0 } else { futile.saturating_add(1) };
+            }
+            if is_logged_out
+                && !record.keeps_login(&readiness)
+                && readiness.end(login) == Some(false)
+            {
+                let cause = "the next page was still logged out";
+                record.fail(&host, cause.to_owned(), false);
+            } else if is_page && readiness.mark_served(login) {
+                record.succeed();
             }
         });
+    }
+}
+
+/// A step that is cancelled may have sent its password, so that counts as a failure.
+struct Unfinished<'a>(Option<&'a SetUp>);
+
+impl Drop for Unfinished<'_> {
+    fn drop(&mut self) {
+        if let Some(SetUp { record, host, .. }) = self.0 {
+            record.fail(host, "its request ended first".to_owned(), false);
+        }
     }
 }
 
@@ -194,6 +216,17 @@ fn is_not_the_steps(error: &Error) -> bool {
 }
 
 impl Record {
+    fn keeps_login(&self, readiness: &Readiness) -> bool {
+        let is_futile = self.state.lock().futile_logins >= MAX_FAILURES;
+        is_futile && readiness.has_served_within(LEAST_LOGIN_AGE)
+    }
+
+    fn succeed(&self) {
+        let mut state = self.state.lock();
+        state.is_proven = true;
+        state.failures = 0;
+        state.suspension = None;
+    }
     fn check(&self) -> Result<(), Error> {
         let now = Instant::now();
         let state = self.state.lock();
@@ -233,11 +266,16 @@ impl Record {
 
 impl Entry for Arc<Record> {
     fn retention(&self, now: Instant) -> Retention {
-        match &self.state.lock().suspension {
+        let state = self.state.lock();
+        match &state.suspension {
             Some(suspension) if now < later(suspension.until, LONGEST_SUSPENSION) => {
                 Retention::Pinned
             }
             _ if Self::strong_count(self) > 1 => Retention::Pinned,
+            _ if state.failures > 0 || state.futile_logins > 0 => Retention::Evictable {
+                troubled: true,
+                used: now,
+            },
             _ => Retention::Expired,
         }
     }

@@ -142,27 +142,44 @@ impl Tiers {
         let chain = Chain::of(request);
         let facts = attempt.facts();
         // A session's pages cannot be compared with another exit's, and it must keep its tier.
-        let needs_dearest = lease.get_session().is_some()
-            || lease.run.is_some()
-            || facts.is_question
-            || profile.set_up.is_some();
+        let needs_dearest =
+            lease.get_session().is_some() || facts.is_question || profile.set_up.is_some();
+        let own_via = self.index_of_via(host, profile)?;
+        let via = own_via.or_else(|| chain.and_then(Chain::via_to_keep));
         let chosen = if let Some(exit) = request.extensions().get::<OnExit>() {
             exit.tier.clone()
-        } else if let Some(name) = profile.via.as_deref() {
-            let mut all = self.cheaper.iter().chain([&self.dearest]);
-            let index = all.position(|tier| tier.name() == name);
-            self.fixed(index.ok_or_else(|| {
-                Error::config(format!("`via` for {host}: no tier is named {name:?}"))
-            })?)
+        } else if let Some(run) = &lease.run {
+            let kept = *run.tier.get_or_init(|| via.unwrap_or(self.cheaper.len()));
+            if own_via.is_some_and(|index| index != kept) {
+                return Err(Error::config(format!(
+                    "a flow keeps its first step's tier, and the `via` for {host} names another"
+                )));
+            }
+            self.fixed(kept)
+        } else if let Some(index) = via {
+            self.fixed(index)
         } else if needs_dearest {
             self.fixed(self.cheaper.len())
         } else {
             self.cheapest(attempt, host, lease, chain)?
         };
         if let Some(chain) = chain {
-            chain.use_tier(chosen.index);
+            chain.use_tier(chosen.index, own_via.is_some());
         }
         Ok(chosen)
+    }
+
+    fn index_of_via(&self, host: &Host, profile: &ProfileValues) -> Result<Option<usize>, Error> {
+        let Some(name) = profile.via.as_deref() else {
+            return Ok(None);
+        };
+        let mut all = self.cheaper.iter().chain([&self.dearest]);
+        match all.position(|tier| tier.name() == name) {
+            None => Err(Error::config(format!(
+                "`via` for {host}: no tier is named {name:?}"
+            ))),
+            index => Ok(index),
+        }
     }
 
     fn cheapest(
@@ -175,11 +192,7 @@ impl Tiers {
         let facts = attempt.facts();
         self.check_last_trial(attempt, host);
         let can_try = facts.can_be_repeated && chain.is_none_or(Chain::can_change_exit);
-        // The hop before has tied the request to its exit, so no cheaper one will do.
-        let lowest = chain
-            .and_then(Chain::tier_to_keep)
-            .unwrap_or(0)
-            .max(facts.lowest_tier);
+        let lowest = chain.map_or(0, Chain::lowest_tier).max(facts.lowest_tier);
         let usable = self.cheaper.iter().enumerate().skip(lowest);
         for (index, tier) in usable.filter(|(_, tier)| tier.can_express(lease)) {
             match self.standing(host, tier).access(index, can_try) {
@@ -232,7 +245,14 @@ impl Tiers {
 
     fn standing(&self, host: &Host, tier: &Tier) -> Arc<Standing> {
         let key = format!("{host}/{}", tier.name());
-        let make = || Standing::new(host, tier.name().into(), self.fleet.clone());
+        let make = || {
+            Standing::new(
+                host,
+                tier.name().into(),
+                tier.account.clone(),
+                self.fleet.clone(),
+            )
+        };
         self.standings
             .with(&key, Instant::now(), make, |it| it.clone())
     }

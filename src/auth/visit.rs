@@ -37,6 +37,11 @@ pub(crate) struct IdentityHeaders(pub(super) Arc<MakeHeaders>);
 
 opaque_debug!(IdentityHeaders);
 
+/// A request extension, for a layer that follows redirects itself: the request has left its first URL's
+/// origin, so it gets none of the credentials that are set for all hosts.
+#[derive(Clone, Copy, Debug)]
+pub struct CrossOrigin;
+
 /// A request whose response may update its exit's state.
 pub(super) struct Visit {
     uri: Uri,
@@ -56,7 +61,8 @@ impl Visit {
         identity_headers: Option<&IdentityHeaders>,
     ) -> Self {
         let chain = Chain::of(request).cloned();
-        let is_cross_origin = chain.as_ref().is_some_and(|it| it.hop().is_cross_origin);
+        let is_cross_origin = chain.as_ref().is_some_and(|it| it.hop().is_cross_origin)
+            || request.extensions().get::<CrossOrigin>().is_some();
         let session = choice.exit.session();
         let mut state = choice.state.clone();
 

@@ -21,7 +21,9 @@ const MAX_HOSTS: usize = 10_000;
 const CONFIRMATIONS: u32 = 3;
 /// A host's other revisits wait for those, but for no more than this many first ones.
 const MOST_FIRST_AUDITS: u32 = 12;
-/// After that, one revisit in this many is sent without validators.
+/// After that, one revisit in this many is sent without validators: until one has been seen to change
+/// with its page, and from then on.
+const EARLY_AUDIT_INTERVAL: u32 = 20;
 const AUDIT_INTERVAL: u32 = 50;
 
 const KINDS: usize = 2;
@@ -44,6 +46,9 @@ struct Host {
 #[derive(Default)]
 struct State {
     revisits: u32,
+    /// It is random, so that each run audits other pages.
+    first_audit: u32,
+    has_moved: bool,
     unchanged: u32,
     confirmations: [u32; KINDS],
     /// This is stored, since a later run may see no page change before it trusts the validator.
@@ -82,7 +87,11 @@ impl Audits {
         if state.revisits >= MOST_FIRST_AUDITS {
             host.first_audits.close();
         }
-        let is_audit = state.revisits.is_multiple_of(AUDIT_INTERVAL);
+        let interval = match state.has_moved {
+            true => AUDIT_INTERVAL,
+            false => EARLY_AUDIT_INTERVAL,
+        };
+        let is_audit = state.revisits % interval == state.first_audit % interval;
         let mut conditions = HeaderMap::new();
         for (index, (name, condition)) in VALIDATORS.into_iter().enumerate() {
             let is_trusted = state.confirmations[index] >= CONFIRMATIONS && !state.is_stuck[index];
@@ -104,6 +113,7 @@ impl Host {
         let mark = store.get(key::of_host(name)).await.unwrap_or_default();
         let state = State {
             is_stuck: std::array::from_fn(|index| mark.get(index) == Some(&1)),
+            first_audit: fastrand::u32(..),
             ..State::default()
         };
         Arc::new(Self {
@@ -139,7 +149,8 @@ impl Revisit {
                 (true, true) if !is_same_exit => *confirmations = confirmations.saturating_add(1),
                 (true, false) => *confirmations = 0,
                 (false, true) => state.is_stuck[index] = true,
-                (true, true) | (false, false) => {}
+                (false, false) => state.has_moved = true,
+                (true, true) => {}
             }
         }
         if is_same_page && let Some(permit) = self.permit.take() {

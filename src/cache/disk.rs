@@ -121,7 +121,13 @@ impl Database {
 }
 
 fn connect(folder: &Path) -> Result<Connection> {
-    let connection = Connection::open(folder.join(FILE))?;
+    let path = folder.join(FILE);
+    // Pages can be private. SQLite gives its log the file's mode, and reports a file that cannot be made.
+    let mut options = fs::File::options();
+    #[cfg(unix)]
+    std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
+    options.write(true).create_new(true).open(&path).ok();
+    let connection = Connection::open(path)?;
     connection.execute_batch(SCHEMA)?;
     Ok(connection)
 }

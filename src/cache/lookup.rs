@@ -4,16 +4,17 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{
-    HeaderMap, HeaderName, Method, Request, Response, StatusCode,
+    HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode,
     header::{self, CONTENT_LENGTH, CONTENT_TYPE, LOCATION, SET_COOKIE},
     response::Parts,
 };
 use http_body::Body;
-use tower_egress::{Bill, Class, Party, Verdict, attempt::Saving, auth::Preview};
+use tower_egress::{Bill, Class, ClassifyLayer, Party, Verdict, attempt::Saving, auth::Preview};
 
 use super::{
     Cached, Shared, Source,
     audit::Revisit,
+    check::Check,
     entry::{self, Entry},
     flights::{Flight, Joined},
     key::{self, Key},
@@ -21,6 +22,9 @@ use super::{
 
 /// A permanent redirect is followed for this long with nothing sent.
 const REDIRECT_LIFETIME: Duration = Duration::from_secs(30 * 24 * 3600);
+
+/// Stored redirects are followed for this many hops of a request.
+const STORED_HOPS: u32 = 3;
 
 /// A request with one of these asks for something other than the page.
 const NOT_CACHED: [HeaderName; 4] = [
@@ -36,6 +40,7 @@ pub(super) struct Lookup {
     host: String,
     preview: Preview,
     max_age: Duration,
+    check: Option<Check>,
 }
 
 pub(super) enum Begun {
@@ -57,10 +62,12 @@ impl Lookup {
         request: &Request<B>,
         preview: Preview,
         max_age: Duration,
+        classify: Option<&ClassifyLayer>,
     ) -> Option<Self> {
         let is_cached = request.method() == Method::GET
             && request.body().size_hint().exact() == Some(0)
             && !preview.has_cookie_jar
+            && !preview.has_identity_headers
             && !NOT_CACHED
                 .iter()
                 .any(|name| preview.headers.contains_key(name));
@@ -71,6 +78,7 @@ impl Lookup {
             host: host.to_ascii_lowercase(),
             preview,
             max_age,
+            check: classify.map(|layer| Check::new(layer, request)),
         })
     }
 
@@ -82,14 +90,16 @@ impl Lookup {
         } = &*self.shared;
         let flight = match flights.join(self.key).await {
             Joined::Leader(flight) => Some(flight),
-            Joined::Follower(Some(entry)) if self.fits(&entry) => return hit(entry),
-            Joined::Follower(_) => None,
+            Joined::Follower(entry) => match self.usable(entry).await {
+                Some(entry) => return hit(entry),
+                None => None,
+            },
         };
         let stored = store
             .get(self.key)
             .await
             .and_then(|bytes| Entry::decode(&bytes, self.key));
-        let stored = stored.filter(|entry| self.fits(entry));
+        let stored = self.usable(stored).await;
         let mut revisit = None;
         if let Some(entry) = &stored {
             if self.is_fresh(entry) {
@@ -108,14 +118,35 @@ impl Lookup {
         }))
     }
 
-    /// A redirect that has led to a block may have been the block itself.
-    fn fits(&self, entry: &Entry) -> bool {
-        key::of_variant(&entry.headers, &self.preview.headers) == Some(entry.origin.variant)
-            && !(self.preview.is_restarted && entry.status.is_redirection())
+    /// Returns the entry if it can be this request's answer.
+    async fn usable(&self, entry: Option<Entry>) -> Option<Entry> {
+        let entry = entry?;
+        let variant = key::of_variant(&entry.headers, &self.preview.headers);
+        // A stored redirect may have been a block, or be a part of a loop that the site has undone.
+        let doubts_redirects = self.preview.is_restarted || self.preview.redirects >= STORED_HOPS;
+        if variant != Some(entry.origin.variant)
+            || doubts_redirects && entry.status.is_redirection()
+        {
+            return None;
+        }
+        match &self.check {
+            Some(check) => check.passes(&entry).await.then_some(entry),
+            None => Some(entry),
+        }
     }
 
     fn is_fresh(&self, entry: &Entry) -> bool {
-        let is_permanent = matches!(entry.status.as_u16(), 301 | 308);
+        let forbids_it = |value: &HeaderValue| {
+            value
+                .to_str()
+                .is_ok_and(|it| it.contains("no-store") || it.contains("no-cache"))
+        };
+        let is_permanent = matches!(entry.status.as_u16(), 301 | 308)
+            && !entry
+                .headers
+                .get_all(header::CACHE_CONTROL)
+                .iter()
+                .any(forbids_it);
         entry.age() < self.max_age || (is_permanent && entry.age() < REDIRECT_LIFETIME)
     }
 
@@ -133,7 +164,7 @@ impl Miss {
 
     /// Whether the response is a page that has passed, and that can be read without waiting for long.
     pub(super) fn wants_body(&self, head: &Parts) -> bool {
-        let is_live = |kind: &http::HeaderValue| {
+        let is_live = |kind: &HeaderValue| {
             kind.as_bytes()
                 .to_ascii_lowercase()
                 .starts_with(b"text/event-stream")

@@ -20,7 +20,8 @@
 //! ```
 //!
 //! `EgressLayer::cache` adds it to the whole stack. In one of your own, it goes below redirects and above
-//! retries, and needs the [`previewer`](CacheLayer::previewer) of any `GatewayAuthLayer`.
+//! retries, and needs the [`previewer`](CacheLayer::previewer) of any `GatewayAuthLayer`. See also
+//! [`checked_by`](CacheLayer::checked_by).
 //!
 //! By default, every request asks the site, with the stored page's validators if they can be trusted.
 //! docs/recrawls.md says what is stored, and how validators are audited.
@@ -44,6 +45,7 @@
 
 mod audit;
 mod body;
+mod check;
 mod disk;
 mod entry;
 mod flights;
@@ -62,7 +64,7 @@ use std::{
 
 use http::{Request, Response, Uri};
 use http_body::Body;
-use tower_egress::{Attempt, BoxError, Error, attempt::Phase, auth::Previewer};
+use tower_egress::{Attempt, BoxError, ClassifyLayer, Error, attempt::Phase, auth::Previewer};
 use tower_layer::Layer;
 use tower_service::Service;
 
@@ -81,6 +83,7 @@ type ByUri<T> = Arc<dyn Fn(&Uri) -> T + Send + Sync>;
 pub struct CacheLayer {
     shared: Arc<Shared>,
     previewer: Previewer,
+    classify: Option<ClassifyLayer>,
     max_age: Duration,
     max_age_by: Option<ByUri<Option<Duration>>>,
     filter: Option<ByUri<bool>>,
@@ -134,6 +137,7 @@ impl CacheLayer {
         Self {
             shared: Arc::new(shared),
             previewer: Previewer::default(),
+            classify: None,
             max_age: Duration::ZERO,
             max_age_by: None,
             filter: None,
@@ -173,6 +177,13 @@ impl CacheLayer {
     }
 
     /// Returns `None` for a request that is not cached.
+    /// Has a stored page judged by the `ClassifyLayer` below before it is used, so that a rule which is newer
+    /// than the page, or is a request's own, applies to it.
+    pub fn checked_by(mut self, classify: ClassifyLayer) -> Self {
+        self.classify = Some(classify);
+        self
+    }
+
     fn lookup<B: Body>(&self, request: &Request<B>) -> Result<Option<Lookup>, Error> {
         let uri = request.uri();
         if !self.filter.as_ref().is_none_or(|filter| filter(uri)) {
@@ -185,6 +196,7 @@ impl CacheLayer {
             request,
             preview,
             max_age.unwrap_or(self.max_age),
+            self.classify.as_ref(),
         ))
     }
 }

@@ -9,14 +9,22 @@ pub(super) const RULE: &str = "api-rate-limit";
 
 /// An error is short. A longer document may only quote one.
 const MAX_LENGTH: usize = 2048;
-/// In these two lists, a body is in lower case, and has only its letters.
+/// How an error starts, in lower case and with only its letters.
 const ERROR_STARTS: [&str; 4] = [
     "error",
     "datanullerror",
     "okfalseerror",
     "successfalseerror",
 ];
-const WORDS: [&str; 4] = ["ratelimit", "toomanyrequests", "throttled", "maxlag"];
+/// What its text has, as `words` writes it.
+const WORDS: [&str; 6] = [
+    " rate limit",
+    " ratelimit",
+    " too many requests",
+    " throttled",
+    " maxlag",
+    " max lag",
+];
 
 /// Whether the body is a JSON error that speaks of a rate limit, or that comes with a wait.
 pub(super) fn is_api_limit(head: &Parts, body: &[u8]) -> bool {
@@ -26,7 +34,8 @@ pub(super) fn is_api_limit(head: &Parts, body: &[u8]) -> bool {
     }
     let letters = body.iter().filter(|byte| byte.is_ascii_alphabetic());
     let letters: Vec<u8> = letters.map(u8::to_ascii_lowercase).collect();
-    let names_a_limit = WORDS.iter().any(|word| holds(&letters, word));
+    let text = words(body);
+    let names_a_limit = WORDS.iter().any(|word| holds(&text, word));
     match head.status.as_u16() {
         400 | 403 | 503 => names_a_limit,
         200 => {
@@ -36,6 +45,31 @@ pub(super) fn is_api_limit(head: &Parts, body: &[u8]) -> bool {
         }
         _ => false,
     }
+}
+
+/// The words of a document's string values, in lower case, each after one space. A name such as
+/// `rate_limit` only reports a quota.
+fn words(body: &[u8]) -> Vec<u8> {
+    let mut words = Vec::new();
+    let mut parts = body.split(|byte| *byte == b'"').skip(1);
+    while let Some((text, after)) = parts.next().zip(parts.next()) {
+        if after.trim_ascii_start().starts_with(b":") {
+            continue;
+        }
+        let is_one_word = |one: &u8, next: &u8| {
+            one.is_ascii_alphabetic()
+                && (next.is_ascii_lowercase()
+                    || one.is_ascii_uppercase() && next.is_ascii_uppercase())
+        };
+        for word in text
+            .chunk_by(is_one_word)
+            .filter(|it| it[0].is_ascii_alphabetic())
+        {
+            words.push(b' ');
+            words.extend(word.to_ascii_lowercase());
+        }
+    }
+    words
 }
 
 fn is_error(letters: &[u8]) -> bool {
@@ -54,4 +88,29 @@ fn has_error_value(body: &[u8]) -> bool {
     let errors = [r#""error":{""#, r#""errors":[{"#, r#""errors":[""#];
     let has_message = holds(&compact, r#""error":""#) && !holds(&compact, r#""error":"""#);
     has_message || errors.iter().any(|error| holds(&compact, error))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_whole_words_in_a_value_name_a_limit() {
+        let response = http::Response::builder()
+            .status(403)
+            .header("content-type", "application/json");
+        let (head, ()) = response.body(()).unwrap().into_parts();
+        for (body, expected) in [
+            (r#"{"reason":"userRateLimitExceeded"}"#, true),
+            (r#"{"type":"RATE_LIMITED"}"#, true),
+            (r#"{"message":"Too Many Requests."}"#, true),
+            (r#"{"error":"bitrate limit is 320"}"#, false),
+            (
+                r#"{"message":"Forbidden","rate_limit":{"remaining":59}}"#,
+                false,
+            ),
+        ] {
+            assert_eq!(is_api_limit(&head, body.as_bytes()), expected, "{body}");
+        }
+    }
 }

@@ -59,12 +59,14 @@ impl Judge {
             Some(head) => self.attempt.exit_of(&head.extensions)?,
             None => self.attempt.exit_of(&http::Extensions::new())?,
         };
-        (exit.is_replaceable() && self.attempt.facts().can_be_repeated).then_some(exit)
+        // A DELETE that is repeated has another answer.
+        let is_harmless = self.method.is_safe() && self.attempt.facts().can_be_repeated;
+        (exit.is_replaceable() && is_harmless).then_some(exit)
     }
 
-    /// Whether its pages are compared with others, for lack of a rule that proves them real.
-    pub(super) fn compares_pages(&self) -> bool {
-        self.rules().lookalikes && !self.chosen.all().any(|rules| rules.proves_pages())
+    /// Whether a rule proves its page real, so that it need not be compared with others.
+    pub(super) fn proves_pages(&self) -> bool {
+        self.chosen.all().any(|rules| rules.proves_pages())
     }
 
     fn signatures(&self, rules: &RuleValues) -> Option<&Signatures> {

@@ -17,26 +17,38 @@ use crate::{
 /// Refuses a known block page, and marks a doubted one. If another exit can be asked about it, or it
 /// is the answer to such a question, the response gets a [`Sighting`].
 pub(super) fn compare(judge: &Judge, head: &mut Parts, body: &[u8], verdict: &mut Verdict) {
-    let is_html = || media_type(&head.headers).is_some_and(|name| name.contains("html"));
     let is_page = verdict.class == Class::Ok && verdict.body == BodyRead::Whole;
-    if !(is_page && head.status == StatusCode::OK && judge.compares_pages() && is_html()) {
+    if !(is_page && head.status == StatusCode::OK) || judge.proves_pages() {
         return;
     }
-    let asked = judge.asked.clone();
-
-    let memory = judge.with_host(|host| host.pages.get_or_insert_default().clone());
-    let observers = judge.attempt.observers();
+    let has_type = |part| media_type(&head.headers).is_some_and(|name| name.contains(part));
+    let (is_html, is_json) = (has_type("html"), has_type("json"));
     let exit = (judge.replaceable_exit(Some(head))).filter(|_| judge.can_change_exit);
 
     let cheap_tier = exit.as_ref().and_then(Exit::cheap_tier);
-    let uncompared = cheap_tier.filter(|tier| !tier.is_compared());
+    let uncompared = cheap_tier.filter(|tier| tier.needs_comparison());
     let needs_comparison = uncompared.is_some();
     let trial = uncompared.and_then(CheapTier::trial);
-    let is_compared = needs_comparison || judge.attempt.facts().is_question;
-    let outline = Outline::of(body, asked.uri(), is_compared);
+    // With another exit's answer, and with the host's other pages.
+    let is_compared =
+        (needs_comparison || judge.attempt.facts().is_question) && (is_html || is_json);
+    let is_remembered = is_html && judge.rules().lookalikes;
+    if !is_compared && !is_remembered {
+        return;
+    }
 
+    let asked = judge.asked.clone();
+    let outline = match is_html {
+        true => Outline::of(body, asked.uri(), is_compared),
+        false => Outline::of_json(body, asked.uri()),
+    };
+    let memory = judge.with_host(|host| host.pages.get_or_insert_default().clone());
+    let observers = judge.attempt.observers();
     let mut remembered = memory.lock();
-    let likeness = remembered.see(&outline, &asked);
+    let likeness = match is_remembered {
+        true => remembered.see(&outline, &asked),
+        false => Likeness::Distinct,
+    };
     let is_open = exit.is_some() && (likeness != Likeness::Distinct || is_compared);
     if likeness != Likeness::Block && !is_open {
         remembered.deliver(&outline, &asked, exit.is_some());

@@ -112,7 +112,7 @@ impl Rulebook {
         own.retain(|rules| rules.cover_path(request.uri().path()));
 
         let mut inherited = Vec::new();
-        if let Some(chain) = Chain::of(request).filter(|chain| chain.hop().is_redirected)
+        if let Some(chain) = Chain::of(request).filter(|chain| chain.hop().is_redirected())
             && let Some(first_host) = Host::of_uri(chain.first_uri())
             && !own.iter().any(|rules| rules.has_body_rules())
         {

@@ -144,11 +144,14 @@ impl Config {
         self.gateway.clone().unwrap_or_default().build()
     }
 
-    /// Overrides the `[gateway]` table's [`max_bytes`](Gateway::max_bytes), as a command-line flag
-    /// would.
+    /// Overrides the [`max_bytes`](Gateway::max_bytes) of `[gateway]` and of each tier, as a command-line
+    /// flag would.
     #[must_use]
     pub fn max_bytes(mut self, bytes: u64) -> Self {
         self.gateway.get_or_insert_default().max_bytes = Some(bytes);
+        for tier in &mut self.tiers {
+            tier.gateway.max_bytes = Some(bytes);
+        }
         self
     }
 

@@ -8,6 +8,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::{sync::Semaphore, time::Instant};
 
+use super::{account::Account, status::GatewayState};
 use crate::{
     Class, Party, Scope, Verdict,
     store::{Call, Entry, Fleet, KeyType, Reply, Retention, Script},
@@ -31,6 +32,7 @@ const SYNC_INTERVAL: Duration = Duration::from_secs(10);
 pub(crate) struct Standing {
     host: Host,
     tier: Arc<str>,
+    account: Arc<Account>,
     fleet: Option<Fleet>,
     state: Mutex<State>,
 }
@@ -46,6 +48,7 @@ struct State {
     used: Instant,
     changed_at: Instant,
     next_sync: Instant,
+    next_comparison: Instant,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -82,7 +85,12 @@ pub(crate) struct CheapTier {
 }
 
 impl Standing {
-    pub(crate) fn new(host: &Host, tier: Arc<str>, fleet: Option<Fleet>) -> Arc<Self> {
+    pub(crate) fn new(
+        host: &Host,
+        tier: Arc<str>,
+        account: Arc<Account>,
+        fleet: Option<Fleet>,
+    ) -> Arc<Self> {
         let now = Instant::now();
         let state = State {
             stage: Stage::Untried,
@@ -93,10 +101,12 @@ impl Standing {
             used: now,
             changed_at: now,
             next_sync: now,
+            next_comparison: now,
         };
         Arc::new(Self {
             host: host.clone(),
             tier,
+            account,
             fleet,
             state: Mutex::new(state),
         })
@@ -253,7 +263,9 @@ impl CheapTier {
         if is_trial && has_no_page {
             verdict.class = Class::Transient;
             verdict.scope = Scope::Request;
-        } else if !is_refusal(verdict) || (!is_trial && verdict.defect == Some(Defect::TimedOut)) {
+        } else if !self.is_refusal(verdict)
+            || (!is_trial && verdict.defect == Some(Defect::TimedOut))
+        {
             return;
         }
         self.pass_on(verdict);
@@ -275,7 +287,7 @@ impl CheapTier {
             if trial.is_some_and(|Trial(trial)| Arc::strong_count(&trial) == 1) {
                 standing.open(Stage::Open);
             }
-        } else if is_refusal(verdict) {
+        } else if self.is_refusal(verdict) {
             let mut state = standing.state.lock();
             state.strikes = state.strikes.saturating_add(1);
             let is_due = match (&trial, state.stage) {
@@ -292,8 +304,26 @@ impl CheapTier {
         }
     }
 
-    pub(crate) fn is_compared(&self) -> bool {
-        self.standing.state.lock().stage == Stage::Compared
+    pub(crate) fn needs_comparison(&self) -> bool {
+        let state = self.standing.state.lock();
+        state.stage != Stage::Compared && Instant::now() >= state.next_comparison
+    }
+
+    /// The dearest tier has given no answer, so the tier is used unchecked for a while.
+    pub(crate) fn postpone_comparison(&self) {
+        self.standing.state.lock().next_comparison = later(Instant::now(), FIRST_BAR);
+        self.standing.open(Stage::Open);
+    }
+
+    /// Whether it is a block, or a failure of the connection that the site may have caused. While the
+    /// gateway has no exit for anyone, its failures on a host that it has served are an outage.
+    fn is_refusal(&self, verdict: &Verdict) -> bool {
+        let is_outage = self.trial.is_none()
+            && verdict.party == Party::Gateway
+            && self.standing.account.status().state() == GatewayState::NoExits;
+        let is_broken = verdict.class == Class::Transient
+            && matches!(verdict.scope, Scope::Exit | Scope::Connection);
+        verdict.is_attempt() && !is_outage && (verdict.class == Class::Identity || is_broken)
     }
 
     /// Keeps the attempt's trial going, if it has one.
@@ -309,11 +339,4 @@ impl CheapTier {
     pub(crate) fn bar(&self, cause: &str) {
         self.standing.bar(cause);
     }
-}
-
-/// Whether it is a block, or a failure of the connection that the site may have caused.
-fn is_refusal(verdict: &Verdict) -> bool {
-    let is_broken = verdict.class == Class::Transient
-        && matches!(verdict.scope, Scope::Exit | Scope::Connection);
-    verdict.is_attempt() && (verdict.class == Class::Identity || is_broken)
 }

@@ -27,6 +27,7 @@ pub(crate) struct Chain(Arc<Shared>);
 struct Shared {
     bill: Bill,
     first_uri: Uri,
+    began: Instant,
     /// Whether the first request can be sent again.
     can_restart: bool,
     state: Mutex<State>,
@@ -47,6 +48,9 @@ struct State {
     loan: Option<Arc<Loan>>,
     /// The index of the latest hop's tier.
     tier: Option<usize>,
+    /// The tier of the hop that could not keep its exit, and the latest that a `via` has named.
+    restart_tier: usize,
+    via: Option<usize>,
     progress: Progress,
 }
 
@@ -65,12 +69,18 @@ struct Progress {
 /// The hop that is being sent.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Hop {
-    /// It follows a redirect.
-    pub(crate) is_redirected: bool,
+    /// How many redirects have led to it.
+    pub(crate) redirects: u32,
     /// It goes to another origin than the first URL's.
     pub(crate) is_cross_origin: bool,
     /// It has cookies that an earlier hop has received.
     pub(crate) carries_cookies: bool,
+}
+
+impl Hop {
+    pub(crate) fn is_redirected(self) -> bool {
+        self.redirects > 0
+    }
 }
 
 /// The tunnel of a rotating request, kept for its next hop. Dropping it closes the tunnel.
@@ -99,6 +109,7 @@ impl Chain {
         Self(Arc::new(Shared {
             bill,
             first_uri,
+            began: Instant::now(),
             can_restart,
             state: Mutex::new(state),
         }))
@@ -118,7 +129,7 @@ impl Chain {
         let progress = &mut self.0.state.lock().progress;
         let cookies = progress.jar.cookies_for(uri);
         progress.hop = Hop {
-            is_redirected: true,
+            redirects: progress.hop.redirects.saturating_add(1),
             is_cross_origin,
             carries_cookies: !cookies.is_empty(),
         };
@@ -148,6 +159,11 @@ impl Chain {
 
     pub(crate) fn first_uri(&self) -> &Uri {
         &self.0.first_uri
+    }
+
+    /// When the request was made. It can wait for a cache or for robots.txt before its first hop arrives.
+    pub(crate) fn began(&self) -> Instant {
+        self.0.began
     }
 
     pub(crate) fn can_restart(&self) -> bool {
@@ -200,15 +216,26 @@ impl Chain {
         progress.hop.carries_cookies && progress.cookie_exits.iter().any(is_other)
     }
 
-    /// The tier of the hop before, if this one must have the same exit.
-    pub(crate) fn tier_to_keep(&self) -> Option<usize> {
+    /// No cheaper tier will do, since the hop is tied to the exit of another.
+    pub(crate) fn lowest_tier(&self) -> usize {
         let is_tied = self.hop().carries_cookies || (self.needs_session() && self.loan().is_some());
-        self.0.state.lock().tier.filter(|_| is_tied)
+        let state = self.0.state.lock();
+        let before = state.tier.filter(|_| is_tied).unwrap_or(0);
+        before.max(state.restart_tier)
+    }
+
+    /// The tier that another hop's `via` has named, if this one must have the same exit.
+    pub(crate) fn via_to_keep(&self) -> Option<usize> {
+        let is_tied = !self.can_change_exit();
+        self.0.state.lock().via.filter(|_| is_tied)
     }
 
     /// Notes the hop's tier. The session and the tunnel of another are of no use to it.
-    pub(crate) fn use_tier(&self, index: usize) {
+    pub(crate) fn use_tier(&self, index: usize, is_by_via: bool) {
         let mut state = self.0.state.lock();
+        if is_by_via {
+            state.via = Some(index);
+        }
         if state.tier.replace(index) != Some(index) {
             let discarded = (state.loan.take(), state.progress.tunnel.take());
             drop(state);
@@ -227,7 +254,9 @@ impl Chain {
     }
 
     pub(crate) fn ask_for_session(&self) {
-        self.0.state.lock().needs_session = true;
+        let mut state = self.0.state.lock();
+        state.needs_session = true;
+        state.restart_tier = state.tier.unwrap_or(0);
     }
 
     /// Whether a request with no lease uses the session that keeps cookies. From the first hop to a

@@ -52,6 +52,8 @@ pub(crate) struct FlowRun {
     pub(crate) flow: Arc<Flow>,
     /// The generation of its first step, and how many steps have been, or may yet be, sent under it.
     pinned: Mutex<Option<(Generation, u32)>>,
+    /// The index of its first step's tier.
+    pub(crate) tier: OnceLock<usize>,
     /// The session that a pool has lent it, until the run ends.
     loan: Mutex<Option<Arc<Loan>>>,
     ending: Mutex<Ending>,
@@ -81,6 +83,7 @@ impl FlowRun {
         Self {
             flow,
             pinned: Mutex::default(),
+            tier: OnceLock::new(),
             loan: Mutex::default(),
             ending: Mutex::new(Ending::Undecided),
             shutdown: Mutex::default(),

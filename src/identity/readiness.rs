@@ -1,5 +1,7 @@
 //! Whether one exit has been set up for one host.
 
+use std::time::Duration;
+
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -24,6 +26,12 @@ impl Readiness {
     pub(crate) fn is_ready(&self, since: Option<Instant>) -> bool {
         let ready_at = self.state.lock().ready_at;
         ready_at.is_some() && ready_at > since
+    }
+
+    /// Whether its login is younger than `age`, and has served a page.
+    pub(crate) fn has_served_within(&self, age: Duration) -> bool {
+        let state = self.state.lock();
+        state.has_served && state.ready_at.is_some_and(|at| at.elapsed() < age)
     }
 
     pub(crate) fn mark_ready(&self) {

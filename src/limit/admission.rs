@@ -26,7 +26,7 @@ use crate::{
     attempt::{
         Exit, Observer, Phase, Refusal, Timing,
         gate::{Checker, Checkpoint, MAX_IDLE, SendGate},
-        marks::{QueueWatch, SetUpMark},
+        marks::QueueWatch,
     },
     gateway::recent::Key,
     identity::chain::Chain,
@@ -58,7 +58,7 @@ impl Description {
     pub(super) fn of<B>(request: &Request<B>, hosts: &Hosts, service: u64) -> Self {
         let lease = request.extensions().get::<Lease>();
         let kind = match lease.and_then(Lease::get_pool) {
-            _ if SetUpMark::is_on(request) => LaneKind::SetUp,
+            _ if request.extensions().get() == Some(&Priority::FIRST) => LaneKind::First,
             _ if is_plain(request) => LaneKind::Plain,
             Some(_) => LaneKind::Pooled,
             None => LaneKind::Other,

@@ -40,7 +40,7 @@ pub(super) enum LaneKind {
     /// Most of these find a session with its tunnel open.
     Pooled,
     /// Requests in the other lanes wait for these.
-    SetUp,
+    First,
     Other,
 }
 
@@ -100,7 +100,7 @@ impl Window {
         // start more sessions than it will need.
         let (value, samples, least_setup) = match lane.kind {
             LaneKind::Pooled => (0.0, SAMPLES, LEAST_POOLED_SETUP),
-            LaneKind::Plain | LaneKind::SetUp | LaneKind::Other => (USUAL_SETUP, 1.0, 0.0),
+            LaneKind::Plain | LaneKind::First | LaneKind::Other => (USUAL_SETUP, 1.0, 0.0),
         };
         Self {
             pending: 0,

@@ -109,6 +109,11 @@ impl Inquiry {
 
     /// Ends an inquiry whose question has failed. Returns whether the page may be delivered.
     pub(crate) fn abandon(self) -> bool {
+        if self.doubted.needs_comparison
+            && let Some(tier) = self.doubted.exit.cheap_tier()
+        {
+            tier.postpone_comparison();
+        }
         let is_block = self.is_block();
         if !is_block {
             self.deliver(true);
@@ -136,8 +141,16 @@ impl Inquiry {
             ),
             Answer::OtherContent | Answer::NoContent => (Finding::Different, None),
         };
+        // Two of the dearest tier's exits can be shown the same notice.
+        let may_be_notice =
+            page.is_some_and(|page| page.outline.is_thin_beside(&self.doubted.outline));
         match finding {
             Finding::Unsure if self.questions + 1 < OPINIONS => self.ask(Question::SameUrl),
+            Finding::Unsure | Finding::Different
+                if may_be_notice && self.questions < MOST_OPINIONS =>
+            {
+                self.ask(Question::SameUrl)
+            }
             Finding::Same => {
                 self.agreeing += 1;
                 self.doubted
@@ -158,7 +171,11 @@ impl Inquiry {
                 return self.cure(Some(page));
             }
             Answer::OtherContent => return self.cure(None),
+            Answer::Page(_) | Answer::NoContent if self.turned_controls > 0 => return self.clear(),
             Answer::Page(_) | Answer::NoContent => {}
+        }
+        if self.turned_controls > 0 {
+            return self.ask_after_controls();
         }
         let needed = with_suspect(&self.doubted, |suspect| match suspect.has_cure() {
             true => MOST_OPINIONS,
@@ -178,7 +195,7 @@ impl Inquiry {
             Answer::Page(page) if self.is_same(page) => self.turned_controls += 1,
             Answer::Page(page) if page.likeness == Likeness::Distinct => {
                 (self.doubted.memory.lock()).add_control(&page.outline, &page.asked);
-                return self.clear();
+                return self.ask_after_controls();
             }
             _ => {}
         }
@@ -187,6 +204,15 @@ impl Inquiry {
         }
         self.accuse("every exit", Suspect::mark_as_wall);
         self.refuse(Step::Discard)
+    }
+
+    /// One control has kept its page. If another has not, that product has sold out, or this is a block
+    /// that most exits are shown.
+    fn ask_after_controls(&mut self) -> Step {
+        match self.turned_controls > 0 && self.agreeing < MOST_OPINIONS {
+            true => self.ask(Question::SameUrl),
+            false => self.clear(),
+        }
     }
 
     fn ask_control(&mut self) -> Step {

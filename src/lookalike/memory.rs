@@ -5,7 +5,7 @@ use std::{collections::VecDeque, sync::Arc, time::Duration};
 use http::Uri;
 use tokio::time::Instant;
 
-use super::{Asked, Outline, outline::Fingerprint};
+use super::{Asked, Outline, outline::Fingerprint, outline::THIN_TEXT};
 use crate::{gateway::recent::Key, util::url::write_redacted};
 
 /// The bounds on the lists.
@@ -18,8 +18,6 @@ const DELIVERED: usize = 4;
 const LOGGED_LENGTH: usize = 120;
 const CONTROL_LENGTH: usize = 512;
 
-/// A page with more characters of text than this is not thin.
-const THIN_TEXT: usize = 1500;
 /// A fingerprint is a block once this many URLs have had a page of their own from another exit. One
 /// could have changed between the two requests.
 const CURES: usize = 2;

@@ -14,6 +14,9 @@ use crate::util::{
     text::visible_characters,
 };
 
+/// A page with more characters of text than this is not thin.
+pub(super) const THIN_TEXT: usize = 1500;
+
 /// Words with digits are hashed into this many buckets, by their position.
 const BUCKETS: usize = 32;
 /// A notice can have a case number, a time and an address.
@@ -44,6 +47,26 @@ pub(crate) struct Outline {
 }
 
 impl Outline {
+    /// Whether it has little text, and less than half of the other's.
+    pub(super) fn is_thin_beside(&self, other: &Self) -> bool {
+        self.characters <= THIN_TEXT && 2 * self.characters < other.characters
+    }
+
+    /// The outline of a JSON document, whose words are its names and values.
+    pub(crate) fn of_json(document: &[u8], uri: &Uri) -> Self {
+        let as_space = |byte: &u8| {
+            if byte.is_ascii_punctuation() {
+                b' '
+            } else {
+                *byte
+            }
+        };
+        Self::of(
+            &document.iter().map(as_space).collect::<Vec<_>>(),
+            uri,
+            true,
+        )
+    }
     /// Words that quote `uri`, the page's own, are left out. The vocabulary stays empty unless it is
     /// asked for.
     pub(crate) fn of(page: &[u8], uri: &Uri, with_vocabulary: bool) -> Self {

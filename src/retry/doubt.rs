@@ -6,11 +6,16 @@ use std::{
 };
 
 use http::Response;
+use http_body::Body;
 
-use super::progress::Progress;
+use super::{
+    policy::Failure,
+    progress::Progress,
+    refused::{Hook, RefusedBody},
+};
 use crate::{
-    Verdict,
-    lookalike::{Answer, Inquiry, Sighting, Step},
+    Attempt, Class, Error, Verdict,
+    lookalike::{Answer, Inquiry, RULE, Sighting, Step},
 };
 
 pub(super) struct Doubt<B>(Option<Box<Held<B>>>);
@@ -18,6 +23,7 @@ pub(super) struct Doubt<B>(Option<Box<Held<B>>>);
 struct Held<B> {
     /// Its body is in memory, so it has no slot or connection.
     response: Response<B>,
+    attempt: Attempt,
     inquiry: Inquiry,
     latest_answer: Option<Response<B>>,
 }
@@ -33,11 +39,12 @@ impl<B> Default for Doubt<B> {
     }
 }
 
-impl<B> Doubt<B> {
+impl<B: Body> Doubt<B> {
     /// Returns the response if nothing is in doubt. Otherwise, [`poll`](Self::poll) says what follows.
     pub(super) fn take_answer(
         &mut self,
         mut response: Response<B>,
+        attempt: &Attempt,
         progress: &mut Progress,
     ) -> Option<Response<B>> {
         let sighting = response.extensions_mut().remove::<Arc<Sighting>>();
@@ -64,13 +71,19 @@ impl<B> Doubt<B> {
         progress.was_doubted = true;
         self.0 = Some(Box::new(Held {
             response,
+            attempt: attempt.clone(),
             inquiry,
             latest_answer: None,
         }));
         None
     }
 
-    pub(super) fn poll(&mut self, progress: &mut Progress, cx: &mut Context<'_>) -> Poll<Next<B>> {
+    pub(super) fn poll(
+        &mut self,
+        progress: &mut Progress,
+        hook: Option<&Hook>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Next<B>> {
         let Some(held) = &mut self.0 else {
             return Poll::Ready(Next::Send);
         };
@@ -87,7 +100,9 @@ impl<B> Doubt<B> {
             Step::Replace => latest_answer,
             Step::Discard => None,
         };
-        self.0 = None;
+        if let Some((refused, hook)) = self.0.take().zip(hook) {
+            hook.call(progress, &refused.into_failure(cx));
+        }
         Poll::Ready(response.map_or(Next::Send, Next::Return))
     }
 
@@ -97,6 +112,24 @@ impl<B> Doubt<B> {
             response, inquiry, ..
         } = *self.0.take()?;
         inquiry.abandon().then(|| marked(response, true))
+    }
+}
+
+impl<B: Body> Held<B> {
+    fn into_failure(self, cx: &mut Context<'_>) -> Failure {
+        let (mut head, body) = self.response.into_parts();
+        let verdict = head.extensions.remove::<Verdict>();
+        let mut verdict = verdict.unwrap_or_else(|| Verdict::of_head(head.status, &head.headers));
+        verdict.reclass(Class::Identity, RULE, &head.headers);
+        let mut error = Error::judged(verdict).with_headers(head.headers);
+        if let Poll::Ready(body) = RefusedBody::new(body).poll(cx) {
+            error.set_body(body);
+        }
+        Failure {
+            error,
+            attempt: self.attempt,
+            has_copy: true,
+        }
     }
 }
 

@@ -151,7 +151,7 @@ where
                         || (progress.question.is_some() && verdict.class == Class::Terminal);
                     let result = match result {
                         Ok(response) if is_answer => {
-                            match this.doubt.take_answer(response, progress) {
+                            match this.doubt.take_answer(response, attempt, progress) {
                                 Some(response) => return Poll::Ready(Ok(response)),
                                 None => {
                                     this.state.set(State::Doubting);
@@ -183,7 +183,8 @@ where
                     }
                 }
                 StateProj::Doubting => {
-                    let Poll::Ready(next) = this.doubt.poll(required(this.progress.as_mut())?, cx)
+                    let progress = required(this.progress.as_mut())?;
+                    let Poll::Ready(next) = this.doubt.poll(progress, this.hook.as_ref(), cx)
                     else {
                         return poll_deadline(this.progress, None, this.deadline, cx).map(Err);
                     };

@@ -5,7 +5,10 @@ use std::{
     time::Duration,
 };
 
-use http::{Request, Response, Uri};
+use http::{
+    Request, Response, Uri,
+    header::{IF_MODIFIED_SINCE, IF_NONE_MATCH},
+};
 use tokio::time::Instant;
 
 use super::{budgets::Budgets, settings::RetryValues};
@@ -85,10 +88,10 @@ impl Progress {
         let applied = extensions.get().is_some_and(Applied::is_set);
         let chain = Chain::of(request);
         let first_hop = chain.and_then(|chain| chain.arrive(began));
-        let can_restart = |chain: &Chain| chain.can_restart() && chain.hop().is_redirected;
+        let can_restart = |chain: &Chain| chain.can_restart() && chain.hop().is_redirected();
 
         let allowed = Some(settings.deadline).filter(|allowed| *allowed != Duration::MAX);
-        let own_deadline = allowed.map(|allowed| later(first_hop.unwrap_or(began), allowed));
+        let own_deadline = allowed.map(|allowed| later(chain.map_or(began, Chain::began), allowed));
         let callers_deadline = extensions.get().map(Deadline::enforce);
         let deadline = own_deadline.into_iter().chain(callers_deadline).min();
         Ok(Self {
@@ -176,6 +179,11 @@ impl Progress {
             retirement,
             bill: Some(self.bill.clone()),
         };
+        if self.question.is_some() {
+            // A 304 would have no page to compare.
+            request.headers_mut().remove(IF_NONE_MATCH);
+            request.headers_mut().remove(IF_MODIFIED_SINCE);
+        }
         if let Some(Question::Control(uri)) = &self.question {
             request.uri_mut().clone_from(uri);
         }

@@ -10,7 +10,10 @@ use std::{
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use bytes::{BufMut, Bytes, BytesMut};
-use http::{HeaderMap, HeaderValue, Uri};
+use http::{
+    HeaderMap, HeaderValue, Uri,
+    header::{CONTENT_LOCATION, LOCATION, REFRESH},
+};
 use http_body::Body;
 use percent_encoding::percent_decode;
 use tokio::time::Instant;
@@ -24,7 +27,7 @@ use crate::{
         opaque_debug,
         secret::is_credential,
         time::Timer,
-        url::{REDACTED, redact_urls},
+        url::{REDACTED, redact_urls, write_redacted},
     },
 };
 
@@ -99,6 +102,10 @@ impl Refused<'_> {
                     shown.split(';').next().unwrap_or_default(),
                 ));
                 shown = REDACTED.into();
+            } else if [LOCATION, CONTENT_LOCATION, REFRESH].contains(name) {
+                let mut url = String::new();
+                write_redacted(&mut url, &shown, |_| false).ok();
+                shown = url.into();
             }
             // Writing to a `Vec` cannot fail.
             writeln!(head, "{name}: {shown}").ok();
@@ -130,7 +137,11 @@ fn secret_values(text: &[u8]) -> impl Iterator<Item = &[u8]> {
             .rposition(|byte| *byte != b'=')
             .map_or(0, |at| at + 1);
         let pair = &pair[..unpadded];
-        pair.splitn(2, |byte| *byte == b'=').last().unwrap_or(pair)
+        let value = pair.splitn(2, |byte| *byte == b'=').last().unwrap_or(pair);
+        let unquoted = value
+            .strip_prefix(b"\"")
+            .and_then(|it| it.strip_suffix(b"\""));
+        unquoted.unwrap_or(value)
     })
 }
 

@@ -12,7 +12,8 @@ use http::{
 };
 use http_body::Body;
 use tower_egress::{
-    BoxError, Class, Error, ErrorKind, Lease, Party, Reason, Rules, Verdict, auth::Preview,
+    BoxError, Class, Error, ErrorKind, Lease, Party, Priority, Reason, Rules, Verdict,
+    auth::{CrossOrigin, Preview},
 };
 use tower_service::Service;
 use url::Url;
@@ -35,7 +36,7 @@ pub(super) enum Fetched {
 
 enum Answer {
     Final(Fetched),
-    /// It seems to have no file. This many exits say so.
+    /// It seems to have no file. This counts as so many answers.
     Doubtful(usize),
     Redirect(Url),
 }
@@ -73,37 +74,54 @@ async fn read_start(body: impl Body<Error: Into<BoxError>>) -> Result<Vec<u8>, E
     Ok(start)
 }
 
+pub(super) fn parse(uri: &Uri) -> Result<Url, Error> {
+    Url::parse(&uri.to_string()).map_err(bad_url)
+}
+
+fn bad_url(why: impl std::fmt::Display) -> Error {
+    Error::refused(ErrorKind::Terminal, format!("bad URL: {why}"))
+}
+
 /// Fails only with an error that is not the site's, such as a refused account.
 pub(super) async fn file(
     mut fetch: Fetcher,
     page: &Uri,
     preview: &Preview,
 ) -> Result<Fetched, Error> {
-    let bad_url =
-        |why: url::ParseError| Error::refused(ErrorKind::Terminal, format!("bad URL: {why}"));
-    let first = Url::parse(&page.to_string()).and_then(|url| url.join(file::PATH));
-    let mut url = first.map_err(bad_url)?;
+    let first = parse(page)?.join(file::PATH).map_err(bad_url)?;
+    let mut url = first.clone();
     let mut redirects = 0;
     let mut agreeing = 0;
-    // RFC 9309 lets a file behind too many redirects count as none.
-    while redirects <= MAX_REDIRECTS && agreeing < AGREEING_ANSWERS {
-        let answer = match fetch(request(&url, preview)?).await {
+    while agreeing < AGREEING_ANSWERS {
+        let mut request = request(&url, preview)?;
+        if url.origin() != first.origin() {
+            request.extensions_mut().insert(CrossOrigin);
+        }
+        let answer = match fetch(request).await {
             Ok(response) => judge_response(&url, &response),
             Err(error) => judge_error(error)?,
         };
-        match answer {
+        let weight = match answer {
             Answer::Final(fetched) => return Ok(fetched),
-            Answer::Doubtful(exits) => agreeing += exits,
-            Answer::Redirect(to) => {
+            Answer::Redirect(to) if redirects < MAX_REDIRECTS => {
                 redirects += 1;
                 url = to;
+                continue;
             }
-        }
+            // RFC 9309 lets a file behind too many redirects count as none.
+            Answer::Redirect(_) => 1,
+            Answer::Doubtful(weight) => weight,
+        };
+        // The redirect itself may have been one exit's block.
+        agreeing += weight;
+        redirects = 0;
+        url = first.clone();
     }
     Ok(Fetched::File(File::default()))
 }
 
-/// It has the page's name and country, and none of its credentials, session or rules.
+/// It has the page's name and country, and none of its own headers, session or rules. Others wait for it, so
+/// it goes first.
 fn request(url: &Url, preview: &Preview) -> Result<Request<()>, Error> {
     let mut lease = Lease::rotating();
     if let Some(country) = preview.lease.get_country() {
@@ -113,11 +131,13 @@ fn request(url: &Url, preview: &Preview) -> Result<Request<()>, Error> {
         .lookalikes(false)
         .body_limit(MAX_LENGTH)
         .max_response(u64::MAX);
-    let mut request = Request::get(url.as_str()).extension(lease).extension(rules);
+    let mut request = Request::get(url.as_str())
+        .extension(lease)
+        .extension(rules)
+        .extension(Priority::FIRST);
     if let Some(agent) = preview.headers.get(USER_AGENT) {
         request = request.header(USER_AGENT, agent);
     }
-    let bad_url = |why| Error::refused(ErrorKind::Terminal, format!("bad URL: {why}"));
     request.body(()).map_err(bad_url)
 }
 
@@ -130,7 +150,7 @@ fn judge_response(url: &Url, response: &Response<Vec<u8>>) -> Answer {
     }
     if status.is_success() {
         let file = File::parse(response.body());
-        return match file.is_empty() && response.body().trim_ascii_start().starts_with(b"<") {
+        return match file.is_empty() && !response.body().trim_ascii().is_empty() {
             true => Answer::Doubtful(1),
             false => Answer::Final(Fetched::File(file)),
         };
@@ -178,7 +198,8 @@ fn judge_refusal(verdict: &Verdict, exits: usize) -> Answer {
 
 fn judge_status(status: StatusCode, exits: usize) -> Answer {
     match status.as_u16() {
-        404 | 410 => Answer::Final(Fetched::File(File::default())),
+        // Few blocks have these, so two are enough.
+        404 | 410 => Answer::Doubtful(2 * exits),
         status @ (408 | 429 | 500..) => {
             Answer::Final(Fetched::Unavailable(format!("the site answered {status}")))
         }

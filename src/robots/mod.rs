@@ -20,8 +20,8 @@
 //! | the site's answer | its requests |
 //! | --- | --- |
 //! | a file | follow the group for the product token of their `User-Agent`, or else the one for `*` |
-//! | 404 or 410 | are all allowed |
-//! | another 4xx, or an HTML page | are all allowed, once three answers agree |
+//! | an empty file, or 404 or 410 twice | are all allowed |
+//! | another 4xx, or a page with no rules | are all allowed, once three answers agree |
 //! | 429, 5xx, a challenge or no answer | fail with `RouteUnavailable` for a minute, unless an older file is known |
 //!
 //! A file is kept for 12 hours, and read up to 500 KiB. All files together take at most 64 MiB.
@@ -46,6 +46,7 @@ use tower_egress::{
 };
 use tower_layer::Layer;
 use tower_service::Service;
+use url::Position;
 
 use self::{fetch::Fetcher, origins::Origins};
 
@@ -125,7 +126,9 @@ impl RobotsLayer {
             .await?;
 
         let file = origin.file()?;
-        if !file.allows(&token, uri.path_and_query().map_or("/", |it| it.as_str())) {
+        // The site resolves dot segments, so they are resolved here too.
+        let url = fetch::parse(&uri)?;
+        if !file.allows(&token, &url[Position::BeforePath..Position::AfterQuery]) {
             let why = format!("robots.txt disallows {} for {token}", uri.path());
             return Err(Error::refused(ErrorKind::Disallowed, why));
         }

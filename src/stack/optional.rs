@@ -46,11 +46,19 @@ impl OptionalLayers {
         not(any(feature = "cache", feature = "robots")),
         allow(unused_variables)
     )]
-    pub(super) fn layer<S>(&self, inner: S, auth: &GatewayAuthLayer) -> Optional<S> {
+    pub(super) fn layer<S>(
+        &self,
+        inner: S,
+        auth: &GatewayAuthLayer,
+        classify: &crate::ClassifyLayer,
+    ) -> Optional<S> {
         #[cfg(feature = "robots")]
         let inner = tower_layer::Layer::layer(&self.robots().previewer(auth.previewer()), inner);
         #[cfg(feature = "cache")]
-        let inner = tower_layer::Layer::layer(&self.cache().previewer(auth.previewer()), inner);
+        let inner = {
+            let cache = self.cache().previewer(auth.previewer());
+            tower_layer::Layer::layer(&cache.checked_by(classify.clone()), inner)
+        };
         inner
     }
 

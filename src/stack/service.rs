@@ -56,7 +56,7 @@ impl<C: Clone> EgressLayer<C> {
             .clone()
             .copy_body_with(self.copy.clone())
             .layer(inner);
-        parts.optional.layer(inner, &parts.auth)
+        parts.optional.layer(inner, &parts.auth, &parts.classify)
     }
 
     fn requests<S>(&self, inner: S) -> Requests<S, C> {

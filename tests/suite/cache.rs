@@ -283,3 +283,75 @@ async fn a_cache_of_format_version_1_opens_whole() {
     );
     assert!(layer.snapshot().hosts()[0].total().saved_cost().unwrap() > 0.0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_stored_page_must_pass_todays_rules() {
+    let store = Store::memory(LARGE);
+    let site = Mock::script([Reply::ok("Access denied")]);
+    fetch(&replaying(&store).layer(site.clone()), get(URL))
+        .await
+        .unwrap();
+    let stricter = stack(
+        &store,
+        "[defaults]\nmax_age = \"never\"\nrequire = \"<article\"",
+    )
+    .layer(site.clone());
+    for _ in 0..2 {
+        assert_eq!(fetch(&stricter, get(URL)).await.unwrap().body(), PAGE);
+    }
+    assert_eq!(site.count(), 2);
+
+    let mut request = get(URL);
+    request
+        .extensions_mut()
+        .insert(Rules::new().require("price"));
+    fetch(&stricter, request).await.unwrap_err();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_redirect_that_the_site_has_reversed_is_no_loop() {
+    let moved = |to| Reply::status(301).header("location", to);
+    let site = Mock::new(move |hit| match (hit.number < 2, &*hit.path) {
+        (true, "/") => moved("/new"),
+        (false, "/new") => moved("/"),
+        _ => Reply::page(),
+    });
+    let client = stack(&Store::memory(LARGE), "").layer(site);
+    for _ in 0..3 {
+        assert_eq!(fetch(&client, get(URL)).await.unwrap().body(), PAGE);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_page_is_not_shared_between_exits_with_headers_of_their_own() {
+    let site = Mock::new(|hit| Reply::ok(hit.exit()).after(1.0));
+    let auth = GatewayAuthLayer::new(gateway()).identity_headers(|_, _| http::HeaderMap::new());
+    let layer = EgressLayer::with_auth(auth).cache(CacheLayer::new(Store::memory(LARGE)));
+    let client = layer.layer(site);
+    let pages =
+        join_all(["ada", "bob"].map(|name| fetch(&client, leased(URL, Lease::sticky(name))))).await;
+    assert_ne!(
+        pages[0].as_ref().unwrap().body(),
+        pages[1].as_ref().unwrap().body()
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_for_an_identical_request_counts_towards_the_deadline() {
+    let client = stack(&Store::memory(LARGE), "[defaults]\ndeadline = \"5s\"")
+        .layer(Mock::always(Reply::stalled()));
+    let start = Instant::now();
+    let results = join_all([fetch(&client, get(URL)), fetch(&client, get(URL))]).await;
+    assert!(results.iter().all(Result::is_err));
+    assert_within(since(start), 5.0, 5.1);
+}
+
+#[tokio::test]
+async fn only_its_owner_can_read_the_file() {
+    use std::os::unix::fs::PermissionsExt;
+
+    let folder = tempfile::tempdir().unwrap();
+    let _store = Store::disk(&folder, LARGE).await.unwrap();
+    let file = fs::metadata(folder.path().join("pages-v1.sqlite")).unwrap();
+    assert_eq!(file.permissions().mode() & 0o777, 0o600);
+}

@@ -90,8 +90,8 @@ async fn nginx_and_apache_confirm_compressed_pages() {
                 );
             }
         }
-        // Four have changed, and three are audits.
-        assert_eq!(revalidated, 40 - 4 - 3);
+        // Four have changed, three are the first audits, and up to two more are drawn.
+        assert_within(revalidated as f64, 31.0, 33.0);
     }
 }
 

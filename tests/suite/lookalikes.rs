@@ -226,3 +226,42 @@ async fn with_no_other_exit_to_ask_a_page_is_only_marked() {
     }
     assert_eq!(site.count(), 6);
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_hook_sees_every_notice() {
+    let seen = std::sync::Arc::new(parking_lot::Mutex::new(0));
+    let counter = seen.clone();
+    let retry = IdentityRetryLayer::new().on_refused(move |page| {
+        assert!(page.verdict().rule() == "lookalike" && !page.body().is_empty());
+        *counter.lock() += 1;
+    });
+    let site = Mock::new(|hit| match hit.number {
+        20 | 30 | 40 => html(notice(hit)),
+        _ => html(article(&hit.path)),
+    });
+    let client = stack("").retry(retry).layer(site);
+    for n in 0..50 {
+        fetch(&client, get(&format!("{URL}{n}"))).await.unwrap();
+    }
+    assert_eq!(*seen.lock(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_question_is_never_conditional() {
+    let site = Mock::new(|hit| match hit.number {
+        20 => html(notice(hit)),
+        21.. if hit.headers.contains_key("if-none-match") => Reply::status(304),
+        _ => html(article(&hit.path)),
+    });
+    let client = stack("").layer(site);
+    for n in 0..=20 {
+        let mut request = get(&format!("{URL}{n}"));
+        request
+            .headers_mut()
+            .insert("if-none-match", "\"1\"".parse().unwrap());
+        assert_eq!(
+            *fetch(&client, request).await.unwrap().body(),
+            article(&format!("/{n}"))
+        );
+    }
+}

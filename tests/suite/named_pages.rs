@@ -235,3 +235,27 @@ async fn crawl_saves_a_few_refused_pages_without_their_secrets() {
         assert!(!text.contains("secret"), "{text}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_sample_has_no_proxy_login_relative_token_or_quoted_cookie() {
+    let saved = std::sync::Arc::new(parking_lot::Mutex::new(Vec::new()));
+    let log = saved.clone();
+    let retry = IdentityRetryLayer::new().on_refused(move |it| log.lock().extend(it.redacted()));
+    let login = "Y3VzdG9tZXItYWNtZTpsb25nLXBhc3N3b3Jk";
+    let page = format!("Denied: Basic {login} long-password cookie-secret");
+    let reply = Reply::status(403).header("location", "/check?token=token-secret");
+    let gateway = Gateway::new("http://127.0.0.1:1", "acme", "long-password").unwrap();
+    let client = EgressLayer::new(gateway)
+        .retry(retry)
+        .layer(Mock::always(reply.chunk(page)));
+    let mut request = get("http://shop.test/");
+    request
+        .headers_mut()
+        .insert("cookie", "id=\"cookie-secret\"".parse().unwrap());
+    fetch(&client, request).await.unwrap_err();
+    let saved = String::from_utf8(saved.lock().clone()).unwrap();
+    assert!(saved.contains("Denied"));
+    for secret in [login, "long-password", "cookie-secret", "token-secret"] {
+        assert!(!saved.contains(secret), "{saved}");
+    }
+}

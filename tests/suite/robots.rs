@@ -83,6 +83,9 @@ async fn one_exits_answer_is_never_read_as_no_rules() {
         Reply::status(401),
         Reply::challenge(),
         Reply::ok("<html>Go away"),
+        Reply::ok("Access denied"),
+        Reply::status(404),
+        Reply::status(302).header("location", "/captcha"),
         moved,
     ] {
         let client = layer().layer(site(vec![first, Reply::ok(RULES)]));
@@ -191,4 +194,51 @@ async fn it_works_alone_around_a_hyper_client() {
         .await
         .unwrap_err();
     assert_eq!((error.kind(), site.count()), (ErrorKind::Disallowed, 2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_file_on_another_origin_gets_no_credential() {
+    let moved = Reply::status(301).header("location", "https://cdn.test/elsewhere.txt");
+    let site = site(vec![moved]);
+    let toml = "[defaults]\nrobots = true\nheaders = { x-api-key = \"secret\" }";
+    let layer = EgressLayer::new(gateway()).config(&Config::from_toml(toml).unwrap());
+    outcome(&layer.layer(site.clone()), "").await;
+    let has_key = |hit: &Hit| hit.headers.contains_key("x-api-key");
+    assert_eq!(
+        site.hits().iter().map(has_key).collect::<Vec<_>>(),
+        [true, false]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_path_is_matched_as_the_site_resolves_it() {
+    let client = layer().layer(site(vec![Reply::ok(
+        "User-agent: *\nDisallow: /?\nDisallow: /private",
+    )]));
+    for url in ["https://shop.test?x=1", "https://shop.test/a/../private"] {
+        let error = fetch(&client, get(url)).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Disallowed, "{url}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_file_that_expires_behind_a_backlog_holds_up_no_login() {
+    let site = Mock::new(|hit| match &*hit.path {
+        "/robots.txt" => Reply::ok("User-agent: *\nDisallow: /private"),
+        _ => Reply::page().after(20.0),
+    });
+    let settings = Site::new()
+        .robots(true)
+        .lease(Lease::pooled("p").max_uses(3))
+        .limit(Limit::new().concurrency(1))
+        .set_up(|client: EgressClient| async move {
+            client.get(format!("{URL}login")).await?;
+            Ok(())
+        });
+    let layer = EgressLayer::new(gateway()).defaults(settings);
+    let client = EgressClient::from_service(layer.layer(site.clone()));
+    let pages = join_all((0..2000).map(|n| tokio::spawn(client.get(format!("{URL}{n}")))));
+    let pages = timeout(secs(200_000.0), pages).await.unwrap();
+    assert!(pages.into_iter().all(|page| page.unwrap().is_ok()));
+    assert!(fetches(&site) > 1);
 }

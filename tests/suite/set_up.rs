@@ -224,3 +224,27 @@ async fn a_crawl_of_dokuwiki_stays_logged_in() {
     }
     assert_within(logins.load(Relaxed) as f64, 6.0, 14.0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn public_pages_do_not_keep_a_wrong_password_going() {
+    let (site, _) = shop(|hit| {
+        hit.path
+            .ends_with(['0', '2', '4', '6', '8'])
+            .then(Reply::page)
+    });
+    let client = client(member("wrong", false).lease(Lease::sticky("s")), &site);
+    for n in 0..200 {
+        client.text(format!("{URL}{n}")).await.ok();
+    }
+    assert!(login_count(&site) <= 12, "{}", login_count(&site));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_step_that_is_cancelled_counts_as_a_failure() {
+    let (site, _) = shop(|hit| (hit.path == "/login").then(Reply::stalled));
+    let client = client(member("wrong", true).lease(Lease::sticky("s")), &site);
+    for _ in 0..30 {
+        timeout(secs(1.0), client.text(URL)).await.ok();
+    }
+    assert_eq!(login_count(&site), 4);
+}

@@ -302,3 +302,120 @@ fn a_mistake_in_the_file_is_pointed_at() {
         assert!(error.contains(expected), "{error}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_notice_on_the_dearest_tier_does_not_replace_a_cheap_page() {
+    let site = Mock::new(|hit| match hit.number {
+        1..=3 => html("Access denied".to_owned()),
+        _ => html(article(&hit.path)),
+    });
+    crawl(&stack(""), &site, 1).await;
+    assert_eq!(counts(&site), (1, 4));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_decoy_is_found_in_json_and_with_lookalikes_off() {
+    for (toml, kind) in [
+        ("", "application/json"),
+        ("[defaults]\nlookalikes = false", "text/html"),
+    ] {
+        let text = |seed| format!("{{\"text\":\"{}\"}}", words(seed, 40));
+        let site =
+            Mock::new(move |hit| Reply::ok(text(is_cheap(hit))).header("content-type", kind));
+        let page = fetch(&stack(toml).layer(site), get(URL)).await.unwrap();
+        assert_eq!(*page.body(), text(false), "{kind}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cheap_tier_works_while_the_dearest_cannot_be_compared() {
+    let site = Mock::new(|hit| match is_cheap(hit) {
+        true => html(article(&hit.path)).after(0.1),
+        false => Reply::status(403),
+    });
+    crawl(&stack(""), &site, 100).await;
+    assert_eq!(counts(&site), (100, 4));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_write_is_not_repeated_to_compare_its_page() {
+    let site = open_site();
+    let mut request = get(URL);
+    *request.method_mut() = http::Method::DELETE;
+    fetch(&stack("").layer(site.clone()), request)
+        .await
+        .unwrap();
+    assert_eq!(site.count(), 1);
+}
+
+fn via(tier: &str) -> Site {
+    Site::new().profile(Profile::new().via(tier))
+}
+
+/// `/` sets a cookie for the domain, and redirects to another of its hosts.
+fn two_hosts() -> Mock {
+    Mock::new(|hit| match &*hit.path {
+        "/" => Reply::status(302)
+            .header("location", "https://m.shop.test/page")
+            .header("set-cookie", format!("id={}; Domain=shop.test", hit.exit())),
+        path => html(article(path)),
+    })
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_redirects_cookie_keeps_its_exit_across_hosts_with_other_tiers() {
+    for (host, settings) in [
+        ("*.test", Site::new().lease(Lease::pooled("p"))),
+        ("shop.test", via("dc")),
+        ("m.shop.test", via("dc")),
+        ("m.shop.test", via("gateway")),
+    ] {
+        let site = two_hosts();
+        let client = stack("").host(host, settings).layer(site.clone());
+        for path in ["warm", ""] {
+            fetch(&client, get(&format!("{URL}{path}")))
+                .await
+                .expect(host);
+        }
+        let last = site.hits().pop().unwrap();
+        assert_eq!(last.headers["cookie"], format!("id={}", last.exit()));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_flow_keeps_its_first_steps_tier() {
+    let site = open_site();
+    let client = &stack("").host("shop.test", via("dc")).layer(site.clone());
+    let steps = |lease: Lease| async move {
+        fetch(client, leased(URL, lease.clone())).await?;
+        fetch(client, leased("https://m.shop.test/", lease)).await
+    };
+    flow(Lease::pooled("p"), steps).await.unwrap();
+    assert_eq!(counts(&site), (2, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tier_that_runs_out_of_exits_moves_no_host_up() {
+    let site = Mock::new(|hit| match is_cheap(hit) && hit.path == "/late" {
+        true => Reply::status(502).header("proxy-status", "dc; error=destination_unavailable"),
+        false => Reply::page(),
+    });
+    let client = stack("[defaults]\nrequire = \"<article\"").layer(site.clone());
+    for path in ["early", "late"] {
+        let send = |n| fetch(&client, get(&format!("http://h{n}.test/{path}")));
+        join_all((0..200).map(send)).await;
+    }
+    assert!(counts(&site).1 <= 25, "{:?}", counts(&site));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_with_one_proxy_gets_no_other_tiers_login() {
+    let site = open_site();
+    let auth = GatewayAuthLayer::new(gateway())
+        .tier("dc", datacenter())
+        .absolute_form(true);
+    let error = fetch(&auth.layer(site.clone()), get("http://shop.test/"))
+        .await
+        .unwrap_err();
+    assert_eq!((error.kind(), site.count()), (ErrorKind::Config, 0));
+}

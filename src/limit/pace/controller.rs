@@ -381,11 +381,15 @@ mod tests {
 
         /// Fields may have been added since.
         fn assert_has_all(now: &Value, stored: &Value) {
-            let Value::Object(fields) = stored else {
-                return assert_eq!(now, stored);
-            };
-            for (name, field) in fields {
-                assert_has_all(&now[name], field);
+            match stored {
+                Value::Object(fields) => fields
+                    .iter()
+                    .for_each(|(name, it)| assert_has_all(&now[name], it)),
+                Value::Array(items) => {
+                    assert_eq!(now.as_array().map(Vec::len), Some(items.len()));
+                    (0..items.len()).for_each(|index| assert_has_all(&now[index], &items[index]));
+                }
+                _ => assert_eq!(now, stored),
             }
         }
 

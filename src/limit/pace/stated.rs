@@ -36,10 +36,10 @@ pub(super) struct Stated {
     noise: f64,
     /// The one step that a lone refusal with a wait may cause has been taken.
     lone_step_taken: bool,
-    /// Refusals since the last answer, and whether they are evidence: one was of a first attempt, or
-    /// that answer showed that retries pass.
+    /// Refusals since the last answer, and whether one was of a first attempt.
     run: u32,
     run_has_first_attempt: bool,
+    has_retry_passed: bool,
     /// When the latest pause ends.
     paused_until: f64,
 }
@@ -48,7 +48,8 @@ impl Stated {
     /// Counts an answer to a request that is not stale.
     pub(super) fn answer(&mut self, seen: &Observation, search: &RateSearch) {
         self.run = 0;
-        self.run_has_first_attempt = seen.retries > 0;
+        self.run_has_first_attempt = false;
+        self.has_retry_passed |= seen.retries > 0;
         self.strikes = (self.strikes - FORGIVEN - FORGIVEN_NOISE * self.noise).max(0.0);
         self.learn_noise(search, 0.0);
     }
@@ -64,7 +65,8 @@ impl Stated {
     ) -> bool {
         self.run = self.run.saturating_add(1);
         self.run_has_first_attempt |= seen.retries == 0;
-        let is_evidence = self.run_has_first_attempt || self.run >= RETRIES_IN_A_ROW;
+        let is_evidence =
+            self.run_has_first_attempt || self.has_retry_passed || self.run >= RETRIES_IN_A_ROW;
         let stepped = is_evidence && self.step_if_due(seen, wait, search, traffic);
 
         let pause_ends = seen.now + wait;
@@ -90,11 +92,11 @@ impl Stated {
 
         let Some(pace) = search.pace() else {
             // If the pace was lifted since the last refusal, this may be another stray.
-            if !is_first && self.strike(wait) {
+            if !is_first && self.strike(seen, wait) {
                 return false;
             }
             let mut measure = search.measure(seen.ticket, Signal::Rate, 0.0, wait, traffic);
-            if is_first && traffic.is_idle() && self.strike(wait) {
+            if is_first && traffic.is_idle() && self.strike(seen, wait) {
                 measure.confidence = Confidence::Provisional;
             }
             search.first_step(measure, seen.ticket, wait, seen.now);
@@ -102,7 +104,7 @@ impl Stated {
         };
 
         self.learn_noise(search, 1.0);
-        let is_lone = self.strike(wait);
+        let is_lone = self.strike(seen, wait);
         let may_step_alone = if was_quiet {
             traffic.uses(pace)
         } else {
@@ -118,10 +120,10 @@ impl Stated {
         true
     }
 
-    /// Returns whether the refusal may still be a stray one.
-    fn strike(&mut self, wait: f64) -> bool {
+    /// Returns whether the refusal may still be a stray one. Strays seldom hit one request three times.
+    fn strike(&mut self, seen: &Observation, wait: f64) -> bool {
         self.strikes = (self.strikes + wait.max(1.0)).min(STRIKES + 1.0);
-        self.strikes <= STRIKES
+        self.strikes <= STRIKES && seen.retries < 2
     }
 
     /// A refusal at a pace that should be safe is not the pace's fault.

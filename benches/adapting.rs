@@ -16,7 +16,7 @@ const SHOWN_TIME: f64 = 1.25;
 
 fn main() {
     let setting = |name, default| std::env::var(name).map_or(default, |it| it.parse().unwrap());
-    let first: u64 = setting("PACE_SEED", 1000);
+    let first: u64 = setting("PACE_SEED", 2000);
     let mut pages = Vec::new();
     let mut times = Vec::new();
     for seed in first..first + setting("PACE_SITES", 200) {

@@ -11,6 +11,9 @@ use super::{
 };
 use crate::{RouteState, store::replica::Machine};
 
+/// A degraded route is healthy again this far above the bar, so that one near it logs few changes.
+const RECOVERY_MARGIN: f64 = 0.1;
+
 /// Allows for rounding between seconds and instants.
 const ROUNDING: f64 = 1e-6;
 /// A limit is recognised within about this many seconds of its first refusals, even by a fleet.
@@ -267,10 +270,13 @@ impl Health {
         let share = f64::from(results - self.window.failures()) / f64::from(results.max(1));
         let is_under =
             |bar: f64, least: u32| results >= least.min(rules.health_window) && share < bar;
-        self.degraded = is_under(rules.degraded_below, rules.degraded_min_results);
+        let is_low = is_under(rules.degraded_below, rules.degraded_min_results);
+        let recovers_at = (rules.degraded_below + RECOVERY_MARGIN).min(1.0);
+        self.degraded =
+            is_low || (self.degraded && is_under(recovers_at, rules.degraded_min_results));
         let is_failing = self.streak >= rules.failures_in_a_row
             || is_under(rules.open_below, rules.open_min_results)
-            || (self.degraded && rules.open_when_degraded);
+            || (is_low && rules.open_when_degraded);
         self.failing_since = self.failing_since.or(failed_at).filter(|_| is_failing);
     }
 

@@ -86,9 +86,10 @@
 //! most one sticky session for each step, so that an exit which is really blocked is still replaced. On
 //! a site where many exits are blocked, a request that is blocked twice also gets a new one.
 //!
-//! Their retries count towards `max_attempts`. They are free of the budget, with two exceptions:
+//! Their retries count towards `max_attempts`. They are free of the budget, with these exceptions:
 //!
-//! - During a calibration, and on a noisy site that is under its limit, they need the budget.
+//! - On a host where no retry passes, all but a request's first need the budget.
+//! - So do they during a calibration, and on a noisy site that is under its limit.
 //! - At a pace under the first measurement, before any calibration, they draw on the budget but are
 //!   made even if it is spent. The cause may be noise, or a measurement that was too high.
 //!

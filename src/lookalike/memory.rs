@@ -64,7 +64,9 @@ pub(super) struct Suspect {
     fingerprint: Fingerprint,
     latest_url: Key,
     urls: u32,
-    /// If it has been cleared, the number of URLs at which it is checked again.
+    deliveries: u32,
+    /// If it has been cleared, the number of deliveries at which it is checked again. Pages that wait for
+    /// the check are not counted, so one wrong check lets few through.
     next_check: Option<u32>,
     /// The pages that other exits have given in its place, and that no other URL has had.
     cures: Vec<Fingerprint>,
@@ -113,7 +115,7 @@ impl Suspect {
     pub(super) fn clear(&mut self) {
         self.cures.clear();
         self.is_wall = false;
-        self.next_check = Some(self.urls.saturating_mul(2));
+        self.next_check = Some(self.deliveries.saturating_mul(2).saturating_add(1));
     }
 
     /// The first few URLs that were delivered with it.
@@ -171,6 +173,7 @@ impl Memory {
         push_bounded(&mut self.sizes, page.size, SIZES);
         let mut suspects = self.suspects.iter_mut();
         if let Some(suspect) = suspects.find(|it| it.fingerprint.matches(&fingerprint)) {
+            suspect.deliveries = suspect.deliveries.saturating_add(1);
             if suspect.delivered.len() < DELIVERED {
                 suspect.delivered.push(logged(&asked.uri));
             }
@@ -230,6 +233,7 @@ impl Memory {
                 fingerprint,
                 latest_url: earlier.as_ref().map_or(Key::of(&asked.uri), |it| it.url),
                 urls: 1,
+                deliveries: earlier.is_some().into(),
                 next_check: None,
                 cures: Vec::new(),
                 is_wall: false,
@@ -251,7 +255,7 @@ impl Memory {
     pub(super) fn is_worth_asking(&mut self, page: &Outline, asked: &Asked) -> bool {
         let left = BUDGET - self.spent;
         let suspect = self.suspect(page, asked);
-        let is_due = suspect.next_check.is_none_or(|at| suspect.urls >= at);
+        let is_due = suspect.next_check.is_none_or(|at| suspect.deliveries >= at);
         let kept = if suspect.urls >= MANY_URLS {
             0.0
         } else {

@@ -8,6 +8,8 @@ use super::noise::Tally;
 /// The counts are halved at this many results.
 const FIRST_ATTEMPTS: u32 = 600;
 const RETRIES: u32 = 100;
+/// Retries are futile once this many have been refused, and none has passed.
+const FUTILE_RETRIES: u32 = 40;
 
 /// The results for one kind of refusal.
 #[derive(Debug, Default)]
@@ -40,6 +42,10 @@ impl BrokenUrls {
             true => self.unconfirmed = self.unconfirmed.saturating_add(1),
             false => self.retries.count(false),
         }
+    }
+
+    pub(super) fn are_retries_futile(&self) -> bool {
+        self.retries.refusals >= FUTILE_RETRIES && self.retries.refusals == self.retries.results
     }
 
     /// The share, and how many results it is based on.

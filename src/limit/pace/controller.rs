@@ -238,6 +238,7 @@ impl Controller {
         };
         let finding = experiment.refusal(refusal, context);
         let noise = match finding {
+            _ if experiment.is_futile(seen, Signal::of(refusal)) => NoiseOdds::Likely,
             Finding::Pace if was_sent_since_step => experiment.noise_odds(&self.search),
             _ => NoiseOdds::Unlikely,
         };

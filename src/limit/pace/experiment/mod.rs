@@ -5,6 +5,8 @@
 //! comes at a pace that should be safe, the noise is calibrated. If that finds more noise than
 //! expected, the steps are undone.
 
+mod blame;
+
 use super::{
     alarm::LEAST_EXCESS,
     calibration::Calibration,
@@ -22,7 +24,6 @@ use super::{
 use crate::{
     attempt::Refusal,
     limit::gate::{Allowance, Ticket},
-    verdict::NoiseOdds,
 };
 
 /// How many refusals in a row count as a silence during a calibration, when the noise is unknown.
@@ -122,48 +123,6 @@ impl Experiment {
     /// Whether many requests are refused at any pace.
     pub(super) fn is_noisy(&self) -> bool {
         self.watches.iter().any(|watch| watch.noise.is_high())
-    }
-
-    /// How well noise explains a refusal, although the host is slowed. It is likely if the pace is
-    /// too low for any limit, or if a noisy site is under its limit or has none.
-    pub(super) fn noise_odds(&self, search: &RateSearch) -> NoiseOdds {
-        let has_no_limit = search.tolerance().is_none() && self.slots.is_none();
-        let was_restored = has_no_limit && self.is_noisy() && self.changed_at == self.calibrated_at;
-        let is_under_limit = self.is_noisy() && search.is_safe();
-        if self.silence.is_some() {
-            NoiseOdds::Unlikely
-        } else if self.calibration.is_some() || was_restored || is_under_limit {
-            NoiseOdds::Likely
-        } else if search.is_safe() && !self.has_calibrated() {
-            NoiseOdds::Even
-        } else {
-            NoiseOdds::Unlikely
-        }
-    }
-
-    /// Whether a refusal has since led to a step, or came during an alarm that will lead to one.
-    ///
-    /// An alarm waits for a measurement, and a fast site can refuse many requests meanwhile.
-    pub(super) fn suspects_limit(
-        &self,
-        signal: Signal,
-        ticket: Ticket,
-        search: &RateSearch,
-        traffic: &Traffic,
-    ) -> bool {
-        if let Some(cold) = &self.cold {
-            return cold.pace().is_some();
-        }
-        let is_slowed = self.is_slowed_for(signal) && !self.allowance(search.pace()).is_unlimited();
-        if is_slowed && self.was_sent_before_step(ticket, search) {
-            return true;
-        }
-        let watch = &self.watches[Self::index_of(signal)];
-        let alarm = watch.alarm(self.expects_alarm(signal, search), traffic.rate());
-        // A broken URL's refusal is not counted, and can come long after an alarm's have stopped.
-        let is_current = watch.refusals.any_since(ticket.at - SHORTEST_MEASURE);
-        let can_step = !self.is_holding() && !self.awaits_answer(search);
-        alarm.is_some() && is_current && can_step
     }
 
     /// Whether the pace is being held constant, so that a result says nothing about the limit.

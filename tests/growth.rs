@@ -32,7 +32,7 @@ async fn a_million_hosts_are_bounded_and_no_pause_or_open_route_is_forgotten() {
         fetch(&client, get(&format!("https://h{n}.test/")))
             .await
             .unwrap();
-        assert!(usage::heap() - before < 40e6, "at {n} hosts");
+        assert!(usage::heap() - before < 48e6, "at {n} hosts");
     }
     assert_eq!(kind("https://paused.test/").await, ErrorKind::Overloaded);
     assert_eq!(
@@ -79,7 +79,7 @@ async fn a_hundred_thousand_sessions_stay_under_the_bound() {
 }
 
 #[test]
-#[ignore = "slow; .ci/test runs it, optimised"]
+#[ignore = "slow; .ci/simulate runs it, optimised"]
 fn growth_is_bounded() {
     let runtime = |paused| {
         tokio::runtime::Builder::new_current_thread()

@@ -186,7 +186,7 @@ async fn soak_slow_exits() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-#[ignore = "slow; .ci/test runs it, optimised"]
+#[ignore = "slow; .ci/simulate runs it, optimised"]
 async fn every_request_ends_once_and_nothing_leaks() {
     let mut server = TestGateway::start(site()).without_log();
     // A short run first fills what lives as long as the process, such as the gateway's TLS cache.

@@ -290,6 +290,10 @@ impl Memory {
 }
 
 fn push_bounded<T>(list: &mut VecDeque<T>, item: T, bound: usize) {
+    // In a broad crawl, most hosts have one page.
+    if list.is_empty() {
+        list.reserve_exact(1);
+    }
     if list.len() >= bound {
         list.pop_front();
     }

@@ -7,7 +7,8 @@ mod support;
 use support::{Mock, Reply, TestGateway, eventually, fetch, get, leased, secs, usage};
 use tower::Layer;
 use tower_egress::{
-    Breaker, CircuitBreakerLayer, EgressLayer, ErrorKind, Gateway, GatewayAuthLayer, Lease, Profile,
+    Breaker, CircuitBreakerLayer, EgressLayer, ErrorKind, Gateway, GatewayAuthLayer, Lease,
+    Profile, Retries, Site,
 };
 
 #[global_allocator]
@@ -20,8 +21,9 @@ async fn a_million_hosts_are_bounded_and_no_pause_or_open_route_is_forgotten() {
         _ => Reply::page(),
     });
     let breaker = CircuitBreakerLayer::new().defaults(Breaker::new().failures_in_a_row(1));
-    let layer =
-        EgressLayer::new(Gateway::new("http://127.0.0.1:1", "acme", "x").unwrap()).breaker(breaker);
+    let layer = EgressLayer::new(Gateway::new("http://127.0.0.1:1", "acme", "x").unwrap())
+        .breaker(breaker)
+        .defaults(Site::new().retries(Retries::new().wait_when_open(secs(0.0))));
     let client = layer.layer(site.without_log());
     let kind = async |url| fetch(&client, get(url)).await.unwrap_err().kind();
     kind("https://open.test/").await;

@@ -60,18 +60,20 @@ impl Queue {
         self.0.keys().next().copied()
     }
 
+    /// The first request that has failed at most so many times, or else the one at the front.
+    fn first_fit(&self, most_retries: Option<u32>) -> Option<Place> {
+        find_fit(self.0.keys(), most_retries).or(self.front())
+    }
+
     /// The request that is next: the one at the front, unless there is a detour.
     pub(super) fn next(&self, detour: &Detour) -> Option<(Place, Pick)> {
-        let front = self.front()?;
         let pick = detour.pick();
-        let most_retries = detour.most_retries(pick).unwrap_or(u32::MAX);
-        let is_fit = |place: &Place| place.retries <= most_retries;
-        let mut places = self.0.keys().copied();
+        let most_retries = detour.most_retries(pick);
         let place = match pick {
-            Pick::Back => places.rev().take(MAX_SKIPPED).find(is_fit),
-            _ => places.by_ref().take(MAX_SKIPPED).find(is_fit),
+            Pick::Back => find_fit(self.0.keys().rev(), most_retries).or(self.front()),
+            _ => self.first_fit(most_retries),
         };
-        Some((place.unwrap_or(front), pick))
+        Some((place?, pick))
     }
 
     pub(super) fn waker_of(&self, place: Place) -> Option<Arc<Notify>> {
@@ -81,6 +83,14 @@ impl Queue {
     pub(super) fn wakers(&self) -> impl Iterator<Item = Arc<Notify>> {
         self.0.values().cloned()
     }
+}
+
+fn find_fit<'a>(
+    places: impl Iterator<Item = &'a Place>,
+    most_retries: Option<u32>,
+) -> Option<Place> {
+    let is_fit = |place: &&Place| most_retries.is_none_or(|most| place.retries <= most);
+    places.take(MAX_SKIPPED).find(is_fit).copied()
 }
 
 /// What a request waits for.
@@ -138,7 +148,8 @@ impl Lines {
 
     /// The request that gets the next slot.
     pub(super) fn next_for_slot(&self) -> Option<(Place, Pick)> {
-        let ready = self.ready.front().map(|place| (place, Pick::Front));
+        let ready = self.ready.first_fit(self.detour.most_retries(Pick::Front));
+        let ready = ready.map(|place| (place, Pick::Front));
         let candidates = ready.into_iter().chain(self.slot.next(&self.detour));
         self.asking
             .or_else(|| candidates.min_by_key(|(place, _)| *place))

@@ -65,7 +65,8 @@
 //!    point.
 //! 4. **Calibrate.** If refusals continue at a pace that should be safe, or two steps in a row each
 //!    measure less than the one before, the host is limited to half the pace for 15 to 60 requests.
-//!    What is refused then is noise. If there is more than was known, the steps are undone. High noise
+//!    What is refused then is noise. If there is more than was known, the steps are undone. So are
+//!    they on a host where no retry has ever passed, once 40 more have failed. High noise
 //!    is recalibrated every 15 minutes.
 //! 5. **Count slots.** If requests are refused only when a certain number of others are in flight, the
 //!    limit is on concurrency. The layer keeps to that number, and tries one more after 10 s, then
@@ -89,7 +90,8 @@
 //! Their retries count towards `max_attempts`. They are free of the budget, with these exceptions:
 //!
 //! - On a host where no retry passes, all but a request's first need the budget.
-//! - So do they during a calibration, and on a noisy site that is under its limit.
+//! - So do they during a calibration, and on a noisy site that is under its limit. A request's first
+//!   does so only once retries are known to pass, since broken URLs can use up the budget.
 //! - At a pace under the first measurement, before any calibration, they draw on the budget but are
 //!   made even if it is spent. The cause may be noise, or a measurement that was too high.
 //!
@@ -102,7 +104,7 @@
 //! # When nothing passes
 //!
 //! The site's rate window is used up, or the site is down. Neither says anything about the pace. The
-//! layer sends single probes, 0.5 s apart at first and 8 s apart in the end, and resumes when one is
+//! layer sends single probes, first attempts if there are any, 0.5 s apart at first and 8 s apart in the end, and resumes when one is
 //! answered. After 65 s it is an outage: requests go one at a time, and their failures open the route.
 //!
 //! A host that has never answered is held back only until the requests in flight have finished, and for

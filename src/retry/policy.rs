@@ -216,10 +216,8 @@ impl Progress {
         attempt: &Attempt,
         settings: &RetryValues,
     ) -> bool {
-        // Broken URLs can use up the budget, and only a retry tells them from the limit's refusals.
-        let is_first = self.counted_failures() == 1;
         let is_blameless = matches!(verdict.scope, Scope::Pace | Scope::Gateway)
-            && (verdict.noise == NoiseOdds::Unlikely || is_first);
+            && verdict.noise == NoiseOdds::Unlikely;
         if verdict.class == Class::Rate
             || is_blameless
             || verdict.needs_no_wait()

@@ -110,5 +110,7 @@ fn urls_that_are_always_told_to_slow_down_cost_no_other_page() {
             tally.finished
         );
         assert_eq!((tally.delivered, tally.lost), (4500, 500));
+        // Each of the 2,000 refusals may ask for a pause of a second.
+        assert!(tally.finished < 2500.0, "{}", tally.finished);
     }
 }

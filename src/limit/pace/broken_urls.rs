@@ -8,8 +8,9 @@ use super::noise::Tally;
 /// The counts are halved at this many results.
 const FIRST_ATTEMPTS: u32 = 600;
 const RETRIES: u32 = 100;
+const LEAST_RETRIES: u32 = 10;
 /// Retries are futile once this many have been refused, and none has passed.
-const FUTILE_RETRIES: u32 = 40;
+pub(super) const FUTILE_RETRIES: u32 = 40;
 
 /// The results for one kind of refusal.
 #[derive(Debug, Default)]
@@ -42,6 +43,15 @@ impl BrokenUrls {
             true => self.unconfirmed = self.unconfirmed.saturating_add(1),
             false => self.retries.count(false),
         }
+    }
+
+    pub(super) fn is_measured(&self) -> bool {
+        self.retries.results >= LEAST_RETRIES
+    }
+
+    /// Whether at most one in three is refused.
+    pub(super) fn do_retries_pass(&self) -> bool {
+        self.retries.refusals <= self.retries.results / 3
     }
 
     pub(super) fn are_retries_futile(&self) -> bool {

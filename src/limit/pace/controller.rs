@@ -111,6 +111,10 @@ impl Controller {
     /// wait while others are sent.
     pub(in crate::limit) fn most_retries(&self) -> Option<u32> {
         self.search.pace()?;
+        // A retry may be of a broken URL, and so is a poor probe.
+        if matches!(self.mode(), Mode::Silence | Mode::Outage) {
+            return Some(0);
+        }
         let is_proven = self.search.is_safe() && self.search.answers() >= CONFIRMING_ANSWERS;
         if !is_proven {
             return Some(1);
@@ -239,7 +243,7 @@ impl Controller {
         let finding = experiment.refusal(refusal, context);
         let noise = match finding {
             _ if experiment.is_futile(seen, Signal::of(refusal)) => NoiseOdds::Likely,
-            Finding::Pace if was_sent_since_step => experiment.noise_odds(&self.search),
+            Finding::Pace if was_sent_since_step => experiment.noise_odds(seen, &self.search),
             _ => NoiseOdds::Unlikely,
         };
         Effect {

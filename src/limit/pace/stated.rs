@@ -123,7 +123,7 @@ impl Stated {
     /// Returns whether the refusal may still be a stray one. Strays seldom hit one request three times.
     fn strike(&mut self, seen: &Observation, wait: f64) -> bool {
         self.strikes = (self.strikes + wait.max(1.0)).min(STRIKES + 1.0);
-        self.strikes <= STRIKES && seen.retries < 2
+        self.strikes <= STRIKES && !(self.has_retry_passed && seen.retries >= 2)
     }
 
     /// A refusal at a pace that should be safe is not the pace's fault.

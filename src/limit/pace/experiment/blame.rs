@@ -5,6 +5,7 @@ use crate::{
     limit::{
         gate::Ticket,
         pace::{
+            broken_urls::BrokenUrls,
             observation::{Observation, Signal},
             rate::{RateSearch, SHORTEST_MEASURE},
             traffic::Traffic,
@@ -16,13 +17,23 @@ use crate::{
 impl Experiment {
     /// How well noise explains a refusal, although the host is slowed. It is likely if the pace is
     /// too low for any limit, or if a noisy site is under its limit or has none.
-    pub(in crate::limit::pace) fn noise_odds(&self, search: &RateSearch) -> NoiseOdds {
+    pub(in crate::limit::pace) fn noise_odds(
+        &self,
+        seen: &Observation,
+        search: &RateSearch,
+    ) -> NoiseOdds {
         let has_no_limit = search.tolerance().is_none() && self.slots.is_none();
         let was_restored = has_no_limit && self.is_noisy() && self.changed_at == self.calibrated_at;
         let is_under_limit = self.is_noisy() && search.is_safe();
-        if self.silence.is_some() {
+        let is_noise = self.calibration.is_some() || was_restored || is_under_limit;
+        // Broken URLs can use up the budget, and only a retry tells them from the limit's refusals.
+        let urls = || self.watches.iter().map(|it| &it.noise.broken_urls);
+        let has_none =
+            urls().any(BrokenUrls::is_measured) && urls().all(BrokenUrls::do_retries_pass);
+        let needs_retry = seen.retried.is_none() && !has_none;
+        if self.silence.is_some() || (is_noise && needs_retry) {
             NoiseOdds::Unlikely
-        } else if self.calibration.is_some() || was_restored || is_under_limit {
+        } else if is_noise {
             NoiseOdds::Likely
         } else if search.is_safe() && !self.has_calibrated() {
             NoiseOdds::Even

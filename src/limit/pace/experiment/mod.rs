@@ -9,6 +9,7 @@ mod blame;
 
 use super::{
     alarm::LEAST_EXCESS,
+    broken_urls::FUTILE_RETRIES,
     calibration::Calibration,
     cold_start::ColdStart,
     finding::{Finding, Mode},
@@ -59,6 +60,9 @@ pub(super) struct Experiment {
     highest_measure: f64,
     /// The noise that the last step allowed for, unless the step has been undone.
     noise_at_step: Option<f64>,
+    /// The retries that have been refused since the last step, and whether any has ever passed.
+    refused_retries: u32,
+    has_retry_passed: bool,
     /// What the host was last slowed for, while that is in force.
     cause: Option<Refusal>,
     /// Requests that were sent before this time say nothing about the present allowance.
@@ -134,6 +138,7 @@ impl Experiment {
     pub(super) fn answer(&mut self, mut context: Context<'_>, max_slots: usize) -> Option<Refusal> {
         let seen = context.seen;
         self.suspects.answer(seen);
+        self.has_retry_passed |= seen.retried.is_some();
         if let Some(cold) = self.cold.take() {
             return self.warm_up(&cold, &mut context);
         }
@@ -194,6 +199,9 @@ impl Experiment {
         }
 
         self.count_for_urls(Some(signal), seen);
+        if self.answered && seen.retried.is_some() {
+            self.refused_retries = self.refused_retries.saturating_add(1);
+        }
         let is_noisy = self.watch(signal).noise.is_high();
         let others_pass = self.answered || is_noisy;
         if self.watch(signal).is_evidence(seen, others_pass) {
@@ -252,13 +260,15 @@ impl Experiment {
         }
     }
 
-    /// Undoes the steps, if many more URLs have proved broken since the last one.
+    /// Undoes the steps, if many more URLs have proved broken since the last one, or if it has helped no
+    /// request to pass.
     fn undo_steps_for_urls(&mut self, context: &mut Context<'_>) {
         let (Some(cause), Some(known)) = (self.cause, self.noise_at_step) else {
             return;
         };
         let (broken, _) = self.watch(Signal::of(cause)).noise.broken_urls.estimate();
-        if broken >= known + LEAST_EXCESS {
+        let is_futile = !self.has_retry_passed && self.refused_retries >= FUTILE_RETRIES;
+        if broken >= known + LEAST_EXCESS || is_futile {
             self.noise_at_step = None;
             self.end_calibration(true, context);
         }
@@ -446,6 +456,7 @@ impl Experiment {
 
     fn slowed(&mut self, refusal: Refusal, now: f64) {
         self.cause = Some(refusal);
+        self.refused_retries = 0;
         self.noise_at_step = Some(self.watch(Signal::of(refusal)).noise.share());
         self.change(now);
         self.answered = false;

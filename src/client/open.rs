@@ -87,7 +87,8 @@ where
         return Ok(stream);
     }
 
-    let opening = handshake(stream.io(), &dial.target, &dial.credentials);
+    let has_worked = pass.account().has_worked();
+    let opening = handshake(stream.io(), &dial.target, &dial.credentials, has_worked);
     let Ok(opened) = caller::in_phase(Phase::Tunneling, timeout_at(deadline, opening)).await else {
         // A timeout can mean that one exit has hung, or that the whole gateway has.
         if pass.account().has_worked() {
@@ -114,6 +115,7 @@ async fn handshake<T>(
     io: &mut T,
     target: &Uri,
     credentials: &Credentials,
+    has_worked: bool,
 ) -> Result<Option<(HeaderMap, Bytes)>, Error>
 where
     T: AsyncRead + AsyncWrite + Unpin,
@@ -122,7 +124,12 @@ where
         Protocol::Http => connect::connect(io, target, credentials.login_header())
             .await
             .map(Some),
-        Protocol::Socks5 => socks::connect(io, target, credentials).await.map(|()| None),
+        Protocol::Socks5 if has_worked => {
+            socks::connect(io, target, credentials).await.map(|()| None)
+        }
+        Protocol::Socks5 => socks::connect_first(io, target, credentials)
+            .await
+            .map(|()| None),
         Protocol::Direct { .. } => Ok(None),
     }
 }

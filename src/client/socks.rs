@@ -1,11 +1,65 @@
 //! Opens a tunnel through a SOCKS5 gateway, which resolves the site's name.
 
+use std::{
+    io,
+    pin::{Pin, pin},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
 use http::{HeaderMap, StatusCode, Uri};
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    time::timeout,
+};
 use tokio_socks::{Error as SocksError, tcp::Socks5Stream};
 
 use super::connect::{broken, failed};
 use crate::{Credentials, Error, util::host::default_port};
+
+/// The gateway answers the greeting itself, with no exit. An HTTP gateway waits for more instead.
+const GREETING_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// For a gateway that has never worked, and so may not speak SOCKS5. That counts as a refused login.
+pub(super) async fn connect_first<T>(
+    io: &mut T,
+    target: &Uri,
+    credentials: &Credentials,
+) -> Result<(), Error>
+where
+    T: AsyncRead + AsyncWrite + Unpin,
+{
+    let has_answered = AtomicBool::new(false);
+    let (reader, writer) = tokio::io::split(io);
+    let mut io = tokio::io::join(Watched(reader, &has_answered), writer);
+    let mut opening = pin!(connect(&mut io, target, credentials));
+    match timeout(GREETING_TIMEOUT, &mut opening).await {
+        Ok(result) => result,
+        Err(_) if has_answered.load(Relaxed) => opening.await,
+        Err(_) => {
+            let why = "no answer to the SOCKS5 greeting; for an HTTP gateway, use http://";
+            let refusal =
+                Error::connect_refused(StatusCode::PROXY_AUTHENTICATION_REQUIRED, HeaderMap::new());
+            Err(refusal.with_reason_phrase(why.to_owned()))
+        }
+    }
+}
+
+/// Notes that a read has ended.
+struct Watched<'a, R>(R, &'a AtomicBool);
+
+impl<R: AsyncRead + Unpin> AsyncRead for Watched<'_, R> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let result = ready!(Pin::new(&mut self.0).poll_read(cx, buffer));
+        self.1.store(true, Relaxed);
+        Poll::Ready(result)
+    }
+}
 
 pub(super) async fn connect<T>(
     io: &mut T,

@@ -185,3 +185,16 @@ async fn proxy_chain_keeps_a_sessions_exit_and_counts_the_same_bytes() {
     assert_eq!(exits[0], exits[2]);
     assert_eq!(HashSet::<&String>::from_iter(&exits).len(), 3);
 }
+
+#[tokio::test]
+async fn a_socks_url_for_an_http_gateway_says_so() {
+    let server = TestGateway::start(|_| Reply::page());
+    let address = server.url().replace("http://", "socks5h://");
+    let gateway = Gateway::new(&address, ACCOUNT, PASSWORD).unwrap();
+    let layer = EgressLayer::new(gateway);
+    let error = fetch(&layer.layer(server.transport()), get(URL))
+        .await
+        .unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Gateway);
+    assert!(error.to_string().contains("use http://"), "{error}");
+}

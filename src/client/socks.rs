@@ -3,7 +3,7 @@
 use std::{
     io,
     pin::{Pin, pin},
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::OnceLock,
     task::{Context, Poll, ready},
     time::Duration,
 };
@@ -18,7 +18,8 @@ use tokio_socks::{Error as SocksError, tcp::Socks5Stream};
 use super::connect::{broken, failed};
 use crate::{Credentials, Error, util::host::default_port};
 
-/// The gateway answers the greeting itself, with no exit. An HTTP gateway waits for more instead.
+const VERSION: u8 = 5;
+/// The gateway answers the greeting itself, with no exit. An HTTP gateway may wait for more instead.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// For a gateway that has never worked, and so may not speak SOCKS5. That counts as a refused login.
@@ -30,24 +31,24 @@ pub(super) async fn connect_first<T>(
 where
     T: AsyncRead + AsyncWrite + Unpin,
 {
-    let has_answered = AtomicBool::new(false);
+    let first_byte = OnceLock::new();
     let (reader, writer) = tokio::io::split(io);
-    let mut io = tokio::io::join(Watched(reader, &has_answered), writer);
+    let mut io = tokio::io::join(Watched(reader, &first_byte), writer);
     let mut opening = pin!(connect(&mut io, target, credentials));
-    match timeout(GREETING_TIMEOUT, &mut opening).await {
-        Ok(result) => result,
-        Err(_) if has_answered.load(Relaxed) => opening.await,
-        Err(_) => {
-            let why = "no answer to the SOCKS5 greeting; for an HTTP gateway, use http://";
-            let refusal =
-                Error::connect_refused(StatusCode::PROXY_AUTHENTICATION_REQUIRED, HeaderMap::new());
-            Err(refusal.with_reason_phrase(why.to_owned()))
+    let early = timeout(GREETING_TIMEOUT, &mut opening).await;
+    match (early, first_byte.get().copied()) {
+        (Ok(result), None | Some(VERSION)) => result,
+        (Err(_), Some(VERSION)) => opening.await,
+        _ => {
+            let why = "it does not speak SOCKS5; for an HTTP gateway, use http://";
+            let status = StatusCode::PROXY_AUTHENTICATION_REQUIRED;
+            Err(Error::connect_refused(status, HeaderMap::new()).with_reason_phrase(why.to_owned()))
         }
     }
 }
 
-/// Notes that a read has ended.
-struct Watched<'a, R>(R, &'a AtomicBool);
+/// Notes the first byte that is read.
+struct Watched<'a, R>(R, &'a OnceLock<u8>);
 
 impl<R: AsyncRead + Unpin> AsyncRead for Watched<'_, R> {
     fn poll_read(
@@ -56,7 +57,9 @@ impl<R: AsyncRead + Unpin> AsyncRead for Watched<'_, R> {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let result = ready!(Pin::new(&mut self.0).poll_read(cx, buffer));
-        self.1.store(true, Relaxed);
+        if let Some(byte) = buffer.filled().first() {
+            self.1.get_or_init(|| *byte);
+        }
         Poll::Ready(result)
     }
 }

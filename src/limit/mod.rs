@@ -91,7 +91,7 @@
 //!
 //! - On a host where no retry passes, all but a request's first need the budget.
 //! - So do they during a calibration, and on a noisy site that is under its limit. A request's first
-//!   does so only once retries are known to pass, since broken URLs can use up the budget.
+//!   stays free where most retries fail, since broken URLs can use up the budget.
 //! - At a pace under the first measurement, before any calibration, they draw on the budget but are
 //!   made even if it is spent. The cause may be noise, or a measurement that was too high.
 //!

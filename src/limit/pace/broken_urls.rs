@@ -45,13 +45,8 @@ impl BrokenUrls {
         }
     }
 
-    pub(super) fn is_measured(&self) -> bool {
-        self.retries.results >= LEAST_RETRIES
-    }
-
-    /// Whether at most one in three is refused.
-    pub(super) fn do_retries_pass(&self) -> bool {
-        self.retries.refusals <= self.retries.results / 3
+    pub(super) fn do_most_retries_fail(&self) -> bool {
+        self.retries.results >= LEAST_RETRIES && self.retries.share() > 0.5
     }
 
     pub(super) fn are_retries_futile(&self) -> bool {

@@ -27,10 +27,8 @@ impl Experiment {
         let is_under_limit = self.is_noisy() && search.is_safe();
         let is_noise = self.calibration.is_some() || was_restored || is_under_limit;
         // Broken URLs can use up the budget, and only a retry tells them from the limit's refusals.
-        let urls = || self.watches.iter().map(|it| &it.noise.broken_urls);
-        let has_none =
-            urls().any(BrokenUrls::is_measured) && urls().all(BrokenUrls::do_retries_pass);
-        let needs_retry = seen.retried.is_none() && !has_none;
+        let mut urls = self.watches.iter().map(|it| &it.noise.broken_urls);
+        let needs_retry = seen.retried.is_none() && urls.any(BrokenUrls::do_most_retries_fail);
         if self.silence.is_some() || (is_noise && needs_retry) {
             NoiseOdds::Unlikely
         } else if is_noise {

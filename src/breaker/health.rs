@@ -32,6 +32,10 @@ pub(super) struct Health {
     failures: VecDeque<Failure>,
     /// Failures since the last success.
     streak: u32,
+    /// First attempts that have been put down to the pace since the last success. They join the
+    /// streak when a failure is not, since the site is then down at any pace.
+    paced_streak: u32,
+
     /// When the latest of them came.
     failed_at: f64,
     degraded: bool,
@@ -135,7 +139,7 @@ impl Health {
 
     /// Whether it is failing by a run of failures, and not only by their share.
     pub(super) fn has_long_run(&self, rules: &BreakerValues) -> bool {
-        self.streak >= rules.failures_in_a_row
+        self.streak.saturating_add(self.paced_streak) >= rules.failures_in_a_row
     }
 
     pub(super) fn has_worked(&self) -> bool {
@@ -216,6 +220,7 @@ impl Health {
             self.forgive_since(since - RECOGNITION);
         }
         self.streak = 0;
+        self.paced_streak = 0;
         self.window.push(false, rules.health_window);
         self.review(rules, None);
     }
@@ -225,8 +230,11 @@ impl Health {
         if failure.is_pace && self.window.has_success() {
             // A failing route holds requests back, which delays the recognition.
             let since = self.failing_since.unwrap_or(outcome.at);
+            let streak = self.streak;
             self.forgive_since(since - RECOGNITION);
             self.count_run_once();
+            let excused = streak - self.streak + u32::from(!failure.is_retry);
+            self.paced_streak = self.paced_streak.saturating_add(excused);
             return self.review(rules, None);
         }
         let mut latest_first = self.failures.iter().rev().zip(0..);
@@ -275,6 +283,7 @@ impl Health {
         self.degraded =
             is_low || (self.degraded && is_under(recovers_at, rules.degraded_min_results));
         let is_failing = self.streak >= rules.failures_in_a_row
+            || (failed_at.is_some() && self.has_long_run(rules))
             || is_under(rules.open_below, rules.open_min_results)
             || (is_low && rules.open_when_degraded);
         self.failing_since = self.failing_since.or(failed_at).filter(|_| is_failing);

@@ -195,6 +195,10 @@ impl Drop for Loan {
         if let Some(member) = dismissed {
             dismiss(&member);
         }
+        // Retries wait only while a proven session may be returned.
+        if self.pool.proven.load(Relaxed) == 0 {
+            self.pool.state.lock().waiting.clear();
+        }
     }
 }
 
@@ -423,6 +427,16 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
+    async fn a_retry_stops_waiting_when_the_last_proven_session_is_retired() {
+        let pool = Pool::new(LIMITS.ttl);
+        let proven = send(&pool, &answer(200));
+        let start = Instant::now();
+        let block = move || proven.member.judge(&answer(403));
+        assert!(pool.lend_proven(LIMITS, block).await.is_none());
+        assert_eq!(start.elapsed(), Duration::ZERO);
+    }
+
+#[tokio::test(start_paused = true)]
     async fn a_burst_leaves_a_bounded_number_of_sessions() {
         let pool = Pool::new(LIMITS.ttl);
         drop([(); 1000].map(|()| send(&pool, &answer(200))));

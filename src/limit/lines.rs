@@ -60,9 +60,8 @@ impl Queue {
         self.0.keys().next().copied()
     }
 
-    /// The first request that has failed at most so many times, or else the one at the front.
     fn first_fit(&self, most_retries: Option<u32>) -> Option<Place> {
-        find_fit(self.0.keys(), most_retries).or(self.front())
+        find_fit(self.0.keys(), most_retries)
     }
 
     /// The request that is next: the one at the front, unless there is a detour.
@@ -70,7 +69,7 @@ impl Queue {
         let pick = detour.pick();
         let most_retries = detour.most_retries(pick);
         let place = match pick {
-            Pick::Back => find_fit(self.0.keys().rev(), most_retries).or(self.front()),
+            Pick::Back => find_fit(self.0.keys().rev(), most_retries),
             _ => self.first_fit(most_retries),
         };
         Some((place?, pick))
@@ -85,12 +84,15 @@ impl Queue {
     }
 }
 
+/// The first request that has failed at most so many times, or else the one that has failed least.
 fn find_fit<'a>(
-    places: impl Iterator<Item = &'a Place>,
+    places: impl Iterator<Item = &'a Place> + Clone,
     most_retries: Option<u32>,
 ) -> Option<Place> {
-    let is_fit = |place: &&Place| most_retries.is_none_or(|most| place.retries <= most);
-    places.take(MAX_SKIPPED).find(is_fit).copied()
+    let is_fit = |place: &Place| most_retries.is_none_or(|most| place.retries <= most);
+    let places = places.take(MAX_SKIPPED).copied();
+    let fit = places.clone().find(is_fit);
+    fit.or_else(|| places.min_by_key(|place| place.retries))
 }
 
 /// What a request waits for.

@@ -96,6 +96,11 @@ fn lot(key: impl Hash) -> f64 {
     Rng::with_seed(hasher.finish()).f64()
 }
 
+fn log_loss(page: u64, error: &Error) {
+    let attempts: Vec<_> = error.attempts().iter().map(Verdict::to_string).collect();
+    tracing::debug!(page, reason = ?error.reason(), ?attempts, "a good page is lost");
+}
+
 impl Failure {
     fn reply(self, after: f64) -> Reply {
         match self {
@@ -206,7 +211,7 @@ impl TroubledSite {
             let pages = self.pages;
             let next = Arc::<AtomicU64>::default();
             let call = |_| {
-                let (client, next) = (client.clone(), next.clone());
+                let (client, next, site) = (client.clone(), next.clone(), self.clone());
                 async move {
                     let mut delivered = 0;
                     while let page = next.fetch_add(1, Relaxed)
@@ -214,7 +219,11 @@ impl TroubledSite {
                     {
                         let request = Request::get(format!("https://shop.test/{page}"));
                         let request = request.body(String::new()).unwrap();
-                        delivered += u64::from(client.clone().oneshot(request).await.is_ok());
+                        match client.clone().oneshot(request).await {
+                            Ok(_) => delivered += 1,
+                            Err(_) if site.is_broken(page) => {}
+                            Err(error) => log_loss(page, &error),
+                        }
                     }
                     delivered
                 }

@@ -64,7 +64,7 @@ pub(in crate::limit) struct Effect {
     /// The wait that it asked for may be only its exit's, so the host is paused for these seconds
     /// instead.
     pub(in crate::limit) shorter_wait: Option<f64>,
-    /// The host's quota is spent, so any request would have been refused.
+    /// Any request would have failed: the host's quota is spent, or too many were sent at once.
     pub(in crate::limit) is_excused: bool,
     /// The host has answered nothing but Rate for too long.
     pub(in crate::limit) is_hopeless: bool,
@@ -191,15 +191,18 @@ impl Controller {
             self.search.count_late_answer(seen.ticket);
         } else {
             self.stated.answer(seen, &self.search);
-            self.search.grow(&self.traffic, seen.now);
+            let is_masked = (self.experiment.as_ref()).is_some_and(|it| it.do_most_retries_fail());
+            self.search.grow(&self.traffic, is_masked, seen.now);
         }
         effect
     }
 
     fn count_delay(&mut self, seen: &Observation, limit: &LimitValues) -> Effect {
         let was_cut = self.overload.count(seen, limit.concurrency);
+        let is_overload = seen.outcome == Outcome::TimedOut && self.overload.explains(seen);
         Effect {
-            blames_pace: seen.outcome == Outcome::TimedOut && self.overload.explains(seen),
+            blames_pace: is_overload,
+            is_excused: is_overload,
             slowed_for: was_cut.then_some(Refusal::Timeout),
             ..Effect::default()
         }

@@ -39,6 +39,8 @@ const ROUNDS_TO_DOUBLE: f64 = 50.0;
 const FAST_GROWTH: f64 = 0.5;
 /// An expired measurement may still be right, so an answer adds at most this share of the pace.
 const EXPIRED_GROWTH: f64 = 0.25;
+/// The same, where broken URLs mask a limit's refusals, so that an alarm takes much longer.
+const MASKED_GROWTH: f64 = 0.02;
 
 /// For how many seconds a measurement is trusted. It doubles each time that a new one agrees.
 const FIRST_TRUST: f64 = 60.0;
@@ -207,7 +209,7 @@ impl RateSearch {
     }
 
     /// Counts an answer to a request that is not stale, and grows the pace.
-    pub(super) fn grow(&mut self, traffic: &Traffic, now: f64) {
+    pub(super) fn grow(&mut self, traffic: &Traffic, is_masked: bool, now: f64) {
         let Some(pace) = self.pace else {
             return;
         };
@@ -225,6 +227,7 @@ impl RateSearch {
                 let cubic = (rounds / ROUNDS_TO_DOUBLE).powi(3);
                 self.base * (MARGIN + GROWTH_PER_ROUND * rounds + cubic)
             }
+            Confidence::Expired if is_masked => pace + FAST_GROWTH.min(MASKED_GROWTH * pace),
             Confidence::Expired => pace + FAST_GROWTH.min(EXPIRED_GROWTH * pace),
             Confidence::Unsure | Confidence::Provisional => pace + FAST_GROWTH.min(pace),
         };
@@ -393,7 +396,7 @@ mod tests {
                 break;
             }
             traffic.record(ticket(number, now));
-            search.grow(&traffic, now);
+            search.grow(&traffic, false, now);
         }
         search.pace().unwrap()
     }

@@ -10,7 +10,8 @@ use super::{
 use crate::limit::gate::Ticket;
 
 /// The threshold for an alarm.
-struct Bar {
+#[derive(Clone, Copy)]
+pub(super) struct Bar {
     /// The log-likelihood ratio that is needed on a site with no noise.
     surprise: f64,
     /// Each refusal that noise causes could raise a false alarm. The threshold rises to keep those
@@ -20,14 +21,19 @@ struct Bar {
 
 /// While the pace is above the measured rate, a limit is expected, and two refusals in a row show
 /// it.
-const EXPECTED_ALARM: Bar = Bar {
+pub(super) const EXPECTED_ALARM: Bar = Bar {
     surprise: 4.0,
     spacing: 3.0,
 };
 /// At other times, it takes three.
-const UNEXPECTED_ALARM: Bar = Bar {
+pub(super) const UNEXPECTED_ALARM: Bar = Bar {
     surprise: 8.0,
     spacing: 300.0,
+};
+/// Until the first calibration, a false alarm costs only that calibration, and retries are free.
+pub(super) const UNCALIBRATED_ALARM: Bar = Bar {
+    spacing: EXPECTED_ALARM.spacing,
+    ..UNEXPECTED_ALARM
 };
 /// A surge is an alarm even if there were this much noise, so it does not wait for a measurement.
 const SURGE_NOISE: f64 = 0.3;
@@ -104,12 +110,7 @@ impl Watch {
     }
 
     /// The stretch that has too many refusals for noise, if there is one. `rate` is the traffic's.
-    pub(super) fn alarm(&self, is_expected: bool, rate: f64) -> Option<Stretch> {
-        let bar = if is_expected {
-            EXPECTED_ALARM
-        } else {
-            UNEXPECTED_ALARM
-        };
+    pub(super) fn alarm(&self, bar: Bar, rate: f64) -> Option<Stretch> {
         let chances = self.noise.share() * rate * bar.spacing;
         let stretch = self.refusals.worst_stretch(self.noise.bound())?;
         let is_alarm = stretch.surprise >= bar.surprise + chances.ln_1p() || self.is_surge();
@@ -186,7 +187,7 @@ fn measure_stretch(stretch: Stretch, noise: f64) -> Option<Measure> {
 
 #[cfg(test)]
 mod tests {
-    use super::Watch;
+    use super::{EXPECTED_ALARM, UNEXPECTED_ALARM, Watch};
     use crate::limit::pace::observation::{Observation, Outcome};
 
     /// How many refusals in a row it takes.
@@ -212,8 +213,14 @@ mod tests {
 
     #[test]
     fn a_quiet_site_needs_only_a_few_refusals_in_a_row() {
-        assert_eq!(run_for(|watch| watch.alarm(true, 20.0).is_some()), Some(2));
-        assert_eq!(run_for(|watch| watch.alarm(false, 20.0).is_some()), Some(3));
+        assert_eq!(
+            run_for(|watch| watch.alarm(EXPECTED_ALARM, 20.0).is_some()),
+            Some(2)
+        );
+        assert_eq!(
+            run_for(|watch| watch.alarm(UNEXPECTED_ALARM, 20.0).is_some()),
+            Some(3)
+        );
         assert_eq!(run_for(Watch::is_silence), Some(3));
         assert_eq!(run_for(Watch::is_surge), Some(6));
     }

@@ -27,8 +27,7 @@ impl Experiment {
         let is_under_limit = self.is_noisy() && search.is_safe();
         let is_noise = self.calibration.is_some() || was_restored || is_under_limit;
         // Broken URLs can use up the budget, and only a retry tells them from the limit's refusals.
-        let mut urls = self.watches.iter().map(|it| &it.noise.broken_urls);
-        let needs_retry = seen.retried.is_none() && urls.any(BrokenUrls::do_most_retries_fail);
+        let needs_retry = seen.retried.is_none() && self.do_most_retries_fail();
         if self.silence.is_some() || (is_noise && needs_retry) {
             NoiseOdds::Unlikely
         } else if is_noise {
@@ -38,6 +37,11 @@ impl Experiment {
         } else {
             NoiseOdds::Unlikely
         }
+    }
+
+    pub(in crate::limit::pace) fn do_most_retries_fail(&self) -> bool {
+        let mut urls = self.watches.iter().map(|it| &it.noise.broken_urls);
+        urls.any(BrokenUrls::do_most_retries_fail)
     }
 
     /// Whether the refusal is of a retry, on a host where retries do not pass.
@@ -64,7 +68,7 @@ impl Experiment {
             return true;
         }
         let watch = &self.watches[Self::index_of(signal)];
-        let alarm = watch.alarm(self.expects_alarm(signal, search), traffic.rate());
+        let alarm = watch.alarm(self.bar(signal, search), traffic.rate());
         // A broken URL's refusal is not counted, and can come long after an alarm's have stopped.
         let is_current = watch.refusals.any_since(ticket.at - SHORTEST_MEASURE);
         let can_step = !self.is_holding() && !self.awaits_answer(search);

@@ -20,7 +20,7 @@ use super::{
     slots::{Levels, SlotSearch},
     suspects::Suspects,
     traffic::Traffic,
-    watch::Watch,
+    watch::{Bar, EXPECTED_ALARM, UNCALIBRATED_ALARM, UNEXPECTED_ALARM, Watch},
 };
 use crate::{
     attempt::Refusal,
@@ -398,9 +398,9 @@ impl Experiment {
         if self.awaits_answer(search) {
             return None;
         }
-        let is_expected = self.expects_alarm(signal, search);
+        let bar = self.bar(signal, search);
         let watch = self.watch(signal);
-        let stretch = watch.alarm(is_expected, context.traffic.rate())?;
+        let stretch = watch.alarm(bar, context.traffic.rate())?;
         watch.measure(
             stretch,
             signal,
@@ -415,9 +415,16 @@ impl Experiment {
         search.pace().is_some() && !self.answered && self.cause.is_some()
     }
 
-    /// Whether the pace is above the rate at which these refusals began before.
-    fn expects_alarm(&self, signal: Signal, search: &RateSearch) -> bool {
-        search.pace().is_some() && self.is_slowed_for(signal) && !search.is_safe()
+    /// The threshold for an alarm, which is lowest above the rate at which these refusals began before.
+    fn bar(&self, signal: Signal, search: &RateSearch) -> Bar {
+        let is_slowed = search.pace().is_some() && self.is_slowed_for(signal);
+        if is_slowed && !search.is_safe() {
+            EXPECTED_ALARM
+        } else if is_slowed && !self.has_calibrated() {
+            UNCALIBRATED_ALARM
+        } else {
+            UNEXPECTED_ALARM
+        }
     }
 
     fn is_silence(&mut self, signal: Signal) -> bool {

@@ -18,6 +18,8 @@ const RECOVERY_MARGIN: f64 = 0.1;
 const ROUNDING: f64 = 1e-6;
 /// A limit is recognised within about this many seconds of its first refusals, even by a fleet.
 pub(super) const RECOGNITION: f64 = 1.0;
+/// Most sites count requests over this many seconds or fewer.
+const LONGEST_WINDOW: f64 = 60.0;
 /// Seconds until the first probe of a route that has opened.
 const FIRST_COOLDOWN: f64 = 2.0;
 
@@ -32,11 +34,10 @@ pub(super) struct Health {
     failures: VecDeque<Failure>,
     /// Failures since the last success.
     streak: u32,
-    /// First attempts that have been put down to the pace since the last success. They join the
-    /// streak when a failure is not, since the site is then down at any pace.
+    /// Failures since then that were put down to the pace instead, and when the first came.
     paced_streak: u32,
-
-    /// When the latest of them came.
+    paced_since: f64,
+    /// When the latest failure of the streak came.
     failed_at: f64,
     degraded: bool,
     /// When the results first met the condition for opening.
@@ -139,7 +140,13 @@ impl Health {
 
     /// Whether it is failing by a run of failures, and not only by their share.
     pub(super) fn has_long_run(&self, rules: &BreakerValues) -> bool {
-        self.streak.saturating_add(self.paced_streak) >= rules.failures_in_a_row
+        self.streak >= rules.failures_in_a_row
+    }
+
+    /// Whether the failures at a lower pace have outlasted any limit, and so complete a long run.
+    fn is_down_at_any_pace(&self, rules: &BreakerValues, now: f64) -> bool {
+        let run = self.streak.saturating_add(self.paced_streak);
+        run >= rules.failures_in_a_row && now - self.paced_since >= LONGEST_WINDOW
     }
 
     pub(super) fn has_worked(&self) -> bool {
@@ -233,6 +240,9 @@ impl Health {
             let streak = self.streak;
             self.forgive_since(since - RECOGNITION);
             self.count_run_once();
+            if self.paced_streak == 0 {
+                self.paced_since = outcome.at;
+            }
             let excused = streak - self.streak + u32::from(!failure.is_retry);
             self.paced_streak = self.paced_streak.saturating_add(excused);
             return self.review(rules, None);
@@ -283,7 +293,7 @@ impl Health {
         self.degraded =
             is_low || (self.degraded && is_under(recovers_at, rules.degraded_min_results));
         let is_failing = self.streak >= rules.failures_in_a_row
-            || (failed_at.is_some() && self.has_long_run(rules))
+            || failed_at.is_some_and(|now| self.is_down_at_any_pace(rules, now))
             || is_under(rules.open_below, rules.open_min_results)
             || (is_low && rules.open_when_degraded);
         self.failing_since = self.failing_since.or(failed_at).filter(|_| is_failing);
@@ -423,6 +433,22 @@ mod tests {
         assert_eq!(record(&mut Health::default(), paced()), FAILING);
         let worked = [Evidence::Success].into_iter().chain(paced());
         assert_eq!(record(&mut Health::default(), worked), Status::Closed);
+    }
+
+    #[test]
+    fn failures_that_a_minute_at_a_lower_pace_has_not_cured_complete_a_run() {
+        for (at, expected) in [
+            (61.0, Status::Closed),
+            (62.0, Status::Failing { since: 62.0 }),
+        ] {
+            let mut health = Health::default();
+            record(&mut health, [Evidence::Success]);
+            record(&mut health, failures(9, |it| it.is_pace = true));
+            assert_eq!(
+                record_at(&mut health, at, at, failures(1, |_| {})),
+                expected
+            );
+        }
     }
 
     #[test]

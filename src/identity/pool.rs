@@ -436,7 +436,7 @@ mod tests {
         assert_eq!(start.elapsed(), Duration::ZERO);
     }
 
-#[tokio::test(start_paused = true)]
+    #[tokio::test(start_paused = true)]
     async fn a_burst_leaves_a_bounded_number_of_sessions() {
         let pool = Pool::new(LIMITS.ttl);
         drop([(); 1000].map(|()| send(&pool, &answer(200))));

@@ -8,9 +8,9 @@ use super::noise::Tally;
 /// The counts are halved at this many results.
 const FIRST_ATTEMPTS: u32 = 600;
 const RETRIES: u32 = 100;
-const LEAST_RETRIES: u32 = 10;
+pub(super) const LEAST_RETRIES: u32 = 10;
 /// Retries are futile once this many have been refused, and none has passed.
-pub(super) const FUTILE_RETRIES: u32 = 40;
+const FUTILE_RETRIES: u32 = 40;
 
 /// The results for one kind of refusal.
 #[derive(Debug, Default)]
@@ -19,14 +19,18 @@ pub(super) const FUTILE_RETRIES: u32 = 40;
 pub(super) struct BrokenUrls {
     first_attempts: Tally,
     retries: Tally,
-    /// Retries that were refused since the last first attempt. They count only if the next is
-    /// answered, since the whole site may be down.
+    /// Retries that have been refused, and when the first of them was sent. They count only if the next
+    /// first attempt is answered, since the whole site may be down.
     unconfirmed: u32,
+    unconfirmed_since: f64,
 }
 
 impl BrokenUrls {
-    pub(super) fn first_attempt(&mut self, refused: bool) {
-        let confirmed = std::mem::take(&mut self.unconfirmed);
+    pub(super) fn first_attempt(&mut self, refused: bool, sent_at: f64) {
+        let confirmed = match sent_at >= self.unconfirmed_since {
+            true => std::mem::take(&mut self.unconfirmed),
+            false => 0,
+        };
         if !refused {
             self.retries.add(Tally {
                 results: confirmed,
@@ -38,7 +42,10 @@ impl BrokenUrls {
         self.retries.fade_at(RETRIES);
     }
 
-    pub(super) fn retry(&mut self, refused: bool) {
+    pub(super) fn retry(&mut self, refused: bool, sent_at: f64) {
+        if self.unconfirmed == 0 {
+            self.unconfirmed_since = sent_at;
+        }
         match refused {
             true => self.unconfirmed = self.unconfirmed.saturating_add(1),
             false => self.retries.count(false),
@@ -79,15 +86,25 @@ mod tests {
         for _ in 0..2000 {
             let is_broken = dice.f64() < broken;
             let mut refused = is_broken || dice.f64() < chance;
-            urls.first_attempt(refused);
+            urls.first_attempt(refused, 1.0);
             for _ in 0..3 {
                 if refused {
                     refused = is_broken || dice.f64() < chance;
-                    urls.retry(refused);
+                    urls.retry(refused, 1.0);
                 }
             }
         }
         urls.estimate().0
+    }
+
+    #[test]
+    fn an_answer_to_an_earlier_request_does_not_show_that_the_site_is_up() {
+        let mut urls = BrokenUrls::default();
+        (0..FUTILE_RETRIES).for_each(|_| urls.retry(true, 2.0));
+        urls.first_attempt(false, 1.0);
+        assert!(!urls.are_retries_futile());
+        urls.first_attempt(false, 3.0);
+        assert!(urls.are_retries_futile());
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use super::{
     noise::Tally,
     observation::{Observation, Signal},
+    rate::SLOWEST,
 };
 
 /// It runs at this share of the rate that the site was accepting.
@@ -13,6 +14,8 @@ const CLEAN_RESULTS: u32 = 15;
 /// Otherwise it ends after this many results, or this many refusals.
 const RESULTS: u32 = 60;
 const REFUSALS: u32 = 12;
+/// A slow host would take too long over those, so it also ends after this many seconds.
+const LONGEST: f64 = 120.0;
 
 #[derive(Debug)]
 #[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
@@ -25,7 +28,7 @@ pub(super) struct Calibration {
 impl Calibration {
     pub(super) fn new(accepted_rate: f64, now: f64) -> Self {
         Self {
-            pace: PACE_SHARE * accepted_rate,
+            pace: PACE_SHARE * accepted_rate.max(SLOWEST),
             began: now,
             tallies: Default::default(),
         }
@@ -51,7 +54,8 @@ impl Calibration {
         }
         let worst = self.tallies.iter().max_by_key(|tally| tally.refusals)?;
         let is_clean = worst.refusals == 0 && worst.results >= CLEAN_RESULTS;
-        if !is_clean && worst.results < RESULTS && worst.refusals < REFUSALS {
+        let has_enough = worst.results >= RESULTS || worst.refusals >= REFUSALS;
+        if !is_clean && !has_enough && seen.now < self.began + LONGEST {
             return None;
         }
         // Refusals come back sooner, so the requests that are still under way are mostly pages.
@@ -97,6 +101,15 @@ mod tests {
         assert_eq!(calibrate(100), (15, 0.0));
         assert_eq!(calibrate(10), (60, 0.1));
         assert_eq!(calibrate(2), (24, 0.5));
+    }
+
+    #[test]
+    fn it_never_stops_a_host_or_slows_it_for_long() {
+        let mut calibration = Calibration::new(0.0, 0.0);
+        assert_eq!(calibration.pace(), 0.05);
+        let mut seen = Observation::example(1, LONGEST, Outcome::Answered);
+        seen.ticket.allowance.rate = Some(calibration.pace());
+        assert!(calibration.count(&seen, None).is_some());
     }
 
     #[test]

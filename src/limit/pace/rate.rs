@@ -16,7 +16,7 @@ use crate::limit::gate::Ticket;
 /// The pace after a step, as a share of the measured tolerance.
 const MARGIN: f64 = 0.95;
 /// The lowest tolerance that is accepted, in requests a second.
-const SLOWEST: f64 = 0.1;
+pub(super) const SLOWEST: f64 = 0.1;
 /// A measurement over less than this many seconds is mostly the site's burst.
 pub(super) const SHORTEST_MEASURE: f64 = 1.0;
 /// While there is no pace, the measurement starts between one and two of these spans ago, in
@@ -353,6 +353,10 @@ impl RateSearch {
     pub(super) fn release(&mut self, ticket: Ticket) {
         self.confidence = Confidence::Unsure;
         self.span = Span::starting_at(ticket.into());
+    }
+
+    pub(super) fn lift(&mut self) {
+        self.pace = None;
     }
 
     /// Undoes the steps since the pace was `before`, and lets it grow fast from there.

@@ -100,9 +100,9 @@ impl Watch {
     ) {
         let urls = &mut self.noise.broken_urls;
         match seen.retried.map(Signal::of) {
-            None => urls.first_attempt(signal.is_some_and(is_watched)),
+            None => urls.first_attempt(signal.is_some_and(is_watched), seen.ticket.at),
             Some(before) if is_watched(before) && signal.is_none_or(is_watched) => {
-                urls.retry(signal.is_some());
+                urls.retry(signal.is_some(), seen.ticket.at);
                 self.has_retry_passed |= signal.is_none();
             }
             Some(_) => {}

@@ -9,7 +9,7 @@ mod blame;
 
 use super::{
     alarm::LEAST_EXCESS,
-    broken_urls::FUTILE_RETRIES,
+    broken_urls::LEAST_RETRIES,
     calibration::Calibration,
     cold_start::ColdStart,
     finding::{Finding, Mode},
@@ -32,6 +32,12 @@ const CALIBRATION_SILENCE: usize = 6;
 /// A measurement counts as falling if it is under this share of the last. Twice in a row suggests
 /// unknown noise.
 const FALL: f64 = 0.93;
+/// A host with no pace may have been idle or down, or be refusing only some URLs. So a first step goes
+/// no lower than this. If the limit is lower, the next step finds it.
+const LEAST_FIRST_STEP: Measure = Measure {
+    rate: 1.0,
+    confidence: Confidence::Unsure,
+};
 /// Seconds after which high noise is calibrated again, in case it now hides a limit.
 const CALIBRATION_LIFETIME: f64 = 900.0;
 /// Seconds for which a lower concurrency is not tried speculatively, after it has failed to stop
@@ -60,9 +66,11 @@ pub(super) struct Experiment {
     highest_measure: f64,
     /// The noise that the last step allowed for, unless the step has been undone.
     noise_at_step: Option<f64>,
-    /// The retries that have been refused since the last step, and whether any has ever passed.
+    /// The retries that have been refused since the last step.
     refused_retries: u32,
-    has_retry_passed: bool,
+    /// The host had a pace for another cause before these steps.
+    had_pace: bool,
+
     /// What the host was last slowed for, while that is in force.
     cause: Option<Refusal>,
     /// Requests that were sent before this time say nothing about the present allowance.
@@ -138,7 +146,7 @@ impl Experiment {
     pub(super) fn answer(&mut self, mut context: Context<'_>, max_slots: usize) -> Option<Refusal> {
         let seen = context.seen;
         self.suspects.answer(seen);
-        self.has_retry_passed |= seen.retried.is_some();
+
         if let Some(cold) = self.cold.take() {
             return self.warm_up(&cold, &mut context);
         }
@@ -263,14 +271,20 @@ impl Experiment {
     /// Undoes the steps, if many more URLs have proved broken since the last one, or if it has helped no
     /// request to pass.
     fn undo_steps_for_urls(&mut self, context: &mut Context<'_>) {
-        let (Some(cause), Some(known)) = (self.cause, self.noise_at_step) else {
+        let Some(cause) = self.cause else {
             return;
         };
-        let (broken, _) = self.watch(Signal::of(cause)).noise.broken_urls.estimate();
-        let is_futile = !self.has_retry_passed && self.refused_retries >= FUTILE_RETRIES;
-        if broken >= known + LEAST_EXCESS || is_futile {
-            self.noise_at_step = None;
+        let urls = &self.watches[Self::index_of(Signal::of(cause))]
+            .noise
+            .broken_urls;
+        let (broken, _) = urls.estimate();
+        let is_futile = urls.are_retries_futile() && self.refused_retries >= LEAST_RETRIES;
+        let is_explained = |known: &mut f64| is_futile || broken >= *known + LEAST_EXCESS;
+        if self.noise_at_step.take_if(is_explained).is_some() {
             self.end_calibration(true, context);
+        }
+        if is_futile && !self.had_pace {
+            context.search.lift();
         }
     }
 
@@ -370,8 +384,14 @@ impl Experiment {
         (is_fewer && self.is_slowed_for(signal)).then_some(slots)
     }
 
-    fn lower_rate(&mut self, measure: Measure, context: &mut Context<'_>) {
+    fn lower_rate(&mut self, mut measure: Measure, context: &mut Context<'_>) {
         let seen = context.seen;
+        if context.search.pace().is_none() && measure.rate < LEAST_FIRST_STEP.rate {
+            measure = LEAST_FIRST_STEP;
+        }
+        if self.cause.is_none() {
+            self.had_pace = context.search.pace().is_some();
+        }
         self.doubt_slots(seen.now);
         let before = context.search.tolerance();
         let falls = before.is_some_and(|before| measure.rate < FALL * before);

@@ -34,7 +34,7 @@ pub(super) async fn admit(route: Route, url: Path, attempt: &Attempt) -> Result<
         .transpose()?
     {
         Some((Decision::Go { probe }, now)) => permit(route.clone(), url, now, probe),
-        Some((Decision::Refuse { wait }, _)) => return Err(route.refusal(wait)),
+        Some((Decision::Refuse { wait }, _)) => return Err(route.refusal(wait, is_retry)),
         Some((Decision::Wait { .. } | Decision::AskForProbe, _)) | None => {
             attempt.set_phase(Phase::Queued);
             let permit = wait_for_decision(route.clone(), url, is_retry).await?;
@@ -43,13 +43,13 @@ pub(super) async fn admit(route: Route, url: Path, attempt: &Attempt) -> Result<
         }
     };
     if !permit.is_probe() {
-        attempt.before_send(move || check_not_open(&route));
+        attempt.before_send(move || check_not_open(&route, is_retry));
     }
     Ok(permit)
 }
 
 /// Fails if the route has opened since the request was admitted.
-fn check_not_open(route: &Route) -> Result<(), Error> {
+fn check_not_open(route: &Route, is_retry: bool) -> Result<(), Error> {
     let wait = route.with(None, |entry, moment| {
         match entry.health.state().status(moment.now) {
             Status::Closed | Status::Failing { .. } => None,
@@ -57,7 +57,7 @@ fn check_not_open(route: &Route) -> Result<(), Error> {
             Status::Probing | Status::AwaitingProbe => Some(probe_wait(moment.rules)),
         }
     })?;
-    wait.map_or(Ok(()), |wait| Err(route.refusal(wait)))
+    wait.map_or(Ok(()), |wait| Err(route.refusal(wait, is_retry)))
 }
 
 /// Whether this worker knows enough of a route to decide without asking Redis.
@@ -92,14 +92,14 @@ async fn wait_for_decision(route: Route, url: Path, is_retry: bool) -> Result<Pe
         }
         match decide(&route, is_retry)? {
             (Decision::Go { probe }, now) => return Ok(permit(route, url, now, probe)),
-            (Decision::Refuse { wait }, _) => return Err(route.refusal(wait)),
+            (Decision::Refuse { wait }, _) => return Err(route.refusal(wait, is_retry)),
             (Decision::Wait { ended, at_most }, _) => {
                 tracing::trace!(target: "tower_egress", host = %route.host, "waiting on a failing route");
                 let at_most = seconds(at_most).max(SHORTEST_WAIT);
                 tokio::time::timeout(at_most, ended.acquire()).await.ok();
             }
             (Decision::AskForProbe, _) => {
-                if let Some(permit) = ask_for_probe(&route, url.clone()).await? {
+                if let Some(permit) = ask_for_probe(&route, url.clone(), is_retry).await? {
                     return Ok(permit);
                 }
             }
@@ -108,7 +108,7 @@ async fn wait_for_decision(route: Route, url: Path, is_retry: bool) -> Result<Pe
 }
 
 /// Returns `None` if the route is no longer as this worker knew it.
-async fn ask_for_probe(route: &Route, url: Path) -> Result<Option<Permit>, Error> {
+async fn ask_for_probe(route: &Route, url: Path, is_retry: bool) -> Result<Option<Permit>, Error> {
     let Some(fleet) = &route.routes.fleet else {
         return Ok(None);
     };
@@ -121,15 +121,15 @@ async fn ask_for_probe(route: &Route, url: Path) -> Result<Option<Permit>, Error
     let Some(reply) = fleet.run(call).await else {
         // If Redis has been lost, this worker decides alone.
         return match fleet.is_connected() {
-            true => Err(route.refusal(probe_wait(rules))),
+            true => Err(route.refusal(probe_wait(rules), is_retry)),
             false => Ok(None),
         };
     };
     if reply.text("status") != "granted" {
         lease.forget();
         return match reply.text("status") {
-            "busy" => Err(route.refusal(probe_wait(rules))),
-            "cooling_down" => Err(route.refusal(reply.number("wait"))),
+            "busy" => Err(route.refusal(probe_wait(rules), is_retry)),
+            "cooling_down" => Err(route.refusal(reply.number("wait"), is_retry)),
             _ => Ok(None),
         };
     }

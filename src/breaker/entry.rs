@@ -35,8 +35,9 @@ pub(super) struct RouteEntry {
     /// The state that was last reported to events and observers.
     pub(super) announced: RouteState,
     pub(super) observers: WeakObservers,
-    /// Handed to refused requests, so that those which wait can take turns.
-    pub(super) turns: Option<Arc<Semaphore>>,
+    /// Handed to refused requests, so that those which wait can take turns. First attempts and retries
+    /// queue apart, so that no number of retries keeps a first attempt from being the probe.
+    pub(super) turns: [Option<Arc<Semaphore>>; 2],
     hearing: Option<Hearing>,
     probes: u64,
 }
@@ -76,7 +77,7 @@ impl RouteEntry {
             needed_until: now,
             announced: RouteState::default(),
             observers: WeakObservers::default(),
-            turns: None,
+            turns: [None, None],
             hearing: None,
             probes: 0,
         }

@@ -85,7 +85,7 @@ struct FollowUp {
     /// The state before, if it has changed, and why the route is open.
     change: Option<(RouteState, Option<String>)>,
     observers: Observers,
-    to_close: [Option<Arc<Semaphore>>; 2],
+    to_close: [Option<Arc<Semaphore>>; 3],
     opened: bool,
 }
 
@@ -137,13 +137,14 @@ impl Route {
     }
 
     /// The error for a request that may retry in `wait` seconds.
-    pub(super) fn refusal(&self, wait: f64) -> Error {
+    pub(super) fn refusal(&self, wait: f64, is_retry: bool) -> Error {
         let instant = Instant::now();
         let now = self.routes.now(instant);
         let found = self.routes.table.get(&self.key(), |entry| {
             let health = entry.health.state();
             let cause = health.cause()?.to_owned();
-            let turns = (entry.turns).get_or_insert_with(|| Arc::new(Semaphore::new(1)));
+            let turns = &mut entry.turns[usize::from(is_retry)];
+            let turns = turns.get_or_insert_with(|| Arc::new(Semaphore::new(1)));
             let outage = Outage {
                 turns: turns.clone(),
                 lasted: seconds(now - health.down_since()?),
@@ -237,8 +238,9 @@ fn refresh_entry(
         None if state != before => entry.observers.upgrade(),
         None => Observers::default(),
     };
-    let turns = entry.turns.take_if(|_| state != before);
-    follow_up.to_close = [turns, entry.end_hearing(now)];
+    let turns = entry.turns.each_mut();
+    let [first_attempts, retries] = turns.map(|it| it.take_if(|_| state != before));
+    follow_up.to_close = [first_attempts, retries, entry.end_hearing(now)];
     follow_up
 }
 

@@ -187,14 +187,14 @@ impl Exit {
         !matches!(self.kind, Kind::Sticky(_)) && !self.is_fixed()
     }
 
-    /// Whether this attempt is certainly its first. A sticky session's name may have been used by
-    /// another process.
+    /// Whether this attempt is certainly its first, but for those that met an outage. A sticky
+    /// session's name may have been used by another process.
     pub(crate) fn is_new(&self) -> bool {
         match &self.kind {
             _ if self.origin.is_direct => false,
             Kind::Rotating => true,
             Kind::Sticky(_) => false,
-            Kind::Pooled(member) => member.uses() <= 1,
+            Kind::Pooled(member) => member.counted_uses() <= 1,
         }
     }
 

@@ -258,6 +258,8 @@ pub(crate) struct Member {
 struct Record {
     standing: Standing,
     uses: u32,
+    /// Those that ended in a Transient failure.
+    failures: u32,
     used: Instant,
 }
 
@@ -274,6 +276,7 @@ impl Member {
             record: Mutex::new(Record {
                 standing: Standing::Untried,
                 uses: 0,
+                failures: 0,
                 used: now,
             }),
             proven,
@@ -287,8 +290,15 @@ impl Member {
         record.used = Instant::now();
     }
 
-    pub(super) fn uses(&self) -> u32 {
-        self.record.lock().uses
+    fn count_failure(&self) {
+        let mut record = self.record.lock();
+        record.failures = record.failures.saturating_add(1);
+    }
+
+    /// Its requests that the site may have counted against its address.
+    pub(super) fn counted_uses(&self) -> u32 {
+        let record = self.record.lock();
+        record.uses.saturating_sub(record.failures)
     }
 
     fn is_warm(&self, now: Instant) -> bool {
@@ -320,6 +330,7 @@ impl Member {
             (Scope::Pace, Class::Identity) => self.set_standing(Standing::Doubted),
             (_, Class::Ok) => self.set_standing(Standing::Proven),
             (_, Class::Terminal) if is_answer => self.set_standing(Standing::Proven),
+            (_, Class::Transient) => self.count_failure(),
             _ => {}
         }
     }

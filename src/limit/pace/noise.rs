@@ -82,6 +82,12 @@ impl Noise {
         self.share > UNTESTED_CEILING.max(self.broken_urls.estimate().0)
     }
 
+    /// Whether ordinary traffic shows more than the last calibration allows, so that a limit may have
+    /// been learned as noise.
+    pub(super) fn has_outgrown_calibration(&self) -> bool {
+        self.rests_on_calibration() && self.share >= self.ceiling
+    }
+
     /// Counts a result that came while the pace was not near a limit.
     pub(super) fn learn(&mut self, refused: bool) {
         self.block.count(refused);

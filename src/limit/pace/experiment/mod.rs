@@ -13,7 +13,7 @@ use super::{
     calibration::Calibration,
     cold_start::ColdStart,
     finding::{Finding, Mode},
-    noise::Tally,
+    noise::{Noise, Tally},
     observation::{Observation, Signal},
     rate::{Confidence, Measure, RateSearch, SHORTEST_MEASURE},
     silence::Silence,
@@ -169,14 +169,7 @@ impl Experiment {
             self.cause = None;
         }
 
-        let is_due = seen.now >= self.calibrated_at + CALIBRATION_LIFETIME;
-        let may_hide_limit = self
-            .watches
-            .iter()
-            .any(|it| it.noise.rests_on_calibration());
-        if is_due && may_hide_limit && self.calibration.is_none() {
-            self.calibration = Some(Calibration::new(context.traffic.rate(), seen.now));
-        }
+        self.recalibrate_if_due(&context);
         None
     }
 
@@ -312,6 +305,20 @@ impl Experiment {
                 let refused = signal.is_some_and(|signal| signal as usize == index);
                 watch.noise.learn(refused);
             }
+        }
+    }
+
+    /// High noise may hide a limit, so it is measured again when it is old or has grown.
+    fn recalibrate_if_due(&mut self, context: &Context<'_>) {
+        let now = context.seen.now;
+        let is_old = now >= self.calibrated_at + CALIBRATION_LIFETIME;
+        let is_due = |noise: &&Noise| {
+            (is_old && noise.rests_on_calibration()) || noise.has_outgrown_calibration()
+        };
+        let noise = self.watches.iter().map(|it| &it.noise).find(is_due);
+        if let Some(noise) = noise.filter(|_| self.calibration.is_none()) {
+            let accepted = context.traffic.rate() * (1.0 - noise.share());
+            self.calibration = Some(Calibration::new(accepted, now));
         }
     }
 

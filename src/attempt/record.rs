@@ -5,7 +5,7 @@
 
 use std::{fmt, ops::Range, sync::Arc, time::Duration};
 
-use http::{HeaderMap, HeaderValue, Request};
+use http::{HeaderMap, HeaderValue, Request, StatusCode};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
@@ -91,6 +91,9 @@ pub(crate) struct Facts {
     pub(crate) resumed: bool,
     /// The verdict on the attempt before this one.
     pub(crate) previous: Option<Verdict>,
+    /// The status with which the request's first attempt failed.
+    pub(crate) first_status: Option<StatusCode>,
+
     /// The class of the failure that this attempt retries, or for which its flow has restarted.
     #[cfg_attr(not(feature = "stats"), allow(dead_code))]
     pub(crate) cause: Option<Class>,

@@ -179,8 +179,9 @@ impl Health {
             Evidence::Rate => return self.count_rate(rules, now),
             Evidence::Neutral => {}
             Evidence::Success if self.open => self.count_good_probe(rules, now),
-
             Evidence::Success => self.count_success(outcome.admitted, rules),
+            // The probe's URL is broken in a way of its own, so the next request probes at once.
+            Evidence::Failure(it) if self.open && it.is_as_at_first && it.cause != self.cause => {}
             Evidence::Failure(_) if self.open => self.trip(self.cause.clone(), rules, now),
             Evidence::Failure(failure) => self.count_failure(failure, outcome, rules),
         }

@@ -164,6 +164,8 @@ impl Progress {
             arrival: Some(arrival),
             resumed,
             previous: self.failures.last().cloned(),
+            first_status: self.failures.first().and_then(|it| it.status),
+
             cause: self.failures.last().map(Verdict::class).or(restart),
             time_allowed: self.deadline.map(|end| self.began..end),
             can_be_retried: true,

@@ -2,8 +2,16 @@
 
 use crate::troubled_site::TroubledSite;
 
-/// A limit that refuses as broken URLs do, outages with few callers, and a pool with broken URLs.
-const HARD_SITES: [u64; 6] = [1015, 1174, 208, 3504, 3583, 244];
+/// Sites on which one rule makes the difference.
+const HARD_SITES: [u64; 13] = [
+    1015, 1174, // a limit that refuses as the broken URLs do
+    208, 3504, 3583, 4355, // an outage, with few callers
+    244,  // a pool whose proven sessions are retired by broken URLs
+    4437, 4463, // steps that only broken URLs have caused
+    5162, 5992, // an exit that was told to wait for long, after an outage
+    5626, // an open route, with a broken URL at nearly every caller
+    5821, // a limit that the first calibration takes for noise
+];
 
 #[test]
 fn adapting_loses_no_pages_and_little_time() {

@@ -10,7 +10,7 @@ const FIRST_ATTEMPTS: u32 = 600;
 const RETRIES: u32 = 100;
 pub(super) const LEAST_RETRIES: u32 = 10;
 /// Retries are futile once this many have been refused, and none has passed.
-const FUTILE_RETRIES: u32 = 40;
+const FUTILE_RETRIES: u32 = 20;
 
 /// The results for one kind of refusal.
 #[derive(Debug, Default)]

@@ -1,0 +1,107 @@
+//! Keeps the noise up to date, and undoes the steps that it turns out to explain.
+
+use super::{Context, Experiment};
+use crate::limit::pace::{
+    alarm::LEAST_EXCESS,
+    broken_urls::LEAST_RETRIES,
+    calibration::Calibration,
+    noise::{Noise, Tally},
+    observation::{Observation, Signal},
+};
+
+/// Seconds after which high noise is calibrated again, in case it now hides a limit.
+const CALIBRATION_LIFETIME: f64 = 900.0;
+
+impl Experiment {
+    /// Counts a fresh result towards the share of broken URLs. It is a refusal if it has a signal.
+    pub(super) fn count_for_urls(&mut self, signal: Option<Signal>, seen: &Observation) {
+        for (index, watch) in self.watches.iter_mut().enumerate() {
+            watch.count_for_urls(signal, seen, |it| it as usize == index);
+        }
+    }
+
+    /// Undoes the steps, if many more URLs have proved broken since the last one, or if it has helped no
+    /// request to pass.
+    pub(super) fn undo_steps_for_urls(&mut self, context: &mut Context<'_>) {
+        let Some(cause) = self.cause else {
+            return;
+        };
+        let urls = &self.watches[Self::index_of(Signal::of(cause))]
+            .noise
+            .broken_urls;
+        let (broken, _) = urls.estimate();
+        let is_futile = urls.are_retries_futile() && self.refused_retries >= LEAST_RETRIES;
+        let is_explained = |known: &mut f64| is_futile || broken >= *known + LEAST_EXCESS;
+        if self.noise_at_step.take_if(is_explained).is_some() {
+            self.end_calibration(true, context);
+        }
+        if is_futile && !self.had_pace {
+            context.search.lift();
+        }
+    }
+
+    /// Counts a fresh result towards the noise and the levels. It is a refusal if it has a signal.
+    pub(super) fn count(&mut self, signal: Option<Signal>, context: &mut Context<'_>) {
+        let seen = context.seen;
+        if seen.retried.is_some() {
+            return;
+        }
+        if let Some(calibration) = &mut self.calibration {
+            if let Some(tallies) = calibration.count(seen, signal) {
+                let found_more = self.calibrate(tallies);
+                self.end_calibration(found_more, context);
+            }
+            return;
+        }
+        if context.search.pace().is_some() {
+            let is_cause = signal.is_some_and(|signal| self.is_slowed_for(signal));
+            self.levels.count(seen, is_cause);
+        }
+        let is_free = context.search.pace().is_none() && self.slots.is_none();
+        // A first measurement can be a little too high, and the limit's refusals are not noise.
+        if is_free || (context.search.is_safe() && self.has_calibrated()) {
+            for (index, watch) in self.watches.iter_mut().enumerate() {
+                let refused = signal.is_some_and(|signal| signal as usize == index);
+                watch.noise.learn(refused);
+            }
+        }
+    }
+
+    /// High noise may hide a limit, so it is measured again when it is old or has grown.
+    pub(super) fn recalibrate_if_due(&mut self, context: &Context<'_>) {
+        let now = context.seen.now;
+        let is_old = now >= self.calibrated_at + CALIBRATION_LIFETIME;
+        let is_due = |noise: &&Noise| {
+            (is_old && noise.rests_on_calibration()) || noise.has_outgrown_calibration()
+        };
+        let noise = self.watches.iter().map(|it| &it.noise).find(is_due);
+        if let Some(noise) = noise.filter(|_| self.calibration.is_none()) {
+            let accepted = context.traffic.rate() * (1.0 - noise.share());
+            self.calibration = Some(Calibration::new(accepted, now));
+        }
+    }
+
+    /// Returns whether there is much more noise than was known.
+    fn calibrate(&mut self, tallies: [Tally; Signal::SILENT]) -> bool {
+        let watches = self.watches.iter_mut().zip(tallies);
+        watches.fold(false, |found, (watch, tally)| {
+            watch.noise.calibrate(tally) | found
+        })
+    }
+
+    fn end_calibration(&mut self, found_more_noise: bool, context: &mut Context<'_>) {
+        let seen = context.seen;
+        self.calibration = None;
+        self.calibrated_at = seen.now;
+        self.change(seen.now);
+        if found_more_noise {
+            self.slots = None;
+            context
+                .search
+                .restore(self.highest_measure, seen.ticket, seen.now);
+        } else {
+            context.search.confirm(seen.ticket, seen.now);
+        }
+        self.highest_measure = 0.0;
+    }
+}

@@ -27,8 +27,8 @@ pub(crate) trait SendGate: Send + Sync {
 
     fn defer_slots(&self, has_room: bool);
 
-    /// Whether a failure that the limiter has counted is evidence of a limit that is just being
-    /// found. In a fleet, this waits for the other workers' evidence.
+    /// Whether a failure that the limiter has counted may come from a limit that is just being
+    /// found, or that broken URLs mask. In a fleet, this waits for the other workers' evidence.
     fn suspects_limit(self: Arc<Self>, verdict: &Verdict) -> BoxFuture<bool>;
 }
 

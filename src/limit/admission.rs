@@ -297,13 +297,18 @@ impl SendGate for Admission {
     fn suspects_limit(self: Arc<Self>, verdict: &Verdict) -> BoxFuture<bool> {
         let refusal = outcome::refusal_of(verdict);
         let ticket = self.state.lock().ticket;
+        let is_first = self.arrival.place.retries == 0;
         Box::pin(async move {
             let (Some(refusal), Some(ticket)) = (refusal, ticket) else {
                 return false;
             };
             // If Redis is unavailable, this worker's own controller decides.
             replica::refresh(&self.host).await;
-            (self.host).read(|state| state.active_controller().suspects_limit(refusal, ticket))
+            self.host.read(|state| {
+                let controller = state.active_controller();
+                controller.suspects_limit(refusal, ticket)
+                    || (is_first && controller.needs_retry(refusal))
+            })
         })
     }
 }

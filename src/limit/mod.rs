@@ -62,12 +62,12 @@
 //!    429 sets.
 //! 3. **Grow.** Each real answer raises the pace, slowly near the measured limit and quickly past it,
 //!    until the next alarm. The first measurement includes the site's burst, so it is only a starting
-//!    point.
+//!    point, and is at least 1 a second.
 //! 4. **Calibrate.** If refusals continue at a pace that should be safe, or two steps in a row each
 //!    measure less than the one before, the host is limited to half the pace for 15 to 60 requests.
 //!    What is refused then is noise. If there is more than was known, the steps are undone. So are
-//!    they on a host where no retry has ever passed, once 40 more have failed. High noise
-//!    is recalibrated every 15 minutes.
+//!    they on a host where the last 20 retries or more have all failed. A calibration lasts two minutes
+//!    at most. High noise is recalibrated every 15 minutes, and when traffic shows much more of it.
 //! 5. **Count slots.** If requests are refused only when a certain number of others are in flight, the
 //!    limit is on concurrency. The layer keeps to that number, and tries one more after 10 s, then
 //!    after twice as long each time, up to 160 s.
@@ -79,7 +79,7 @@
 //!
 //! A measurement is trusted for a minute, and for up to four once it has been confirmed. A long
 //! `Retry-After` adds up to three more. Then the pace grows fast, so no incident leaves a host slow for
-//! long. A pace that is far above what is being sent is lifted.
+//! long. It grows by only 2% an answer where broken URLs would mask the limit's refusals. A pace that is far above what is being sent is lifted.
 //!
 //! # Refusals that are attributed to the pace
 //!
@@ -87,16 +87,17 @@
 //! most one sticky session for each step, so that an exit which is really blocked is still replaced. On
 //! a site where many exits are blocked, a request that is blocked twice also gets a new one.
 //!
-//! Their retries count towards `max_attempts`. They are free of the budget, with these exceptions:
+//! Their retries count towards `max_attempts`, unless they timed out in a queue that the layer has since
+//! shortened. They are free of the budget, with these exceptions:
 //!
 //! - On a host where no retry passes, all but a request's first need the budget.
-//! - So do they during a calibration, and on a noisy site that is under its limit. A request's first
-//!   stays free where most retries fail, since broken URLs can use up the budget.
+//! - All need it during a calibration, and on a noisy site that is under its limit.
 //! - At a pace under the first measurement, before any calibration, they draw on the budget but are
 //!   made even if it is spent. The cause may be noise, or a measurement that was too high.
 //!
 //! It takes up to a second to measure a limit after its first refusals, and a fast site can refuse
-//! many requests in that time. Those draw on the budget too, and are retried even if it is spent.
+//! many requests in that time. Those draw on the budget too, and are retried even if it is spent. So is
+//! a request's first refusal on a host where broken URLs use up the budget, while other retries pass.
 //!
 //! While a pace is being tested, a request that has failed twice waits, and others go first. Refusals
 //! come in clusters, so after that it still waits for 15 answers in a row, or 60 if it has failed more.
@@ -104,8 +105,8 @@
 //! # When nothing passes
 //!
 //! The site's rate window is used up, or the site is down. Neither says anything about the pace. The
-//! layer sends single probes, first attempts if there are any, 0.5 s apart at first and 8 s apart in the end, and resumes when one is
-//! answered. After 65 s it is an outage: requests go one at a time, and their failures open the route.
+//! layer sends single probes, 0.5 s apart at first and 8 s apart in the end, and resumes when one is
+//! answered. Each is the request that has failed least. After 65 s it is an outage: requests go one at a time, and their failures open the route.
 //!
 //! A host that has never answered is held back only until the requests in flight have finished, and for
 //! at most 5 s. If none of them passes, its route opens as usual. If its first answer comes on another

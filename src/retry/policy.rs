@@ -209,7 +209,7 @@ impl Progress {
     }
 
     /// Takes a retry from the host's budget, unless this one is free. One that the budget refuses is
-    /// made anyway if the host is being slowed for it.
+    /// made anyway if the limiter suspects a limit.
     async fn afford_retry(
         &self,
         verdict: &Verdict,

@@ -42,6 +42,20 @@ async fn urls_that_always_fail_cost_no_other_page() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn urls_that_use_up_the_budget_leave_a_blocked_page_its_first_retry() {
+    let is_broken = |path: &str| lot(path) < 0.2;
+    let good = (0..2000).filter(|n| !is_broken(&format!("/{n}"))).count();
+    let mut dice = fastrand::Rng::with_seed(1);
+    let site = Mock::new(move |hit| match is_broken(&hit.path) || dice.f64() < 0.1 {
+        true => Reply::status(403).after(0.05),
+        false => Reply::page().after(0.1),
+    });
+    let lost = good - pages(&stack("", &site), 2000).await;
+    // One good page in 100 is blocked twice.
+    assert!(lost <= good / 50, "{lost} of {good}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn one_broken_url_does_not_slow_a_sequential_loop() {
     let site = Mock::new(|hit| match &*hit.path {
         "/7" => Reply::status(500),

@@ -3,7 +3,7 @@
 //! A limit or a blocked exit refuses a retry no more often than a first attempt, and a broken URL
 //! refuses every retry. So this part of the noise is found at no cost in speed.
 
-use super::noise::Tally;
+use super::{alarm::LEAST_EXCESS, noise::Tally};
 
 /// The counts are halved at this many results.
 const FIRST_ATTEMPTS: u32 = 600;
@@ -11,6 +11,10 @@ const RETRIES: u32 = 100;
 pub(super) const LEAST_RETRIES: u32 = 10;
 /// Retries are futile once this many have been refused, and none has passed.
 const FUTILE_RETRIES: u32 = 20;
+
+/// Refusals come sooner than pages. An answer that is older than them by more seconds than this may be
+/// from before an outage.
+const OVERTAKING: f64 = 1.0;
 
 /// The results for one kind of refusal.
 #[derive(Debug, Default)]
@@ -27,7 +31,7 @@ pub(super) struct BrokenUrls {
 
 impl BrokenUrls {
     pub(super) fn first_attempt(&mut self, refused: bool, sent_at: f64) {
-        let confirmed = match sent_at >= self.unconfirmed_since {
+        let confirmed = match sent_at + OVERTAKING >= self.unconfirmed_since {
             true => std::mem::take(&mut self.unconfirmed),
             false => 0,
         };
@@ -58,6 +62,12 @@ impl BrokenUrls {
 
     pub(super) fn are_retries_futile(&self) -> bool {
         self.retries.refusals >= FUTILE_RETRIES && self.retries.refusals == self.retries.results
+    }
+
+    /// Whether broken URLs may be using up the budget, while other requests need their retries.
+    pub(super) fn crowd_out_others(&self) -> bool {
+        let some_pass = self.retries.refusals < self.retries.results;
+        some_pass && self.estimate().0 >= LEAST_EXCESS
     }
 
     /// The share, and how many results it is based on.
@@ -100,7 +110,7 @@ mod tests {
     #[test]
     fn an_answer_to_an_earlier_request_does_not_show_that_the_site_is_up() {
         let mut urls = BrokenUrls::default();
-        (0..FUTILE_RETRIES).for_each(|_| urls.retry(true, 2.0));
+        (0..FUTILE_RETRIES).for_each(|_| urls.retry(true, 2.5));
         urls.first_attempt(false, 1.0);
         assert!(!urls.are_retries_futile());
         urls.first_attempt(false, 3.0);

@@ -136,6 +136,11 @@ impl Controller {
         experiment.suspects_limit(Signal::of(refusal), ticket, &self.search, &self.traffic)
     }
 
+    /// Whether a first attempt that gets `refusal` is to be retried, even if the budget is spent.
+    pub(in crate::limit) fn needs_retry(&self, refusal: Refusal) -> bool {
+        (self.experiment.as_ref()).is_some_and(|it| it.needs_retry(Signal::of(refusal)))
+    }
+
     /// Whether many requests are known to be refused at any pace.
     pub(in crate::limit) fn is_noisy(&self) -> bool {
         self.experiment.as_ref().is_some_and(|it| it.is_noisy())
@@ -246,7 +251,7 @@ impl Controller {
         let finding = experiment.refusal(refusal, context);
         let noise = match finding {
             _ if experiment.is_futile(seen, Signal::of(refusal)) => NoiseOdds::Likely,
-            Finding::Pace if was_sent_since_step => experiment.noise_odds(seen, &self.search),
+            Finding::Pace if was_sent_since_step => experiment.noise_odds(&self.search),
             _ => NoiseOdds::Unlikely,
         };
         Effect {

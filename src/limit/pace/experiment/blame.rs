@@ -17,18 +17,12 @@ use crate::{
 impl Experiment {
     /// How well noise explains a refusal, although the host is slowed. It is likely if the pace is
     /// too low for any limit, or if a noisy site is under its limit or has none.
-    pub(in crate::limit::pace) fn noise_odds(
-        &self,
-        seen: &Observation,
-        search: &RateSearch,
-    ) -> NoiseOdds {
+    pub(in crate::limit::pace) fn noise_odds(&self, search: &RateSearch) -> NoiseOdds {
         let has_no_limit = search.tolerance().is_none() && self.slots.is_none();
         let was_restored = has_no_limit && self.is_noisy() && self.changed_at == self.calibrated_at;
         let is_under_limit = self.is_noisy() && search.is_safe();
         let is_noise = self.calibration.is_some() || was_restored || is_under_limit;
-        // Broken URLs can use up the budget, and only a retry tells them from the limit's refusals.
-        let needs_retry = seen.retried.is_none() && self.do_most_retries_fail();
-        if self.silence.is_some() || (is_noise && needs_retry) {
+        if self.silence.is_some() {
             NoiseOdds::Unlikely
         } else if is_noise {
             NoiseOdds::Likely
@@ -42,6 +36,12 @@ impl Experiment {
     pub(in crate::limit::pace) fn do_most_retries_fail(&self) -> bool {
         let mut urls = self.watches.iter().map(|it| &it.noise.broken_urls);
         urls.any(BrokenUrls::do_most_retries_fail)
+    }
+
+    /// Whether only a retry can tell this kind of refusal from a broken URL's.
+    pub(in crate::limit::pace) fn needs_retry(&self, signal: Signal) -> bool {
+        let urls = &self.watches[Self::index_of(signal)].noise.broken_urls;
+        urls.crowd_out_others()
     }
 
     /// Whether the refusal is of a retry, on a host where retries do not pass.

@@ -443,27 +443,19 @@ impl Experiment {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{
-        limit::pace::{noise::Tally, observation::Outcome},
-        verdict::NoiseOdds,
-    };
+    use crate::{limit::pace::noise::Tally, verdict::NoiseOdds};
 
     #[test]
     fn a_refusal_is_likely_noise_only_once_much_noise_has_been_found() {
         let search = RateSearch::default();
-        let refusal = Refusal::ServerError(503);
-        let retry = Observation {
-            retried: Some(refusal),
-            ..Observation::example(1, 1.0, Outcome::Refused(refusal))
-        };
         let mut experiment = Experiment::default();
-        assert_eq!(experiment.noise_odds(&retry, &search), NoiseOdds::Unlikely);
+        assert_eq!(experiment.noise_odds(&search), NoiseOdds::Unlikely);
         experiment.watches[0].noise.calibrate(Tally {
             results: 60,
             refusals: 15,
         });
-        assert_eq!(experiment.noise_odds(&retry, &search), NoiseOdds::Likely);
+        assert_eq!(experiment.noise_odds(&search), NoiseOdds::Likely);
         experiment.change(5.0);
-        assert_eq!(experiment.noise_odds(&retry, &search), NoiseOdds::Unlikely);
+        assert_eq!(experiment.noise_odds(&search), NoiseOdds::Unlikely);
     }
 }

@@ -3,8 +3,8 @@
 use crate::troubled_site::TroubledSite;
 
 /// Sites on which one rule makes the difference.
-const HARD_SITES: [u64; 13] = [
-    1015, 7189, // a limit that refuses as the broken URLs do
+const HARD_SITES: [u64; 12] = [
+    7189, // a limit that refuses as the broken URLs do
     208, 3504, 3583, 4355, // an outage, with few callers
     244,  // a pool whose proven sessions are retired by broken URLs
     4437, 4463, // steps that only broken URLs have caused

@@ -425,6 +425,17 @@ mod tests {
     }
 
     #[test]
+    fn an_old_measure_is_left_slowly_where_broken_urls_mask_the_limit() {
+        let growth = |is_masked| {
+            let mut search = measured(2.0);
+            let before = search.pace().unwrap();
+            search.grow(&Traffic::default(), is_masked, 99.0);
+            (100.0 * search.pace().unwrap() / before).round()
+        };
+        assert_eq!([false, true].map(growth), [125.0, 102.0]);
+    }
+
+    #[test]
     fn a_request_that_was_sent_at_the_old_pace_is_stale() {
         let search = measured(20.0);
         let mut sent = ticket(2, 2.0);

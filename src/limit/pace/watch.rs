@@ -50,7 +50,7 @@ const SILENCE_REFUSALS: usize = 12;
 
 /// A measurement adds back only this share of the noise. If it added too much, the limit's own
 /// refusals would be learned as noise.
-const BELIEVED_NOISE: f64 = 0.5;
+pub(super) const BELIEVED_NOISE: f64 = 0.5;
 
 /// A span whose mean is under this share of the last pace was mostly growth, and measures too low.
 const STEADY_SHARE: f64 = 0.7;

@@ -165,7 +165,7 @@ impl Experiment {
             self.cause = None;
         }
 
-        self.recalibrate_if_due(&context);
+        self.recalibrate_if_due(&mut context);
         None
     }
 

@@ -7,6 +7,8 @@ use crate::limit::pace::{
     calibration::Calibration,
     noise::{Noise, Tally},
     observation::{Observation, Signal},
+    rate::{Confidence, Measure},
+    watch::BELIEVED_NOISE,
 };
 
 /// Seconds after which high noise is calibrated again, in case it now hides a limit.
@@ -68,16 +70,30 @@ impl Experiment {
     }
 
     /// High noise may hide a limit, so it is measured again when it is old or has grown.
-    pub(super) fn recalibrate_if_due(&mut self, context: &Context<'_>) {
-        let now = context.seen.now;
-        let is_old = now >= self.calibrated_at + CALIBRATION_LIFETIME;
+    pub(super) fn recalibrate_if_due(&mut self, context: &mut Context<'_>) {
+        let seen = context.seen;
+        let is_old = seen.now >= self.calibrated_at + CALIBRATION_LIFETIME;
         let is_due = |noise: &&Noise| {
             (is_old && noise.rests_on_calibration()) || noise.has_outgrown_calibration()
         };
         let noise = self.watches.iter().map(|it| &it.noise).find(is_due);
-        if let Some(noise) = noise.filter(|_| self.calibration.is_none()) {
-            let accepted = context.traffic.rate() * (1.0 - noise.share());
-            self.calibration = Some(Calibration::new(accepted, now));
+        let Some(noise) = noise.filter(|_| self.calibration.is_none()) else {
+            return;
+        };
+        let sent = context.traffic.rate();
+        let accepted = sent * (1.0 - noise.share());
+        self.calibration = Some(Calibration::new(accepted, seen.now));
+
+        // The growth is as good as an alarm: the tolerance has been measured too high.
+        if noise.has_outgrown_calibration() && context.search.tolerance().is_some() {
+            let measure = Measure {
+                rate: accepted / (1.0 - BELIEVED_NOISE * noise.share()),
+                confidence: Confidence::Measured,
+            };
+            self.highest_measure = self.highest_measure.max(sent);
+            context
+                .search
+                .step(measure, seen.ticket.into(), 0.0, seen.now);
         }
     }
 

@@ -5,6 +5,7 @@
 #[expect(dead_code, reason = "the tests use the other models")]
 #[path = "../tests/pace/site.rs"]
 mod site;
+#[expect(dead_code, reason = "the tests use the other site")]
 #[path = "../tests/pace/troubled_site.rs"]
 mod troubled_site;
 

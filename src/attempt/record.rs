@@ -89,11 +89,11 @@ pub(crate) struct Facts {
     pub(crate) arrival: Option<Instant>,
     /// Whether this is a retry or a later step of a flow, and so was already admitted once.
     pub(crate) resumed: bool,
-    /// The verdict on the attempt before this one.
+    /// The verdict on the attempt before this one, and when it came.
     pub(crate) previous: Option<Verdict>,
+    pub(crate) failed_at: Option<Instant>,
     /// The status with which the request's first attempt failed.
     pub(crate) first_status: Option<StatusCode>,
-
     /// The class of the failure that this attempt retries, or for which its flow has restarted.
     #[cfg_attr(not(feature = "stats"), allow(dead_code))]
     pub(crate) cause: Option<Class>,

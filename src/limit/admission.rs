@@ -307,7 +307,7 @@ impl SendGate for Admission {
             self.host.read(|state| {
                 let controller = state.active_controller();
                 controller.suspects_limit(refusal, ticket)
-                    || (is_first && controller.needs_retry(refusal))
+                    || controller.needs_retry(refusal, is_first)
             })
         })
     }
@@ -341,6 +341,8 @@ impl Admitted {
             is_shared,
             is_new_exit: exit.as_ref().is_some_and(Exit::is_new),
             retried: (attempt.facts().previous.as_ref()).and_then(outcome::retried_refusal),
+            since_failure: (attempt.facts().failed_at)
+                .map_or(0.0, |at| (instant - at).as_secs_f64()),
             timing: attempt.timing(|timing| *timing),
         };
         let (effect, urgency, report, pause, news) = host.read(|state| {
@@ -412,6 +414,8 @@ struct Sent {
     is_shared: bool,
     is_new_exit: bool,
     retried: Option<Refusal>,
+    /// Seconds since the attempt before it failed.
+    since_failure: f64,
     timing: Timing,
 }
 
@@ -456,6 +460,7 @@ impl Admission {
             session: verdict.session.map(|session| session.to_u64()),
             is_new_exit: sent.is_new_exit,
             retried: sent.retried,
+            retried_at: now - sent.since_failure,
             delay: sent.delay(now),
         };
         match fleet {

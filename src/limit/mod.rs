@@ -71,6 +71,9 @@
 //! 5. **Count slots.** If requests are refused only when a certain number of others are in flight, the
 //!    limit is on concurrency. The layer keeps to that number, and tries one more after 10 s, then
 //!    after twice as long each time, up to 160 s.
+//! 6. **Count cures.** Where most retries fail, broken URLs can mask a limit. They never pass, so there
+//!    a step also follows when far more answers than usual come on a retry. If that goes on at a lower
+//!    pace, and in a calibration, the steps are undone.
 //!
 //! A 429 needs no alarm: the first one causes a step. After that, an isolated 429 causes one only after
 //! a period without refusals while the pace is in use, or once if it asks for a wait. On a site that is
@@ -79,7 +82,8 @@
 //!
 //! A measurement is trusted for a minute, and for up to four once it has been confirmed. A long
 //! `Retry-After` adds up to three more. Then the pace grows fast, so no incident leaves a host slow for
-//! long. It grows by only 2% an answer where broken URLs would mask the limit's refusals. A pace that is far above what is being sent is lifted.
+//! long. It grows by only 2% an answer where broken URLs would mask the limit's refusals. A pace that is
+//! far above what is being sent is lifted.
 //!
 //! # Refusals that are attributed to the pace
 //!
@@ -96,8 +100,10 @@
 //!   made even if it is spent. The cause may be noise, or a measurement that was too high.
 //!
 //! It takes up to a second to measure a limit after its first refusals, and a fast site can refuse
-//! many requests in that time. Those draw on the budget too, and are retried even if it is spent. So is
-//! a request's first refusal on a host where broken URLs use up the budget, while other retries pass.
+//! many requests in that time. Those draw on the budget too, and are retried even if it is spent.
+//!
+//! Where broken URLs use up the budget, a request still gets its first retry, unless retries never pass
+//! and refusals are no more common than usual. It gets the others while cures are unusually common.
 //!
 //! While a pace is being tested, a request that has failed twice waits, and others go first. Refusals
 //! come in clusters, so after that it still waits for 15 answers in a row, or 60 if it has failed more.
@@ -106,7 +112,8 @@
 //!
 //! The site's rate window is used up, or the site is down. Neither says anything about the pace. The
 //! layer sends single probes, 0.5 s apart at first and 8 s apart in the end, and resumes when one is
-//! answered. Each is the request that has failed least. After 65 s it is an outage: requests go one at a time, and their failures open the route.
+//! answered. Each is the request that has failed least. After 65 s it is an outage: requests go one at a
+//! time, and their failures open the route.
 //!
 //! A host that has never answered is held back only until the requests in flight have finished, and for
 //! at most 5 s. If none of them passes, its route opens as usual. If its first answer comes on another

@@ -48,6 +48,7 @@ pub(super) struct Progress {
     pub(super) refused_by_route_at: Option<Instant>,
     /// The verdict of each attempt that has failed.
     pub(super) failures: Vec<Verdict>,
+    failed_at: Option<Instant>,
     /// How many times the gateway could not take the request.
     pub(super) requeues: u32,
     /// How many times the site did not process it.
@@ -109,6 +110,7 @@ impl Progress {
             deadline: chain.map_or(deadline, |chain| chain.share_deadline(deadline)),
             refused_by_route_at: None,
             failures: chain.map(Chain::failures).unwrap_or_default(),
+            failed_at: None,
             requeues: 0,
             resends: 0,
             question: None,
@@ -165,7 +167,7 @@ impl Progress {
             resumed,
             previous: self.failures.last().cloned(),
             first_status: self.failures.first().and_then(|it| it.status),
-
+            failed_at: self.failed_at,
             cause: self.failures.last().map(Verdict::class).or(restart),
             time_allowed: self.deadline.map(|end| self.began..end),
             can_be_retried: true,
@@ -236,6 +238,7 @@ impl Progress {
 
     fn add_failure(&mut self, verdict: &Verdict) {
         self.failures.push(verdict.clone());
+        self.failed_at = Some(Instant::now());
         if let Some(run) = &self.run {
             run.flow.failures.lock().push(verdict.clone());
         }

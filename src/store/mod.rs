@@ -7,7 +7,7 @@
 //! | state | source | in a fleet |
 //! | --- | --- | --- |
 //! | the pace | `limit/pace/` | shared by compare-and-set |
-//! | a route's health | `breaker/health.rs` | the same |
+//! | a route's health | `breaker/health/` | the same |
 //! | the retry budgets | `retry/budget.rs` | the same |
 //! | the gateway's state and connection limit | `gateway/health/`, `gateway/capacity.rs` | each worker has its own |
 //! | slots, spacing, pauses and the quota | `limit/gate.rs` | enforced by the Lua in `limit/fleet/` |

@@ -64,14 +64,15 @@ pub struct TroubledSite {
     /// Requests a second, in all and for each address.
     limit: Option<(f64, Failure)>,
     address_limit: Option<f64>,
-    /// The shares of exits that other customers have used up, and that are slow.
+    /// The shares of exits that are blocked, that other customers have used up, and that are slow.
+    blocked_exits: f64,
     spent_exits: f64,
     slow_exits: f64,
 }
 
-struct Run {
-    delivered: u64,
-    seconds: f64,
+pub struct Run {
+    pub delivered: u64,
+    pub seconds: f64,
     refused_for_pace: bool,
 }
 
@@ -148,10 +149,32 @@ impl TroubledSite {
                 ((pace / spread(dice, 0.5, 8.0)).max(1.0), failure)
             }),
             address_limit: maybe(dice, 0.2, |dice| spread(dice, 1.0, 10.0)),
+            blocked_exits: 0.0,
             spent_exits: maybe(dice, 0.15, |dice| 0.01 * dice.f64())
                 .filter(|_| exits != Exits::Sticky)
                 .unwrap_or(0.0),
             slow_exits: maybe(dice, 0.3, |dice| 0.05 * dice.f64()).unwrap_or(0.0),
+        }
+    }
+
+    /// A site with no limit, whose blocks look like its broken URLs.
+    pub fn with_blocked_exits(seed: u64) -> Self {
+        Self {
+            seed,
+            pages: 4000,
+            callers: 1000,
+            concurrency: 8,
+            exits: Exits::Rotating,
+            latency: 0.4,
+            timeout: 30.0,
+            broken: Some((0.2, Failure::Status(403))),
+            outage: None,
+            workers: None,
+            limit: None,
+            address_limit: None,
+            blocked_exits: 0.15,
+            spent_exits: 0.0,
+            slow_exits: 0.0,
         }
     }
 
@@ -189,7 +212,7 @@ impl TroubledSite {
         (self.broken).is_some_and(|(share, _)| lot((self.seed, page)) < share)
     }
 
-    fn crawl(&self, limit: Limit) -> Run {
+    pub fn crawl(&self, limit: Limit) -> Run {
         on_paused_clock(self.seed, async {
             let start = Instant::now();
             let refusals = Arc::<AtomicU64>::default();
@@ -269,6 +292,9 @@ impl TroubledSite {
             }
             if lot((self.seed, &exit, "spent")) < self.spent_exits {
                 return refuse(Reply::rate("3600"));
+            }
+            if lot((self.seed, &exit, "blocked")) < self.blocked_exits {
+                return Reply::status(403).after(time);
             }
             if let Some(rate) = self.address_limit {
                 let rule = addresses.entry(exit.clone());

@@ -64,10 +64,14 @@ impl BrokenUrls {
         self.retries.refusals >= FUTILE_RETRIES && self.retries.refusals == self.retries.results
     }
 
-    /// Whether broken URLs may be using up the budget, while other requests need their retries.
-    pub(super) fn crowd_out_others(&self) -> bool {
-        let some_pass = self.retries.refusals < self.retries.results;
-        some_pass && self.estimate().0 >= LEAST_EXCESS
+    /// Whether a retry has passed, or none has been refused.
+    pub(super) fn may_retries_pass(&self) -> bool {
+        self.retries.refusals == 0 || self.retries.refusals < self.retries.results
+    }
+
+    /// Whether there are enough of them to use up the retry budget.
+    pub(super) fn are_many(&self) -> bool {
+        self.estimate().0 >= LEAST_EXCESS || self.do_most_retries_fail()
     }
 
     /// The share, and how many results it is based on.

@@ -16,6 +16,8 @@ const RESULTS: u32 = 60;
 const REFUSALS: u32 = 12;
 /// A slow host would take too long over those, so it also ends after this many seconds.
 const LONGEST: f64 = 120.0;
+/// A thorough one lasts at least this many seconds, so that it sees its refusals retried.
+const SHORTEST_THOROUGH: f64 = 5.0;
 
 #[derive(Debug)]
 #[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
@@ -23,6 +25,9 @@ pub(super) struct Calibration {
     pace: f64,
     began: f64,
     tallies: [Tally; Signal::SILENT],
+    /// It never ends early.
+    #[cfg_attr(feature = "redis", serde(default))]
+    is_thorough: bool,
 }
 
 impl Calibration {
@@ -31,7 +36,19 @@ impl Calibration {
             pace: PACE_SHARE * accepted_rate.max(SLOWEST),
             began: now,
             tallies: Default::default(),
+            is_thorough: false,
         }
+    }
+
+    pub(super) fn thorough(accepted_rate: f64, now: f64) -> Self {
+        Self {
+            is_thorough: true,
+            ..Self::new(accepted_rate, now)
+        }
+    }
+
+    pub(super) fn is_thorough(&self) -> bool {
+        self.is_thorough
     }
 
     pub(super) fn pace(&self) -> f64 {
@@ -54,8 +71,11 @@ impl Calibration {
         }
         let worst = self.tallies.iter().max_by_key(|tally| tally.refusals)?;
         let is_clean = worst.refusals == 0 && worst.results >= CLEAN_RESULTS;
-        let has_enough = worst.results >= RESULTS || worst.refusals >= REFUSALS;
-        if !is_clean && !has_enough && seen.now < self.began + LONGEST {
+        let has_enough = match self.is_thorough {
+            true => worst.results >= RESULTS && seen.now >= self.began + SHORTEST_THOROUGH,
+            false => is_clean || worst.results >= RESULTS || worst.refusals >= REFUSALS,
+        };
+        if !has_enough && seen.now < self.began + LONGEST {
             return None;
         }
         // Refusals come back sooner, so the requests that are still under way are mostly pages.

@@ -136,9 +136,9 @@ impl Controller {
         experiment.suspects_limit(Signal::of(refusal), ticket, &self.search, &self.traffic)
     }
 
-    /// Whether a first attempt that gets `refusal` is to be retried, even if the budget is spent.
-    pub(in crate::limit) fn needs_retry(&self, refusal: Refusal) -> bool {
-        (self.experiment.as_ref()).is_some_and(|it| it.needs_retry(Signal::of(refusal)))
+    /// Whether an attempt that gets `refusal` is to be retried, even if the budget is spent.
+    pub(in crate::limit) fn needs_retry(&self, refusal: Refusal, is_first: bool) -> bool {
+        (self.experiment.as_ref()).is_some_and(|it| it.needs_retry(Signal::of(refusal), is_first))
     }
 
     /// Whether many requests are known to be refused at any pace.
@@ -196,7 +196,7 @@ impl Controller {
             self.search.count_late_answer(seen.ticket);
         } else {
             self.stated.answer(seen, &self.search);
-            let is_masked = (self.experiment.as_ref()).is_some_and(|it| it.do_most_retries_fail());
+            let is_masked = (self.experiment.as_ref()).is_some_and(|it| it.is_masked());
             self.search.grow(&self.traffic, is_masked, seen.now);
         }
         effect

@@ -8,6 +8,7 @@ mod broken_urls;
 mod calibration;
 mod cold_start;
 mod controller;
+mod cures;
 mod experiment;
 mod finding;
 mod long_wait;

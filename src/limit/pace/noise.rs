@@ -4,9 +4,9 @@ use super::broken_urls::BrokenUrls;
 
 /// Up to this share is learned from ordinary traffic. More could be a limit, so it needs a
 /// calibration.
-const UNTESTED_CEILING: f64 = 0.06;
+pub(super) const UNTESTED_CEILING: f64 = 0.06;
 /// The upper bound on the estimate, which keeps divisions by `1 - share` finite.
-const HIGHEST: f64 = 0.9;
+pub(super) const HIGHEST: f64 = 0.9;
 /// The estimate is based on about this many results.
 const MEMORY: f64 = 600.0;
 /// Results join the estimate in blocks of this many. An alarm discards the block that it falls in.

@@ -14,6 +14,8 @@ pub(in crate::limit) struct Observation {
     pub(in crate::limit) retries: u32,
     /// The refusal that it retries. Its own refusal is then no new evidence.
     pub(in crate::limit) retried: Option<Refusal>,
+    /// When that refusal came.
+    pub(in crate::limit) retried_at: f64,
     /// Other routes of the host were failing, and its own was not.
     pub(in crate::limit) others_fail: bool,
     /// A number for its exit, if its lease was sticky.
@@ -84,6 +86,7 @@ impl Observation {
             under_way: 0,
             retries: 0,
             retried: None,
+            retried_at: 0.0,
             others_fail: false,
             session: None,
             is_new_exit: false,

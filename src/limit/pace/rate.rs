@@ -39,7 +39,7 @@ const ROUNDS_TO_DOUBLE: f64 = 50.0;
 const FAST_GROWTH: f64 = 0.5;
 /// An expired measurement may still be right, so an answer adds at most this share of the pace.
 const EXPIRED_GROWTH: f64 = 0.25;
-/// The same, where broken URLs mask a limit's refusals, so that an alarm takes much longer.
+/// The most that it adds where broken URLs mask a limit's refusals, so that an alarm takes longer.
 const MASKED_GROWTH: f64 = 0.02;
 
 /// For how many seconds a measurement is trusted. It doubles each time that a new one agrees.
@@ -227,7 +227,9 @@ impl RateSearch {
                 let cubic = (rounds / ROUNDS_TO_DOUBLE).powi(3);
                 self.base * (MARGIN + GROWTH_PER_ROUND * rounds + cubic)
             }
-            Confidence::Expired if is_masked => pace + FAST_GROWTH.min(MASKED_GROWTH * pace),
+            Confidence::Expired | Confidence::Unsure if is_masked => {
+                pace + FAST_GROWTH.min(MASKED_GROWTH * pace)
+            }
             Confidence::Expired => pace + FAST_GROWTH.min(EXPIRED_GROWTH * pace),
             Confidence::Unsure | Confidence::Provisional => pace + FAST_GROWTH.min(pace),
         };

@@ -2,6 +2,7 @@
 
 use super::{
     alarm::{Refusals, Stretch},
+    cures::Cures,
     noise::Noise,
     observation::{Observation, Signal},
     rate::{Confidence, Measure, RateSearch, SHORTEST_MEASURE},
@@ -40,6 +41,8 @@ const SURGE_NOISE: f64 = 0.3;
 /// Six refusals in a row are a surge, or eight on a noisy site. A route opens at ten, by default.
 const SURGE_ALARM: f64 = 6.0;
 const NOISY_SURGE_ALARM: f64 = 8.0;
+/// Noise alone seldom reaches this log-likelihood ratio.
+const UNUSUAL: f64 = 4.5;
 
 /// After a step, a run of refusals is a silence if noise would cause it less often than this...
 const SILENCE_CHANCE: f64 = 0.01;
@@ -64,6 +67,7 @@ pub(super) struct Watch {
     pub(super) noise: Noise,
     /// The refusals since the allowance last changed.
     pub(super) refusals: Refusals,
+    pub(super) cures: Cures,
     /// How many refusals were no evidence. They must not count as successes either.
     left_out: u64,
     /// A retry has passed since the refusal of one was last taken as evidence.
@@ -74,6 +78,7 @@ impl Watch {
     pub(super) fn push(&mut self, seen: &Observation, by_sticky_exit: bool) {
         self.refusals.push(seen, by_sticky_exit, self.left_out);
     }
+
     pub(super) fn leave_out(&mut self) {
         self.left_out += 1;
     }
@@ -151,6 +156,12 @@ impl Watch {
             grew_fast && latest.confidence == Confidence::Measured && latest.rate < whole.rate
         });
         Some(latest.unwrap_or(whole))
+    }
+
+    /// Whether there are more refusals than usual, though perhaps too few for an alarm.
+    pub(super) fn has_many_refusals(&self) -> bool {
+        let stretch = self.refusals.worst_stretch(self.noise.share());
+        stretch.is_some_and(|it| it.surprise >= UNUSUAL)
     }
 
     pub(super) fn is_surge(&self) -> bool {

@@ -33,15 +33,22 @@ impl Experiment {
         }
     }
 
-    pub(in crate::limit::pace) fn do_most_retries_fail(&self) -> bool {
-        let mut urls = self.watches.iter().map(|it| &it.noise.broken_urls);
-        urls.any(BrokenUrls::do_most_retries_fail)
+    /// Whether broken URLs would mask a limit, and some refusals may be a limit's.
+    pub(in crate::limit::pace) fn is_masked(&self) -> bool {
+        self.watches.iter().any(|watch| {
+            let urls = &watch.noise.broken_urls;
+            urls.do_most_retries_fail()
+                && urls.may_retries_pass()
+                && !watch.cures.come_at_any_pace()
+        })
     }
 
-    /// Whether only a retry can tell this kind of refusal from a broken URL's.
-    pub(in crate::limit::pace) fn needs_retry(&self, signal: Signal) -> bool {
-        let urls = &self.watches[Self::index_of(signal)].noise.broken_urls;
-        urls.crowd_out_others()
+    /// Whether broken URLs use up the budget, and only a retry can tell this refusal from theirs.
+    pub(in crate::limit::pace) fn needs_retry(&self, signal: Signal, is_first: bool) -> bool {
+        let mut all = self.watches.iter().map(|it| &it.noise.broken_urls);
+        let watch = &self.watches[Self::index_of(signal)];
+        let may_pass = watch.noise.broken_urls.may_retries_pass() || watch.has_many_refusals();
+        all.any(BrokenUrls::are_many) && ((is_first && may_pass) || watch.cures.are_unusual())
     }
 
     /// Whether the refusal is of a retry, on a host where retries do not pass.

@@ -6,6 +6,7 @@
 //! expected, the steps are undone.
 
 mod blame;
+mod masked;
 mod undo;
 
 use super::{
@@ -166,7 +167,7 @@ impl Experiment {
         }
 
         self.recalibrate_if_due(&mut context);
-        None
+        self.step_for_cures(&mut context)
     }
 
     pub(super) fn refusal(&mut self, refusal: Refusal, mut context: Context<'_>) -> Finding {
@@ -407,6 +408,7 @@ impl Experiment {
         self.levels = Levels::default();
         for watch in &mut self.watches {
             watch.refusals.clear();
+            watch.cures.clear();
             watch.noise.discard_block();
         }
     }

@@ -50,7 +50,9 @@ impl Experiment {
         }
         if let Some(calibration) = &mut self.calibration {
             if let Some(tallies) = calibration.count(seen, signal) {
-                let found_more = self.calibrate(tallies);
+                let is_thorough = calibration.is_thorough();
+                let has_cures = self.watches.iter().any(|it| it.cures.come_at_any_pace());
+                let found_more = self.calibrate(tallies) || (is_thorough && has_cures);
                 self.end_calibration(found_more, context);
             }
             return;

@@ -1,0 +1,205 @@
+use super::*;
+use crate::{Breaker, settings::Settings};
+
+/// Records results of requests that were all under way together.
+fn record(health: &mut Health, evidence: impl IntoIterator<Item = Evidence>) -> Status {
+    record_at(health, 1.0, 2.0, evidence)
+}
+
+fn record_at(
+    health: &mut Health,
+    admitted: f64,
+    at: f64,
+    evidence: impl IntoIterator<Item = Evidence>,
+) -> Status {
+    for evidence in evidence {
+        let outcome = Outcome {
+            evidence,
+            admitted,
+            at,
+            probe: None,
+        };
+        apply(health, Event::Result(outcome));
+    }
+    health.status(at)
+}
+
+fn apply(health: &mut Health, event: Event) {
+    health.apply(&event, &Breaker::new().resolve().unwrap());
+}
+
+fn failures(count: u32, change: impl Fn(&mut Failure)) -> impl Iterator<Item = Evidence> {
+    (0..count).map(move |url| {
+        let mut failure = Failure {
+            url,
+            ..Failure::default()
+        };
+        change(&mut failure);
+        Evidence::Failure(Box::new(failure))
+    })
+}
+
+const FAILING: Status = Status::Failing { since: 2.0 };
+
+#[test]
+fn the_failures_of_one_exit_connection_or_url_count_once() {
+    let changes: [fn(&mut Failure); 3] = [
+        |failure| failure.exit = Some(7),
+        |failure| failure.broke_at = Some(2.0),
+        |failure| failure.is_retry = failure.url > 0,
+    ];
+    for change in changes {
+        let mut health = Health::default();
+        assert_eq!(record(&mut health, failures(30, change)), Status::Closed);
+        assert_eq!(health.window.failures(), 1);
+    }
+    assert_eq!(
+        record(&mut Health::default(), failures(10, |_| {})),
+        FAILING
+    );
+}
+
+#[test]
+fn a_success_that_a_run_of_failures_overtook_clears_the_route() {
+    let mut health = Health::default();
+    assert_eq!(record(&mut health, failures(30, |_| {})), FAILING);
+    assert_eq!(record(&mut health, [Evidence::Success]), Status::Closed);
+    assert_eq!(health.state(), RouteState::Healthy);
+}
+
+#[test]
+fn a_run_that_overtook_a_success_counts_once_only_in_a_short_window() {
+    for (earlier_successes, expected) in [(0, 1), (100, 6)] {
+        let mut health = Health::default();
+        record(
+            &mut health,
+            (0..earlier_successes).map(|_| Evidence::Success),
+        );
+        record(&mut health, failures(6, |_| {}).chain([Evidence::Success]));
+        assert_eq!(health.window.failures(), expected);
+    }
+}
+
+#[test]
+fn the_pace_excuses_only_a_route_that_has_worked() {
+    let paced = || failures(10, |failure| failure.is_pace = true);
+    assert_eq!(record(&mut Health::default(), paced()), FAILING);
+    let worked = [Evidence::Success].into_iter().chain(paced());
+    assert_eq!(record(&mut Health::default(), worked), Status::Closed);
+}
+
+#[test]
+fn failures_that_a_minute_at_a_lower_pace_has_not_cured_complete_a_run() {
+    for (at, expected) in [
+        (61.0, Status::Closed),
+        (62.0, Status::Failing { since: 62.0 }),
+    ] {
+        let mut health = Health::default();
+        record(&mut health, [Evidence::Success]);
+        record(&mut health, failures(9, |it| it.is_pace = true));
+        assert_eq!(
+            record_at(&mut health, at, at, failures(1, |_| {})),
+            expected
+        );
+    }
+}
+
+#[test]
+fn a_success_after_a_pause_forgives_the_failures_that_led_to_it() {
+    for (admitted, expected) in [(2.9, 1), (3.0, 0)] {
+        let mut health = Health::default();
+        assert_eq!(record(&mut health, failures(10, |it| it.at = 1.5)), FAILING);
+        record_at(&mut health, admitted, 3.5, [Evidence::Success]);
+        assert_eq!(health.window.failures(), expected);
+    }
+}
+
+#[test]
+fn the_pace_excuses_only_the_failures_of_the_last_second() {
+    for (at, expected) in [(8.9, 1), (9.5, 0)] {
+        let mut health = Health::default();
+        record(&mut health, [Evidence::Success]);
+        record(&mut health, failures(1, |it| it.at = at));
+        record_at(&mut health, 9.0, 10.0, failures(1, |it| it.is_pace = true));
+        assert_eq!(health.window.failures(), expected);
+    }
+}
+
+#[test]
+fn the_pace_excuses_the_failures_that_a_failing_route_has_waited_on() {
+    let mut health = Health::default();
+    record(&mut health, [Evidence::Success]);
+    assert_eq!(record(&mut health, failures(10, |it| it.at = 1.5)), FAILING);
+    record_at(&mut health, 3.0, 4.0, failures(1, |it| it.is_pace = true));
+    assert_eq!(health.window.failures(), 0);
+}
+
+#[test]
+fn a_failure_that_overlaps_another_request_is_in_a_crowd_whoever_saw_it() {
+    for (admitted, expected) in [(1.5, true), (2.5, false)] {
+        for other in failures(1, |it| it.url = 7).chain([Evidence::Success]) {
+            let mut health = Health::default();
+            record(&mut health, failures(1, |_| {}));
+            record_at(&mut health, admitted, 3.0, [other]);
+            assert_eq!(health.failed_in_crowd(), expected);
+        }
+    }
+}
+
+#[test]
+fn a_route_opens_after_five_minutes_of_nothing_but_rate() {
+    let mut health = Health::default();
+    let mut answer = |at, evidence| record_at(&mut health, at, at, [evidence]);
+    answer(1.0, Evidence::Rate);
+    answer(200.0, Evidence::Neutral);
+    answer(201.0, Evidence::Rate);
+    assert_eq!(answer(500.0, Evidence::Rate), Status::Closed);
+    assert_eq!(
+        answer(501.0, Evidence::Rate),
+        Status::CoolingDown { until: 503.0 }
+    );
+    assert_eq!(health.open_until(), Some(503.0));
+    assert!(health.has_failures());
+}
+
+#[test]
+fn the_cooldown_doubles_up_to_its_bound_until_a_probe_succeeds() {
+    let mut health = Health::default();
+    record(&mut health, failures(10, |_| {}));
+    apply(&mut health, Event::Open { at: 2.0 });
+    let mut probe = |evidence| {
+        let at = health.open_until;
+        let id = "probe".to_owned();
+        let outcome = Outcome {
+            evidence,
+            admitted: at,
+            at,
+            probe: Some(id.clone()),
+        };
+        apply(&mut health, Event::Probe { id, at });
+        apply(&mut health, Event::Result(outcome));
+        health.open_until - at
+    };
+    let failure = || Evidence::Failure(Box::default());
+    assert_eq!(
+        [(); 5].map(|()| probe(failure())),
+        [4.0, 8.0, 16.0, 30.0, 30.0]
+    );
+    assert_eq!([Evidence::Success, failure()].map(probe), [0.0, 2.0]);
+}
+
+#[test]
+fn an_event_that_another_worker_has_overtaken_changes_nothing() {
+    let mut health = Health::default();
+    apply(&mut health, Event::Open { at: 2.0 });
+    assert_eq!(record(&mut health, failures(10, |_| {})), FAILING);
+    for at in [2.0, 9.0] {
+        apply(&mut health, Event::Open { at });
+    }
+    assert_eq!(health.open_until(), Some(4.0));
+    for (id, at) in [("early", 3.0), ("first", 4.0), ("second", 5.0)] {
+        let id = id.to_owned();
+        apply(&mut health, Event::Probe { id, at });
+    }
+    assert_eq!(health.probe, "first");
+}

@@ -36,7 +36,7 @@ use crate::{
         host::{Host, is_plain},
         time::seconds,
     },
-    verdict::{Disposition, quota::Quota},
+    verdict::{Defect, Disposition, quota::Quota},
 };
 
 /// What a request tells the limiter.
@@ -391,9 +391,11 @@ impl Admitted {
         if effect.is_excused {
             verdict.disposition = Disposition::Excused;
         }
+        // A site's queue delays the head. A body that times out after it counts against its exit.
+        let is_slow_body = verdict.defect == Some(Defect::TimedOut) && verdict.status.is_some();
         if verdict.disposition == Disposition::Refused {
             host.advise(verdict);
-        } else if effect.blames_pace && verdict.class != Class::Rate {
+        } else if effect.blames_pace && verdict.class != Class::Rate && !is_slow_body {
             tracing::debug!(target: "tower_egress", host = %host.name(), %verdict, "put down to the pace");
             verdict.scope = Scope::Pace;
             verdict.noise = effect.noise;

@@ -5,14 +5,15 @@ use tower_egress::Limit;
 use crate::troubled_site::TroubledSite;
 
 /// Sites on which one rule makes the difference.
-const HARD_SITES: [u64; 15] = [
+const HARD_SITES: [u64; 16] = [
     7189, 8142, 8827, 26677, // a limit that refuses as the broken URLs do
     208, 3504, 3583, 4355, // an outage, with few callers
     244,  // a pool whose proven sessions are retired by broken URLs
     4437, 4463, // steps that only broken URLs have caused
-    5162, 5992, // an exit that was told to wait for long, after an outage
-    5626, // an open route, with a broken URL at nearly every caller
-    5821, // a limit that the first calibration takes for noise
+    5162, 5992,  // an exit that was told to wait for long, after an outage
+    5626,  // an open route, with a broken URL at nearly every caller
+    10201, // a sticky exit whose bodies time out
+    5821,  // a limit that the first calibration takes for noise
 ];
 
 /// Returns how many of the sites could be timed.

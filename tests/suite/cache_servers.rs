@@ -20,6 +20,7 @@ use crate::{
         servers::{Process, RedisServer, free_port},
     },
 };
+use tokio::io::{AsyncBufReadExt, BufReader};
 
 fn nginx(at: &Path, port: u16) -> Process {
     let at = at.display();
@@ -147,8 +148,12 @@ fn assert_all_pages(output: &std::process::Output) {
 async fn a_crawl_that_is_killed_leaves_a_cache_that_serves() {
     let (crawl, jobs) = cached_crawl();
     let mut command = crawl.command(&jobs, "--jobs jobs --cache cache");
-    let mut child = command.stdout(Stdio::null()).spawn().unwrap();
-    eventually("some pages are stored", || crawl.server.count() >= 100).await;
+    let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
+    // A page is stored before its result is written.
+    let mut results = BufReader::new(child.stdout.take().unwrap()).lines();
+    for _ in 0..100 {
+        results.next_line().await.unwrap().unwrap();
+    }
     child.kill().await.unwrap();
 
     let before = crawl.server.count();

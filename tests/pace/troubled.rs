@@ -36,7 +36,7 @@ fn adapting_loses_no_pages_and_little_time() {
 
 #[test]
 fn nor_does_it_on_more_and_harder_sites() {
-    assert!(assert_adapting_pays(5..12) >= 1);
+    assert!(assert_adapting_pays(0..12) >= 4);
     assert!(assert_adapting_pays(HARD_SITES) >= 4);
 }
 

@@ -9,6 +9,7 @@ use std::{
     time::SystemTime,
 };
 
+use tokio::io::{AsyncBufReadExt, BufReader};
 use tower_egress::cache::{CacheLayer, Cached, Source, Store};
 
 use crate::{
@@ -20,7 +21,6 @@ use crate::{
         servers::{Process, RedisServer, free_port},
     },
 };
-use tokio::io::{AsyncBufReadExt, BufReader};
 
 fn nginx(at: &Path, port: u16) -> Process {
     let at = at.display();

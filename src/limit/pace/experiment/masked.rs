@@ -31,16 +31,12 @@ impl Experiment {
         }
         let latest = context.traffic.latest();
         let measure = watch.cures.alarm(latest)?;
-        if self.cause.is_none() {
-            self.had_pace = context.search.pace().is_some();
-        }
         // The cures have come back at a lower rate, so they may come at any.
         if (context.search.tolerance()).is_some_and(|before| measure.rate < FALL * before) {
             self.watch(Signal::of(refusal)).cures.begin_calibration();
             self.calibration = Some(Calibration::thorough(measure.rate, seen.now));
         }
-        self.highest_measure = self.highest_measure.max(measure.rate);
-        context.search.step(measure, latest, 0.0, seen.now);
+        self.step(measure, latest, context);
         self.slowed(refusal, seen.now);
         Some(refusal)
     }

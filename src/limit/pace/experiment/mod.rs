@@ -18,7 +18,7 @@ use super::{
     silence::Silence,
     slots::{Levels, SlotSearch},
     suspects::Suspects,
-    traffic::Traffic,
+    traffic::{Mark, Traffic},
     watch::{Bar, EXPECTED_ALARM, UNCALIBRATED_ALARM, UNEXPECTED_ALARM, Watch},
 };
 use crate::{
@@ -301,19 +301,23 @@ impl Experiment {
         if context.search.pace().is_none() && measure.rate < LEAST_FIRST_STEP.rate {
             measure = LEAST_FIRST_STEP;
         }
-        if self.cause.is_none() {
-            self.had_pace = context.search.pace().is_some();
-        }
         self.doubt_slots(seen.now);
         let before = context.search.tolerance();
         let falls = before.is_some_and(|before| measure.rate < FALL * before);
         if context.search.is_safe() || (falls && self.fell) {
             self.calibration = Some(Calibration::new(measure.rate, seen.now));
         }
-        self.highest_measure = self.highest_measure.max(measure.rate);
         self.fell = falls && self.calibration.is_none();
-        let refused = seen.ticket.into();
-        context.search.step(measure, refused, 0.0, seen.now);
+        self.step(measure, seen.ticket.into(), context);
+    }
+
+    /// Sets the pace just under `measure`, and notes what is needed to undo that.
+    fn step(&mut self, measure: Measure, from: Mark, context: &mut Context<'_>) {
+        if self.cause.is_none() {
+            self.had_pace = context.search.pace().is_some();
+        }
+        self.highest_measure = self.highest_measure.max(measure.rate);
+        context.search.step(measure, from, 0.0, context.seen.now);
     }
 
     /// Notes that a lower concurrency, if one was set, did not stop the refusals.

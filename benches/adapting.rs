@@ -1,6 +1,7 @@
 //! Compares the adaptive pace with fixed settings, on simulated sites that have several troubles.
 //!
-//! `PACE_SEED` and `PACE_SITES` choose the sites. `PACE_LOG=1` prints the layers' events.
+//! `PACE_SEED` and `PACE_SITES` choose the sites. `PACE_BLOCKS=1` makes them block exits too, and
+//! `PACE_LOG=1` prints the layers' events.
 
 #[expect(dead_code, reason = "the tests use the other models")]
 #[path = "../tests/pace/site.rs"]
@@ -21,7 +22,10 @@ fn main() {
     let mut pages = Vec::new();
     let mut times = Vec::new();
     for seed in first..first + setting("PACE_SITES", 200) {
-        let site = TroubledSite::draw(seed);
+        let mut site = TroubledSite::draw(seed);
+        if setting("PACE_BLOCKS", 0) != 0 {
+            site = site.blocking_exits();
+        }
         let found = site.compare();
         if found.pages < SHOWN_PAGES || found.time > Some(SHOWN_TIME) {
             println!("{found:.3?} on {site:.2?}");

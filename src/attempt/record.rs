@@ -5,7 +5,7 @@
 
 use std::{fmt, ops::Range, sync::Arc, time::Duration};
 
-use http::{HeaderMap, HeaderValue, Request, StatusCode};
+use http::{HeaderMap, HeaderValue, Request};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
@@ -89,11 +89,10 @@ pub(crate) struct Facts {
     pub(crate) arrival: Option<Instant>,
     /// Whether this is a retry or a later step of a flow, and so was already admitted once.
     pub(crate) resumed: bool,
-    /// The verdict on the attempt before this one, and when it came.
+    /// The verdict on the attempt before this one.
     pub(crate) previous: Option<Verdict>,
-    pub(crate) failed_at: Option<Instant>,
-    /// The status with which the request's first attempt failed.
-    pub(crate) first_status: Option<StatusCode>,
+    /// When the request first failed, and when it last did.
+    pub(crate) failed_at: Option<(Instant, Instant)>,
     /// The class of the failure that this attempt retries, or for which its flow has restarted.
     #[cfg_attr(not(feature = "stats"), allow(dead_code))]
     pub(crate) cause: Option<Class>,

@@ -2,7 +2,7 @@
 
 use std::hash::Hasher;
 
-use http::{StatusCode, uri::PathAndQuery};
+use http::uri::PathAndQuery;
 use siphasher::sip::SipHasher13;
 
 use crate::{Attempt, Class, Party, Scope, Verdict};
@@ -30,9 +30,8 @@ pub(super) struct Failure {
     pub(super) at: f64,
     pub(super) url: u32,
     pub(super) is_retry: bool,
-    /// The request's first attempt failed with the same status.
-    pub(super) is_as_at_first: bool,
-
+    /// The site answered, as it does for a broken URL.
+    pub(super) has_status: bool,
     /// The sticky exit that it counts against.
     pub(super) exit: Option<u32>,
     /// When its connection broke, if other requests could have been on that connection.
@@ -48,7 +47,6 @@ pub(super) struct Failure {
 pub(super) struct Origin {
     url: u32,
     is_retry: bool,
-    first_status: Option<StatusCode>,
     has_exit: bool,
 }
 
@@ -57,8 +55,6 @@ impl Origin {
         Self {
             url,
             is_retry: attempt.number() > 1,
-            first_status: attempt.facts().first_status,
-
             has_exit: attempt.exit().is_some(),
         }
     }
@@ -94,8 +90,7 @@ impl Failure {
             at: now,
             url: origin.url,
             is_retry: origin.is_retry,
-            is_as_at_first: verdict.status.is_some() && verdict.status == origin.first_status,
-
+            has_status: verdict.party == Party::Site && verdict.status.is_some(),
             exit: session.map(|id| (id.to_u64() >> u32::BITS) as u32),
             broke_at: may_share.then_some(now),
             is_pace,

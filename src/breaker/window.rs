@@ -1,7 +1,5 @@
 //! A route's latest results.
 
-use std::collections::VecDeque;
-
 use super::evidence::Failure;
 
 const SUCCESS: char = '0';
@@ -67,12 +65,14 @@ impl Window {
 }
 
 /// The most common cause among these failures. Ties go to the latest.
-pub(super) fn commonest_cause(failures: &VecDeque<Failure>) -> String {
+pub(super) fn commonest_cause<'a>(failures: impl Iterator<Item = &'a Failure> + Clone) -> String {
     let times = |failure: &&Failure| {
-        let alike = failures.iter().filter(|other| other.cause == failure.cause);
+        let alike = failures
+            .clone()
+            .filter(|other| other.cause == failure.cause);
         alike.count()
     };
-    let commonest = failures.iter().max_by_key(times);
+    let commonest = failures.clone().max_by_key(times);
     commonest.map_or_else(String::new, |failure| failure.cause.clone())
 }
 

@@ -69,9 +69,13 @@ impl Detour {
         }
     }
 
-    /// What a request counts as if it finds the queue empty.
+    /// What a request counts as if it finds the queue empty. No back is there to excuse its failure.
     pub(super) fn pick_of_only_request(&self) -> Pick {
-        if self.is_on { Pick::Trial } else { Pick::Front }
+        if self.is_on {
+            Pick::FreshTrial
+        } else {
+            Pick::Front
+        }
     }
 
     /// Counts a failure. Returns whether it is specific to the front, because requests from the
@@ -139,5 +143,14 @@ mod tests {
     #[test]
     fn the_ends_take_turns_while_nothing_passes() {
         assert_eq!(picks(|_, _| false), "fffffbbbfffbbbff");
+    }
+
+    #[test]
+    fn the_failure_of_an_only_request_is_not_excused_by_an_earlier_back() {
+        let mut detour = Detour::default();
+        assert!((0..FAILURES).all(|_| !detour.failure(Pick::Front)));
+        detour.answer(Pick::Back);
+        assert!(detour.failure(Pick::Trial));
+        assert!(!detour.failure(detour.pick_of_only_request()));
     }
 }

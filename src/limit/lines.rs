@@ -27,7 +27,8 @@ const MAX_SKIPPED: usize = 256;
 pub(super) struct Place {
     pub(super) priority: Reverse<Priority>,
     pub(super) arrival: Instant,
-    /// Among equal arrivals, work that was accepted before goes first.
+    /// Among equal arrivals, retries go first, and then other work that was accepted before.
+    pub(super) is_first_attempt: bool,
     pub(super) is_new: bool,
     pub(super) number: u64,
     /// How many attempts at the same request have failed.

@@ -48,7 +48,8 @@ pub(super) struct Progress {
     pub(super) refused_by_route_at: Option<Instant>,
     /// The verdict of each attempt that has failed.
     pub(super) failures: Vec<Verdict>,
-    failed_at: Option<Instant>,
+    /// When the first of them failed, and the last.
+    failed_at: Option<(Instant, Instant)>,
     /// How many times the gateway could not take the request.
     pub(super) requeues: u32,
     /// How many times the site did not process it.
@@ -166,7 +167,6 @@ impl Progress {
             arrival: Some(arrival),
             resumed,
             previous: self.failures.last().cloned(),
-            first_status: self.failures.first().and_then(|it| it.status),
             failed_at: self.failed_at,
             cause: self.failures.last().map(Verdict::class).or(restart),
             time_allowed: self.deadline.map(|end| self.began..end),
@@ -238,7 +238,8 @@ impl Progress {
 
     fn add_failure(&mut self, verdict: &Verdict) {
         self.failures.push(verdict.clone());
-        self.failed_at = Some(Instant::now());
+        let now = Instant::now();
+        self.failed_at = Some((self.failed_at.map_or(now, |(first, _)| first), now));
         if let Some(run) = &self.run {
             run.flow.failures.lock().push(verdict.clone());
         }

@@ -157,6 +157,14 @@ impl TroubledSite {
         }
     }
 
+    /// The same site, but it blocks up to a quarter of exits.
+    pub fn blocking_exits(self) -> Self {
+        Self {
+            blocked_exits: 0.25 * lot((self.seed, "b")),
+            ..self
+        }
+    }
+
     /// A site with no limit, whose blocks look like its broken URLs.
     pub fn with_blocked_exits(seed: u64) -> Self {
         Self {
@@ -178,10 +186,13 @@ impl TroubledSite {
         }
     }
 
+    pub fn limit(&self) -> Limit {
+        Limit::new().concurrency(self.concurrency)
+    }
+
     pub fn compare(&self) -> Comparison {
-        let limit = Limit::new().concurrency(self.concurrency);
-        let adapting = self.crawl(limit.clone());
-        let plain = self.crawl(limit.adaptive(false));
+        let adapting = self.crawl(self.limit());
+        let plain = self.crawl(self.limit().adaptive(false));
         let good = (0..self.pages)
             .filter(|page| !self.is_broken(*page))
             .count() as u64;

@@ -42,7 +42,7 @@ async fn urls_that_always_fail_cost_no_other_page() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn urls_that_use_up_the_budget_leave_a_blocked_page_its_first_retry() {
+async fn urls_that_use_up_the_budget_leave_a_blocked_page_its_retries() {
     let is_broken = |path: &str| lot(path) < 0.2;
     let good = (0..2000).filter(|n| !is_broken(&format!("/{n}"))).count();
     let mut dice = fastrand::Rng::with_seed(1);
@@ -52,7 +52,7 @@ async fn urls_that_use_up_the_budget_leave_a_blocked_page_its_first_retry() {
     });
     let lost = good - pages(&stack("", &site), 2000).await;
     // One good page in 100 is blocked twice.
-    assert!(lost <= good / 50, "{lost} of {good}");
+    assert!(lost <= good / 200, "{lost} of {good}");
 }
 
 #[tokio::test(start_paused = true)]
@@ -84,6 +84,35 @@ async fn requests_wait_out_an_outage_of_under_five_minutes() {
         assert_eq!(pages(&stack("", &site), 2000).await, expected);
         assert!(since(start) < to.min(300.0) + 70.0, "{}", since(start));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn broken_urls_that_probe_an_open_route_do_not_fail_the_other_work() {
+    // The outage opens the route, and the next five URLs then take all of its probes for 5 minutes.
+    for status in [403, 503] {
+        let site = Mock::new(move |hit| match hit.path[1..].parse().unwrap() {
+            0..10 => Reply::status(503),
+            10..15 => Reply::status(status),
+            _ => Reply::page(),
+        });
+        let client = stack("", &site);
+        let start = Instant::now();
+        for n in 0..50 {
+            let result = fetch(&client, get(&format!("{URL}{n}"))).await;
+            assert_eq!(result.is_ok(), n >= 15, "{n} after {status}");
+        }
+        assert_eq!(since(start) < 240.0, status == 403);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_few_requests_outlast_a_short_outage_at_the_start() {
+    let start = Instant::now();
+    let site = Mock::new(move |_| match since(start) < 4.0 {
+        true => Reply::status(503).after(0.02),
+        false => Reply::page(),
+    });
+    assert_eq!(pages(&stack("", &site), 8).await, 8);
 }
 
 #[tokio::test(start_paused = true)]

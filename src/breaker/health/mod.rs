@@ -22,6 +22,8 @@ pub(super) const RECOGNITION: f64 = 1.0;
 const LONGEST_WINDOW: f64 = 60.0;
 /// Seconds until the first probe of a route that has opened.
 const FIRST_COOLDOWN: f64 = 2.0;
+/// After this many seconds, the requests that wait for an open route are soon to fail.
+const LAST_PROBES: f64 = 240.0;
 
 const ONLY_RATE: &str = "nothing but rate limits";
 
@@ -51,6 +53,8 @@ pub(super) struct Health {
     cause: String,
     /// How many probes have succeeded.
     successes: u32,
+    /// The URLs whose probes were taken to have failed for reasons of their own.
+    doubted_urls: Vec<u32>,
     /// The id of the probe in flight, or empty, and when that probe times out.
     probe: String,
     probe_until: f64,
@@ -146,7 +150,8 @@ impl Health {
     /// Whether the failures at a lower pace have outlasted any limit, and so complete a long run.
     fn is_down_at_any_pace(&self, rules: &BreakerValues, now: f64) -> bool {
         let run = self.streak.saturating_add(self.paced_streak);
-        run >= rules.failures_in_a_row && now - self.paced_since >= LONGEST_WINDOW
+        let has_lasted = self.paced_streak > 0 && now - self.paced_since >= LONGEST_WINDOW;
+        run >= rules.failures_in_a_row && has_lasted
     }
 
     pub(super) fn has_worked(&self) -> bool {
@@ -180,9 +185,7 @@ impl Health {
             Evidence::Neutral => {}
             Evidence::Success if self.open => self.count_good_probe(rules, now),
             Evidence::Success => self.count_success(outcome.admitted, rules),
-            // The probe's URL is broken in a way of its own, so the next request probes at once.
-            Evidence::Failure(it) if self.open && it.is_as_at_first && it.cause != self.cause => {}
-            Evidence::Failure(_) if self.open => self.trip(self.cause.clone(), rules, now),
+            Evidence::Failure(failure) if self.open => self.count_bad_probe(failure, rules, now),
             Evidence::Failure(failure) => self.count_failure(failure, outcome, rules),
         }
         self.only_rate_since = 0.0;
@@ -200,12 +203,27 @@ impl Health {
     fn count_good_probe(&mut self, rules: &BreakerValues, now: f64) {
         self.successes = self.successes.saturating_add(1);
         self.down_since = Some(now);
+        self.doubted_urls.clear();
         if self.successes >= rules.probes {
             *self = Self {
                 changed: now,
                 ..Self::default()
             };
         }
+    }
+
+    /// A probe's URL may be broken. If its status suggests so, or a mistake would fail all the waiting
+    /// work, the next request probes at once. That ends at as many URLs as open a route.
+    fn count_bad_probe(&mut self, failure: &Failure, rules: &BreakerValues, now: f64) {
+        let is_late = (self.down_since()).is_some_and(|since| now - since >= LAST_PROBES);
+        let is_doubted = failure.has_status && (is_late || failure.cause != self.cause);
+        if is_doubted && failure.is_retry && self.doubted_urls.contains(&failure.url) {
+            return;
+        }
+        if is_doubted && self.doubted_urls.len() < rules.failures_in_a_row as usize {
+            return self.doubted_urls.push(failure.url);
+        }
+        self.trip(self.cause.clone(), rules, now);
     }
 
     fn count_success(&mut self, admitted: f64, rules: &BreakerValues) {
@@ -244,14 +262,14 @@ impl Health {
             if self.paced_streak == 0 {
                 self.paced_since = outcome.at;
             }
-            let excused = streak - self.streak + u32::from(!failure.is_retry);
+            let excused = streak - self.streak + 1;
             self.paced_streak = self.paced_streak.saturating_add(excused);
             return self.review(rules, None);
         }
         let mut latest_first = self.failures.iter().rev().zip(0..);
         let is_repeat = latest_first
             .any(|(earlier, age)| failure.repeats(earlier, outcome.admitted, age >= self.streak));
-        if is_repeat || failure.is_retry {
+        if (is_repeat || failure.is_retry) && !self.is_down_at_any_pace(rules, outcome.at) {
             return;
         }
         let mut failure = failure.clone();
@@ -309,6 +327,16 @@ impl Health {
             .drain(..self.failures.len().saturating_sub(kept));
     }
 
+    /// Failures from before a long run may be of broken URLs.
+    fn cause_of_opening(&self, rules: &BreakerValues, now: f64) -> String {
+        let is_run = self.has_long_run(rules) || self.is_down_at_any_pace(rules, now);
+        let earlier = match is_run {
+            true => self.failures.len().saturating_sub(self.streak as usize),
+            false => 0,
+        };
+        commonest_cause(self.failures.range(earlier..))
+    }
+
     fn trip(&mut self, cause: String, rules: &BreakerValues, now: f64) {
         let down_since = self.down_since().unwrap_or(now);
         // Each wait is as long as all those before it and the first, so the waits double.
@@ -332,7 +360,7 @@ impl Machine for Health {
         match event {
             Event::Result(outcome) => self.record(outcome, rules),
             Event::Open { at } if !self.open && self.failing_since.is_some() => {
-                self.trip(commonest_cause(&self.failures), rules, *at);
+                self.trip(self.cause_of_opening(rules, *at), rules, *at);
             }
             Event::Probe { id, at } if self.status(*at) == Status::AwaitingProbe => {
                 self.probe.clone_from(id);

@@ -162,24 +162,90 @@ fn a_route_opens_after_five_minutes_of_nothing_but_rate() {
     assert!(health.has_failures());
 }
 
-#[test]
-fn the_cooldown_doubles_up_to_its_bound_until_a_probe_succeeds() {
+fn opened() -> Health {
     let mut health = Health::default();
     record(&mut health, failures(10, |_| {}));
     apply(&mut health, Event::Open { at: 2.0 });
-    let mut probe = |evidence| {
-        let at = health.open_until;
-        let id = "probe".to_owned();
-        let outcome = Outcome {
-            evidence,
-            admitted: at,
-            at,
-            probe: Some(id.clone()),
-        };
-        apply(&mut health, Event::Probe { id, at });
-        apply(&mut health, Event::Result(outcome));
-        health.open_until - at
+    health
+}
+
+/// Sends a probe as soon as one may go. Returns the seconds until the next.
+fn probe(health: &mut Health, evidence: Evidence) -> f64 {
+    let at = health.open_until;
+    let id = "probe".to_owned();
+    let outcome = Outcome {
+        evidence,
+        admitted: at,
+        at,
+        probe: Some(id.clone()),
     };
+    apply(health, Event::Probe { id, at });
+    apply(health, Event::Result(outcome));
+    health.open_until - at
+}
+
+#[test]
+fn a_probe_with_another_status_is_followed_at_once_by_up_to_ten_more() {
+    let forbidden = |failure: &mut Failure| {
+        failure.has_status = true;
+        failure.cause = "403".to_owned();
+    };
+    let mut health = opened();
+    let waits = failures(11, forbidden).map(|it| probe(&mut health, it));
+    assert_eq!(waits.collect::<Vec<_>>()[9..], [0.0, 2.0 + 2.0]);
+
+    let retry = |url| {
+        let mut failure = Failure {
+            url,
+            is_retry: true,
+            ..Failure::default()
+        };
+        forbidden(&mut failure);
+        Evidence::Failure(Box::new(failure))
+    };
+    assert_eq!(
+        [3, 99].map(|url| probe(&mut health, retry(url))),
+        [0.0, 8.0]
+    );
+}
+
+#[test]
+fn ten_more_urls_are_tried_before_the_waiting_requests_fail() {
+    for (has_status, expected) in [(true, 10), (false, 0)] {
+        let mut health = opened();
+        let mut at_once = Vec::new();
+        for failure in failures(50, |it| it.has_status = has_status) {
+            if probe(&mut health, failure) == 0.0 {
+                at_once.push(health.open_until - 2.0);
+            }
+        }
+        assert_eq!(at_once, vec![240.0; expected]);
+    }
+}
+
+#[test]
+fn a_minute_of_refused_retries_opens_a_route_for_their_cause() {
+    let mut health = Health::default();
+    for failure in failures(5, |it| it.cause = "403".to_owned()) {
+        record(&mut health, [failure, Evidence::Success]);
+    }
+    let retry = |is_pace| {
+        move |failure: &mut Failure| {
+            failure.is_retry = true;
+            failure.is_pace = is_pace;
+            failure.cause = "503".to_owned();
+        }
+    };
+    record_at(&mut health, 9.0, 9.0, failures(10, retry(true)));
+    record_at(&mut health, 69.0, 69.0, failures(1, retry(false)));
+    apply(&mut health, Event::Open { at: 69.0 });
+    assert_eq!(health.cause(), Some("503"));
+}
+
+#[test]
+fn the_cooldown_doubles_up_to_its_bound_until_a_probe_succeeds() {
+    let mut health = opened();
+    let mut probe = |evidence| probe(&mut health, evidence);
     let failure = || Evidence::Failure(Box::default());
     assert_eq!(
         [(); 5].map(|()| probe(failure())),

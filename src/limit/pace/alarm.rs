@@ -27,6 +27,14 @@ struct Refused {
     left_out: u64,
 }
 
+impl Refused {
+    /// How many requests were sent after `earlier` and up to this one, but for those left out.
+    fn sends_since(&self, earlier: &Self) -> u64 {
+        let left_out = self.left_out.saturating_sub(earlier.left_out);
+        (self.sent.number - earlier.sent.number).saturating_sub(left_out)
+    }
+}
+
 /// The latest refusals of one kind, in the order in which they were sent.
 #[derive(Debug, Default)]
 #[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
@@ -37,6 +45,8 @@ pub(super) struct Refusals(Vec<Refused>);
 pub(super) struct Stretch {
     /// The log-likelihood ratio of its own refusal share against the noise.
     pub(super) surprise: f64,
+    /// The share of its requests that were refused.
+    pub(super) share: f64,
     /// Its length in seconds.
     pub(super) time: f64,
     /// How many of its requests succeeded.
@@ -78,30 +88,25 @@ impl Refusals {
     /// How many requests in a row, up to the latest refusal, were all refused.
     pub(super) fn run(&self) -> usize {
         let pairs = self.0.windows(2).rev();
-        let adjacent = pairs.take_while(|pair| pair[1].sent.number - pair[0].sent.number <= 1);
+        let adjacent = pairs.take_while(|pair| pair[1].sends_since(&pair[0]) <= 1);
         self.0.len().min(1) + adjacent.count()
     }
 
     /// A generalized likelihood ratio test, over each stretch that starts at a refusal.
     pub(super) fn worst_stretch(&self, noise: f64) -> Option<Stretch> {
         let noise = noise.max(LEAST_NOISE);
-        let Refused {
-            sent: last,
-            left_out,
-            ..
-        } = *self.0.last()?;
+        let last = self.0.last()?;
         let stretches = self.0.iter().enumerate().filter_map(|(index, first)| {
             // The first refusal only marks the start, so it is not counted.
             let rest = &self.0[index + 1..];
             let refusals = rest.len() as f64;
-            let left_out = left_out.saturating_sub(first.left_out);
-            let sends = (last.number - first.sent.number).saturating_sub(left_out);
-            let sends = (sends as f64).max(refusals);
+            let sends = (last.sends_since(first) as f64).max(refusals);
             let share = refusals / sends.max(1.0);
             let is_evidence = share >= noise + LEAST_EXCESS && is_independent(first, rest);
             is_evidence.then(|| Stretch {
                 surprise: sends * divergence(share, noise),
-                time: last.at - first.sent.at,
+                share,
+                time: last.sent.at - first.sent.at,
                 accepted: sends - refusals,
                 is_longest: self.0.len() == MEMORY && rest.len() >= MEMORY / 2,
             })
@@ -178,5 +183,15 @@ mod tests {
         }
         assert_eq!(push(17, 2.0), 0.0);
         assert!(push(18, 2.0) > 50.0);
+    }
+
+    #[test]
+    fn a_refusal_that_is_left_out_does_not_end_a_run() {
+        let mut refusals = Refusals::default();
+        for (number, left_out) in [(1, 0), (3, 0), (5, 1), (8, 3)] {
+            let seen = Observation::example(number, 1.0, Outcome::Answered);
+            refusals.push(&seen, false, left_out);
+        }
+        assert_eq!(refusals.run(), 3);
     }
 }

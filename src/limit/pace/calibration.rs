@@ -16,8 +16,8 @@ const RESULTS: u32 = 60;
 const REFUSALS: u32 = 12;
 /// A slow host would take too long over those, so it also ends after this many seconds.
 const LONGEST: f64 = 120.0;
-/// A thorough one lasts at least this many seconds, so that it sees its refusals retried.
-const SHORTEST_THOROUGH: f64 = 5.0;
+/// Its first refusals have been retried after this many seconds.
+const TIME_FOR_RETRIES: f64 = 5.0;
 
 #[derive(Debug)]
 #[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
@@ -25,7 +25,7 @@ pub(super) struct Calibration {
     pace: f64,
     began: f64,
     tallies: [Tally; Signal::SILENT],
-    /// It never ends early.
+    /// It never ends early, or before it has seen retries.
     #[cfg_attr(feature = "redis", serde(default))]
     is_thorough: bool,
 }
@@ -51,6 +51,11 @@ impl Calibration {
         self.is_thorough
     }
 
+    /// Whether it has lasted long enough to see its refusals retried.
+    pub(super) fn has_seen_retries(&self, now: f64) -> bool {
+        now >= self.began + TIME_FOR_RETRIES
+    }
+
     pub(super) fn pace(&self) -> f64 {
         self.pace
     }
@@ -66,13 +71,16 @@ impl Calibration {
         if seen.ticket.at <= self.began || sent_at_pace > self.pace {
             return None;
         }
-        for (index, tally) in self.tallies.iter_mut().enumerate() {
-            tally.count(signal.is_some_and(|signal| signal as usize == index));
+        // A retry may be of a broken URL.
+        if seen.retried.is_none() {
+            for (index, tally) in self.tallies.iter_mut().enumerate() {
+                tally.count(signal.is_some_and(|signal| signal as usize == index));
+            }
         }
         let worst = self.tallies.iter().max_by_key(|tally| tally.refusals)?;
         let is_clean = worst.refusals == 0 && worst.results >= CLEAN_RESULTS;
         let has_enough = match self.is_thorough {
-            true => worst.results >= RESULTS && seen.now >= self.began + SHORTEST_THOROUGH,
+            true => worst.results >= RESULTS && self.has_seen_retries(seen.now),
             false => is_clean || worst.results >= RESULTS || worst.refusals >= REFUSALS,
         };
         if !has_enough && seen.now < self.began + LONGEST {
@@ -101,7 +109,7 @@ impl Calibration {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::limit::pace::observation::Outcome;
+    use crate::{attempt::Refusal, limit::pace::observation::Outcome};
 
     /// How many results it takes if each one in `period` is a block, and the share that it finds.
     fn calibrate(period: u64) -> (u64, f64) {
@@ -129,7 +137,9 @@ mod tests {
         assert_eq!(calibration.pace(), 0.05);
         let mut seen = Observation::example(1, LONGEST, Outcome::Answered);
         seen.ticket.allowance.rate = Some(calibration.pace());
-        assert!(calibration.count(&seen, None).is_some());
+        seen.retried = Some(Refusal::Reset);
+        let tallies = calibration.count(&seen, None).unwrap();
+        assert_eq!(tallies[0].results, 0);
     }
 
     #[test]

@@ -1,7 +1,8 @@
 //! Refusals from a host that has not answered yet.
 //!
 //! They may have arrived before pages that are still in flight, so the host is slowed until those
-//! requests finish. If none of them succeeds, the pace is not the cause.
+//! requests finish. If none of them succeeds, the pace is not the cause. The host may be down for
+//! a moment, so it is slowed again if requests begin to use up their attempts.
 
 use super::observation::Observation;
 
@@ -21,6 +22,9 @@ pub(super) struct ColdStart {
     first: u64,
     last: u64,
     is_down: bool,
+    /// A retry of one of several requests has been refused, and the patience is not over.
+    #[cfg_attr(feature = "redis", serde(default))]
+    spares_retries: bool,
 }
 
 impl ColdStart {
@@ -32,6 +36,7 @@ impl ColdStart {
             first: ticket.number.saturating_sub(ticket.beside as u64),
             last: ticket.number,
             is_down: false,
+            spares_retries: false,
         }
     }
 
@@ -41,6 +46,9 @@ impl ColdStart {
         let heard_all = seen.under_way == 0 && self.refusals > self.last.saturating_sub(self.first);
         let waited = seen.now >= self.began + PATIENCE;
         self.is_down |= self.refusals >= REFUSALS && (heard_all || waited);
+        let is_one_of_several = self.refusals > u64::from(seen.retries) + 1;
+        self.spares_retries |= seen.retries > 0 && is_one_of_several;
+        self.spares_retries &= !waited;
     }
 
     /// Whether the host refused a request even when no other was in flight.
@@ -49,7 +57,8 @@ impl ColdStart {
     }
 
     pub(super) fn pace(&self) -> Option<f64> {
-        (self.refusals >= REFUSALS && !self.is_down).then_some(GENTLE_PACE)
+        let is_held = !self.is_down || self.spares_retries;
+        (self.refusals >= REFUSALS && is_held).then_some(GENTLE_PACE)
     }
 }
 
@@ -87,5 +96,22 @@ mod tests {
             cold.is_down()
         });
         assert_eq!(is_down, [false, false, false, true]);
+    }
+
+    #[test]
+    fn a_host_that_is_down_is_held_back_once_several_requests_are_retried() {
+        let held = |retries: [u32; 5]| {
+            let mut cold = ColdStart::new(&Observation::example(1, 1.0, Outcome::Answered));
+            [1, 2, 3, 4, 5].map(|number| {
+                let at = if number < 5 { 1.0 } else { 6.0 };
+                let mut seen = Observation::example(number, at, Outcome::Answered);
+                seen.retries = retries[number as usize - 1];
+                cold.refusal(&seen);
+                cold.pace().is_some()
+            })
+        };
+        assert_eq!(held([0, 0, 1, 0, 1]), [false, false, true, true, false]);
+        assert_eq!(held([0, 1, 2, 3, 4]), [false; 5]);
+        assert_eq!(held([0; 5]), [false; 5]);
     }
 }

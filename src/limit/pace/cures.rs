@@ -22,29 +22,47 @@ const NOISY_CALIBRATION: u32 = 2;
 const LIMITED: f64 = 0.2;
 /// The log-likelihood ratio for an alarm, on a host with little traffic.
 const ALARM: f64 = 5.0;
-/// One cure reaches this on a host that has few.
-const UNUSUAL: f64 = 2.0;
 /// The threshold rises with the traffic, to keep false alarms about this many seconds apart.
 const SPACING: f64 = 300.0;
 /// A measurement keeps at least this share of the rate that was sent.
-const DEEPEST_STEP: f64 = 0.65;
+const DEEPEST_STEP: f64 = 0.5;
+
+/// A cure is recent for this many answers.
+const RECENT: u32 = 20;
+/// This many answers with no cure show that cures do not come at every pace. In a calibration it takes
+/// fewer.
+const LONG_ABSENCE: u32 = 200;
+const CALIBRATING_ABSENCE: u32 = 30;
+/// A host with no pace forgets a cure after this many answers.
+const REMEMBERED: u32 = 1000;
+
+/// Under what allowance an answer came.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    Unpaced,
+    Paced,
+    Calibrating,
+}
 
 #[derive(Debug, Default)]
 #[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "redis", serde(default))]
 pub(super) struct Cures {
-    /// Recent answers, and those in calibrations since cures last began one. A cure counts as a refusal.
+    /// The answers that give the usual share. A cure counts as a refusal.
     recent: Tally,
-    calibration: Tally,
+    /// The cures in calibrations, since the last long absence.
+    in_calibrations: u32,
     /// The answers since `surprise` was last 0, and the first of them.
     run: Tally,
     start: Mark,
     surprise: f64,
+    /// The answers since the last cure, while that is remembered.
+    since_last: Option<u32>,
 }
 
 impl Cures {
     /// Counts an answer to the request `sent`.
-    pub(super) fn count(&mut self, is_cure: bool, is_calibrating: bool, sent: Mark) {
+    pub(super) fn count(&mut self, is_cure: bool, stage: Stage, sent: Mark) {
         if self.surprise == 0.0 {
             self.run = Tally::default();
             self.start = sent;
@@ -56,25 +74,51 @@ impl Cures {
         };
         self.surprise = (self.surprise + likelihood.ln()).max(0.0);
         self.run.count(is_cure);
-        self.recent.count(is_cure);
-        self.recent.fade_at(MEMORY);
-        if is_calibrating {
-            self.calibration.count(is_cure);
+        self.remember(is_cure, stage);
+        if stage != Stage::Paced || self.come_at_any_pace() {
+            self.recent.count(is_cure);
+            self.recent.fade_at(MEMORY);
+        }
+        if stage == Stage::Calibrating && is_cure {
+            self.in_calibrations = self.in_calibrations.saturating_add(1);
         }
     }
 
-    pub(super) fn begin_calibration(&mut self) {
-        self.calibration = Tally::default();
+    /// Notes that a cure is known, though it may say nothing about the present allowance.
+    pub(super) fn note(&mut self) {
+        self.since_last = Some(self.since_last.unwrap_or(RECENT).min(RECENT));
+    }
+
+    fn remember(&mut self, is_cure: bool, stage: Stage) {
+        let since_last = self.since_last.map(|answers| answers.saturating_add(1));
+        self.since_last = match is_cure {
+            true => Some(0),
+            false => since_last.filter(|answers| stage != Stage::Unpaced || *answers < REMEMBERED),
+        };
+        let long_absence = match stage {
+            Stage::Calibrating => CALIBRATING_ABSENCE,
+            Stage::Paced | Stage::Unpaced => LONG_ABSENCE,
+        };
+        if self.since_last >= Some(long_absence) {
+            self.in_calibrations = 0;
+        }
+    }
+
+    pub(super) fn are_known(&self) -> bool {
+        self.since_last.is_some()
+    }
+
+    pub(super) fn are_in_calibrations(&self) -> bool {
+        self.in_calibrations > 0
     }
 
     /// Whether calibrations have had cures too.
     pub(super) fn come_at_any_pace(&self) -> bool {
-        self.calibration.refusals >= NOISY_CALIBRATION
+        self.in_calibrations >= NOISY_CALIBRATION
     }
 
-    /// Whether the latest answers have had more cures than usual.
-    pub(super) fn are_unusual(&self) -> bool {
-        self.surprise >= UNUSUAL
+    pub(super) fn are_recent(&self) -> bool {
+        self.since_last.is_some_and(|answers| answers < RECENT)
     }
 
     /// Drops the evidence for an alarm.
@@ -113,13 +157,13 @@ mod tests {
 
     /// Sends ten requests a second, of which each one in `period` is a cure. Returns the rate that
     /// the first alarm measures.
-    fn measure(cures: &mut Cures, period: u64, is_calibrating: bool) -> Option<f64> {
+    fn measure(cures: &mut Cures, period: u64, stage: Stage) -> Option<f64> {
         cures.clear();
         (1..=300).find_map(|number| {
             let at = number as f64 / 10.0;
             let sent = Mark { number, at };
-            cures.count(number % period == 0, is_calibrating, sent);
-            let alarm = cures.alarm(sent).filter(|_| !is_calibrating);
+            cures.count(number % period == 0, stage, sent);
+            let alarm = cures.alarm(sent).filter(|_| stage != Stage::Calibrating);
             alarm.map(|measure| measure.rate.round())
         })
     }
@@ -127,10 +171,29 @@ mod tests {
     #[test]
     fn frequent_cures_show_a_limit_unless_a_calibration_has_had_as_many() {
         let cures = &mut Cures::default();
-        assert_eq!(measure(cures, 50, false), None);
-        assert_eq!(measure(cures, 4, false), Some(8.0));
-        measure(cures, 4, true);
-        assert_eq!(measure(cures, 4, false), None);
-        assert!(measure(cures, 2, false).is_some());
+        assert_eq!(measure(cures, 50, Stage::Unpaced), None);
+        assert_eq!(measure(cures, 4, Stage::Unpaced), Some(8.0));
+        measure(cures, 4, Stage::Calibrating);
+        assert_eq!(measure(cures, 4, Stage::Unpaced), None);
+        assert!(measure(cures, 2, Stage::Unpaced).is_some());
+    }
+
+    #[test]
+    fn a_cure_is_recent_for_a_while_and_known_for_as_long_as_the_host_is_paced() {
+        let after = |answers, stage| {
+            let mut cures = Cures::default();
+            (0..2).for_each(|_| cures.count(true, Stage::Calibrating, Mark::default()));
+            (0..answers).for_each(|_| cures.count(false, stage, Mark::default()));
+            [
+                cures.are_recent(),
+                cures.come_at_any_pace(),
+                cures.are_known(),
+            ]
+        };
+        assert_eq!(after(19, Stage::Unpaced), [true, true, true]);
+        assert_eq!(after(199, Stage::Unpaced), [false, true, true]);
+        assert_eq!(after(999, Stage::Unpaced), [false, false, true]);
+        assert_eq!(after(1000, Stage::Unpaced), [false, false, false]);
+        assert_eq!(after(5000, Stage::Paced), [false, false, true]);
     }
 }

@@ -11,13 +11,17 @@ const LONG: f64 = 60.0;
 /// The seconds for which the host is paused before the probe.
 pub(super) const PAUSE_BEFORE_PROBE: f64 = 1.0;
 
+/// Where one exit in 100 is told to wait, this many more probes all are about once in 10^10 waits.
+const MOST_SPARE_PROBES: u32 = 4;
+
 #[derive(Debug, Default)]
 #[cfg_attr(feature = "redis", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "redis", serde(default))]
 pub(super) struct LongWait {
     state: State,
-    /// An earlier probe has passed. The next may then have such an exit too, so two are allowed.
-    was_an_exits: bool,
+    /// How many waits have proved to be an exit's. A probe may have such an exit too, so each time that
+    /// this doubles, one more is allowed.
+    exits_waits: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -25,8 +29,8 @@ pub(super) struct LongWait {
 enum State {
     #[default]
     None,
-    /// Requests that are sent after `since` are probes.
-    Probing { since: f64, is_last: bool },
+    /// Requests that are sent after `since` are probes. `failed` earlier ones were told to wait.
+    Probing { since: f64, failed: u32 },
     /// The wait is the host's, until a request that was sent after `since` is answered.
     Confirmed { since: f64 },
 }
@@ -41,8 +45,17 @@ impl LongWait {
         if let State::Probing { since, .. } | State::Confirmed { since } = self.state
             && seen.ticket.at > since
         {
-            self.was_an_exits |= self.is_probing();
+            self.exits_waits = (self.exits_waits).saturating_add(self.is_probing().into());
             self.state = State::None;
+        }
+    }
+
+    /// A probe that is refused in another way may be of a broken URL, so the probes start again.
+    pub(super) fn refusal(&mut self, seen: &Observation) {
+        if let State::Probing { since, failed } = &mut self.state
+            && seen.ticket.at > *since
+        {
+            *failed = 0;
         }
     }
 
@@ -54,18 +67,20 @@ impl LongWait {
         let since = seen.now;
         self.state = match self.state {
             _ if !seen.is_new_exit => State::Confirmed { since },
-            State::None => State::Probing {
-                since,
-                is_last: !self.was_an_exits,
-            },
+            State::None => State::Probing { since, failed: 0 },
             State::Probing { since, .. } if seen.ticket.at <= since => self.state,
-            State::Probing { is_last: false, .. } => State::Probing {
+            State::Probing { failed, .. } if failed < self.spare_probes() => State::Probing {
                 since,
-                is_last: true,
+                failed: failed + 1,
             },
             State::Probing { .. } | State::Confirmed { .. } => State::Confirmed { since },
         };
         self.is_probing()
+    }
+
+    fn spare_probes(&self) -> u32 {
+        let doublings = self.exits_waits.checked_ilog2().map_or(0, |it| it + 1);
+        doublings.min(MOST_SPARE_PROBES)
     }
 }
 
@@ -74,7 +89,10 @@ mod tests {
     use super::*;
     use crate::limit::pace::observation::Outcome;
 
-    /// For each request, one after another, whether its wait is doubted. 0 is an answer.
+    const REFUSED: f64 = -1.0;
+
+    /// For each request, one after another, whether its wait is doubted. 0 is an answer, and
+    /// [`REFUSED`] another refusal.
     fn doubted<const N: usize>(waits: [f64; N]) -> [bool; N] {
         let mut long_wait = LongWait::default();
         let mut now = 0.0;
@@ -84,6 +102,8 @@ mod tests {
             seen.is_new_exit = true;
             if wait == 0.0 {
                 long_wait.answer(&seen);
+            } else if wait == REFUSED {
+                long_wait.refusal(&seen);
             }
             long_wait.doubts(&seen, wait)
         })
@@ -101,5 +121,23 @@ mod tests {
     fn a_host_that_is_known_to_limit_addresses_gets_two_probes() {
         let doubted = doubted([99.0, 0.0, 99.0, 99.0, 99.0]);
         assert_eq!(doubted, [true, false, true, true, false]);
+    }
+
+    #[test]
+    fn more_probes_are_allowed_as_more_waits_prove_to_be_exits() {
+        let probes = |proved: usize| {
+            let waits: [f64; 99] = std::array::from_fn(|index| match index < 2 * proved {
+                true => [99.0, 0.0][index % 2],
+                false => 99.0,
+            });
+            doubted(waits).iter().filter(|it| **it).count() - proved
+        };
+        assert_eq!([0, 1, 2, 4, 8, 40].map(probes), [1, 2, 3, 4, 5, 5]);
+    }
+
+    #[test]
+    fn a_probe_that_is_refused_in_another_way_starts_the_count_again() {
+        let doubted = doubted([99.0, 0.0, 99.0, 99.0, REFUSED, 99.0, 99.0]);
+        assert_eq!(doubted[5..], [true, false]);
     }
 }

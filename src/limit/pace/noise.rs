@@ -61,15 +61,21 @@ pub(super) struct Noise {
 
 impl Noise {
     pub(super) fn share(&self) -> f64 {
-        self.share.max(self.broken_urls.estimate().0).min(HIGHEST)
+        self.estimate().0.min(HIGHEST)
     }
 
     /// The share, with one standard error added.
     pub(super) fn bound(&self) -> f64 {
-        let estimates = [(self.share, self.weight), self.broken_urls.estimate()];
-        let [learned, broken] =
-            estimates.map(|(share, weight)| share + standard_error(share, weight));
-        learned.max(broken).min(HIGHEST)
+        let (share, weight) = self.estimate();
+        (share + standard_error(share, weight)).min(HIGHEST)
+    }
+
+    /// The share, and how many results it is based on.
+    fn estimate(&self) -> (f64, f64) {
+        match self.broken_urls.estimate().0 > self.share {
+            true => self.broken_urls.estimate(),
+            false => (self.share, self.weight),
+        }
     }
 
     /// Whether many requests are refused at any pace.
@@ -98,6 +104,12 @@ impl Noise {
         self.weight = (self.weight + f64::from(BLOCK)).min(MEMORY);
         self.share += (block.share() - self.share) * f64::from(BLOCK) / self.weight;
         self.share = self.share.min(self.ceiling.max(UNTESTED_CEILING));
+    }
+
+    /// Leaves only the share of broken URLs.
+    pub(super) fn forget_other_causes(&mut self) {
+        self.share = 0.0;
+        self.ceiling = 0.0;
     }
 
     pub(super) fn discard_block(&mut self) {

@@ -12,10 +12,14 @@ pub(in crate::limit) struct Observation {
     pub(in crate::limit) under_way: usize,
     /// How many attempts at the same request had failed.
     pub(in crate::limit) retries: u32,
+    /// It could be sent again, even after an answer.
+    pub(in crate::limit) can_be_retried: bool,
     /// The refusal that it retries. Its own refusal is then no new evidence.
     pub(in crate::limit) retried: Option<Refusal>,
     /// When that refusal came.
     pub(in crate::limit) retried_at: f64,
+    /// When the request first failed, or `now` if it never had.
+    pub(in crate::limit) failing_since: f64,
     /// Other routes of the host were failing, and its own was not.
     pub(in crate::limit) others_fail: bool,
     /// A number for its exit, if its lease was sticky.
@@ -85,8 +89,10 @@ impl Observation {
             outcome,
             under_way: 0,
             retries: 0,
+            can_be_retried: false,
             retried: None,
             retried_at: 0.0,
+            failing_since: at,
             others_fail: false,
             session: None,
             is_new_exit: false,

@@ -127,6 +127,11 @@ impl Overload {
         if was_draining {
             return slots;
         }
+        // No answer came before the cut, so it may have been for an outage.
+        if self.slots.is_some() && self.throughput == 0.0 {
+            self.throughput = round.throughput();
+            return round.slots_on_target().max(slots.saturating_mul(2));
+        }
         if self.slots.is_some() && round.throughput() < KEPT_THROUGHPUT * self.throughput {
             self.doubted_until = now + DOUBT;
             return slots.saturating_mul(2);
@@ -190,5 +195,12 @@ mod tests {
         slots_over_time(overload, |_| 0.5);
         assert_eq!(slots_over_time(overload, |_| 1.0), [16, 1]);
         assert_eq!(slots_over_time(overload, |_| 0.5), [1, 2, 4, 8, 16]);
+    }
+
+    #[test]
+    fn a_site_that_was_down_from_the_start_is_tried_with_more_slots() {
+        let overload = &mut Overload::default();
+        assert_eq!(slots_over_time(overload, |_| 1.0), [16, 1]);
+        assert_eq!(slots_over_time(overload, |_| 0.5)[..2], [1, 2]);
     }
 }

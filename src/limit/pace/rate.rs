@@ -39,8 +39,9 @@ const ROUNDS_TO_DOUBLE: f64 = 50.0;
 const FAST_GROWTH: f64 = 0.5;
 /// An expired measurement may still be right, so an answer adds at most this share of the pace.
 const EXPIRED_GROWTH: f64 = 0.25;
-/// The most that it adds where broken URLs mask a limit's refusals, so that an alarm takes longer.
-const MASKED_GROWTH: f64 = 0.02;
+/// Slow growth adds this share of the pace for each answer, and at most these requests a second.
+const SLOW_GROWTH: f64 = 0.02;
+const MOST_SLOW_GROWTH: f64 = 0.1;
 
 /// For how many seconds a measurement is trusted. It doubles each time that a new one agrees.
 const FIRST_TRUST: f64 = 60.0;
@@ -73,6 +74,17 @@ pub(super) enum Confidence {
     Expired,
     /// The client was idle, so it shows nothing of what the site tolerates.
     Provisional,
+}
+
+/// How an answer may raise the pace.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Growth {
+    #[default]
+    Usual,
+    /// Only retries can show a limit, and their results come late.
+    Slow,
+    /// Some of them have just passed.
+    Held,
 }
 
 /// A site's tolerance, in requests a second.
@@ -151,6 +163,12 @@ impl RateSearch {
         measured.then_some(self.base)
     }
 
+    /// As [`tolerance`](Self::tolerance), even if that has expired.
+    pub(super) fn last_measure(&self) -> Option<f64> {
+        let measured = matches!(self.confidence, Confidence::Measured | Confidence::Expired);
+        (measured && self.pace.is_some()).then_some(self.base)
+    }
+
     /// Whether the pace is under the measured tolerance, where refusals should have stopped.
     pub(super) fn is_safe(&self) -> bool {
         self.tolerance().is_some() && self.pace < Some(self.base)
@@ -186,6 +204,11 @@ impl RateSearch {
         }
     }
 
+    /// Whether the next measurement counts this request as sent.
+    pub(super) fn is_in_span(&self, ticket: Ticket) -> bool {
+        ticket.number > self.span.start.number
+    }
+
     pub(super) fn count_refusal(&mut self, signal: Signal) {
         let count = &mut self.span.refusals[signal as usize];
         *count = count.saturating_add(1);
@@ -209,8 +232,8 @@ impl RateSearch {
     }
 
     /// Counts an answer to a request that is not stale, and grows the pace.
-    pub(super) fn grow(&mut self, traffic: &Traffic, is_masked: bool, now: f64) {
-        let Some(pace) = self.pace else {
+    pub(super) fn grow(&mut self, traffic: &Traffic, growth: Growth, now: f64) {
+        let Some(pace) = self.pace.filter(|_| growth != Growth::Held) else {
             return;
         };
         self.answers += 1.0;
@@ -227,8 +250,8 @@ impl RateSearch {
                 let cubic = (rounds / ROUNDS_TO_DOUBLE).powi(3);
                 self.base * (MARGIN + GROWTH_PER_ROUND * rounds + cubic)
             }
-            Confidence::Expired | Confidence::Unsure if is_masked => {
-                pace + FAST_GROWTH.min(MASKED_GROWTH * pace)
+            Confidence::Expired | Confidence::Unsure if growth == Growth::Slow => {
+                pace + MOST_SLOW_GROWTH.min(SLOW_GROWTH * pace)
             }
             Confidence::Expired => pace + FAST_GROWTH.min(EXPIRED_GROWTH * pace),
             Confidence::Unsure | Confidence::Provisional => pace + FAST_GROWTH.min(pace),
@@ -402,7 +425,7 @@ mod tests {
                 break;
             }
             traffic.record(ticket(number, now));
-            search.grow(&traffic, false, now);
+            search.grow(&traffic, Growth::Usual, now);
         }
         search.pace().unwrap()
     }
@@ -428,13 +451,14 @@ mod tests {
 
     #[test]
     fn an_old_measure_is_left_slowly_where_broken_urls_mask_the_limit() {
-        let growth = |is_masked| {
+        let percent = |growth| {
             let mut search = measured(2.0);
             let before = search.pace().unwrap();
-            search.grow(&Traffic::default(), is_masked, 99.0);
+            search.grow(&Traffic::default(), growth, 99.0);
             (100.0 * search.pace().unwrap() / before).round()
         };
-        assert_eq!([false, true].map(growth), [125.0, 102.0]);
+        let growths = [Growth::Usual, Growth::Slow, Growth::Held];
+        assert_eq!(growths.map(percent), [125.0, 102.0, 100.0]);
     }
 
     #[test]

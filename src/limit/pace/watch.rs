@@ -5,7 +5,7 @@ use super::{
     cures::Cures,
     noise::Noise,
     observation::{Observation, Signal},
-    rate::{Confidence, Measure, RateSearch, SHORTEST_MEASURE},
+    rate::{Confidence, Growth, Measure, RateSearch, SHORTEST_MEASURE},
     traffic::Traffic,
 };
 use crate::limit::gate::Ticket;
@@ -55,6 +55,9 @@ const SILENCE_REFUSALS: usize = 12;
 /// refusals would be learned as noise.
 pub(super) const BELIEVED_NOISE: f64 = 0.5;
 
+/// Among broken URLs, a measurement keeps at least this share of the rate that was sent.
+const DEEPEST_MASKED_STEP: f64 = 0.5;
+
 /// A span whose mean is under this share of the last pace was mostly growth, and measures too low.
 const STEADY_SHARE: f64 = 0.7;
 /// A stretch with fewer answers than this is too coarse to raise a measurement.
@@ -96,21 +99,49 @@ impl Watch {
         is_evidence
     }
 
-    /// Counts a result towards the share of broken URLs. It is a refusal if it has a signal.
+    /// Counts a result towards the share of broken URLs. It is a refusal if it has a signal, and
+    /// `is_old` if it retries one from an earlier allowance. Returns whether it proves that there are many.
     pub(super) fn count_for_urls(
         &mut self,
         signal: Option<Signal>,
         seen: &Observation,
+        is_old: bool,
         is_watched: impl Fn(Signal) -> bool,
-    ) {
+    ) -> bool {
         let urls = &mut self.noise.broken_urls;
+        let is_refused = signal.is_some_and(&is_watched);
+        let mut is_proof = false;
         match seen.retried.map(Signal::of) {
-            None => urls.first_attempt(signal.is_some_and(is_watched), seen.ticket.at),
-            Some(before) if is_watched(before) && signal.is_none_or(is_watched) => {
-                urls.retry(signal.is_some(), seen.ticket.at);
-                self.has_retry_passed |= signal.is_none();
+            None => is_proof = urls.first_attempt(is_refused, seen.ticket.at),
+            Some(before) if !is_watched(before) => {}
+            Some(_) if is_refused => urls.refused_retry(seen.ticket.at),
+            Some(_) if signal.is_some() => {}
+            Some(_) => {
+                self.has_retry_passed = true;
+                match is_old {
+                    true => urls.restart(),
+                    false => urls.answered_retry(),
+                }
             }
-            Some(_) => {}
+        }
+        if self.is_masked() && !self.cures.come_at_any_pace() {
+            self.noise.forget_other_causes();
+        }
+        is_proof && self.is_masked()
+    }
+
+    /// Whether many URLs are broken, so that the share of refusals says little about the pace.
+    pub(super) fn is_masked(&self) -> bool {
+        self.noise.broken_urls.are_many()
+    }
+
+    pub(super) fn growth(&self) -> Growth {
+        if !self.is_masked() || !self.cures.are_known() || self.cures.come_at_any_pace() {
+            Growth::Usual
+        } else if self.cures.are_recent() {
+            Growth::Held
+        } else {
+            Growth::Slow
         }
     }
 
@@ -122,6 +153,14 @@ impl Watch {
         is_alarm.then_some(stretch)
     }
 
+    /// Whether the refusals may all be of broken URLs, so that a step must wait for a retry to pass.
+    pub(super) fn needs_cure(&self, is_retry_due: bool) -> bool {
+        if self.is_masked() {
+            return !self.cures.are_recent();
+        }
+        !self.cures.are_known() && (is_retry_due || self.noise.broken_urls.are_suspected())
+    }
+
     /// What the site was accepting up to an alarm. Returns `None` if it is too soon to tell.
     pub(super) fn measure(
         &self,
@@ -131,6 +170,10 @@ impl Watch {
         search: &RateSearch,
         traffic: &Traffic,
     ) -> Option<Measure> {
+        if self.is_masked() {
+            let sent = search.pace().unwrap_or(f64::INFINITY).min(traffic.rate());
+            return Some(self.measure_masked(stretch, sent));
+        }
         let is_paced = search.pace().is_some();
         if !is_paced && !self.is_surge() {
             return measure_stretch(stretch, self.noise.share());
@@ -156,6 +199,19 @@ impl Watch {
             grew_fast && latest.confidence == Confidence::Measured && latest.rate < whole.rate
         });
         Some(latest.unwrap_or(whole))
+    }
+
+    /// The site counts the requests for broken URLs too. So it accepts all that are `sent`, but for the
+    /// share that is refused beyond the noise.
+    fn measure_masked(&self, stretch: Stretch, sent: f64) -> Measure {
+        let accepted = (1.0 - stretch.share) / (1.0 - self.noise.share());
+        Measure {
+            rate: sent * accepted.clamp(DEEPEST_MASKED_STEP, 1.0),
+            confidence: match self.cures.are_known() {
+                true => Confidence::Measured,
+                false => Confidence::Unsure,
+            },
+        }
     }
 
     /// Whether there are more refusals than usual, though perhaps too few for an alarm.

@@ -5,7 +5,6 @@ use crate::{
     limit::{
         gate::Ticket,
         pace::{
-            broken_urls::BrokenUrls,
             observation::{Observation, Signal},
             rate::{RateSearch, SHORTEST_MEASURE},
             traffic::Traffic,
@@ -33,28 +32,21 @@ impl Experiment {
         }
     }
 
-    /// Whether broken URLs would mask a limit, and some refusals may be a limit's.
-    pub(in crate::limit::pace) fn is_masked(&self) -> bool {
-        self.watches.iter().any(|watch| {
-            let urls = &watch.noise.broken_urls;
-            urls.do_most_retries_fail()
-                && urls.may_retries_pass()
-                && !watch.cures.come_at_any_pace()
-        })
-    }
-
-    /// Whether broken URLs use up the budget, and only a retry can tell this refusal from theirs.
+    /// Whether broken URLs use up the budget, and this refusal may not be one of theirs.
     pub(in crate::limit::pace) fn needs_retry(&self, signal: Signal, is_first: bool) -> bool {
-        let mut all = self.watches.iter().map(|it| &it.noise.broken_urls);
         let watch = &self.watches[Self::index_of(signal)];
-        let may_pass = watch.noise.broken_urls.may_retries_pass() || watch.has_many_refusals();
-        all.any(BrokenUrls::are_many) && ((is_first && may_pass) || watch.cures.are_unusual())
+        if !watch.is_masked() {
+            return self.has_broken_urls() && (is_first || !watch.noise.is_high());
+        }
+        let cures = &watch.cures;
+        (is_first && cures.are_known()) || cures.are_recent() || watch.has_many_refusals()
     }
 
-    /// Whether the refusal is of a retry, on a host where retries do not pass.
+    /// Whether the refusal is likely to be of a broken URL, since no retry passes while other requests do.
     pub(in crate::limit::pace) fn is_futile(&self, seen: &Observation, signal: Signal) -> bool {
-        let urls = &self.watches[Self::index_of(signal)].noise.broken_urls;
-        seen.retried.is_some() && self.silence.is_none() && urls.are_retries_futile()
+        let watch = &self.watches[Self::index_of(signal)];
+        let do_none_pass = watch.is_masked() && !watch.cures.are_known();
+        (seen.retried.is_some() || self.answered) && self.silence.is_none() && do_none_pass
     }
 
     /// Whether a refusal has since led to a step, or came during an alarm that will lead to one.

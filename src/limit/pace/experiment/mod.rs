@@ -31,12 +31,9 @@ const CALIBRATION_SILENCE: usize = 6;
 /// A measurement counts as falling if it is under this share of the last. Twice in a row suggests
 /// unknown noise.
 const FALL: f64 = 0.93;
-/// A host with no pace may have been idle or down, or be refusing only some URLs. So a first step goes
-/// no lower than this. If the limit is lower, the next step finds it.
-const LEAST_FIRST_STEP: Measure = Measure {
-    rate: 1.0,
-    confidence: Confidence::Unsure,
-};
+/// A host with no pace may have been idle or down, and one where no retry has passed may be refusing only
+/// some URLs. So a step there goes no lower than this rate. If the limit is lower, a later step finds it.
+const LEAST_DOUBTED_STEP: f64 = 1.0;
 /// Seconds for which a lower concurrency is not tried speculatively, after it has failed to stop
 /// refusals.
 const SLOTS_DOUBT: f64 = 300.0;
@@ -61,10 +58,8 @@ pub(super) struct Experiment {
     fell: bool,
     /// The most that a step has measured since the last calibration.
     highest_measure: f64,
-    /// The noise that the last step allowed for, unless the step has been undone.
-    noise_at_step: Option<f64>,
-    /// The retries that have been refused since the last step.
-    refused_retries: u32,
+    /// No refused request has passed since the last step.
+    awaits_cure: bool,
     /// The host had a pace for another cause before these steps.
     had_pace: bool,
 
@@ -72,8 +67,12 @@ pub(super) struct Experiment {
     cause: Option<Refusal>,
     /// Requests that were sent before this time say nothing about the present allowance.
     changed_at: f64,
+    /// When the host first answered, if it was down until then.
+    down_until: f64,
     /// Whether one that was sent since has been answered.
     answered: bool,
+    /// When the latest request that was answered had been sent.
+    passed_at: f64,
     levels: Levels,
     slots: Option<SlotSearch>,
     slots_doubted_until: f64,
@@ -143,10 +142,12 @@ impl Experiment {
     pub(super) fn answer(&mut self, mut context: Context<'_>, max_slots: usize) -> Option<Refusal> {
         let seen = context.seen;
         self.suspects.answer(seen);
+        self.passed_at = self.passed_at.max(seen.ticket.at);
 
         if let Some(cold) = self.cold.take() {
             return self.warm_up(&cold, &mut context);
         }
+        self.note_cure(seen);
         if self.silence.is_some() {
             self.end_silence(&mut context);
             return None;
@@ -155,8 +156,7 @@ impl Experiment {
             return None;
         }
         self.answered = true;
-        self.count_for_urls(None, seen);
-        self.undo_steps_for_urls(&mut context);
+        self.count_for_urls(None, &mut context);
         self.count(None, &mut context);
         if let Some(slots) = &mut self.slots {
             slots.answer(seen.ticket.at, seen.now);
@@ -174,20 +174,23 @@ impl Experiment {
         let seen = context.seen;
         let signal = Signal::of(refusal);
         let by_sticky_exit = signal.may_be_the_exit() && seen.session.is_some();
-        context.search.count_refusal(signal);
+        if context.search.is_in_span(seen.ticket) {
+            context.search.count_refusal(signal);
+        }
 
         if let Some(cold) = &mut self.cold {
             cold.refusal(seen);
-            let is_held = cold.pace().is_some();
+            let is_held = cold.pace().is_some() && !cold.is_down();
             self.cause = Some(refusal);
             self.watch(signal).push(seen, by_sticky_exit);
             return Finding::pace_if(is_held);
         }
+        let failed_alone = self.failed_alone(seen);
         if let Some(silence) = &mut self.silence {
             if !silence.is_probe(seen.ticket.at) {
                 return Finding::Pace;
             }
-            silence.probe_refused(seen.now);
+            silence.probe_refused(failed_alone, seen.now);
             let is_outage = silence.is_outage();
             let exit_is_blamed = by_sticky_exit && self.suspects.blames(seen);
             return Finding::pace_if(!is_outage && !exit_is_blamed);
@@ -196,12 +199,10 @@ impl Experiment {
             return Finding::pace_if(self.is_slowed_for(signal));
         }
 
-        self.count_for_urls(Some(signal), seen);
-        if self.answered && seen.retried.is_some() {
-            self.refused_retries = self.refused_retries.saturating_add(1);
-        }
+        self.count_for_urls(Some(signal), &mut context);
         let is_noisy = self.watch(signal).noise.is_high();
-        let others_pass = self.answered || is_noisy;
+        let others_pass =
+            self.answered || failed_alone || (is_noisy && !self.watch(signal).is_masked());
         if self.watch(signal).is_evidence(seen, others_pass) {
             self.watch(signal).push(seen, by_sticky_exit);
             if self.is_silence(signal) {
@@ -221,9 +222,19 @@ impl Experiment {
         Finding::pace_if(is_crowded || (self.is_slowed_for(signal) && !exit_is_blamed))
     }
 
-    /// Notes a refusal that is no evidence.
-    pub(super) fn leave_out(&mut self, signal: Signal) {
+    /// Notes a refusal that is no evidence. If it was a probe, that is repeated.
+    pub(super) fn leave_out(&mut self, signal: Signal, seen: &Observation) {
         self.watch(signal).leave_out();
+        if let Some(silence) = &mut self.silence
+            && silence.is_probe(seen.ticket.at)
+        {
+            silence.probe_refused(true, seen.now);
+        }
+    }
+
+    /// Whether a later request was answered after this one first failed, so that its URL may be broken.
+    fn failed_alone(&self, seen: &Observation) -> bool {
+        seen.failing_since < self.passed_at
     }
 
     /// The first answer has come. If the refusals before it were a surge, takes the first step.
@@ -232,6 +243,7 @@ impl Experiment {
         let refusal = self.cause.take()?;
         // An answer on another route does not show that slowing down has cured anything.
         if cold.is_down() || context.seen.others_fail {
+            self.down_until = context.seen.now;
             self.change(context.seen.now);
             return None;
         }
@@ -269,7 +281,7 @@ impl Experiment {
                 self.slots = Some(SlotSearch::new(slots, seen.now));
                 context.search.release(seen.ticket);
             }
-            None => self.lower_rate(measure, context),
+            None => self.lower_rate(signal, measure, context),
         }
         self.slowed(refusal, seen.now);
         true
@@ -282,6 +294,9 @@ impl Experiment {
         measure: Measure,
         context: &Context<'_>,
     ) -> Option<usize> {
+        if self.watch(signal).is_masked() {
+            return None;
+        }
         let is_doubted = context.seen.now < self.slots_doubted_until;
         let noise = &self.watch(signal).noise;
         // The rate to compare against must be a reliable measurement.
@@ -296,16 +311,28 @@ impl Experiment {
         (is_fewer && self.is_slowed_for(signal)).then_some(slots)
     }
 
-    fn lower_rate(&mut self, mut measure: Measure, context: &mut Context<'_>) {
+    fn lower_rate(&mut self, signal: Signal, mut measure: Measure, context: &mut Context<'_>) {
         let seen = context.seen;
-        if context.search.pace().is_none() && measure.rate < LEAST_FIRST_STEP.rate {
-            measure = LEAST_FIRST_STEP;
+        let may_be_urls = seen.can_be_retried && !self.watch(signal).cures.are_known();
+        let floor = match context.search.pace() {
+            None => LEAST_DOUBTED_STEP,
+            Some(pace) if may_be_urls => LEAST_DOUBTED_STEP.min(pace),
+            Some(_) => 0.0,
+        };
+        if measure.rate < floor {
+            measure = Measure {
+                rate: floor,
+                confidence: Confidence::Unsure,
+            };
         }
         self.doubt_slots(seen.now);
         let before = context.search.tolerance();
         let falls = before.is_some_and(|before| measure.rate < FALL * before);
-        if context.search.is_safe() || (falls && self.fell) {
-            self.calibration = Some(Calibration::new(measure.rate, seen.now));
+        if !may_be_urls && (context.search.is_safe() || (falls && self.fell)) {
+            self.calibration = Some(match self.watch(signal).is_masked() {
+                true => Calibration::thorough(measure.rate, seen.now),
+                false => Calibration::new(measure.rate, seen.now),
+            });
         }
         self.fell = falls && self.calibration.is_none();
         self.step(measure, seen.ticket.into(), context);
@@ -335,8 +362,12 @@ impl Experiment {
             return None;
         }
         let bar = self.bar(signal, search);
+        let is_retry_due = self.is_slowed_for(signal) && context.seen.can_be_retried;
         let watch = self.watch(signal);
         let stretch = watch.alarm(bar, context.traffic.rate())?;
+        if watch.needs_cure(is_retry_due) && !watch.is_surge() {
+            return None;
+        }
         watch.measure(
             stretch,
             signal,
@@ -354,7 +385,9 @@ impl Experiment {
     /// The threshold for an alarm, which is lowest above the rate at which these refusals began before.
     fn bar(&self, signal: Signal, search: &RateSearch) -> Bar {
         let is_slowed = search.pace().is_some() && self.is_slowed_for(signal);
-        if is_slowed && !search.is_safe() {
+        if self.watches[Self::index_of(signal)].is_masked() {
+            UNEXPECTED_ALARM
+        } else if is_slowed && !search.is_safe() {
             EXPECTED_ALARM
         } else if is_slowed && !self.has_calibrated() {
             UNCALIBRATED_ALARM
@@ -399,8 +432,7 @@ impl Experiment {
 
     fn slowed(&mut self, refusal: Refusal, now: f64) {
         self.cause = Some(refusal);
-        self.refused_retries = 0;
-        self.noise_at_step = Some(self.watch(Signal::of(refusal)).noise.share());
+        self.awaits_cure = true;
         self.change(now);
         self.answered = false;
         self.suspects.step();

@@ -2,11 +2,9 @@
 
 use super::{Context, Experiment};
 use crate::limit::pace::{
-    alarm::LEAST_EXCESS,
-    broken_urls::LEAST_RETRIES,
     calibration::Calibration,
-    noise::{Noise, Tally},
-    observation::{Observation, Signal},
+    noise::Noise,
+    observation::Signal,
     rate::{Confidence, Measure},
     watch::BELIEVED_NOISE,
 };
@@ -15,46 +13,13 @@ use crate::limit::pace::{
 const CALIBRATION_LIFETIME: f64 = 900.0;
 
 impl Experiment {
-    /// Counts a fresh result towards the share of broken URLs. It is a refusal if it has a signal.
-    pub(super) fn count_for_urls(&mut self, signal: Option<Signal>, seen: &Observation) {
-        for (index, watch) in self.watches.iter_mut().enumerate() {
-            watch.count_for_urls(signal, seen, |it| it as usize == index);
-        }
-    }
-
-    /// Undoes the steps, if many more URLs have proved broken since the last one, or if it has helped no
-    /// request to pass.
-    pub(super) fn undo_steps_for_urls(&mut self, context: &mut Context<'_>) {
-        let Some(cause) = self.cause else {
-            return;
-        };
-        let urls = &self.watches[Self::index_of(Signal::of(cause))]
-            .noise
-            .broken_urls;
-        let (broken, _) = urls.estimate();
-        let is_futile = urls.are_retries_futile() && self.refused_retries >= LEAST_RETRIES;
-        let is_explained = |known: &mut f64| is_futile || broken >= *known + LEAST_EXCESS;
-        if self.noise_at_step.take_if(is_explained).is_some() {
-            self.end_calibration(true, context);
-        }
-        if is_futile && !self.had_pace {
-            context.search.lift();
-        }
-    }
-
     /// Counts a fresh result towards the noise and the levels. It is a refusal if it has a signal.
     pub(super) fn count(&mut self, signal: Option<Signal>, context: &mut Context<'_>) {
         let seen = context.seen;
-        if seen.retried.is_some() {
-            return;
+        if self.calibration.is_some() {
+            return self.count_in_calibration(signal, context);
         }
-        if let Some(calibration) = &mut self.calibration {
-            if let Some(tallies) = calibration.count(seen, signal) {
-                let is_thorough = calibration.is_thorough();
-                let has_cures = self.watches.iter().any(|it| it.cures.come_at_any_pace());
-                let found_more = self.calibrate(tallies) || (is_thorough && has_cures);
-                self.end_calibration(found_more, context);
-            }
+        if seen.retried.is_some() {
             return;
         }
         if context.search.pace().is_some() {
@@ -99,15 +64,32 @@ impl Experiment {
         }
     }
 
-    /// Returns whether there is much more noise than was known.
-    fn calibrate(&mut self, tallies: [Tally; Signal::SILENT]) -> bool {
-        let watches = self.watches.iter_mut().zip(tallies);
-        watches.fold(false, |found, (watch, tally)| {
-            watch.noise.calibrate(tally) | found
-        })
+    fn count_in_calibration(&mut self, signal: Option<Signal>, context: &mut Context<'_>) {
+        let seen = context.seen;
+        let Some(calibration) = &mut self.calibration else {
+            return;
+        };
+        let Some(tallies) = calibration.count(seen, signal) else {
+            return;
+        };
+        let has_seen_retries = seen.can_be_retried && calibration.has_seen_retries(seen.now);
+        let has_cures = self.watches.iter().any(|it| it.cures.come_at_any_pace());
+        let mut found_more = calibration.is_thorough() && has_cures;
+        for (watch, tally) in self.watches.iter_mut().zip(tallies) {
+            if !watch.noise.calibrate(tally) || watch.is_masked() {
+                continue;
+            }
+            found_more = true;
+            // Noise that no retry cures is of broken URLs, and may mask a limit.
+            if has_seen_retries && !watch.cures.are_in_calibrations() {
+                watch.noise.broken_urls.assume(tally);
+                self.highest_measure = 0.0;
+            }
+        }
+        self.end_calibration(found_more, context);
     }
 
-    fn end_calibration(&mut self, found_more_noise: bool, context: &mut Context<'_>) {
+    pub(super) fn end_calibration(&mut self, found_more_noise: bool, context: &mut Context<'_>) {
         let seen = context.seen;
         self.calibration = None;
         self.calibrated_at = seen.now;

@@ -1,5 +1,7 @@
 //! One request's way through the limiter: it is passed on, takes its slot, and reports its result.
 
+mod observe;
+
 use std::{cmp::Reverse, pin::pin, sync::Arc, time::Duration};
 
 use http::{HeaderMap, Request};
@@ -7,6 +9,7 @@ use parking_lot::Mutex;
 use smol_str::{SmolStr, format_smolstr};
 use tokio::time::{Instant, timeout};
 
+use self::observe::Sent;
 use super::{
     ceiling::MinInterval,
     detour::Pick,
@@ -16,7 +19,6 @@ use super::{
     lines::{Arrival, Connection, Line, Place},
     news::announce_pause,
     outcome,
-    pace::{Effect, Observation, Outcome},
     slot::{Pending, Slot},
     waiter::{Passage, Waiter},
     window::{Lane, LaneKind},
@@ -24,13 +26,13 @@ use super::{
 use crate::{
     Attempt, Class, Error, ErrorKind, Lease, Party, Priority, Scope, Verdict,
     attempt::{
-        Exit, Observer, Phase, Refusal, Timing,
+        Observer, Phase,
         gate::{Checker, Checkpoint, MAX_IDLE, SendGate},
         marks::QueueWatch,
     },
     gateway::recent::Key,
     identity::chain::Chain,
-    store::replica::{self, Urgency},
+    store::replica,
     util::{
         BoxFuture,
         host::{Host, is_plain},
@@ -100,6 +102,7 @@ pub(super) async fn admit(
     let place = Place {
         priority: Reverse(request.priority),
         arrival: facts.arrival.unwrap_or_else(Instant::now),
+        is_first_attempt: facts.retries == 0,
         is_new: !facts.resumed,
         number: host.read(HostState::count_arrival),
         retries: facts.retries,
@@ -335,16 +338,7 @@ impl Admitted {
         let held = admission.with_slot(|slot| (slot.ticket, slot.grant.is_some()));
         let (ticket, is_shared) = held.unwrap_or_default();
         let instant = Instant::now();
-        let exit = attempt.exit();
-        let sent = Sent {
-            ticket,
-            is_shared,
-            is_new_exit: exit.as_ref().is_some_and(Exit::is_new),
-            retried: (attempt.facts().previous.as_ref()).and_then(outcome::retried_refusal),
-            since_failure: (attempt.facts().failed_at)
-                .map_or(0.0, |at| (instant - at).as_secs_f64()),
-            timing: attempt.timing(|timing| *timing),
-        };
+        let sent = Sent::of(attempt, ticket, is_shared);
         let (effect, urgency, report, pause, news) = host.read(|state| {
             let now = state.clock.read(instant);
             let (effect, urgency) = match held {
@@ -385,7 +379,7 @@ impl Admitted {
         news.announce(host.name());
         observers.on_pace(&news.pace);
 
-        if let Some(exit) = exit.filter(|_| effect.shorter_wait.is_some()) {
+        if let Some(exit) = attempt.exit().filter(|_| effect.shorter_wait.is_some()) {
             exit.retire("its address had been told to wait before its first request");
         }
         if effect.is_excused {
@@ -407,106 +401,6 @@ impl Drop for Admitted {
     fn drop(&mut self) {
         self.0.hold(Holds::Ended).ok();
     }
-}
-
-/// How a request that had a slot was sent.
-struct Sent {
-    ticket: Ticket,
-    /// Redis granted the slot.
-    is_shared: bool,
-    is_new_exit: bool,
-    retried: Option<Refusal>,
-    /// Seconds since the attempt before it failed.
-    since_failure: f64,
-    timing: Timing,
-}
-
-impl Sent {
-    /// The share of its timeout that it has waited for the site. That leaves out the dial, if the
-    /// transport says when it wrote.
-    fn delay(&self, now: f64) -> f64 {
-        let Timing {
-            sent_at, timeout, ..
-        } = self.timing;
-        let waited = sent_at.map_or(now - self.ticket.at, |at| at.elapsed().as_secs_f64());
-        timeout.map_or(0.0, |timeout| {
-            (waited / timeout.as_secs_f64()).clamp(0.0, 1.0)
-        })
-    }
-}
-
-impl Admission {
-    /// Gives a result to the host's controller. Returns how soon the fleet needs it, if it is shared.
-    fn observe(
-        &self,
-        state: &mut HostState,
-        verdict: &Verdict,
-        sent: &Sent,
-    ) -> (Effect, Option<Urgency>) {
-        let Some(outcome) = outcome::for_controller(verdict) else {
-            return Default::default();
-        };
-        let others_fail = state.failing_routes.are_others(&self.route);
-        if !self.concerns_host(state, outcome) {
-            return Default::default();
-        }
-        let fleet = self.host.fleet().filter(|_| sent.is_shared);
-        let now = fleet.map_or_else(|| state.clock.read(Instant::now()), |fleet| fleet.now());
-        let seen = Observation {
-            ticket: sent.ticket,
-            now,
-            outcome,
-            under_way: state.open - 1,
-            retries: self.arrival.place.retries,
-            others_fail,
-            session: verdict.session.map(|session| session.to_u64()),
-            is_new_exit: sent.is_new_exit,
-            retried: sent.retried,
-            retried_at: now - sent.since_failure,
-            delay: sent.delay(now),
-        };
-        match fleet {
-            Some(fleet) => {
-                let urgency = urgency(state, &seen);
-                (state.observe_in_fleet(seen, fleet), Some(urgency))
-            }
-            None => (state.observe_alone(seen), None),
-        }
-    }
-
-    /// Keeps the detour and the failing routes up to date. Returns false for a failure of one
-    /// route, or of one section of the site.
-    fn concerns_host(&self, state: &mut HostState, outcome: Outcome) -> bool {
-        if outcome == Outcome::Answered {
-            state.lines.detour.answer(self.pick);
-            state.failing_routes.answer(&self.route);
-            state.remember_tunnel(self.arrival.connection);
-            return true;
-        }
-        if outcome == Outcome::FailedTrial {
-            return true;
-        }
-        // A Rate verdict on a first attempt does not suggest that its part of the queue is broken.
-        let is_refusal = matches!(outcome, Outcome::Refused(_));
-        let is_retry = self.arrival.place.retries > 0;
-        let is_counted =
-            state.limit.adaptive && outcome != Outcome::TimedOut && (is_refusal || is_retry);
-        let is_sections = is_counted && state.lines.detour.failure(self.pick);
-        let is_own = is_refusal && (state.failing_routes.failure(&self.route) || is_sections);
-        !is_own
-    }
-}
-
-/// How soon the fleet needs a result. An answer from a host that is not slowed changes little.
-fn urgency(state: &HostState, seen: &Observation) -> Urgency {
-    if seen.outcome != Outcome::Answered {
-        return Urgency::Now;
-    }
-    let controller = state.controller.state();
-    if controller.has_answered() && seen.ticket.allowance.is_unlimited() {
-        return Urgency::Later;
-    }
-    Urgency::Soon
 }
 
 /// A layer has moved the request to a task of its own, which has outlived the limiter's future.

@@ -21,13 +21,16 @@
 //! last 50 results. Ok is a success, and so is a Terminal status such as 404. Transient and
 //! Identity are failures, but those of one sticky exit, one connection or one URL count once. Rate,
 //! an unreadable reply and a failure of the gateway are not counted. Nor is a refusal that is
-//! attributed to the host's pace, on a route that has worked.
+//! attributed to the host's pace, on a route that has worked, until nothing has passed for a minute.
 //!
 //! | state | when | requests |
 //! | --- | --- | --- |
 //! | degraded | under 70% successes, of at least 10 | pass |
 //! | open | 10 failures in a row, under 30% of at least 20, or only Rate for 5 minutes | are refused |
 //! | probing | 2 s after opening, then twice as long each time, up to 30 s | one at a time; 2 successes close the route, a failure reopens it |
+//!
+//! A probe's URL may be broken. So the next request probes at once if the site has answered with another
+//! status than the one that opened the route, or with any after 4 minutes. That holds for up to 10 URLs.
 //!
 //! `IdentityRetryLayer` makes a refused request [wait](crate::Retries::wait_when_open) for its route.
 //!

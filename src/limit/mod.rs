@@ -65,15 +65,12 @@
 //!    point, and is at least 1 a second.
 //! 4. **Calibrate.** If refusals continue at a pace that should be safe, or two steps in a row each
 //!    measure less than the one before, the host is limited to half the pace for 15 to 60 requests.
-//!    What is refused then is noise. If there is more than was known, the steps are undone. So are
-//!    they on a host where the last 20 retries or more have all failed. A calibration lasts two minutes
-//!    at most. High noise is recalibrated every 15 minutes, and when traffic shows much more of it.
+//!    What is refused then is noise. If there is more than was known, the steps are undone. A
+//!    calibration lasts two minutes at most. High noise is recalibrated every 15 minutes, and when
+//!    traffic shows much more of it.
 //! 5. **Count slots.** If requests are refused only when a certain number of others are in flight, the
 //!    limit is on concurrency. The layer keeps to that number, and tries one more after 10 s, then
 //!    after twice as long each time, up to 160 s.
-//! 6. **Count cures.** Where most retries fail, broken URLs can mask a limit. They never pass, so there
-//!    a step also follows when far more answers than usual come on a retry. If that goes on at a lower
-//!    pace, and in a calibration, the steps are undone.
 //!
 //! A 429 needs no alarm: the first one causes a step. After that, an isolated 429 causes one only after
 //! a period without refusals while the pace is in use, or once if it asks for a wait. On a site that is
@@ -82,8 +79,21 @@
 //!
 //! A measurement is trusted for a minute, and for up to four once it has been confirmed. A long
 //! `Retry-After` adds up to three more. Then the pace grows fast, so no incident leaves a host slow for
-//! long. It grows by only 2% an answer where broken URLs would mask the limit's refusals. A pace that is
-//! far above what is being sent is lifted.
+//! long. A pace that is far above what is being sent is lifted.
+//!
+//! # Broken URLs
+//!
+//! A *cure* is an answer to the retry of a refusal. A broken URL is never cured, so only cures show that
+//! the pace matters.
+//!
+//! - If refused requests are retried, a second step waits for the first cure, or for a surge of refusals.
+//! - Refusals count as broken URLs' once too many retries in a row have been refused for chance, while
+//!   first attempts passed. So do those of a calibration with no cure. Their share is noise, and the steps
+//!   that they caused are undone.
+//! - Where that share is 5% or more, it masks a limit. A step then follows when far more answers than
+//!   usual are cures. If cures go on in a calibration, they come from blocked exits, and the step is undone.
+//! - Cures come late. So on such a host, once it has had one, the pace grows by at most 2% an answer, and
+//!   not for 20 answers after each.
 //!
 //! # Refusals that are attributed to the pace
 //!
@@ -94,7 +104,7 @@
 //! Their retries count towards `max_attempts`, unless they timed out in a queue that the layer has since
 //! shortened. They are free of the budget, with these exceptions:
 //!
-//! - On a host where no retry passes, all but a request's first need the budget.
+//! - On a host where no retry passes while other requests do, they need the budget.
 //! - All need it during a calibration, and on a noisy site that is under its limit.
 //! - At a pace under the first measurement, before any calibration, they draw on the budget but are
 //!   made even if it is spent. The cause may be noise, or a measurement that was too high.
@@ -102,8 +112,9 @@
 //! It takes up to a second to measure a limit after its first refusals, and a fast site can refuse
 //! many requests in that time. Those draw on the budget too, and are retried even if it is spent.
 //!
-//! Where broken URLs use up the budget, a request still gets its first retry, unless retries never pass
-//! and refusals are no more common than usual. It gets the others while cures are unusually common.
+//! Where broken URLs use up the budget, a request is still retried if it is refused in another way than
+//! they are, or while refusals are more common than usual, or soon after a cure. It gets its first retry
+//! on any host that has had a cure.
 //!
 //! While a pace is being tested, a request that has failed twice waits, and others go first. Refusals
 //! come in clusters, so after that it still waits for 15 answers in a row, or 60 if it has failed more.
@@ -112,12 +123,13 @@
 //!
 //! The site's rate window is used up, or the site is down. Neither says anything about the pace. The
 //! layer sends single probes, 0.5 s apart at first and 8 s apart in the end, and resumes when one is
-//! answered. Each is the request that has failed least. After 65 s it is an outage: requests go one at a
-//! time, and their failures open the route.
+//! answered. Each is the request that has failed least. If it had failed while others passed, its URL may
+//! be broken, so the next follows in 0.2 s. After 65 s it is an outage: requests go one at a time, and
+//! their failures open the route.
 //!
-//! A host that has never answered is held back only until the requests in flight have finished, and for
-//! at most 5 s. If none of them passes, its route opens as usual. If its first answer comes on another
-//! route than the failures, it is not slowed.
+//! A host that has never answered is held back for at most 5 s: until the requests in flight have
+//! finished, and again once several are being retried. If none of them passes, its route opens as usual.
+//! If its first answer comes on another route than the failures, it is not slowed.
 //!
 //! # What is not a limit
 //!

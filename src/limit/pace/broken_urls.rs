@@ -119,11 +119,6 @@ impl BrokenUrls {
         self.proven.share() >= LEAST_EXCESS
     }
 
-    /// Whether a retry has been refused since one last passed.
-    pub(super) fn are_suspected(&self) -> bool {
-        self.stretch.refused_retries > 0
-    }
-
     /// The share, and how many results it is based on.
     pub(super) fn estimate(&self) -> (f64, f64) {
         (self.proven.share(), self.proven.results.into())

@@ -155,10 +155,10 @@ impl Watch {
 
     /// Whether the refusals may all be of broken URLs, so that a step must wait for a retry to pass.
     pub(super) fn needs_cure(&self, is_retry_due: bool) -> bool {
-        if self.is_masked() {
-            return !self.cures.are_recent();
+        match self.is_masked() {
+            true => !self.cures.are_recent(),
+            false => is_retry_due && !self.cures.are_known(),
         }
-        !self.cures.are_known() && (is_retry_due || self.noise.broken_urls.are_suspected())
     }
 
     /// What the site was accepting up to an alarm. Returns `None` if it is too soon to tell.

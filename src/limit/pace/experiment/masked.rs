@@ -54,9 +54,9 @@ impl Experiment {
         }
     }
 
-    /// Notes an answer that is a cure, unless the host was down when it refused the request.
+    /// Notes a cure, even one that is stale.
     pub(super) fn note_cure(&mut self, seen: &Observation) {
-        let Some(refusal) = seen.retried.filter(|_| seen.retried_at > self.down_until) else {
+        let Some(refusal) = seen.retried else {
             return;
         };
         self.watch(Signal::of(refusal)).cures.note();

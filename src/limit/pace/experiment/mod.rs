@@ -67,8 +67,6 @@ pub(super) struct Experiment {
     cause: Option<Refusal>,
     /// Requests that were sent before this time say nothing about the present allowance.
     changed_at: f64,
-    /// When the host first answered, if it was down until then.
-    down_until: f64,
     /// Whether one that was sent since has been answered.
     answered: bool,
     /// When the latest request that was answered had been sent.
@@ -201,8 +199,7 @@ impl Experiment {
 
         self.count_for_urls(Some(signal), &mut context);
         let is_noisy = self.watch(signal).noise.is_high();
-        let others_pass =
-            self.answered || failed_alone || (is_noisy && !self.watch(signal).is_masked());
+        let others_pass = self.answered || failed_alone;
         if self.watch(signal).is_evidence(seen, others_pass) {
             self.watch(signal).push(seen, by_sticky_exit);
             if self.is_silence(signal) {
@@ -243,7 +240,6 @@ impl Experiment {
         let refusal = self.cause.take()?;
         // An answer on another route does not show that slowing down has cured anything.
         if cold.is_down() || context.seen.others_fail {
-            self.down_until = context.seen.now;
             self.change(context.seen.now);
             return None;
         }

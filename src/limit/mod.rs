@@ -87,13 +87,13 @@
 //! the pace matters.
 //!
 //! - If refused requests are retried, a second step waits for the first cure, or for a surge of refusals.
-//! - Refusals count as broken URLs' once too many retries in a row have been refused for chance, while
+//! - Refusals count as broken URLs' once more retries in a row have been refused than chance explains, while
 //!   first attempts passed. So do those of a calibration with no cure. Their share is noise, and the steps
 //!   that they caused are undone.
 //! - Where that share is 5% or more, it masks a limit. A step then follows when far more answers than
 //!   usual are cures. If cures go on in a calibration, they come from blocked exits, and the step is undone.
 //! - Cures come late. So on such a host, once it has had one, the pace grows by at most 2% an answer, and
-//!   not for 20 answers after each.
+//!   not for 20 answers after each. That ends if they prove to come from blocked exits.
 //!
 //! # Refusals that are attributed to the pace
 //!
@@ -112,9 +112,10 @@
 //! It takes up to a second to measure a limit after its first refusals, and a fast site can refuse
 //! many requests in that time. Those draw on the budget too, and are retried even if it is spent.
 //!
-//! Where broken URLs use up the budget, a request is still retried if it is refused in another way than
-//! they are, or while refusals are more common than usual, or soon after a cure. It gets its first retry
-//! on any host that has had a cure.
+//! Where broken URLs use up the budget, a request that is refused as they are is still retried while such
+//! refusals are more common than usual, and soon after a cure. It gets its first retry while the host is
+//! paced after a cure, and for 1,000 answers otherwise. One that is refused in another way gets its first
+//! retry, and the others unless that way is common too.
 //!
 //! While a pace is being tested, a request that has failed twice waits, and others go first. Refusals
 //! come in clusters, so after that it still waits for 15 answers in a row, or 60 if it has failed more.

@@ -2,8 +2,11 @@
 //!
 //! The field names are those of the `health` key on Redis, so renaming one loses stored state.
 
+mod doubts;
+
 use std::collections::VecDeque;
 
+use self::doubts::Doubts;
 use super::{
     evidence::{Evidence, Failure},
     settings::BreakerValues,
@@ -22,7 +25,7 @@ pub(super) const RECOGNITION: f64 = 1.0;
 const LONGEST_WINDOW: f64 = 60.0;
 /// Seconds until the first probe of a route that has opened.
 const FIRST_COOLDOWN: f64 = 2.0;
-/// After this many seconds, the requests that wait for an open route are soon to fail.
+/// By default, the requests that wait for an open route fail a minute after this many seconds.
 const LAST_PROBES: f64 = 240.0;
 
 const ONLY_RATE: &str = "nothing but rate limits";
@@ -53,8 +56,7 @@ pub(super) struct Health {
     cause: String,
     /// How many probes have succeeded.
     successes: u32,
-    /// The URLs whose probes were taken to have failed for reasons of their own.
-    doubted_urls: Vec<u32>,
+    doubts: Doubts,
     /// The id of the probe in flight, or empty, and when that probe times out.
     probe: String,
     probe_until: f64,
@@ -203,7 +205,7 @@ impl Health {
     fn count_good_probe(&mut self, rules: &BreakerValues, now: f64) {
         self.successes = self.successes.saturating_add(1);
         self.down_since = Some(now);
-        self.doubted_urls.clear();
+        self.doubts = Doubts::default();
         if self.successes >= rules.probes {
             *self = Self {
                 changed: now,
@@ -213,17 +215,13 @@ impl Health {
     }
 
     /// A probe's URL may be broken. If its status suggests so, or a mistake would fail all the waiting
-    /// work, the next request probes at once. That ends at as many URLs as open a route.
+    /// work, the next request probes at once.
     fn count_bad_probe(&mut self, failure: &Failure, rules: &BreakerValues, now: f64) {
-        let is_late = (self.down_since()).is_some_and(|since| now - since >= LAST_PROBES);
-        let is_doubted = failure.has_status && (is_late || failure.cause != self.cause);
-        if is_doubted && failure.is_retry && self.doubted_urls.contains(&failure.url) {
-            return;
+        let is_last = now + ROUNDING >= self.down_since().unwrap_or(now) + LAST_PROBES;
+        let is_doubted = failure.has_status && (is_last || failure.cause != self.cause);
+        if !(is_doubted && self.doubts.admit(failure, is_last)) {
+            self.trip(self.cause.clone(), rules, now);
         }
-        if is_doubted && self.doubted_urls.len() < rules.failures_in_a_row as usize {
-            return self.doubted_urls.push(failure.url);
-        }
-        self.trip(self.cause.clone(), rules, now);
     }
 
     fn count_success(&mut self, admitted: f64, rules: &BreakerValues) {
@@ -344,6 +342,10 @@ impl Health {
         self.open = true;
         self.down_since = Some(down_since);
         self.open_until = now + cooldown.min(rules.cooldown.as_secs_f64());
+        let last_probes_at = down_since + LAST_PROBES;
+        if now + ROUNDING < last_probes_at {
+            self.open_until = self.open_until.min(last_probes_at);
+        }
         self.cause = cause;
         self.failing_since = None;
         self.successes = 0;

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use super::*;
 use crate::{Breaker, settings::Settings};
 
@@ -207,6 +209,8 @@ fn a_probe_with_another_status_is_followed_at_once_by_up_to_ten_more() {
         [3, 99].map(|url| probe(&mut health, retry(url))),
         [0.0, 8.0]
     );
+    let at_once = (0..99).take_while(|_| probe(&mut health, retry(3)) == 0.0);
+    assert_eq!(at_once.count(), 29);
 }
 
 #[test]
@@ -221,6 +225,24 @@ fn ten_more_urls_are_tried_before_the_waiting_requests_fail() {
         }
         assert_eq!(at_once, vec![240.0; expected]);
     }
+}
+
+#[test]
+fn neither_earlier_doubts_nor_a_long_cooldown_cost_the_last_probes() {
+    let rules = Breaker::new().cooldown(Duration::from_secs(1000));
+    let rules = &rules.resolve().unwrap();
+    let mut health = opened();
+    let failure = Failure {
+        has_status: true,
+        cause: "403".to_owned(),
+        ..Failure::default()
+    };
+    let times = (0..30).map(|_| {
+        let at = health.open_until;
+        health.count_bad_probe(&failure, rules, at);
+        at - 2.0
+    });
+    assert_eq!(times.filter(|at| *at == 240.0).count(), 11);
 }
 
 #[test]

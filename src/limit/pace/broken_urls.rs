@@ -1,7 +1,8 @@
 //! Estimates the share of URLs that are always refused.
 //!
 //! A limit or a blocked exit lets some retries pass, and a broken URL lets none. So the estimate counts
-//! only *stretches* of requests in which no retry has passed, and too many have been refused for chance.
+//! only *stretches* of requests in which no retry has passed, and more have been confirmed as refused
+//! than chance explains.
 
 use super::{alarm::LEAST_EXCESS, noise::Tally};
 
@@ -30,7 +31,8 @@ pub(super) struct BrokenUrls {
     cures: u32,
     stretch: Stretch,
     /// When the latest refused retries were sent. Each counts only if the next first attempt to be sent
-    /// is answered, since the whole site may be refusing.
+    /// is answered, since the whole site may be refusing. They outlast a cure: on a fast host with blocked
+    /// exits, one comes before any answer does.
     unconfirmed: Vec<f64>,
 }
 

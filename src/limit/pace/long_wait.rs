@@ -50,15 +50,6 @@ impl LongWait {
         }
     }
 
-    /// A probe that is refused in another way may be of a broken URL, so the probes start again.
-    pub(super) fn refusal(&mut self, seen: &Observation) {
-        if let State::Probing { since, failed } = &mut self.state
-            && seen.ticket.at > *since
-        {
-            *failed = 0;
-        }
-    }
-
     /// Counts a request to wait for `wait` seconds. Returns whether it may be only its exit's.
     pub(super) fn doubts(&mut self, seen: &Observation, wait: f64) -> bool {
         if wait <= LONG {
@@ -89,10 +80,7 @@ mod tests {
     use super::*;
     use crate::limit::pace::observation::Outcome;
 
-    const REFUSED: f64 = -1.0;
-
-    /// For each request, one after another, whether its wait is doubted. 0 is an answer, and
-    /// [`REFUSED`] another refusal.
+    /// For each request, one after another, whether its wait is doubted. 0 is an answer.
     fn doubted<const N: usize>(waits: [f64; N]) -> [bool; N] {
         let mut long_wait = LongWait::default();
         let mut now = 0.0;
@@ -102,8 +90,6 @@ mod tests {
             seen.is_new_exit = true;
             if wait == 0.0 {
                 long_wait.answer(&seen);
-            } else if wait == REFUSED {
-                long_wait.refusal(&seen);
             }
             long_wait.doubts(&seen, wait)
         })
@@ -133,11 +119,5 @@ mod tests {
             doubted(waits).iter().filter(|it| **it).count() - proved
         };
         assert_eq!([0, 1, 2, 4, 8, 40].map(probes), [1, 2, 3, 4, 5, 5]);
-    }
-
-    #[test]
-    fn a_probe_that_is_refused_in_another_way_starts_the_count_again() {
-        let doubted = doubted([99.0, 0.0, 99.0, 99.0, REFUSED, 99.0, 99.0]);
-        assert_eq!(doubted[5..], [true, false]);
     }
 }

@@ -227,6 +227,9 @@ impl Controller {
         }
         let wait = wait.min(max_pause);
         let stepped = (self.stated).refusal(seen, wait, &mut self.search, &self.traffic);
+        if let Some(experiment) = self.experiment.as_mut().filter(|_| stepped) {
+            experiment.note_stated_limit();
+        }
         // The host was refusing everything when the request was sent, and has done so since.
         let is_spent = |since: f64| since < seen.ticket.at && seen.now - since < max_pause;
         Effect {
@@ -240,7 +243,6 @@ impl Controller {
     }
 
     fn refusal(&mut self, seen: &Observation, refusal: Refusal) -> Effect {
-        self.long_wait.refusal(seen);
         let experiment = self.experiment.get_or_insert_with(|| {
             Box::new(if self.has_answered {
                 Experiment::warm()

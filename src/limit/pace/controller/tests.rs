@@ -211,3 +211,35 @@ fn a_host_is_hopeless_after_two_longest_pauses_of_nothing_but_rate() {
     });
     assert_eq!(is_hopeless, [false, false, true]);
 }
+
+#[test]
+fn undoing_a_step_for_broken_urls_keeps_the_pace_of_a_429() {
+    let limit = Limit::new().resolve().unwrap();
+    for is_stated in [false, true] {
+        let mut controller = Controller::default();
+        let mut number = 0;
+        let mut apply = |outcome, retried| {
+            number += 1;
+            let mut seen = Observation::example(number, number as f64 / 10.0, outcome);
+            seen.ticket.allowance = controller.allowance();
+            seen.can_be_retried = true;
+            seen.retried = retried;
+            controller.apply(&seen, &limit);
+            controller.allowance().rate
+        };
+        let steps = [Outcome::Answered, UNAVAILABLE].repeat(8).into_iter();
+        assert!(steps.filter_map(|it| apply(it, None)).count() > 0);
+        if is_stated {
+            let slow_down = Outcome::SlowDown {
+                status: 429,
+                wait: 1.0,
+            };
+            apply(slow_down, None);
+        }
+        let last = (0..10).map(|_| {
+            apply(UNAVAILABLE, Some(Refusal::ServerError(503)));
+            apply(Outcome::Answered, None)
+        });
+        assert_eq!(last.fold(None, |_, pace| pace).is_some(), is_stated);
+    }
+}

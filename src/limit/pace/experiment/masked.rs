@@ -98,7 +98,7 @@ impl Experiment {
         if (context.search.last_measure()).is_none_or(|before| measure.rate < FALL * before) {
             self.calibration = Some(Calibration::thorough(measure.rate, seen.now));
         }
-        self.step(measure, latest, context);
+        self.step(Signal::of(refusal), measure, latest, context);
         self.slowed(refusal, seen.now);
         self.awaits_cure = false;
         Some(refusal)

@@ -60,7 +60,7 @@ pub(super) struct Experiment {
     highest_measure: f64,
     /// No refused request has passed since the last step.
     awaits_cure: bool,
-    /// The host had a pace for another cause before these steps.
+    /// The host has a pace for another cause than that of these steps.
     had_pace: bool,
 
     /// What the host was last slowed for, while that is in force.
@@ -219,13 +219,14 @@ impl Experiment {
         Finding::pace_if(is_crowded || (self.is_slowed_for(signal) && !exit_is_blamed))
     }
 
-    /// Notes a refusal that is no evidence. If it was a probe, that is repeated.
+    /// Notes a refusal that is no evidence about the pace. It still counts as a failed probe.
     pub(super) fn leave_out(&mut self, signal: Signal, seen: &Observation) {
         self.watch(signal).leave_out();
+        let failed_alone = self.failed_alone(seen);
         if let Some(silence) = &mut self.silence
             && silence.is_probe(seen.ticket.at)
         {
-            silence.probe_refused(true, seen.now);
+            silence.probe_refused(failed_alone, seen.now);
         }
     }
 
@@ -331,12 +332,12 @@ impl Experiment {
             });
         }
         self.fell = falls && self.calibration.is_none();
-        self.step(measure, seen.ticket.into(), context);
+        self.step(signal, measure, seen.ticket.into(), context);
     }
 
     /// Sets the pace just under `measure`, and notes what is needed to undo that.
-    fn step(&mut self, measure: Measure, from: Mark, context: &mut Context<'_>) {
-        if self.cause.is_none() {
+    fn step(&mut self, signal: Signal, measure: Measure, from: Mark, context: &mut Context<'_>) {
+        if !self.is_slowed_for(signal) {
             self.had_pace = context.search.pace().is_some();
         }
         self.highest_measure = self.highest_measure.max(measure.rate);

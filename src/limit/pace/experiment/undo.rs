@@ -13,6 +13,12 @@ use crate::limit::pace::{
 const CALIBRATION_LIFETIME: f64 = 900.0;
 
 impl Experiment {
+    /// Notes that a 429 has set the pace, which no undoing may then raise or lift.
+    pub(in crate::limit::pace) fn note_stated_limit(&mut self) {
+        self.had_pace = true;
+        self.highest_measure = 0.0;
+    }
+
     /// Counts a fresh result towards the noise and the levels. It is a refusal if it has a signal.
     pub(super) fn count(&mut self, signal: Option<Signal>, context: &mut Context<'_>) {
         let seen = context.seen;

@@ -63,8 +63,10 @@ fn blocked_exits_among_broken_urls_do_not_slow_a_host_step_after_step() {
         let site = TroubledSite::draw(seed).blocking_exits();
         let [adapting, plain] = [true, false].map(|it| site.crawl(site.limit().adaptive(it)));
         let time = adapting.seconds / plain.seconds;
-        println!("seed {seed}: {time:.2} times as long");
-        // With few callers, the backoffs of the retries that save pages can triple the time.
-        assert!(adapting.delivered >= plain.delivered && time < 4.0);
+        let pages = adapting.delivered as f64 / plain.delivered as f64;
+        println!("seed {seed}: {time:.2} times as long, for {pages:.4} of the pages");
+        // Either crawl can lose a page to four blocks in a row. With few callers, the backoffs of the
+        // retries that save pages can triple the time.
+        assert!(pages >= 0.999 && time < 4.0);
     }
 }
